@@ -1,0 +1,26 @@
+"""Keys, dtypes, fields and the YAML that describes them. No I/O but the YAML file."""
+
+from memmapdict.schema.attrs import plain_attrs
+from memmapdict.schema.dtypes import dtype_name
+from memmapdict.schema.field import Field
+from memmapdict.schema.keys import Key
+from memmapdict.schema.schema import Schema, as_schema, dump_schema, parse_schema, read_schema
+from memmapdict.schema.sizes import as_batch_size
+from memmapdict.schema.stamp import Stamp
+from memmapdict.schema.tree import flatten, is_tree
+
+__all__ = [
+    "Field",
+    "Key",
+    "Schema",
+    "Stamp",
+    "as_batch_size",
+    "as_schema",
+    "dtype_name",
+    "dump_schema",
+    "flatten",
+    "is_tree",
+    "parse_schema",
+    "plain_attrs",
+    "read_schema",
+]

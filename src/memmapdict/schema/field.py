@@ -1,0 +1,62 @@
+"""A field: the description of one leaf."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from memmapdict.schema.dtypes import EXTENDED, TEXT, numpy_dtype
+
+
+@dataclass(frozen=True)
+class Field:
+    """What one row of a leaf holds.
+
+    `dtype` is a canonical name such as `"float32"`. `shape` leaves out the batch dims, and has `None` where the
+    size varies by row. `file` and `offset` point at raw bytes that were there before the schema was.
+    """
+
+    dtype: str
+    shape: tuple[int | None, ...] = ()
+    max_shape: tuple[int, ...] | None = None
+    dims: tuple[str, ...] | None = None
+    doc: str | None = None
+    file: str | None = None
+    offset: int = 0
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_dtype(self.dtype)
+
+    @cached_property
+    def _itemsize(self) -> int:
+        """The bytes in an element, without loading ml_dtypes, which takes most of a second."""
+        return (2 if self.dtype == "bfloat16" else 1) if self.dtype in EXTENDED else self.numpy.itemsize
+
+    @cached_property
+    def text(self) -> bool:
+        return self.dtype in TEXT
+
+    @cached_property
+    def stored_shape(self) -> tuple[int | None, ...]:
+        """The shape of a row's stored elements: text is a run of bytes."""
+        return (None,) if self.text else self.shape
+
+    @cached_property
+    def varying(self) -> tuple[int, ...]:
+        """The dims of `stored_shape` whose size varies by row. Empty for a dense leaf."""
+        return tuple(dim for dim, size in enumerate(self.stored_shape) if size is None)
+
+    @cached_property
+    def fixed_items(self) -> int:
+        """The product of the sizes that do not vary."""
+        return math.prod(size for size in self.shape if size is not None)
+
+    def __str__(self) -> str:
+        """The short form of the YAML, such as `float32[null, 4]`."""
+        sizes = ", ".join("null" if size is None else str(size) for size in self.shape)
+        return f"{self.dtype}[{sizes}]" if self.shape else self.dtype

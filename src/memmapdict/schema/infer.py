@@ -1,0 +1,97 @@
+"""The field that describes a value. Only shapes and dtypes are looked at."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memmapdict.errors import SchemaError
+from memmapdict.schema.dtypes import TEXT, dtype_name
+from memmapdict.schema.field import Field
+from memmapdict.schema.limits import MAX_DIMS
+from memmapdict.schema.tree import is_non_tensor
+
+Shape = tuple[int | None, ...]
+_NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+_WIDTH = list(_NUMBERS.values())
+
+
+class _Form(NamedTuple):
+    """`dtype` is None for an empty list, which may stand for more dims than it shows. `loose`: Python numbers."""
+
+    dtype: str | None
+    shape: Shape
+    loose: bool = False
+
+
+def describe(value: Any, batch_dims: int) -> tuple[Field, tuple[int, ...]]:
+    """The field of one leaf, and its batch size."""
+    form = _form(value, 0)
+    if form.dtype is None:
+        raise SchemaError("an empty list has no dtype. Give an empty array, or a schema.")
+    batch, row = form.shape[:batch_dims], form.shape[batch_dims:]
+    if len(batch) < batch_dims:
+        raise SchemaError(f"its shape {list(batch)} has fewer than {batch_dims} batch dims. One row has batch_dims=0.")
+    if None in batch:
+        raise SchemaError(f"its size varies in dim {batch.index(None)}, which is a batch dim")
+    if form.dtype in TEXT and row:
+        raise SchemaError(f"a {form.dtype} leaf has one value a row, and these rows have the shape {list(row)}")
+    if is_non_tensor(value) and hasattr(value, "tensordicts") and None not in row:
+        row = (None,) * len(row)  # A NonTensorStack is how sizes that vary are held, even when they happen to agree.
+    return Field(form.dtype, row), tuple(size for size in batch if size is not None)
+
+
+def _form(value: Any, depth: int) -> _Form:
+    if depth > MAX_DIMS:
+        raise SchemaError(f"it contains itself, or is past the limit of {MAX_DIMS} dims")
+    if isinstance(value, str):
+        return _Form("str", ())
+    if isinstance(value, bytes | bytearray):
+        return _Form("bytes", ())
+    if is_non_tensor(value):
+        return _form(value.tolist(), depth)
+    if isinstance(value, list | tuple | range):
+        return _stacked(value, depth)
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        return _form(value.tolist(), depth + (not value.ndim))
+    if getattr(value, "is_nested", False) is True and "jagged" not in str(value.layout):
+        return _stacked(value.unbind(), depth)  # A strided nested tensor has no shape.
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        # The size that varies in a jagged tensor is a symbol.
+        shape = tuple(int(size) if isinstance(size, int | np.integer) else None for size in value.shape)
+        return _Form(dtype_name(value.dtype), shape)
+    for kind, name in _NUMBERS.items():
+        if isinstance(value, kind):
+            return _Form(name, (), loose=True)
+    found = "None" if value is None else f"a {type(value).__name__}"
+    raise SchemaError(f"{found} cannot be stored. A leaf holds arrays, numbers, str or bytes.")
+
+
+def _stacked(items: Sequence[Any], depth: int) -> _Form:
+    if not items:
+        return _Form(None, (0,))
+    one_kind = isinstance(items, range) or (
+        type(items[0]) in (*_NUMBERS, str, bytes) and len(set(map(type, items))) == 1
+    )
+    forms = dict.fromkeys(_form(item, depth + 1) for item in (items[:1] if one_kind else items))
+    form = functools.reduce(_merge, forms)
+    return form._replace(shape=(len(items), *form.shape))
+
+
+def _merge(left: _Form, right: _Form) -> _Form:
+    """What describes both of two items of a list."""
+    short, long = (left, right) if len(left.shape) <= len(right.shape) else (right, left)
+    if len(short.shape) < len(long.shape) and short.dtype is not None:
+        raise SchemaError(f"some of its items have {len(short.shape)} dims and some have {len(long.shape)}")
+    shared = tuple(a if a == b else None for a, b in zip(short.shape, long.shape, strict=False))
+    shape = shared + long.shape[len(shared) :]
+    if left.dtype is None or right.dtype is None:
+        return (right if left.dtype is None else left)._replace(shape=shape)
+    if left.loose and right.loose:
+        return _Form(max(left.dtype, right.dtype, key=_WIDTH.index), shape, loose=True)
+    if left.dtype != right.dtype:
+        raise SchemaError(f"some of its items are {left.dtype} and some are {right.dtype}")
+    return _Form(left.dtype, shape)

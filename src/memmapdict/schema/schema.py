@@ -1,0 +1,218 @@
+"""The schema: what a store holds."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+from memmapdict.errors import SchemaError
+from memmapdict.schema import reader, writer
+from memmapdict.schema.attrs import plain_attrs, same_attrs
+from memmapdict.schema.field import Field
+from memmapdict.schema.infer import describe
+from memmapdict.schema.keys import Key, KeyLike, as_key, is_key, show, suggestion
+from memmapdict.schema.layout import Layout
+from memmapdict.schema.limits import MAX_DIMS
+from memmapdict.schema.nodes import brief
+from memmapdict.schema.sizes import as_batch_size
+from memmapdict.schema.spec import parse_fields
+from memmapdict.schema.stamp import Stamp
+from memmapdict.schema.tree import is_tree, walk
+
+_SHOWN = 20
+
+
+class Schema:
+    """The fields of a store, with its batch size and the user's own attrs. It cannot be changed.
+
+    `fields` is spelt like `fields:` in the YAML file. It may also hold `Field` objects, torch and NumPy dtypes, and
+    tuples as nested keys:
+
+        Schema({"image": "uint8[3, 64, 64]", ("next", "reward"): torch.float32}, batch_size=1000)
+    """
+
+    __slots__ = ("_attrs", "_batch_size", "_layout")
+    __iter__ = None  # Or Python would iterate by calling schema[0].
+
+    def __init__(
+        self, fields: Mapping[Any, Any], batch_size: object = None, attrs: Mapping[str, Any] | None = None
+    ) -> None:
+        self._layout = parse_fields(fields)
+        self._batch_size = None if batch_size is None else as_batch_size(batch_size)
+        self._layout.check_batch(self._batch_size)
+        self._attrs = plain_attrs(attrs)
+
+    @staticmethod
+    def _of(
+        fields: Mapping[Key, Field],
+        groups: Mapping[Key, str | None] = MappingProxyType({}),
+        batch_size: object = None,
+        attrs: Mapping[str, Any] | None = None,
+    ) -> Schema:
+        """A schema from flat keys and fields that are known to be valid. Keys, limits and attrs are checked."""
+        return _checked(Layout(fields, groups), batch_size, attrs)
+
+    def _with(self, batch_size: object, attrs: Mapping[str, Any] | None) -> Schema:
+        """The same fields with another batch size and attrs, at a cost that does not grow with the fields."""
+        return _checked(self._layout, batch_size, attrs)
+
+    @staticmethod
+    def from_yaml(path: str | os.PathLike[str]) -> Schema:
+        """Read a YAML or JSON file. A mistake in it is a `SchemaError` that names the line."""
+        return read_schema(path)[0]
+
+    def to_yaml(self) -> str:
+        """The text of a file that `from_yaml` reads back as an equal schema. Save it as UTF-8."""
+        return dump_schema(self)
+
+    @staticmethod
+    def infer(data: Any, batch_dims: int = 1) -> Schema:
+        """The schema of a nested dict, a TensorDict or one array (under the key `data`), from its shapes and dtypes.
+
+        The first `batch_dims` dims of the leaves must agree, and become the batch size. With `batch_dims=0`, `data`
+        is one row and the batch size is None. A store gives its own schema.
+        """
+        if (known := _schema_of(data)) is not None:
+            return known
+        if isinstance(batch_dims, bool) or not isinstance(batch_dims, int) or not 0 <= batch_dims <= MAX_DIMS:
+            raise SchemaError(f"batch_dims must be a whole number from 0 to {MAX_DIMS}, found {brief(batch_dims)}")
+        leaves, empty = walk(data if is_tree(data) else {"data": data}, unwrap=False)
+        fields: dict[Key, Field] = {}
+        groups: dict[Key, str | None] = dict.fromkeys(empty)
+        batches: dict[tuple[int, ...], Key] = {}
+        for key, value in leaves.items():
+            try:
+                if (inner := _schema_of(value)) is None:
+                    fields[key], batch = describe(value, batch_dims)
+                else:
+                    batch = inner._batch_size or ()
+                    if len(batch) != batch_dims:
+                        raise SchemaError(f"it is a store with {len(batch)} batch dims, not {batch_dims}")
+                    fields.update({key + name: field for name, field in inner.fields.items()})
+                    groups.update({key: None} | {key + name: doc for name, doc in inner.groups.items()})
+            except SchemaError as error:
+                raise SchemaError(f"key {show(key)}: {error}") from None
+            batches.setdefault(batch, key)
+            if len(batches) > 1:
+                sizes = " and ".join(f"{show(name)} has {list(size)}" for size, name in batches.items())
+                raise SchemaError(f"the leaves disagree on the batch size: {sizes}. One row has batch_dims=0.")
+        own = tuple(getattr(data, "batch_size", ()))[:batch_dims]
+        batch_size = next(iter(batches), own if len(own) == batch_dims else None)
+        return Schema._of(fields, groups, batch_size or None)
+
+    @property
+    def fields(self) -> Mapping[Key, Field]:
+        """The field of every leaf, by its key as a tuple, depth-first."""
+        return self._layout.fields
+
+    @property
+    def groups(self) -> Mapping[Key, str | None]:
+        """The doc of every group, empty groups too, by its key as a tuple."""
+        return self._layout.groups
+
+    @property
+    def batch_size(self) -> tuple[int, ...] | None:
+        """The sizes of the batch dims, or None if the schema leaves them open."""
+        return self._batch_size
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the user's own metadata."""
+        return copy.deepcopy(self._attrs) if self._attrs else {}
+
+    def __getitem__(self, key: KeyLike) -> Field:
+        flat = as_key(key)
+        if flat in self.fields:
+            return self.fields[flat]
+        if flat in self.groups:
+            members = (name for name in self.fields if name[: len(flat)] == flat)
+            raise KeyError(f"{show(flat)} is a group, not a leaf. {suggestion(flat, members)}")
+        raise KeyError(f"no key {show(flat)}. {suggestion(flat, self.fields)}")
+
+    def __contains__(self, key: object) -> bool:
+        """Whether `key` names a leaf."""
+        return is_key(key) and as_key(key) in self.fields
+
+    def __eq__(self, other: object) -> bool:
+        """Equal fields, groups, batch size and attrs. The order of the keys does not count."""
+        if not isinstance(other, Schema):
+            return NotImplemented
+        return (
+            self._batch_size == other._batch_size
+            and (self._layout is other._layout or (self.fields == other.fields and self.groups == other.groups))
+            and same_attrs(self._attrs, other._attrs)
+        )
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.fields), self._batch_size))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, (self._layout, self._batch_size, self._attrs)
+
+    def __repr__(self) -> str:
+        parents = {key[:-1] for key in (*self.fields, *self.groups)}
+        empty = [key for key in self.groups if key not in parents]
+        entries = itertools.chain(
+            (f"{show(key)}: {str(field)!r}" for key, field in self.fields.items()),
+            (f"{show(key)}: {{}}" for key in empty),
+        )
+        shown = list(itertools.islice(entries, _SHOWN))
+        if hidden := len(self.fields) + len(empty) - len(shown):
+            shown.append(f"... {hidden:,} more")
+        batch = "" if self._batch_size is None else f", batch_size={list(self._batch_size)}"
+        attrs = f", attrs={self._attrs!r}" if self._attrs else ""
+        return f"Schema({{{', '.join(shown)}}}{batch}{attrs if len(attrs) < 400 else attrs[:400] + '...'})"
+
+
+def _assemble(layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any]) -> Schema:
+    schema = object.__new__(Schema)
+    schema._layout, schema._batch_size, schema._attrs = layout, batch_size, attrs
+    return schema
+
+
+def _checked(layout: Layout, batch_size: object, attrs: object) -> Schema:
+    sizes = None if batch_size is None else as_batch_size(batch_size)
+    layout.check_batch(sizes)
+    return _assemble(layout, sizes, plain_attrs(attrs))
+
+
+def _schema_of(value: object) -> Schema | None:
+    found = value if isinstance(value, Schema) else getattr(value, "schema", None)
+    return found if isinstance(found, Schema) else None
+
+
+def as_schema(spec: object) -> Schema:
+    """A schema from whatever may stand for one: a Schema, a YAML file's path, or a dict of fields."""
+    if isinstance(spec, Schema):
+        return spec
+    if isinstance(spec, str) and "\n" in spec:
+        raise SchemaError("a string is the path of a YAML file, and this one looks like its text. Save it to a file.")
+    if isinstance(spec, str | os.PathLike):
+        return Schema.from_yaml(spec)
+    if not isinstance(spec, Mapping):
+        raise SchemaError(f"a schema is a Schema, the path of a YAML file or a dict of fields, found {brief(spec)}")
+    try:
+        return Schema(spec)
+    except SchemaError as error:
+        if "fields" in spec and spec.keys() & {"format", "batch_size", "attrs"}:
+            advice = "A dict holds only what is under `fields:`. Use Schema(fields, batch_size, attrs) for the rest."
+            raise SchemaError(f"{str(error).rstrip('.')}. {advice}") from None
+        raise
+
+
+def parse_schema(data: bytes, origin: str) -> tuple[Schema, Stamp | None]:
+    """The schema in a file's bytes, and its stamp if a store wrote it. `origin` names the file in errors."""
+    layout, batch_size, attrs, stamp = reader.parse(data, origin)
+    return _assemble(layout, batch_size, attrs), stamp
+
+
+def read_schema(path: str | os.PathLike[str]) -> tuple[Schema, Stamp | None]:
+    return parse_schema(reader.read_bytes(path), os.fspath(path))
+
+
+def dump_schema(schema: Schema, stamp: Stamp | None = None) -> str:
+    return writer.write(schema._layout, schema._batch_size, schema._attrs, stamp)

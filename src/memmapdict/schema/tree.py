@@ -1,0 +1,122 @@
+"""Nested data to flat keys. TensorDicts are recognised without importing tensordict."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from memmapdict.errors import SchemaError
+from memmapdict.schema.keys import Key, as_key, is_key, show
+from memmapdict.schema.limits import MAX_DEPTH, MAX_FIELDS
+from memmapdict.schema.nodes import brief
+
+_LEAF, _MAPPING, _TENSORCLASS, _LAZY_STACK, _NON_TENSOR = range(5)
+
+
+def flatten(data: Any) -> tuple[dict[Key, Any], list[Key]]:
+    """The leaves of a nested mapping, TensorDict or tensorclass by flat key, and its empty groups.
+
+    Non-tensor leaves come out as plain Python values, in one level of list for each of their batch dims.
+    """
+    return walk(data, unwrap=True)
+
+
+def walk(data: Any, unwrap: bool) -> tuple[dict[Key, Any], list[Key]]:
+    """`flatten`. Without `unwrap`, non-tensor leaves stay wrapped, and a lazy stack gives only shapes and dtypes."""
+    if not is_tree(data):
+        raise TypeError(f"expected a dict or a TensorDict, found a {type(data).__name__}")
+    leaves: dict[Key, Any] = {}
+    empty: list[Key] = []
+    if _visit(data, (), leaves, empty, unwrap):
+        groups = {key[:depth] for key in (*leaves, *empty) for depth in range(1, len(key))}
+        for key in (*groups, *empty):
+            if key in leaves:
+                raise SchemaError(f"the key {show(key)} is both a leaf and a group")
+        empty = [key for key in dict.fromkeys(empty) if key not in groups]
+    return leaves, empty
+
+
+def is_tree(value: Any) -> bool:
+    """Whether a value holds keys, and so is a group and not a leaf."""
+    return _kind(value.__class__) in (_MAPPING, _TENSORCLASS, _LAZY_STACK)
+
+
+def is_non_tensor(value: Any) -> bool:
+    """Whether a value is tensordict's `NonTensorData`, `NonTensorStack` or the like."""
+    return _kind(value.__class__) == _NON_TENSOR
+
+
+@functools.lru_cache(maxsize=256)
+def _kind(cls: type) -> int:
+    if getattr(cls, "_is_non_tensor", False) is True:
+        return _NON_TENSOR
+    if getattr(cls, "_is_tensorclass", False) is True:
+        return _TENSORCLASS
+    if any(base.__name__ == "LazyStackedTensorDict" for base in cls.__mro__):
+        return _LAZY_STACK
+    return _MAPPING if issubclass(cls, Mapping) else _LEAF
+
+
+def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwrap: bool) -> bool:
+    """Add what is under `node`. Returns whether it had a tuple key, without which no two keys can clash."""
+    if len(leaves) + len(empty) > MAX_FIELDS:
+        raise SchemaError(f"there are more than {MAX_FIELDS:,} keys, which is the limit")
+    paths = found = False
+    for name, value in node.items() if type(node) is dict else _items(node, unwrap):
+        found = True
+        if type(name) is str:
+            key = (*path, name)
+        elif is_key(name):
+            key, paths = (*path, *map(str.__str__, as_key(name))), True
+        else:
+            place = f" under {show(path)}" if path else ""
+            raise SchemaError(f"a key is a string or a tuple of strings, found {brief(name)}{place}")
+        if len(key) > MAX_DEPTH:
+            raise SchemaError(f"{show(key[:1])} contains itself, or is nested past the limit of {MAX_DEPTH} levels")
+        kind = _kind(value.__class__)
+        if kind in (_LEAF, _NON_TENSOR):
+            if key in leaves:
+                raise SchemaError(f"the key {show(key)} is given twice")
+            leaves[key] = value.tolist() if kind and unwrap else value
+        else:
+            paths |= _visit(value, key, leaves, empty, unwrap)
+    if path and not found:
+        empty.append(path)
+    return paths
+
+
+def _items(node: Any, unwrap: bool) -> Iterable[tuple[Any, Any]]:
+    kind = _kind(node.__class__)
+    if kind == _TENSORCLASS:  # A field that is None is absent.
+        others = [(name, value) for name, value in node._non_tensordict.items() if value is not None]
+        return [*_items(node._tensordict, unwrap), *others]
+    if kind == _LAZY_STACK:
+        return _stacked_items(node, unwrap)
+    return node.items()
+
+
+def _stacked_items(stack: Any, unwrap: bool) -> Iterable[tuple[str, Any]]:
+    """The entries of a lazy stack. Tensors whose sizes differ come as a list."""
+    members = stack.tensordicts
+    for name in dict.fromkeys(name for member in members for name in member.keys()):  # noqa: SIM118
+        values = [member.get(name, None) for member in members]
+        if any(value is None for value in values):
+            raise SchemaError(f"only some members of the lazy stack have the key {name!r}")
+        first = values[0]
+        if _kind(first.__class__) != _LEAF:
+            yield name, stack.get(name)
+        elif all(value.shape == first.shape for value in values):
+            shape = (*first.shape[: stack.stack_dim], len(values), *first.shape[stack.stack_dim :])
+            yield name, stack.get(name) if unwrap else SimpleNamespace(shape=shape, dtype=_common_dtype(name, values))
+        elif stack.stack_dim == 0:
+            yield name, values
+        else:
+            raise SchemaError(f"the sizes of {name!r} differ, so its TensorDicts must be stacked along dim 0")
+
+
+def _common_dtype(name: str, values: list[Any]) -> Any:
+    if any(value.dtype != values[0].dtype for value in values):
+        raise SchemaError(f"the members of the lazy stack disagree on the dtype of {name!r}")
+    return values[0].dtype
