@@ -1,0 +1,1 @@
+"""Indices, selections and the copying of rows. Knows buffers, not paths."""

@@ -1,0 +1,22 @@
+/* The innermost loops: between scattered rows of one size and packed memory. */
+#ifndef MEMMAPDICT_COPY_H
+#define MEMMAPDICT_COPY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    bool runs;   /* rows often follow one another in memory, so look for runs to copy as one */
+    bool stream; /* the batch is too large for the caches, so write past them */
+} CopyStyle;
+
+void gather_rows(char *out, char *const *rows, size_t count, size_t size, CopyStyle style);
+
+/* Writes in order, and skips a NULL row. `step` is `size`, or 0 to give every row the same value. */
+void scatter_rows(char *const *rows, const char *values, size_t step, size_t count, size_t size, CopyStyle style);
+
+/* One piece of any size. After streaming, call `finish_streaming` before anyone else is told of the bytes. */
+void copy_bytes(char *to, const char *from, size_t size, bool stream);
+void finish_streaming(void);
+
+#endif

@@ -1,0 +1,75 @@
+/* From a batch's row numbers to segments and rows within them. */
+#include "plan.h"
+
+#include <stdlib.h>
+
+/* The last segment that starts at or before the row, which is never an empty one. */
+static inline size_t segment_of(const Plan *plan, size_t row) {
+    if (plan->segment_count == 1) return 0;
+    if (plan->even_length) return row / plan->even_length;
+    size_t low = 0;
+    for (size_t left = plan->segment_count; left > 1; left -= left / 2)
+        low += left / 2 & -(size_t)(plan->starts[low + left / 2] <= row); /* no branch: it would be a coin toss */
+    return low;
+}
+
+Outcome look_up(Lookup *lookup, const Plan *plan, const Py_buffer *rows) {
+    size_t count = integer_count(rows), total = plan->starts[plan->segment_count];
+    Spot *spots = lookup->spots = count <= BLOCK_ROWS ? lookup->few : malloc(count * sizeof *spots);
+    if (!spots) return NO_MEMORY;
+    size_t end = 0, followers = 0;
+    bool ascending = true, read_only = false, attached = true;
+    lookup->first = 0;
+    for (size_t i = 0; i < count; i++) {
+        int64_t given = integer_at(rows, i);
+        size_t row = (size_t)given + (given < 0 ? total : 0);
+        if (row >= total) {
+            lookup->bad_row = given;
+            return OUT_OF_RANGE;
+        }
+        if (!i) lookup->first = row;
+        followers += i && row == end;
+        ascending &= row >= end;
+        end = row + 1;
+        size_t number = segment_of(plan, row);
+        const Segment *segment = atomic_load_explicit(&plan->segments[number], memory_order_acquire);
+        if (segment) read_only |= segment->read_only;
+        else attached = false;
+        spots[i] = (Spot){segment, row - plan->starts[number]};
+    }
+    lookup->end = end;
+    lookup->followers = followers;
+    lookup->ascending = ascending;
+    lookup->read_only = read_only;
+    return attached ? FOUND : NOT_ATTACHED;
+}
+
+void end_lookup(Lookup *lookup) {
+    if (lookup->spots != lookup->few) free(lookup->spots);
+}
+
+bool drop_repeats(Lookup *lookup, size_t count) {
+    unsigned bits = 1;
+    while (((size_t)1 << bits) < 2 * count) bits++;
+    size_t mask = ((size_t)1 << bits) - 1;
+    Spot **seen = calloc(mask + 1, sizeof *seen);
+    if (!seen) return false;
+    for (size_t i = count; i--;) {
+        Spot *spot = &lookup->spots[i];
+        uint64_t key = ((uint64_t)(uintptr_t)spot->segment << 20) + spot->row;
+        size_t at = (size_t)(key * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits));
+        while (seen[at] && (seen[at]->row != spot->row || seen[at]->segment != spot->segment)) at = (at + 1) & mask;
+        if (seen[at]) spot->segment = NULL;
+        else seen[at] = spot;
+    }
+    free(seen);
+    return true;
+}
+
+PyObject *report(Outcome outcome, const Lookup *lookup, const Plan *plan) {
+    if (outcome == NO_MEMORY) return PyErr_NoMemory();
+    if (outcome == OUT_OF_RANGE)
+        return PyErr_Format(PyExc_IndexError, "index %lld is out of range for %zu rows", (long long)lookup->bad_row,
+                            plan->starts[plan->segment_count]);
+    return PyBool_FromLong(outcome == FOUND);
+}

@@ -1,0 +1,66 @@
+/* The `Plan` of interface.py. */
+#ifndef MEMMAPDICT_PLAN_H
+#define MEMMAPDICT_PLAN_H
+
+#include "buffers.h"
+#include "job.h"
+
+/* A leaf of one segment. Addresses are integers, since a stride may be negative. */
+typedef struct {
+    uintptr_t base, stride;
+} Strip;
+
+/* Allocated when it is attached, and unchanged until the plan goes, so it may be read without the GIL. */
+typedef struct {
+    Py_buffer *views; /* the leaves, then the heaps */
+    bool read_only;   /* some leaf is */
+    Strip strips[];
+} Segment;
+
+typedef struct {
+    PyObject_HEAD
+    size_t leaf_count, heap_count, segment_count;
+    size_t *row_bytes;
+    size_t whole_row_bytes, widest;
+    size_t *starts;     /* each segment's first row, and then the total */
+    size_t even_length; /* the length of all segments, if the last alone may be shorter; otherwise 0 */
+    _Atomic(Segment *) *segments;
+    Heat *heats;         /* each heap's, and then the leaves' */
+    atomic_bool aliased; /* the rows of some leaf overlap, so only one thread may write */
+} Plan;
+
+/* A row of a batch, found. */
+typedef struct {
+    const Segment *segment;
+    size_t row; /* within the segment */
+} Spot;
+
+typedef enum { FOUND, OUT_OF_RANGE, NOT_ATTACHED, NO_MEMORY } Outcome;
+
+/* A private, checked copy of a batch's rows: whatever other threads do to the caller's array, this stays in range. */
+typedef struct {
+    Spot *spots;
+    size_t first, end; /* the first row, and one past the last, in the plan's numbering */
+    size_t followers;  /* rows that come straight after the one before them */
+    bool ascending;    /* strictly, so no row is repeated */
+    bool read_only;
+    int64_t bad_row;
+    Spot few[BLOCK_ROWS];
+} Lookup;
+
+/* Needs no GIL. Whatever the outcome, call `end_lookup` after it. */
+Outcome look_up(Lookup *lookup, const Plan *plan, const Py_buffer *rows);
+void end_lookup(Lookup *lookup);
+
+/* Of each repeated row, leave a segment to the last spot alone. False if memory ran out. Needs no GIL. */
+bool drop_repeats(Lookup *lookup, size_t count);
+
+/* What a copying method returns for an outcome: True, False, or NULL with an exception set. */
+PyObject *report(Outcome outcome, const Lookup *lookup, const Plan *plan);
+
+PyObject *plan_gather(PyObject *self, PyObject *args, PyObject *keywords);
+PyObject *plan_scatter(PyObject *self, PyObject *args, PyObject *keywords);
+PyObject *plan_prefetch(PyObject *self, PyObject *args, PyObject *keywords);
+PyObject *plan_gather_spans(PyObject *self, PyObject *args, PyObject *keywords);
+
+#endif

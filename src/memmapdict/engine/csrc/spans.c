@@ -1,0 +1,122 @@
+/* `gather_spans`: a job over pieces of a heap, each with its own size. */
+#include "plan.h"
+
+#include "copy.h"
+
+#include <stdlib.h>
+
+enum { ROWS, STARTS, SIZES, PLACES, OUT, ARRAYS }; /* the arguments, in the order in which they are borrowed */
+enum { AHEAD = 8 };
+
+typedef struct {
+    const char *from;
+    char *to;
+    size_t size;
+} Span;
+
+typedef struct {
+    Job job;
+    Span *spans;
+    bool stream;
+} Spans;
+
+typedef enum { FITS, OUTSIDE_HEAP, OUTSIDE_OUTPUT } Fit;
+
+static Range span_range(const Job *job, size_t Py_UNUSED(column), size_t row) {
+    Span span = ((const Spans *)job)->spans[row];
+    return (Range){(uintptr_t)span.from, (uintptr_t)span.from + span.size};
+}
+
+static void copy_spans(const Job *job, size_t Py_UNUSED(column), size_t first, size_t last) {
+    const Spans *all = (const Spans *)job;
+    for (size_t i = first; i < last; i++) {
+        if (i + AHEAD < job->rows) __builtin_prefetch(all->spans[i + AHEAD].from);
+        if (all->spans[i].size) copy_bytes(all->spans[i].to, all->spans[i].from, all->spans[i].size, all->stream);
+    }
+    if (all->stream) finish_streaming();
+}
+
+static bool inside(int64_t start, int64_t size, const Py_buffer *view) {
+    return start >= 0 && size >= 0 && start <= (int64_t)view->len - size;
+}
+
+/* Check the spans and make a private copy of them, since other threads may change the caller's arrays. */
+static Fit list_spans(Spans *all, const Lookup *lookup, size_t view, const Py_buffer *arrays) {
+    Job *job = &all->job;
+    Fit fit = FITS;
+    int64_t filled = 0;
+    uintptr_t first = 0, end = 0;
+    bool unbroken = true;
+    job->bytes = 0;
+    for (size_t i = 0; i < job->rows; i++) {
+        const Py_buffer *heap = &lookup->spots[i].segment->views[view];
+        int64_t start = integer_at(&arrays[STARTS], i), size = integer_at(&arrays[SIZES], i);
+        int64_t place = integer_at(&arrays[PLACES], i);
+        if (!inside(start, size, heap)) return OUTSIDE_HEAP;
+        if (!inside(place, size, &arrays[OUT])) fit = OUTSIDE_OUTPUT;
+        all->spans[i] = (Span){0};
+        if (!size || fit != FITS) continue;
+        all->spans[i] = (Span){(const char *)heap->buf + start, (char *)arrays[OUT].buf + place, (size_t)size};
+        if (place < filled) job->threads = 1; /* places may overlap, and then the last must win */
+        filled = place + size;
+        uintptr_t from = (uintptr_t)all->spans[i].from;
+        if (!job->bytes) first = from;
+        else unbroken &= from == end;
+        end = from + (size_t)size;
+        job->bytes += (size_t)size;
+    }
+    job->widest_bytes = job->rows ? job->bytes / job->rows : 0;
+    all->stream = job->bytes >= STREAMED_BYTES;
+    if (fit == FITS) follow_scan(job, first, end, unbroken);
+    return fit;
+}
+
+static PyObject *perform(Plan *plan, size_t heap, const Py_buffer *arrays) {
+    Spans all = {
+        .job.rows = integer_count(&arrays[ROWS]),
+        .job.columns = 1,
+        .job.bytes = (size_t)arrays[OUT].len, /* an estimate, until the spans are listed */
+        .job.threads = 1,
+        .job.heat = &plan->heats[heap],
+        .job.copy = copy_spans,
+        .job.range = span_range,
+    };
+    for (int i = STARTS; i <= PLACES; i++)
+        if (arrays[i].len != arrays[ROWS].len)
+            return PyErr_Format(PyExc_ValueError, "rows, starts, sizes and places must be equally long");
+    if (job_is_large(&all.job) && (all.job.threads = allowed_threads()) < 0) return NULL;
+    if (!(all.spans = malloc((all.job.rows + 1) * sizeof *all.spans))) return PyErr_NoMemory();
+
+    Lookup lookup;
+    PyThreadState *released = job_is_brief(&all.job) ? NULL : PyEval_SaveThread();
+    Outcome outcome = look_up(&lookup, plan, &arrays[ROWS]);
+    Fit fit = outcome == FOUND ? list_spans(&all, &lookup, plan->leaf_count + heap, arrays) : FITS;
+    if (outcome == FOUND && fit == FITS) run_job(&all.job);
+    end_lookup(&lookup);
+    free(all.spans);
+    if (released) PyEval_RestoreThread(released);
+
+    if (fit == OUTSIDE_HEAP) return PyErr_Format(PyExc_OverflowError, "a span lies outside its heap");
+    if (fit == OUTSIDE_OUTPUT) return PyErr_Format(PyExc_ValueError, "a span lies outside the output");
+    return report(outcome, &lookup, plan);
+}
+
+PyObject *plan_gather_spans(PyObject *self, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"heap", "rows", "starts", "sizes", "out", "places", NULL};
+    static const char *const labels[] = {"rows", "starts", "sizes", "places"};
+    Plan *plan = (Plan *)self;
+    PyObject *given[ARRAYS];
+    Py_buffer arrays[ARRAYS];
+    Py_ssize_t heap;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOOOOO:gather_spans", names, &heap, &given[ROWS], &given[STARTS],
+                                     &given[SIZES], &given[OUT], &given[PLACES]))
+        return NULL;
+    if (heap < 0 || (size_t)heap >= plan->heap_count)
+        return PyErr_Format(PyExc_IndexError, "heap %zd is out of range for %zu heaps", heap, plan->heap_count);
+    size_t held = 0;
+    while (held < OUT && borrow_integers(given[held], &arrays[held], labels[held]) == 0) held++;
+    if (held == OUT && borrow_bytes(given[OUT], &arrays[OUT], true) == 0) held++;
+    PyObject *result = held == ARRAYS ? perform(plan, (size_t)heap, arrays) : NULL;
+    release_all(arrays, held);
+    return result;
+}

@@ -1,0 +1,91 @@
+"""How many threads a large copy may use."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import operator
+import os
+import sys
+import time
+from pathlib import Path
+
+MOST_THREADS = 256
+_MOST_BY_DEFAULT = 8  # a copy is bound by memory, which a few cores saturate
+_QUOTA_SECONDS = 2.0  # reading the quota takes as long as copying a megabyte, so it is remembered
+
+
+def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
+    """The CPUs' worth of time that this process's control groups allow: infinite where there is no limit."""
+    try:
+        lines = os.fsdecode(membership.read_bytes()).splitlines()
+    except OSError:
+        return math.inf
+    quota = math.inf
+    for line in lines:
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if not controllers:
+            top, names = mount, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            top, names = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        inner = Path(group.lstrip("/"))
+        for folder in (inner, *inner.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                allowed, period = map(int, b" ".join((top / folder / name).read_bytes() for name in names).split())
+                if allowed > 0 and period > 0:
+                    quota = min(quota, allowed / period)
+    return quota
+
+
+class _Policy:
+    def __init__(self) -> None:
+        self.chosen: int | None = None
+        self.forked = False
+        self.ceiling = 1
+        self.expires = -math.inf
+
+    def note_fork(self) -> None:
+        self.forked = True
+
+
+_policy = _Policy()
+os.register_at_fork(after_in_child=_policy.note_fork)
+
+
+def set_threads(n: int | None) -> None:
+    """Let a large copy use `n` threads, the caller's included. `None` follows the CPU affinity and quota."""
+    if n is not None:
+        n = operator.index(n)
+        if not 1 <= n <= MOST_THREADS:
+            raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, or None; got {n}")
+    _policy.chosen = n
+
+
+def get_threads() -> int:
+    """The threads that a large copy may use now. Unless set, it is 1 in a forked child or a `DataLoader` worker."""
+    if _policy.chosen is not None:
+        return _policy.chosen
+    if _policy.forked:
+        return 1
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    if worker_info is not None and worker_info() is not None:
+        return 1
+    now = time.monotonic()
+    if now >= _policy.expires:
+        _policy.ceiling = max(1, int(min(cpu_quota(), _MOST_BY_DEFAULT)))
+        _policy.expires = now + _QUOTA_SECONDS
+    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(cpus, _policy.ceiling)
+
+
+def _follow_environment() -> None:
+    text = os.environ.get("MEMMAPDICT_THREADS", "").strip()
+    try:
+        set_threads(int(text) if text else None)
+    except ValueError:
+        raise ValueError(f"MEMMAPDICT_THREADS must be a whole number from 1 to {MOST_THREADS}; got {text!r}") from None
+
+
+_follow_environment()
