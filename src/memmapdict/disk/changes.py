@@ -1,0 +1,163 @@
+"""Changing the keys or the attrs of a store, all or nothing.
+
+New files are made first, and old ones removed last. The one step between that counts is the rename of the schema. A
+list of the files concerned goes to disk beforehand, so that the next change can clear up after one that was killed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from memmapdict.disk import names, system
+from memmapdict.disk.flushing import replace_file, replace_schema, sync_folders
+from memmapdict.disk.leaves import LeafFiles, files_of, folders_of, needing_space, slot_values
+from memmapdict.disk.mapping import check_inside
+from memmapdict.disk.state import COMMITTED, GENERATION, RESERVED
+from memmapdict.disk.store import Store
+from memmapdict.disk.survey import read_own_schema
+from memmapdict.engine.copier import Column
+from memmapdict.errors import SchemaError
+from memmapdict.schema import Schema
+from memmapdict.schema.field import Field
+from memmapdict.schema.keys import Key
+
+Groups = Mapping[Key, str | None]
+
+
+def add_leaves(
+    store: Store, fields: Mapping[Key, Field], groups: Groups, contents: Mapping[Key, Iterable[Column]]
+) -> None:
+    """`contents` has the pieces of each new leaf, for all the rows that `store` shows."""
+
+    def make(files: Mapping[Key, LeafFiles]) -> None:
+        length, reserved = store.state.words[COMMITTED], store.state.words[RESERVED]
+        if length != store.stop:
+            raise SchemaError(f"{store.path} has {length:,} rows by now, not {store.stop:,}. Call refresh() first.")
+        needed = sum(leaf.rows.size(length if store.sparse else reserved) for leaf in files.values())
+        with needing_space(store.path, needed):
+            for key, leaf in files.items():
+                leaf.create(store.path, length, reserved, store.sparse)
+                leaf.write(store.path, 0, contents[key])
+
+    store.locked(_change, store, {**store.schema.fields, **fields}, {**store.schema.groups, **groups}, make)
+
+
+def set_ring_fields(store: Store, schema: Schema) -> None:
+    """Give its fields to a ring that has none, and so no rows."""
+
+    def make(files: Mapping[Key, LeafFiles]) -> None:
+        slots = store.reserved
+        with needing_space(store.path, sum(leaf.rows.size(slots) for leaf in files.values())):
+            for key, leaf in files.items():
+                leaf.create(store.path, 0, slots, store.sparse, slots * slot_values(schema.fields[key]))
+
+    store.locked(_change, store, schema.fields, schema.groups, make)
+    if schema.attrs:
+        change_attrs(store, lambda attrs: attrs.update(schema.attrs))
+
+
+def drop(store: Store, key: Key) -> None:
+    """Remove a leaf or a group."""
+    fields = {old: field for old, field in store.schema.fields.items() if old[: len(key)] != key}
+    groups = {old: doc for old, doc in store.schema.groups.items() if old[: len(key)] != key}
+    store.locked(_change, store, fields, groups, lambda files: None)
+
+
+def rename(store: Store, old: Key, new: Key) -> None:
+    """Move a leaf or a group to a key that is free. Mappings of its files stay good."""
+
+    def moved(key: Key) -> Key:
+        return new + key[len(old) :] if key[: len(old)] == old else key
+
+    def make(files: Mapping[Key, LeafFiles]) -> None:
+        for key, leaf in files.items():
+            for source, target in zip(store.files[old + key[len(new) :]], leaf, strict=True):
+                _link(f"{store.path}/{source.name}", f"{store.path}/{target.name}")
+
+    fields = {moved(key): field for key, field in store.schema.fields.items()}
+    store.locked(_change, store, fields, {moved(key): doc for key, doc in store.schema.groups.items()}, make)
+
+
+def change_attrs(store: Store, change: Callable[[dict[str, Any]], object]) -> None:
+    """Apply `change` to the attrs as they are on disk, so that other writers' changes are kept."""
+
+    def work() -> None:
+        store.check_unsealed()
+        schema, stamp = read_own_schema(store.path)
+        attrs = dict(schema.attrs)
+        change(attrs)
+        schema = schema._with(schema.batch_size, attrs)
+        replace_schema(store.path, schema, stamp)
+        store.schema = schema
+
+    store.locked(work)
+
+
+def _change(
+    store: Store, fields: Mapping[Key, Field], groups: Groups, make: Callable[[Mapping[Key, LeafFiles]], None]
+) -> None:
+    store.check_unsealed()
+    if store.capacity is not None and store.files:
+        raise SchemaError(f"{store.path} is a ring buffer, whose keys are fixed. Copy it with md.save to change them.")
+    store.accept_doubted()
+    current, stamp = read_own_schema(store.path)
+    schema = Schema._of(fields, groups, current.batch_size, current.attrs)
+    stamp = replace(stamp, generation=stamp.generation + 1)
+    files = files_of(schema)
+    new = {key: leaf for key, leaf in files.items() if key not in store.files}
+    old = [leaf for key, leaf in store.files.items() if key not in files]
+    _clear_up(store.path)
+    for folder in folders_of(new.values()):
+        check_inside(store.path, folder)
+    for file in (file for leaf in new.values() for file in leaf):
+        if os.path.lexists(path := f"{store.path}/{file.name}"):
+            raise FileExistsError(f"{path} is in the way of the new leaf, and is no part of the store")
+    replace_file(
+        store.path, names.PENDING, "\n".join(file.name for leaf in [*new.values(), *old] for file in leaf).encode()
+    )
+    try:
+        make(new)
+        for file in (file for leaf in new.values() for file in leaf):
+            system.sync(f"{store.path}/{file.name}")
+        sync_folders(store.path, new)
+        store.state.store(GENERATION, stamp.generation)
+        replace_schema(store.path, schema, stamp)
+    finally:
+        _clear_up(store.path)
+        if read_own_schema(store.path)[1] == stamp:
+            store.set_keys(schema, stamp, files)
+    store.map_all()
+
+
+def _clear_up(directory: str) -> None:
+    """Remove the files of the last change that the schema does not name, and the folders that this leaves empty."""
+    try:
+        with system.File(f"{directory}/{names.PENDING}") as file:
+            listed = os.pread(file.fd, file.stat.st_size, 0).decode(errors="replace").splitlines()
+    except FileNotFoundError:
+        return
+    kept = {file.name for leaf in files_of(read_own_schema(directory)[0]).values() for file in leaf}
+    system.sync(directory)  # the schema's rename must outlast a power loss if the removals do
+    for name in set(listed) - kept:
+        check_inside(directory, os.path.dirname(name))
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if name.endswith(".npy"):
+                os.unlink(f"{directory}/{name}")
+        with contextlib.suppress(OSError):
+            while name := os.path.dirname(name):
+                os.rmdir(f"{directory}/{name}")
+    os.unlink(f"{directory}/{names.PENDING}")
+
+
+def _link(source: str, target: str) -> None:
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        with needing_space(target, os.path.getsize(source)):
+            shutil.copyfile(source, target)

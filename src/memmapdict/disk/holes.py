@@ -1,0 +1,44 @@
+"""Giving disk space to the holes in a file before it is written through a mapping, where a full disk is a SIGBUS."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from memmapdict.disk import npy, system
+from memmapdict.disk.leaves import needing_space
+from memmapdict.disk.mapping import Mapping
+from memmapdict.engine.interface import Array
+
+
+def missing_bytes(file: system.File) -> int:
+    return max(file.stat.st_size - file.stat.st_blocks * 512, 0)
+
+
+def fill(file: system.File) -> None:
+    """Give the whole file its space."""
+    if missing := missing_bytes(file):
+        with needing_space(file.path, missing):
+            system.allocate(file, 0, file.stat.st_size)
+
+
+def claim(array: Array, starts: Array, stops: Array) -> None:
+    """Give these byte ranges of a mapped leaf their space."""
+    mapping = Mapping.behind(array)
+    if mapping is None or not array.size or not starts.size:
+        return
+    order = starts.argsort()
+    starts = (starts[order] + npy.DATA_OFFSET) // system.PAGE * system.PAGE
+    stops = np.maximum.accumulate(stops[order]) + npy.DATA_OFFSET
+    apart = starts[1:] > stops[:-1]
+    starts, stops = starts[np.append(True, apart)], stops[np.append(apart, True)]
+    try:
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            if not system.claim_pages(mapping.address + start, stop - start):
+                with system.File(mapping.path, os.O_RDWR) as file:
+                    system.allocate(file, start, stop)
+    except OSError as error:
+        if error.errno not in system.NO_SPACE:
+            raise
+        raise system.no_space(mapping.path, int((stops - starts).sum()), error.errno) from None

@@ -1,0 +1,210 @@
+"""The files of a leaf: what they are called, and how they are made, checked and written."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from memmapdict.disk import names, npy, system
+from memmapdict.disk.mapping import open_inside
+from memmapdict.engine.copier import Column
+from memmapdict.engine.index import Shape
+from memmapdict.engine.interface import Array
+from memmapdict.engine.ragged import Ragged
+from memmapdict.errors import FormatError
+from memmapdict.schema import Schema
+from memmapdict.schema.field import Field
+from memmapdict.schema.keys import Key, show
+
+
+@dataclass(frozen=True)
+class LeafFile:
+    """One `.npy` file. Its *rows* are along its first dim: the store's first batch dim, or the values of a heap."""
+
+    key: Key
+    name: str
+    descr: str
+    #: The shape of a row. With `leading` false, the shape of the file, which counts as one row.
+    shape: Shape
+    leading: bool
+    row_bytes: int
+
+    def header(self, rows: int) -> bytes:
+        return npy.header(self.descr, (rows, *self.shape) if self.leading else self.shape)
+
+    def size(self, rows: int) -> int:
+        # NumPy 1 cannot map a file that ends with its header.
+        return npy.DATA_OFFSET + max(rows * self.row_bytes, 1)
+
+    def whole_rows(self, size: int) -> int:
+        """How many rows a file of this size holds."""
+        if size <= npy.DATA_OFFSET:
+            return 0
+        return (size - npy.DATA_OFFSET) // self.row_bytes if self.row_bytes else (1 << 63) - 1
+
+    def open(self, directory: str, flags: int = os.O_RDONLY) -> system.File:
+        try:
+            return open_inside(directory, self.name, flags)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise FormatError(f"{directory}/{self.name}: the file of leaf {show(self.key)} is missing") from None
+
+    def sync(self, directory: str) -> None:
+        with self.open(directory) as file:
+            system.sync(file.path)
+
+    def rows_in_header(self, file: system.File) -> int:
+        """The rows that the file's header states. Raises unless it states what the schema does otherwise."""
+        data = os.pread(file.fd, npy.DATA_OFFSET, 0)
+        digits = data[data.find(b"(") + 1 :][:20].partition(b",")[0]
+        rows = int(digits) if self.leading and digits.isdigit() and int(digits) < 1 << 63 else 1
+        if data == self.header(rows):
+            return rows
+        found = npy.parse(data, f"{file.path} (leaf {show(self.key)})")
+        rows = found.shape[0] if self.leading and found.shape else 1
+        if found != npy.parse(self.header(rows), file.path):
+            shape = ["N", *self.shape] if self.leading else self.shape
+            raise FormatError(
+                f"{file.path} (leaf {show(self.key)}): the schema needs {self.descr!r} "
+                f"[{', '.join(map(str, shape))}] in C order at byte 4,096, the header has "
+                f"{found.descr!r:.40} {list(found.shape)}"
+                f"{' in Fortran order' if found.fortran_order else ''} at byte {found.offset:,}. Was the file replaced?"
+            )
+        return rows
+
+    def check_size(self, file: system.File, rows: int) -> None:
+        if file.stat.st_size < self.size(rows):
+            if npy.is_header(os.pread(file.fd, npy.DATA_OFFSET, 0)):
+                self.rows_in_header(file)  # what `np.save` wrote over the leaf is shorter too, and is past repair
+            raise FormatError(
+                f"{file.path}: leaf {show(self.key)} needs {self.size(rows):,} bytes, the file has "
+                f"{file.stat.st_size:,}. Was the copy interrupted? md.repair keeps the rows that are whole."
+            )
+
+    def create(self, directory: str, rows: int, reserved: int, sparse: bool) -> None:
+        """Make the file, full of zeros, with `rows` in its header and space for `reserved`."""
+        path = f"{directory}/{self.name}"
+        if "/" in self.name:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        with system.File(path, os.O_RDWR | os.O_CREAT | os.O_EXCL) as file:
+            system.write(file, self.header(rows), 0)
+            grow(file, npy.DATA_OFFSET, self.size(reserved), sparse)
+
+
+@dataclass(frozen=True)
+class LeafFiles:
+    """A dense leaf's file; or a variable leaf's entries, and its values."""
+
+    rows: LeafFile
+    values: LeafFile | None
+
+    @classmethod
+    def of(cls, key: Key, field: Field, batch_size: Shape) -> LeafFiles:
+        def file(ending: str, dtype: str, shape: Shape, leading: bool) -> LeafFile:
+            descr = npy.descr_of(dtype)
+            return LeafFile(key, names.stem(key) + ending, descr, shape, leading, math.prod(shape) * int(descr[2:]))
+
+        inner, leading = batch_size[1:], bool(batch_size)
+        if not field.varying:
+            return cls(file(".npy", field.dtype, inner + tuple(size or 0 for size in field.shape), leading), None)
+        entries = file("@entries.npy", "int64", (*inner, 1 + len(field.varying)), leading)
+        return cls(entries, file("@values.npy", field.dtype, (), True))
+
+    def __iter__(self) -> Iterator[LeafFile]:
+        return iter((self.rows,) if self.values is None else (self.rows, self.values))
+
+    def create(self, directory: str, rows: int, reserved: int, sparse: bool, values: int = 0) -> None:
+        self.rows.create(directory, rows, reserved, sparse)
+        if self.values:
+            self.values.create(directory, values, values, sparse)
+
+    def write(self, directory: str, first: int, pieces: Iterable[Column]) -> None:
+        """Write consecutive pieces of the leaf from row `first` on. Faster than a mapping is for new pages."""
+        offset = npy.DATA_OFFSET + first * self.rows.row_bytes
+        with self.rows.open(directory, os.O_RDWR) as file:
+            self.rows.check_size(file, first)  # or writing would pass off a file that was cut short as whole
+            for piece in pieces:
+                if isinstance(piece, Ragged):
+                    piece = np.column_stack([self.append_values(directory, piece), piece.sizes])
+                try:
+                    system.write(file, piece.reshape(-1).view(np.uint8), offset)
+                except OSError as error:
+                    if error.errno not in system.NO_SPACE:
+                        raise
+                    raise system.no_space(file.path, piece.nbytes, error.errno) from None
+                offset += piece.nbytes
+
+    def append_values(self, directory: str, rows: Ragged) -> Array:
+        """Add to the values, and return where each row starts. The lock must be held.
+
+        The header of the values file is their counter, so it is written after them.
+        """
+        heap = self.values or self.rows
+        with heap.open(directory, os.O_RDWR) as file:
+            count = heap.rows_in_header(file)
+            heap.check_size(file, count)
+            try:
+                system.write(file, rows.values.view(np.uint8), npy.DATA_OFFSET + count * heap.row_bytes)
+            except OSError as error:
+                if error.errno not in system.NO_SPACE:
+                    raise
+                os.ftruncate(file.fd, file.stat.st_size)
+                raise system.no_space(file.path, rows.values.nbytes, error.errno) from None
+            system.write(file, heap.header(count + len(rows.values)), 0)
+        counts = rows.counts()
+        return counts.cumsum() - counts + count
+
+
+_recent: dict[tuple[int, Shape | None], tuple[object, dict[Key, LeafFiles]]] = {}
+
+
+def files_of(schema: Schema) -> Mapping[Key, LeafFiles]:
+    """The files of every leaf. The shards of a data set share their `fields`, and so the answer."""
+    batch_size = schema.batch_size or ()
+    kind = (id(schema.fields), batch_size[1:] if batch_size else None)
+    found = _recent.get(kind)
+    if found is None:
+        if len(_recent) >= 8:
+            _recent.clear()
+        files = {key: LeafFiles.of(key, field, batch_size) for key, field in schema.fields.items()}
+        found = _recent[kind] = (schema.fields, files)
+    return found[1]
+
+
+def folders_of(files: Iterable[LeafFiles]) -> list[str]:
+    """The folders that hold these files, deepest first, without the store's own."""
+    found = set()
+    for folder in {leaf.rows.name.rpartition("/")[0] for leaf in files}:
+        while folder:
+            found.add(folder)
+            folder = folder.rpartition("/")[0]
+    return sorted(found, reverse=True)
+
+
+def slot_values(field: Field) -> int:
+    """How many values each slot of a variable leaf owns in a ring."""
+    return math.prod(field.max_shape or ())
+
+
+def grow(file: system.File, start: int, stop: int, sparse: bool) -> None:
+    if not sparse:
+        system.allocate(file, start, stop)
+    elif stop > file.stat.st_size:
+        os.ftruncate(file.fd, stop)
+
+
+@contextlib.contextmanager
+def needing_space(path: str, needed: int) -> Iterator[None]:
+    """Refuse at once what cannot fit, and say how much was needed if the disk fills anyway."""
+    if needed > 1 << 20 and needed > system.free_bytes(path if os.path.exists(path) else os.path.dirname(path)):
+        raise system.no_space(path, needed)
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in system.NO_SPACE or "are needed" in str(error.strerror):
+            raise
+        raise system.no_space(path, needed, error.errno) from None

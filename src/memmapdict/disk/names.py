@@ -1,0 +1,49 @@
+"""The names in a store's directory. Any key gets a name that is safe, and its own, on any common file system."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+
+from memmapdict.schema.keys import Key
+
+SCHEMA, STATE, LOCK = "schema.yaml", "state", "lock"
+#: The start of every other name that is not a leaf's or a group's. No encoded key has it.
+OWN = "@"
+#: Lists the files of a change of keys that is under way.
+PENDING = f"{OWN}pending"
+#: Says how far `md.build` has got, until it finishes.
+BUILD = f"{OWN}build"
+_LONGEST = 120
+_PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789_-.")
+_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
+_RISKY_DOT = re.compile(r"^\.|\.(?=(npy|yaml)?$)")
+
+
+def encode(name: str) -> str:
+    """One name of a key, as it is spelt on disk."""
+    text = "".join(
+        chr(byte) if byte in _PLAIN else f"+{chr(byte)}" if 65 <= byte <= 90 else f"%{byte:02X}"
+        for byte in name.encode()
+    )
+    text = _RISKY_DOT.sub("%2E", text) or "%"
+    if _DEVICE.match(text):
+        text = _escape_first(text)
+    if len(text) > _LONGEST:
+        text = f"{text[: _LONGEST - 33]}~{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+    return text
+
+
+def folder(group: Key) -> str:
+    """The folder of a group, from the store's directory."""
+    top = encode(group[0])
+    return "/".join([_escape_first(top) if top in (STATE, LOCK) else top, *map(encode, group[1:])])
+
+
+def stem(key: Key) -> str:
+    """The path of a leaf's files from the store's directory, less the ending."""
+    return f"{folder(key[:-1])}/{encode(key[-1])}" if len(key) > 1 else encode(key[0])
+
+
+def _escape_first(text: str) -> str:
+    return f"%{ord(text[0]):02X}{text[1:]}"

@@ -1,0 +1,147 @@
+"""The `state` file: 32 little-endian 64-bit words that every process maps. docs/format.md says what each means."""
+
+from __future__ import annotations
+
+import os
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from memmapdict.disk import names, system
+from memmapdict.disk.mapping import address_of, map_bytes, open_inside
+from memmapdict.engine import kernels
+from memmapdict.errors import FormatError
+
+MAGIC = b"MMDSTATE"
+VERSION = 1
+#: A number past this is damage, and no version.
+_LAST_VERSION = 255
+SIZE = 256
+_LAYOUT = struct.Struct("<8sQ16s11Q16s120x")
+(GENERATION, COMMITTED, CLAIMED, RESERVED, DURABLE, PUBLISHED, DIRTY, SEALED, REPLACED, UNSYNCED, UNFINISHED, BOOT) = (
+    range(4, 16)
+)
+#: 1 from before a change of DIRTY until that is on disk, so that a writer killed in between is noticed.
+SYNCING = 17
+#: Values of DIRTY: what was written since the last flush. FLUSHING is OVERWRITTEN with a flush under way.
+CLEAN, APPENDED, FLUSHING, OVERWRITTEN = range(4)
+
+
+class Snapshot(NamedTuple):
+    """The words at one moment."""
+
+    id: bytes
+    generation: int = 0
+    committed: int = 0
+    claimed: int = 0
+    reserved: int = 0
+    durable: int = 0
+    published: int = 0
+    dirty: int = CLEAN
+    sealed: int = 0
+    replaced: int = 0
+    unsynced: int = 0
+    unfinished: int = 0
+    boot: bytes = bytes(16)
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the machine restarted with writes that had not been flushed."""
+        return self.dirty != CLEAN and self.boot != system.boot_id()
+
+    def pack(self) -> bytes:
+        return _LAYOUT.pack(MAGIC, VERSION, *self)
+
+
+def parse(data: bytes, origin: str) -> Snapshot:
+    if data[:8] != MAGIC:
+        raise FormatError(f"{origin} is not the state file of a store")
+    version = int.from_bytes(data[8:16], "little")
+    if VERSION < version <= _LAST_VERSION:
+        raise FormatError(f"{origin} has version {version}, which is newer than this memmapdict. Upgrade to read it.")
+    if len(data) != SIZE:
+        raise FormatError(f"{origin}: a state file has {SIZE} bytes, this has {len(data):,}. md.repair rebuilds it.")
+    found = Snapshot(*_LAYOUT.unpack(data)[2:])
+    if (
+        version != VERSION
+        or max(found[1:7]) >= 1 << 62
+        or found.dirty > OVERWRITTEN
+        or max(found.sealed, found.replaced, found.unsynced, found.unfinished) > 1
+        or max(found.durable, found.published) > found.committed
+        or (found.dirty == CLEAN and found.durable != found.committed)
+    ):
+        raise FormatError(f"{origin} is damaged: its counters contradict each other. md.repair rebuilds it.")
+    return found
+
+
+def open_state(directory: str, flags: int = os.O_RDONLY) -> system.File:
+    try:
+        return open_inside(directory, names.STATE, flags)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise FormatError(
+            f"{directory}/{names.STATE} is missing, and it holds the store's length. Was the copy interrupted? "
+            "md.repair rebuilds it."
+        ) from None
+
+
+def read(directory: str) -> Snapshot:
+    with open_state(directory) as file:
+        data = os.pread(file.fd, SIZE + 1, 0)
+        # A read is not atomic against a writer's stores. Two that agree saw no store.
+        while data != (data := os.pread(file.fd, SIZE + 1, 0)):
+            pass
+        return parse(data, file.path)
+
+
+def is_newer(directory: str) -> bool:
+    """Whether a later memmapdict wrote the state file."""
+    try:
+        with open_state(directory) as file:
+            data = os.pread(file.fd, 16, 0)
+    except FormatError:
+        return False
+    return data[:8] == MAGIC and VERSION < int.from_bytes(data[8:], "little") <= _LAST_VERSION
+
+
+class State:
+    """The mapped words.
+
+    `load` and `store` are fences: what was written before a `store` is seen by whoever then loads that value. `words`
+    is for words that no data depends on, and for reads under the lock.
+    """
+
+    def __init__(self, directory: str, writable: bool) -> None:
+        with open_state(directory, os.O_RDWR if writable else os.O_RDONLY) as file:
+            if file.stat.st_size != SIZE:
+                parse(os.pread(file.fd, SIZE + 1, 0), file.path)
+            self.path, self.inode = file.path, file.stat.st_ino
+            self.array = map_bytes(file, SIZE, writable).view(np.uint64)
+        self.words = self.array.data
+        self.id = self.array[2:4].tobytes()
+
+    def load(self, word: int) -> int:
+        return kernels.load(self.array, word)
+
+    def store(self, word: int, value: int) -> None:
+        kernels.store(self.array, word, value)
+
+    def live(self, capacity: int) -> tuple[int, int]:
+        """The first id that a ring holds, and the one after its last."""
+        stop = self.load(COMMITTED)
+        return min(max(self.load(CLAIMED) - capacity, 0), stop), stop
+
+    def mark(self, level: int) -> None:
+        """Put on disk that writes of this kind are coming, unless it is there. The lock must be held."""
+        boot = np.frombuffer(system.boot_id(), np.uint64)
+        dirty = self.words[DIRTY]
+        if dirty < level or self.words[SYNCING] or (self.array[BOOT : BOOT + 2] != boot).any():
+            self.store(SYNCING, 1)
+            self.array[BOOT : BOOT + 2] = boot
+            self.store(DIRTY, max(dirty, level))
+            self.sync()
+
+    def sync(self) -> None:
+        system.push_pages(address_of(self.array), SIZE)
+        system.sync(self.path)
+        self.store(SYNCING, 0)

@@ -1,0 +1,347 @@
+"""An open store: its mappings and counters, and the checks that come before any write."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import threading
+import warnings
+from collections import abc
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from memmapdict.disk import doubt, exiting, flushing, holes, lock, names, npy, state, system
+from memmapdict.disk.exiting import unflushed
+from memmapdict.disk.leaves import LeafFiles, slot_values
+from memmapdict.disk.mapped import MappedTable
+from memmapdict.disk.mapping import Mapping, map_bytes
+from memmapdict.disk.state import COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED, RESERVED, SEALED, SYNCING, State
+from memmapdict.disk.survey import read_own_schema, survey
+from memmapdict.engine.interface import Array
+from memmapdict.engine.ragged import Ragged
+from memmapdict.engine.rows import Rows
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.schema import Schema, Stamp
+from memmapdict.schema.keys import Key
+
+T = TypeVar("T")
+#: Held for the moment in which a handle's sizes change, so that a thread that refreshes cannot set them back.
+_resizing = threading.RLock()
+os.register_at_fork(after_in_child=_resizing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Store(MappedTable):
+    """A directory in our own format. In a ring, a row's number is its id, and its slot is that modulo the capacity."""
+
+    def __init__(
+        self, path: str, read_write: bool, known: tuple[Schema, Stamp] | None = None, unfinished: bool = False
+    ) -> None:
+        """`path` is absolute. `known` is its schema, if that was just read. `unfinished` lets a half-built one open."""
+        super().__init__(path)
+        self.read_write = read_write
+        self.lock_path = f"{path}/{names.LOCK}"
+        self._state: State | None = None
+        self._prepared = False
+        found = survey(path, known)
+        self.schema, self.stamp, self.files, self._holes = found.schema, found.stamp, found.files, found.holes
+        self.capacity, self.sparse = found.stamp.capacity, found.stamp.sparse
+        self.direct, self.volatile = self.capacity is None, self.capacity is not None
+        #: The batch dims after the first; None if there is not even a first.
+        self.inner = found.schema.batch_size[1:] if found.schema.batch_size else None
+        self._per_row = math.prod(self.inner or ())
+        counters = found.counters
+        self._doubted = counters if counters.in_doubt else None
+        self.reserved = counters.reserved
+        self.set_rows(max(counters.claimed - self.capacity, 0) if self.capacity else 0, counters.committed)
+        if counters.unfinished and not unfinished:
+            raise FormatError(f"{path} is not complete: md.build has not finished. Run it again to resume.")
+        if read_write and not os.access(f"{path}/{names.STATE}", os.W_OK):
+            raise PermissionError(f'{path} cannot be written. Open it with mode="r".')
+        if self._doubted:
+            warnings.warn(doubt.message(path, counters, self.capacity is not None), RuntimeWarning, stacklevel=4)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.read_write, self.stamp.id, self.first, self.stop)
+
+    @property
+    def slots(self) -> int:  # type: ignore[override]
+        return self.reserved * self._per_row
+
+    @property
+    def writable(self) -> bool:  # type: ignore[override]
+        return self.read_write and not self.state.words[SEALED]
+
+    @property
+    def state(self) -> State:
+        found = self._state
+        if found is None:
+            self._count_mapping()
+            found = self._state = self._map_state(self.read_write)
+        return found
+
+    def set_rows(self, first: int, stop: int) -> None:
+        """Show the rows with these ids."""
+        first = min(first, stop)
+        rows = Rows.run(() if self.inner is None else (stop - first, *self.inner), first)
+        self.rows, self.first, self.stop = rows, first, stop  # one statement, which a Ctrl-C cannot split
+
+    def advance(self, stop: int) -> None:
+        """Show at least this many rows of a store that is no ring."""
+        with _resizing:
+            if stop > self.stop:
+                self.set_rows(0, stop)
+
+    def set_reserved(self, reserved: int) -> None:
+        """Take in that the files have grown. Arrays that were handed out keep their mappings."""
+        if reserved > self.reserved:
+            with _resizing:
+                self.reserved = max(reserved, self.reserved)
+            self.remap()
+
+    def set_keys(self, schema: Schema, stamp: Stamp, files: abc.Mapping[Key, LeafFiles]) -> None:
+        """Take in a change of keys. A key that is still there may have another file by now."""
+        self.recall()
+        self.schema, self.stamp, self.files, self._arrays = schema, stamp, files, {}
+        self.recall()
+
+    def array(self, key: Key) -> Array:
+        array = self._mapped(key, False)
+        if len(array) < self.reserved * self._per_row:  # `remap` is under way in another thread, or was interrupted
+            array = self._arrays[key, False] = self._map(key, False)
+        return array
+
+    def remap(self) -> None:
+        """Map anew what was mapped, after a change of size or keys."""
+        mapped, self._arrays = list(self._arrays), {}
+        self.recall()
+        for key, heap in mapped:
+            if key in self.files and (not heap or self.files[key].values):
+                self._mapped(key, heap)
+
+    def place(self, key: Key, numbers: Array) -> Array:
+        if self.capacity is None:
+            return numbers
+        if numbers.size and numbers.min() < self.state.load(state.CLAIMED) - self.capacity:
+            raise IndexError(
+                f"{self.path}: these rows of the ring were overwritten after it was opened. "
+                "Call refresh(), or read a snapshot while writers go on."
+            )
+        return numbers % self.capacity
+
+    def refreshed(self) -> Store:
+        counters = self.state
+        self._check_same(counters)
+        schema, stamp = read_own_schema(self.path)
+        if stamp.id != self.stamp.id:
+            raise self._replaced()
+        if stamp.generation != self.stamp.generation or self._doubted:
+            found = survey(self.path, (schema, stamp))
+            self._doubted = found.counters if found.counters.in_doubt else None
+            stop, mapped = found.counters.committed, bool(self._arrays)
+            with _resizing:
+                if self.stop > counters.load(COMMITTED):
+                    raise self._replaced()  # by a repair, while this handle had no mappings
+                self.reserved = found.counters.reserved if self._doubted else counters.load(RESERVED)
+                self.set_keys(found.schema, found.stamp, found.files)
+            if mapped:
+                self.map_all()
+        else:
+            if schema.attrs != self.schema.attrs:
+                self.schema = schema
+            stop = counters.load(COMMITTED)
+            self.set_reserved(counters.load(RESERVED))  # second: space is reserved before rows are committed
+        if self.capacity:
+            self.set_rows(*counters.live(self.capacity))
+        else:
+            self.advance(stop)
+        return self
+
+    def locked(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` in this writer's turn, unless the store was replaced or its keys have changed."""
+        if not self.read_write:
+            raise PermissionError(f'{self.path} is open read-only. Open it with mode="r+" to write.')
+        counters = self._state or self.state
+        try:
+            return lock.locked(self.lock_path, self._in_turn, counters, work, arguments)
+        except FileNotFoundError:
+            self._check_same(counters)
+            raise
+
+    def mark(self, level: int) -> None:
+        """Refuse a write to a sealed store, and mark any other dirty. The lock must be held."""
+        counters = self._state or self.state
+        words = counters.words
+        if words[DIRTY] < level or words[SEALED] or words[SYNCING] or not self._prepared or self.path not in unflushed:
+            self.check_unsealed()
+            self._prepare()
+            counters.mark(level)
+            flush_at_exit(self)
+
+    def accept_doubted(self) -> None:
+        """Keep the rows that were found after a power loss, unless another writer has. The lock must be held."""
+        if self._doubted and state.read(self.path).in_doubt:
+            doubt.accept(self.path, self.state, self.files, self._doubted)
+            self.state.mark(self._doubted.dirty)
+        self._doubted = None
+
+    def check_unsealed(self) -> None:
+        if self.state.words[SEALED]:
+            raise PermissionError(f"{self.path} is sealed. Call unseal() to write to it.")
+
+    def check_current(self) -> None:
+        """Raise if the path no longer leads to the store that was opened."""
+        self._check_same(self.state)
+
+    def before_write(self) -> None:
+        words = (self._state or self.state).words
+        if (
+            words[DIRTY] != OVERWRITTEN
+            or words[SEALED]
+            or words[SYNCING]
+            or words[REPLACED]
+            or words[GENERATION] != self.stamp.generation
+            or not self._prepared
+            or self.path not in unflushed
+        ):
+            self.locked(self.mark, OVERWRITTEN)
+
+    def reserve(self, key: Key, slots: Array) -> None:
+        if self.sparse and len(slots):
+            leaf = self.array(key)
+            holes.claim(leaf, slots * leaf.strides[0], (slots + 1) * leaf.strides[0])
+
+    def write_values(self, key: Key, slots: Array, rows: Ragged) -> Array:
+        if self.capacity is None:
+            return self.locked(self.files[key].append_values, self.path, rows)
+        field = self.schema.fields[key]
+        rows.check_fits(field, key)
+        heap, starts, counts = self.heap(key), slots * slot_values(field), rows.counts()
+        if self.sparse:
+            holes.claim(heap, starts * heap.itemsize, (starts + counts) * heap.itemsize)
+        for start, count, stop in zip(starts.tolist(), counts.tolist(), counts.cumsum().tolist(), strict=True):
+            heap[start : start + count] = rows.values[stop - count : stop]
+        return starts
+
+    def flush(self) -> None:
+        if self.read_write:
+            self.locked(self._flush)
+
+    def close(self) -> None:
+        """A handle that has missed a change of keys still flushes. One whose store is gone has nothing to flush."""
+        if self.read_write and self._is_current() and (self._prepared or not flushing.is_flushed(self.state)):
+            while True:
+                try:
+                    self.flush()
+                    break
+                except SchemaError:
+                    self.refreshed()
+        self.unmap()
+
+    def unmap(self) -> None:
+        self._state = None
+        super().unmap()
+
+    def map_all(self) -> None:
+        self.state  # noqa: B018  # mapped now, so that a replaced store can be told from this one
+        super().map_all()
+
+    def _flush(self) -> None:
+        if self.state.words[SEALED]:
+            return
+        self.accept_doubted()
+        for array in list(self._arrays.values()):
+            if mapping := Mapping.behind(array):
+                system.push_pages(mapping.address, mapping.size)
+        flushing.flush(self.path, self.state, self.files, self.capacity)
+        unflushed.pop(self.path, None)
+
+    def _in_turn(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        self._check_same(counters)
+        if counters.words[GENERATION] != self.stamp.generation:
+            if read_own_schema(self.path)[1].generation != self.stamp.generation:
+                raise SchemaError(f"{self.path}: another writer changed the keys. Call refresh(), then write again.")
+            counters.store(GENERATION, self.stamp.generation)  # that writer died before it published its change
+        if counters.words[REPLACED]:
+            counters.store(REPLACED, 0)  # by a writer that died before it replaced the store
+        return work(*arguments)
+
+    def _prepare(self) -> None:
+        """Before this handle's first write: make the files safe to write through a mapping."""
+        if self._prepared:
+            return
+        self.accept_doubted()
+        if self._holes and not self.sparse:  # as after `cp --sparse`
+            for file in (file for leaf in self.files.values() for file in leaf):
+                with file.open(self.path, os.O_RDWR) as opened:
+                    holes.fill(opened)
+        self._prepared = True
+
+    def _check_same(self, counters: State) -> None:
+        """The mapping pins the state file's inode, so no other file can have its number."""
+        try:
+            if os.stat(counters.path).st_ino == counters.inode:
+                return
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        raise self._replaced()
+
+    def _is_current(self) -> bool:
+        try:
+            self._check_same(self.state)
+        except FormatError:
+            return False
+        return True
+
+    def _replaced(self) -> FormatError:
+        return FormatError(f"{self.path} was replaced, moved or removed after it was opened. Open it again.")
+
+    def _map_state(self, writable: bool) -> State:
+        if not os.path.exists(f"{self.path}/{names.STATE}"):
+            raise self._replaced()
+        found = State(self.path, writable)
+        if found.id.hex() != self.stamp.id:
+            raise self._replaced()
+        return found
+
+    def _map(self, key: Key, heap: bool) -> Array:
+        field, leaf = self.schema.fields[key], self.files[key]
+        file = leaf.values if heap and leaf.values else leaf.rows
+        try:
+            with file.open(self.path, os.O_RDWR if self.read_write else os.O_RDONLY) as opened:
+                rows = file.whole_rows(opened.stat.st_size) if heap else self.reserved
+                file.check_size(opened, rows)
+                # The file is open, so if the store at the path is still ours, the file is too.
+                counters = self.state
+                self._check_same(counters)
+                if counters.words[GENERATION] != self.stamp.generation:
+                    file.rows_in_header(opened)
+                memory = map_bytes(opened, file.size(rows), self.read_write)
+        except FormatError:
+            self._map_state(False)
+            raise
+        shape: tuple[Any, ...] = (1 + len(field.varying),) if field.varying else field.shape
+        dtype = np.int64 if field.varying and not heap else field.numpy
+        return np.ndarray((rows,) if heap else (rows * self._per_row, *shape), dtype, memory, npy.DATA_OFFSET)
+
+
+def _reopen(path: str, read_write: bool, identity: str, first: int, stop: int) -> Store:
+    store = Store(path, read_write)
+    if store.stamp.id != identity or store.stop < stop:
+        raise store._replaced()
+    store.set_rows(first, stop)
+    return store
+
+
+def flush_at_exit(store: Store) -> None:
+    exiting.register(store.path, functools.partial(_flush_by_path, store.path, store.stamp.id))
+
+
+def _flush_by_path(path: str, identity: str) -> None:
+    counters = state.read(path)
+    if counters.id.hex() == identity and not counters.in_doubt:
+        store = Store(path, True, unfinished=True)
+        store._prepared = True  # so that closing flushes
+        store.close()

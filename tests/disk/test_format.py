@@ -1,0 +1,71 @@
+"""The reader in docs/format.md, and that page's account of the checksums, against stores that the library wrote."""
+
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xxhash
+from support.disk import make, row, rows
+
+import memmapdict as md
+from memmapdict.disk import state
+from memmapdict.disk.creation import create_store
+
+
+@pytest.fixture(scope="module")
+def read_store():
+    page = (Path(__file__).parents[2] / "docs" / "format.md").read_text()
+    code, found = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
+    assert "import memmapdict" not in code
+    exec(code, found)
+    return found["read_store"]
+
+
+def listed(batch):
+    if isinstance(batch, dict):
+        return {name: listed(value) for name, value in batch.items()}
+    return [listed(item) for item in batch] if isinstance(batch, list) else getattr(batch, "tolist", lambda: batch)()
+
+
+def test_unflushed_and_overwritten_rows(tmp_path, read_store):
+    store = make(tmp_path / "store", 3)
+    store.append(row(3))
+    store[[1]] = rows([8])
+    assert read_store(tmp_path / "store") == listed(rows([0, 8, 2, 3]))
+
+
+def test_awkward_keys(tmp_path, read_store):
+    keys = ["a/b", "..", "Obs", "state", "lock", "con.x", "x.npy", "fields", "dtype", "on", "1.10", "null", "é" * 99]
+    for data in ({key: np.arange(2) for key in keys}, {key: {key: np.arange(2), "none": {}} for key in keys}):
+        md.save(tmp_path / "store", data, overwrite=True, sync=False, backend="numpy")
+        assert read_store(tmp_path / "store") == listed(data)
+
+
+def test_other_batch_sizes(tmp_path, read_store):
+    fields = {"x": "complex64[2]", "v": "uint16[null, 2, null]", "b": "bytes"}
+    one = {"x": np.array([1j, 2]), "v": np.arange(6).reshape(1, 2, 3), "b": b"\xff"}
+    md.create(tmp_path / "tree", fields, [], backend="numpy").update_(one)
+    assert read_store(tmp_path / "tree") == {key: [value] for key, value in listed(one).items()}
+    md.create(tmp_path / "grid", fields, [2, 3], backend="numpy")[1, 2] = one
+    assert {key: leaf[1][2] for key, leaf in read_store(tmp_path / "grid").items()} == listed(one)
+
+
+def test_a_ring(tmp_path, read_store):
+    ring = create_store(str(tmp_path / "ring"), md.Schema({"x": "int8"}, 0), capacity=4)
+    ring.array(("x",))[:] = [4, 5, 2, 3]
+    ring.state.store(state.CLAIMED, 7)
+    ring.state.store(state.COMMITTED, 6)
+    assert read_store(tmp_path / "ring") == {"x": [3, 4, 5]}
+
+
+def test_the_checksums_file(tmp_path):
+    path, leaf = tmp_path / "store", np.arange(100)
+    md.save(path, {"x": leaf}, backend="numpy").seal()
+    digest = xxhash.xxh3_64_intdigest
+    body = (
+        b"MMDCHECK" + struct.pack("<7Q", 1, 100, 0, digest((path / "schema.yaml").read_bytes()), 100, 32, 5) + b"x.npy"
+    )
+    body += struct.pack("<4Q", *(digest(leaf[first : first + 32].tobytes()) for first in range(0, 100, 32)))
+    assert (path / "@checksums").read_bytes() == body + struct.pack("<Q", digest(body))

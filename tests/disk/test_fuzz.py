@@ -1,0 +1,20 @@
+"""A short, seeded run of the fuzz targets for a store's own files."""
+
+import itertools
+import random
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("name", ["schema", "state", "header", "checksums", "store"])
+def test_only_our_two_errors_come_out(monkeypatch, name):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    from fuzz import running, stores
+
+    seeds = stores.seeds(name)
+    assert seeds
+    for seed in seeds:
+        stores.TARGETS[name](seed)
+    for data in itertools.islice(running.mutations(seeds, random.Random(0)), 200):
+        running.attempt(stores.TARGETS[name], data)
