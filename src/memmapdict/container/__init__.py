@@ -1,0 +1,1 @@
+"""`MemmapDict`, the ways to make and join one, and the torch and NumPy backends."""

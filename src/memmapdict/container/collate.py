@@ -1,0 +1,71 @@
+"""What lets torch's DataLoader take a store with no `collate_fn`, and still gather each batch in one call."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from memmapdict.container.columns import Columns
+from memmapdict.container.members import member_of
+from memmapdict.engine.joined import Joined
+from memmapdict.engine.rows import Rows
+from memmapdict.schema.keys import is_key
+
+
+class RowList(Sequence[Any]):
+    """Some rows of a store, which become views only if someone looks at them one by one."""
+
+    def __init__(self, store: Any, indices: Sequence[int]) -> None:
+        self.store, self.indices = store, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return RowList(self.store, self.indices[place])
+        if is_key(place):
+            raise TypeError("a collate_fn gets a sequence of rows. For a batch, give DataLoader no collate_fn.")
+        return self.store[int(self.indices[place])]
+
+    def __add__(self, other: Sequence[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def sort(self, *, key: Callable[[Any], Any], reverse: bool = False) -> None:
+        """As a list's, which a `collate_fn` often calls."""
+        self.indices = sorted(self.indices, key=lambda index: key(self.store[int(index)]), reverse=reverse)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} rows of {self.store.path or 'a join'}, not yet collated>"
+
+
+def register(row_type: type) -> None:
+    """Teach torch's default collate function about rows, if the user has torch's DataLoader at all."""
+    known = getattr(sys.modules.get("torch.utils.data._utils.collate"), "default_collate_fn_map", None)
+    if known is not None and row_type not in known:
+        known[row_type] = _collate
+
+
+def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:
+    if isinstance(rows, RowList):
+        return rows.store[np.asarray(rows.indices)]
+    if any(type(row) is not type(rows[0]) for row in rows):  # a store beside another kind of dataset
+        plain = [row.to_dict() if type(row) is type(rows[0]) else row for row in rows]
+        return sys.modules["torch.utils.data"].default_collate(plain)
+    # Single views, as ConcatDataset gives, and maybe of several stores.
+    places: dict[Columns, list[int]] = {}
+    for place, row in enumerate(rows):
+        places.setdefault(row._leaves, []).append(place)
+    numbers = {
+        columns: np.stack([rows[place]._selection.numbers() for place in own]) for columns, own in places.items()
+    }
+    first = next(iter(places))
+    if len(places) == 1:
+        return first.gather(numbers[first])
+    members = [member_of(columns.source.path or "a store", columns, Rows.of(own)) for columns, own in numbers.items()]
+    joined = Joined(members, None)
+    order = np.argsort(np.concatenate(list(places.values())))
+    return Columns(joined, first.backend_name).gather(joined.rows.view(order).numbers())

@@ -1,0 +1,77 @@
+"""A handle as text and as HTML. Neither reads any data."""
+
+from __future__ import annotations
+
+import html
+import itertools
+from collections.abc import Iterator
+
+from memmapdict.container.backends import Tree
+from memmapdict.container.columns import Columns
+from memmapdict.engine.rows import Rows
+from memmapdict.schema import Field
+from memmapdict.schema.keys import printable
+
+_MOST_LINES = 60
+
+
+def human_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024:
+            return f"{count:,.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} PiB"
+
+
+def as_text(columns: Columns, rows: Rows, most: int | None = _MOST_LINES) -> str:
+    entries = list(itertools.islice(_entries(columns.tree, list(columns.fields.values()), rows, 1), most))
+    names = ["  " * depth + name for depth, name, _, _ in entries]
+    left = min(max(map(len, names), default=0), 40)
+    middle = max((len(kind) for _, _, kind, _ in entries), default=0)
+    right = max((len(size) for _, _, _, size in entries), default=0)
+    lines = [
+        f"{name:<{left}}  {kind:<{middle}}  {size:>{right}}".rstrip()
+        for name, (_, _, kind, size) in zip(names, entries, strict=True)
+    ]
+    if hidden := len(columns.fields) + len(columns.groups) - len(entries):
+        lines.append(f"  ... {hidden:,} more")
+    return "\n".join([_title(columns, rows), *lines])
+
+
+def as_html(columns: Columns, rows: Rows) -> str:
+    entries = list(itertools.islice(_entries(columns.tree, list(columns.fields.values()), rows, 1), 10 * _MOST_LINES))
+    parts, level = [f"<details open><summary><b>{html.escape(_title(columns, rows))}</b></summary>"], 1
+    for depth, name, kind, size in entries:
+        parts.append("</details>" * (level - depth))
+        level = depth if kind else depth + 1
+        if kind:
+            parts.append(
+                f'<div style="margin-left:1.5em"><b>{html.escape(name)}</b> '
+                f"<code>{html.escape(kind)}</code> {size}</div>"
+            )
+        else:
+            parts.append(f'<details open style="margin-left:1.5em"><summary><b>{html.escape(name)}</b></summary>')
+    hidden = len(columns.fields) + len(columns.groups) - len(entries)
+    return "".join(parts) + "</details>" * (level - 1) + (f"... {hidden:,} more" if hidden else "") + "</details>"
+
+
+def _title(columns: Columns, rows: Rows) -> str:
+    source = columns.source
+    tables = {table.path: table.writable for table in source.tables()}
+    where = repr(source.path) if source.path else f"{len(tables):,} store{'s' * (len(tables) != 1)}"
+    more = " besides variable leaves" if any(field.varying for field in columns.fields.values()) else ""
+    size = human_bytes(columns.row_bytes * rows.size) + more
+    mode = "writable" if all(tables.values()) else "read-only"
+    return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
+
+
+def _entries(tree: Tree, fields: list[Field], rows: Rows, depth: int) -> Iterator[tuple[int, str, str, str]]:
+    """The depth, name, type and size of each leaf and group. A group has no type."""
+    for name, at in tree:
+        if isinstance(at, int):
+            field = fields[at]
+            size = "varies" if field.varying else human_bytes(rows.size * field.fixed_items * field._itemsize)
+            yield depth, printable(name), str(Field(field.dtype, rows.shape + field.shape)), size
+        else:
+            yield depth, f"{printable(name)}/", "", ""
+            yield from _entries(at, fields, rows, depth + 1)

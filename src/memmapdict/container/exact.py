@@ -1,0 +1,46 @@
+"""The quick way to take a small batch that has every key, each with exactly the shape and dtype of its leaf.
+
+It accepts nothing that the general way would refuse, and gives up at the first surprise.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from memmapdict.container.backends import Tree
+from memmapdict.engine.index import Shape
+from memmapdict.schema import Field
+
+
+def exact_copies(batch: Any, tree: Tree, fields: Sequence[Field], shape: Shape) -> list[Any] | None:
+    """A private copy of each dense leaf, as the copier takes them. None if the batch is not exact."""
+    copies: list[Any] = [None] * len(fields)
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    tensordict = getattr(sys.modules.get("tensordict"), "TensorDict", None)
+    nodes = [(batch, tree)]
+    for node, entries in nodes:
+        if type(node) is tensordict:
+            node = node._tensordict
+        elif type(node) is not dict:
+            return None
+        if len(node) != len(entries):
+            return None
+        for name, at in entries:
+            value = node.get(name)
+            if type(at) is not int:
+                nodes.append((value, at))
+                continue
+            if type(value) is tensor:
+                try:
+                    value = value.numpy()
+                except (TypeError, RuntimeError):  # it needs grad, or is not plain memory of this process
+                    return None
+            field = fields[at]
+            if type(value) is not np.ndarray or value.dtype != field.numpy or value.shape != shape + field.shape:
+                return None
+            copies[at] = value.copy()
+    return copies

@@ -1,0 +1,30 @@
+"""Giving users memory that lies on a file."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+
+from memmapdict.container.backends import Origin
+from memmapdict.disk.mapping import private_view
+from memmapdict.engine.interface import Array
+from memmapdict.engine.source import Table
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.schema import Key
+
+
+def hand_out(table: Table, key: Key, heap: bool, view: Array, writable: bool = True) -> Origin:
+    """Handing out a writable view counts as a write. A handle that can no longer write can still read."""
+    if writable and table.writable:
+        with contextlib.suppress(FormatError, SchemaError):
+            table.before_write()
+            return Origin(table, key, heap, view, view, True)
+    return Origin(table, key, heap, view, private_view(view), False)
+
+
+def in_torch_save() -> bool:
+    """`torch.save` is plain pickling to the object that it saves, and only the call stack tells them apart."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.serialization":
+        frame = frame.f_back
+    return frame is not None

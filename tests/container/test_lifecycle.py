@@ -1,0 +1,133 @@
+"""A store on a real directory against a model, through any sequence of changes by two handles."""
+
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from support import container as c
+
+import memmapdict as md
+
+keys = st.sampled_from([*c.KEYS, ("A",), ("g", "e")])
+
+
+class Lifecycle(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.cleanup = contextlib.ExitStack()
+        self.path = self.cleanup.enter_context(c.scratch()) / "store"
+
+    def teardown(self):
+        self.cleanup.close()
+
+    @initialize(schema=c.schemas, inner=st.sampled_from([(), (2,)]), rng=c.generators, backend=c.backends)
+    def create(self, schema, inner, rng, backend):
+        self.schema, self.inner, self.rng, self.backend = dict(schema), inner, rng, backend
+        self.store, self.model = c.make(self.path, schema, (0, *inner), rng, backend)
+        self.other = md.open(self.path, "r+", backend="numpy")
+        self.length, self.attrs, self.older = 0, {}, None
+
+    def grow(self, new, count):
+        self.model = {key: np.concatenate([leaf, new[key]]) for key, leaf in self.model.items()}
+        self.length += count
+
+    @rule()
+    def append(self):
+        new = c.random_model(self.rng, self.schema, (1, *self.inner))
+        self.store.append(c.as_batch({key: leaf[0, ...] for key, leaf in new.items()}))
+        self.grow(new, 1)
+
+    @rule(count=st.sampled_from([3, 0, 1, 40]))
+    def extend(self, count):
+        new = c.random_model(self.rng, self.schema, (count, *self.inner))
+        self.store.extend(c.as_batch(new))
+        self.grow(new, count)
+
+    @precondition(lambda self: self.length < 40)
+    @rule()
+    def extend_with_itself(self):
+        self.store.extend(self.store[::-1])
+        self.grow({key: leaf[::-1] for key, leaf in self.model.items()}, self.length)
+
+    @rule()
+    def append_a_row_that_lacks_a_key(self):
+        row = c.random_model(self.rng, dict(list(self.schema.items())[1:]), self.inner)
+        with pytest.raises(md.SchemaError, match="every key"):
+            self.store.append(c.as_batch(row))
+
+    @precondition(lambda self: self.length)
+    @rule()
+    def overwrite(self):
+        rows = self.rng.integers(-self.length, self.length, 3)
+        new = c.random_model(self.rng, self.schema, (3, *self.inner))
+        self.store[rows] = c.as_batch(new)
+        for key, leaf in new.items():
+            self.model[key][rows] = leaf
+
+    @rule(key=keys, field=c.dense_fields)
+    def add(self, key, field):
+        if key not in self.schema:
+            self.schema[key] = field
+        leaf = self.model[key] = c.random_leaf(self.rng, self.schema[key], (self.length, *self.inner))
+        self.store[key] = leaf.tolist() if leaf.dtype == object else leaf.copy()
+
+    @rule(data=st.data(), key=keys)
+    def copy_a_leaf(self, data, key):
+        old = data.draw(st.sampled_from(list(self.schema)))
+        if key not in self.schema:
+            self.store[key] = self.store[old]
+            self.schema[key], self.model[key] = self.schema[old], self.model[old].copy()
+
+    @precondition(lambda self: len(self.schema) > 1)
+    @rule(data=st.data())
+    def drop(self, data):
+        key = data.draw(st.sampled_from(list(self.schema)))
+        del self.store[key], self.schema[key], self.model[key]
+
+    @rule(data=st.data(), new=keys)
+    def rename(self, data, new):
+        old = data.draw(st.sampled_from(list(self.schema)))
+        if new not in self.schema:
+            self.store.rename_key_(old, new)
+            self.schema[new], self.model[new] = self.schema.pop(old), self.model.pop(old)
+
+    @rule(name=st.sampled_from("xy"), value=st.sampled_from([None, 1, "no", [1.5, {"a": "b"}]]))
+    def set_attr(self, name, value):
+        self.store.attrs[name] = self.attrs[name] = value
+
+    @rule()
+    def change_hands(self):
+        self.store, self.other = self.other.refresh(), self.store
+
+    @rule()
+    def reopen(self):
+        self.store.close()
+        self.store = md.open(self.path, "r+", backend=self.backend)
+        for key, field in self.schema.items():
+            if not field.varying and len(key) == 1 and key[0].islower():
+                assert np.load(self.path / f"{key[0]}.npy").tobytes() == self.model[key].tobytes()
+
+    @rule()
+    def take_a_view(self):
+        self.older = self.store[:], self.length
+
+    @invariant()
+    def agrees(self):
+        assert self.store.batch_size == (self.length, *self.inner)
+        assert dict(self.store.schema.fields) == self.schema
+        assert self.store.attrs == self.attrs
+        c.assert_holds(self.store[np.arange(self.length)[-6:]], {key: leaf[-6:] for key, leaf in self.model.items()})
+
+    @rule()
+    def read_everything(self):
+        c.assert_holds(md.open(self.path, backend="numpy"), self.model)
+        if self.older:
+            view, length = self.older
+            c.assert_holds(view.refresh()[:5], {key: leaf[:length][:5] for key, leaf in self.model.items()})
+            assert len(view) == length
+
+
+TestLifecycle = Lifecycle.TestCase
+TestLifecycle.settings = c.examples(20, stateful_step_count=25)
