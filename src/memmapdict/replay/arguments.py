@@ -1,0 +1,64 @@
+"""Checks of the numbers and indices that users pass to a buffer."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from memmapdict.container.casts import to_numpy
+from memmapdict.engine.index import INT64
+from memmapdict.engine.interface import Array
+
+
+def whole(name: str, value: Any, least: int = 1, most: int = 1 << 48) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an int, not {value!r:.40}")
+        value = operator.index(value)
+    if not least <= value <= most:
+        bound = f"at least {least}" if value < least else f"at most {most:,}"
+        raise ValueError(f"{name} must be {bound}, not {value:,}")
+    return value
+
+
+def real(name: str, value: Any, most: float = math.inf) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise TypeError(f"{name} must be a number, not {value!r:.40}")
+    if not 0 <= float(value) <= most or value == math.inf:
+        raise ValueError(f"{name} must be {'finite and 0 or more' if most > 1 else 'from 0 to 1'}, not {value}")
+    return float(value)
+
+
+def integers(name: str, value: Any) -> Array:
+    array = to_numpy(value, (name,))
+    if array.dtype == INT64:
+        return array
+    if array.size and (array.dtype.kind not in "iu" or int(array.max()) >> 63 > 0):
+        raise TypeError(f"{name} must be integers that fit int64, not {array.dtype}")
+    return array.astype(INT64)
+
+
+def positions(index: Any, length: int) -> Array:
+    """The positions, none negative, that an index of one dim stands for."""
+    if isinstance(index, slice) or index is Ellipsis:
+        return np.arange(*(slice(None) if index is Ellipsis else index).indices(length), dtype=INT64)
+    if isinstance(index, str | tuple | bool) or index is None:
+        raise TypeError(
+            f"a buffer is indexed by positions, not by {index!r:.40}. For keys and views, open it with md.open."
+        )
+    array = to_numpy(index, ("index",))
+    if array.dtype == bool:
+        if array.shape != (length,):
+            raise IndexError(f"the mask has shape {list(array.shape)}, and the buffer has {length:,} rows")
+        return np.flatnonzero(array)
+    if array.size and array.dtype.kind not in "iu" and not isinstance(index, int):
+        raise IndexError(f"positions are integers, not {array.dtype}")
+    for extreme in (int(array.min()), int(array.max())) if array.size else ():
+        if not -length <= extreme < length:
+            raise IndexError(f"position {extreme:,} is out of range for a buffer of {length:,} rows")
+    array = array.astype(INT64)
+    return np.where(array < 0, array + length, array)

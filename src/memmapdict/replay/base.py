@@ -1,0 +1,337 @@
+"""What both kinds of buffer do."""
+
+from __future__ import annotations
+
+import collections
+import os
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from memmapdict.container.backends import BackendName, check_backend, get_backend, tree_of
+from memmapdict.container.making import PathLike, absolute
+from memmapdict.container.reading import Buffers, padded
+from memmapdict.engine.copier import Column
+from memmapdict.engine.index import Shape
+from memmapdict.engine.interface import Array
+from memmapdict.errors import FormatError
+from memmapdict.replay import snapshots
+from memmapdict.replay.arguments import integers, positions, real, whole
+from memmapdict.replay.attaching import settle_schema
+from memmapdict.replay.drawing import EMPTY, TRIES, Draw
+from memmapdict.replay.encoding import Encoder
+from memmapdict.replay.priorities import Priorities
+from memmapdict.replay.readers import Form, Reader
+from memmapdict.replay.ring import Ring
+from memmapdict.replay.samplers import Custom, Prioritized, Uniform
+from memmapdict.replay.schemas import inferred
+from memmapdict.schema import Schema
+
+Sampler = Callable[[range, int, np.random.Generator], Any]
+_handles: weakref.WeakSet[Buffer] = weakref.WeakSet()
+
+
+class Buffer(ABC):
+    """A handle on a buffer's directory. The random generator, `beta` and a custom sampler belong to the handle."""
+
+    def __init__(
+        self,
+        path: str,
+        attach: Callable[[], Ring],
+        beta: float,
+        seed: Any,
+        sampler: Sampler | None,
+        backend: BackendName,
+    ) -> None:
+        check_backend(backend)
+        self.beta, self._rng, self._backend = beta, np.random.default_rng(seed), backend
+        self._sampler = Uniform() if sampler is None else Custom(sampler)
+        self._path = path
+        ring = attach()
+        self._open: Ring | None = ring
+        self._capacity, self._settings = ring.capacity, ring.settings
+        if ring.priorities and sampler is None:
+            self._sampler = Prioritized(ring, ring.priorities)
+        self._encoder: Encoder | None = None
+        self._by_position: tuple[Reader, Form] | None = None
+        _handles.add(self)
+
+    @property
+    def path(self) -> Path:
+        """The buffer's directory."""
+        return Path(self._path)
+
+    @property
+    def capacity(self) -> int:
+        """The most rows that the buffer holds."""
+        return self._capacity
+
+    @property
+    def prioritized(self) -> bool:
+        """Whether rows have priorities."""
+        return self._settings.alpha is not None
+
+    @property
+    def alpha(self) -> float | None:
+        """A row is drawn in proportion to its priority to this power. None in a uniform buffer."""
+        return self._settings.alpha
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights. It can be assigned."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._beta = real("beta", beta)
+
+    @property
+    def schema(self) -> Schema | None:
+        """The fields of a row as it is added. None until the first write, if no schema was given."""
+        ring = self._ring
+        return self._as_added(ring.store.schema) if ring.look_for_fields() else None
+
+    @property
+    def row_ids(self) -> range:
+        """The ids of the rows now in the buffer, oldest first. Its `stop` counts all that were ever added."""
+        return range(*self._ring.live())
+
+    def __len__(self) -> int:
+        first, stop = self._ring.live()
+        return stop - first
+
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of the rows at an integer, slice, array or mask of positions. Position 0 is the oldest row."""
+        ring = self._ring
+        if self._by_position is None:
+            if not ring.look_for_fields():
+                raise IndexError(f"{self._path} is empty, and has no schema yet")
+            schema = self._as_added(ring.store.schema)
+            self._by_position = self._plain_reader(), Form(schema.fields, schema.groups)
+        reader, form = self._by_position
+
+        def copy() -> tuple[list[Column], Shape] | None:
+            first, stop = ring.live()
+            ids = positions(index, stop - first) + first
+            columns, torn = reader.read(ids.ravel(), first, stop, None)
+            return (columns, ids.shape) if torn is None else None
+
+        try:
+            found = next(filter(None, (copy() for _ in range(TRIES // 4))), None)
+        except IndexError:  # perhaps only because a write that is under way has evicted the row
+            found = None
+        while found is None:
+            found = ring.undisturbed(copy)
+        by_key, shape = dict(zip(reader.form.fields, found[0], strict=False)), found[1]
+        columns = [by_key[key] for key in form.fields]
+        if len(shape) != 1:
+            columns = [c.reshape(shape + c.shape[1:]) if isinstance(c, np.ndarray) else c for c in columns]
+        return get_backend(self._backend).batch(form.tree, columns, shape, form.plain)
+
+    def update_priority(self, row_id: Any, priority: Any) -> None:
+        """Set the priorities of the rows with these ids. Ids whose rows were overwritten since are ignored."""
+        ring, priorities = self._ring, self._priorities()
+        ids = integers("row_id", row_id)
+        values = priorities.values_of(priority, ids.shape)
+        shortcut = ring.shortcut
+        if ids.size and not (shortcut and shortcut.update(ids.ravel(), values)):
+            ring.look_for_fields()
+            ring.write(ring.reprioritize, priorities, ids.ravel(), values)
+
+    def wait(self, min_size: int = 1, timeout: float | None = None) -> None:
+        """Return once the buffer has `min_size` rows, or raise `TimeoutError` after `timeout` seconds."""
+        if (min_size := whole("min_size", min_size, least=0)) > self._capacity:
+            raise ValueError(f"{self._path} can never hold {min_size:,} rows: its capacity is {self._capacity:,}")
+        deadline = np.inf if timeout is None or timeout == np.inf else time.monotonic() + real("timeout", timeout)
+        ring, pause, first = self._ring, 0.0005, self.row_ids.start
+        while len(self) < min_size:
+            ring.store.check_current()
+            # A full ring is short of the rows that are being replaced, for as long as writers keep at it.
+            if (
+                ring.live()[1] - first >= min_size
+                and ring.look_for_fields()
+                and ring.undisturbed(len, self) >= min_size
+            ):
+                return
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"{self._path} has {len(self):,} rows after {timeout} s, not {min_size:,}")
+            time.sleep(min(pause, left))
+            pause = min(pause * 2, 0.02)
+
+    def clear(self) -> None:
+        """Drop every row, for every process. Row ids go on from where they were."""
+        ring = self._ring
+        if ring.look_for_fields():
+            ring.write(ring.clear)
+
+    def snapshot(self, path: PathLike, overwrite: bool = False) -> Self:
+        """Copy the buffer as it is at one moment, durably, while writers go on. Returns the copy, itself a buffer."""
+        snapshots.snapshot(self._ring, absolute(path), overwrite)
+        return _reopen(type(self), absolute(path), None, self._beta, None, self._backend)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The handle's random state and `beta`, as plain values. With the same rows, it gives the same draws."""
+        state = {"rng": _plain(self._rng.bit_generator.state), "beta": self._beta}
+        if isinstance(self._sampler, Custom) and hasattr(self._sampler.choose, "state_dict"):
+            state["sampler"] = self._sampler.choose.state_dict()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on drawing from where `state_dict` was called."""
+        try:
+            generator = getattr(np.random, state["rng"]["bit_generator"])
+            if not issubclass(generator, np.random.BitGenerator):
+                raise TypeError(f"{generator.__name__} is not a bit generator")
+            bits = generator()
+            bits.state, beta = state["rng"], real("beta", state["beta"])
+        except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
+            raise ValueError(f"this is not what a buffer's state_dict() gives: {error!r}") from None
+        choose: Any = getattr(self._sampler, "choose", None)
+        if ("sampler" in state) != hasattr(choose, "state_dict"):
+            raise ValueError("the state is of a handle with another kind of sampler")
+        if "sampler" in state:
+            choose.load_state_dict(state["sampler"])
+        self._rng, self._beta = np.random.Generator(bits), beta
+
+    def flush(self) -> None:
+        """Make the rows and priorities safe from power loss. They are safe from a kill without it."""
+        ring = self._ring
+        ring.look_for_fields()
+        ring.push(self._mapped())
+        ring.store.flush()
+
+    def close(self) -> None:
+        """Flush, and let go of the files. Closing twice does nothing."""
+        if (ring := self._open) is not None:
+            ring.push(self._mapped())
+            self._open = self._encoder = self._by_position = None
+            self._sampler = Uniform()
+            self._let_go()
+            ring.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has fresh randomness: two processes that were sent one handle must not draw the same rows."""
+        identity, choose = self._ring.store.stamp.id, getattr(self._sampler, "choose", None)
+        return _reopen, (type(self), self._path, identity, self._beta, choose, self._backend)
+
+    def __repr__(self) -> str:
+        rows = "closed" if self._open is None else f"{len(self):,} of {self._capacity:,} rows"
+        return f"<{type(self).__name__} {self._path!r}: {rows}{', prioritized' if self.prioritized else ''}>"
+
+    @property
+    def _ring(self) -> Ring:
+        if self._open is None:
+            raise ValueError(f"{self._path} is closed")
+        return self._open
+
+    @abstractmethod
+    def _as_added(self, stored: Schema) -> Schema:
+        """The schema of the rows that a ring with this schema takes."""
+
+    @abstractmethod
+    def _inferred(self, schema: Schema) -> Schema:
+        """The schema of the ring for a first write that has this one."""
+
+    @abstractmethod
+    def _plain_reader(self) -> Reader: ...
+
+    @abstractmethod
+    def _let_go(self) -> None:
+        """Drop what the subclass holds of the directory."""
+
+    def _mapped(self) -> list[Array]:
+        """The subclass's own arrays that it has written to."""
+        return []
+
+    def _forked(self) -> None:
+        self._rng = np.random.default_rng()
+
+    def _priorities(self) -> Priorities:
+        if (priorities := self._ring.priorities) is None:
+            raise ValueError(f"{self._path} has no priorities. They need a buffer that was made with prioritized=True.")
+        return priorities
+
+    def _first_encoder(self, data: Any, batch_dims: int, check: Callable[[Encoder], object]) -> Encoder:
+        """The encoder for a handle's first write. That sets the schema if there is none, unless `check` raises."""
+
+        def infer() -> Schema:
+            schema = self._inferred(inferred(data, batch_dims))
+            check(Encoder(self._as_added(schema)))
+            return schema
+
+        ring = self._ring
+        settle_schema(ring, infer)
+        self._encoder = Encoder(self._as_added(ring.store.schema))
+        return self._encoder
+
+    def _need_fields(self) -> Ring:
+        ring = self._ring
+        if not ring.look_for_fields():
+            raise ValueError(f"{self._path}: {EMPTY}")
+        return ring
+
+    def _sample(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
+        count = whole("batch_size", count)
+        form, shape, backend = reader.form, (count, *reader.inner), get_backend(self._backend)
+        draw = Draw(reader, self._sampler, self._rng, self._beta)
+        if out is not None:
+            if device is not None:
+                raise ValueError("give `out` or `device`, not both: `out` may be on any device")
+            buffers = Buffers(out, form.fields, shape, pad)
+            columns = draw.columns(count, buffers.direct(list(form.fields)))
+            return buffers.fill(dict(zip(form.fields, columns, strict=True)), backend)
+        if pad is None:
+            batch = backend.batch(form.tree, draw.columns(count, None), shape, form.plain)
+        else:
+            found = padded(dict(zip(form.fields, draw.columns(count, None), strict=True)), shape, pad)
+            batch = backend.batch(tree_of(list(found), form.groups), list(found.values()), shape)
+        return batch if device is None else backend.to_device(batch, device)
+
+
+def endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, None]:
+    """Batches for ever, `prefetch` of them made ahead by a thread that ends with the iterator."""
+    while not prefetch:
+        yield sample()
+    pool, process = ThreadPoolExecutor(1, "memmapdict-replay"), os.getpid()
+    ahead: collections.deque[Future[Any]] = collections.deque()
+    try:
+        while os.getpid() == process:
+            ahead.extend(pool.submit(sample) for _ in range(prefetch + 1 - len(ahead)))
+            yield ahead.popleft().result()
+    finally:
+        if os.getpid() == process:
+            pool.shutdown(wait=False, cancel_futures=True)
+    yield from endless(sample, prefetch)  # in a forked child, which has no such thread
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _plain(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _reopen(kind: Any, path: str, identity: str | None, beta: float, sampler: Sampler | None, backend: str) -> Any:
+    buffer = kind(path, beta=beta, sampler=sampler, backend=backend)
+    if identity not in (None, buffer._ring.store.stamp.id):
+        raise FormatError(f"{path} was replaced after this handle was pickled. Open it again.")
+    return buffer
+
+
+def _after_fork() -> None:
+    for handle in _handles:
+        handle._forked()
+
+
+os.register_at_fork(after_in_child=_after_fork)

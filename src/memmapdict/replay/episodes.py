@@ -1,0 +1,256 @@
+"""`EpisodeBuffer`: steps of many environments, each observation stored once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from memmapdict.container.backends import BackendName
+from memmapdict.container.casts import to_numpy
+from memmapdict.container.making import PathLike, absolute
+from memmapdict.engine.interface import Array
+from memmapdict.errors import SchemaError
+from memmapdict.replay import schemas
+from memmapdict.replay.arguments import integers, real, whole
+from memmapdict.replay.attaching import attach
+from memmapdict.replay.base import Buffer, Sampler, endless
+from memmapdict.replay.encoding import Encoder
+from memmapdict.replay.readers import Reader
+from memmapdict.replay.ring import take
+from memmapdict.replay.stepping import Stepper
+from memmapdict.replay.tails import Pool
+from memmapdict.replay.transitions import Options, Transitions
+from memmapdict.schema import Schema
+
+_MOST_READERS = 32
+_MOST_FRAMES = 1 << 16
+
+
+class EpisodeBuffer(Buffer):
+    """A ring of steps from `envs` environments, from which transitions are put together when they are sampled.
+
+    A step has `obs`, `reward`, `next_obs`, `terminated`, `truncated` and any other keys. `capacity` counts steps over
+    all envs. The other arguments are those of `ReplayBuffer`. Without `envs`, a new buffer has one env, or as many as
+    the vector environment that is its `schema`.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        capacity: int | None = None,
+        schema: Any = None,
+        envs: int | None = None,
+        prioritized: bool | None = None,
+        alpha: float | None = None,
+        beta: float = 0.4,
+        seed: Any = None,
+        *,
+        sampler: Sampler | None = None,
+        backend: BackendName = "torch",
+    ) -> None:
+        where, stored = absolute(path), None if schema is None else schemas.for_steps(schemas.described(schema))
+        self._pool: Pool | None = None
+        self._stepper: Stepper | None = None
+        self._readers: dict[tuple[Any, ...], Transitions] = {}
+        self._latest: tuple[Transitions | None, tuple[Any, ...]] = (None, ())
+        default_envs = getattr(schema, "num_envs", 1) if hasattr(schema, "single_observation_space") else 1
+        super().__init__(
+            where,
+            lambda: attach(where, True, capacity, stored, prioritized, alpha, envs, default_envs),
+            beta,
+            seed,
+            sampler,
+            backend,
+        )
+        if self._ring.look_for_fields():
+            self._tails()
+
+    @property
+    def envs(self) -> int:
+        """How many environments write to the buffer. They are numbered from 0."""
+        return self._settings.envs or 1
+
+    def add(self, step: Any, env: int = 0, *, priority: Any = None) -> int:
+        """Add the next step of one env, and return its id.
+
+        If `obs` is not the env's last `next_obs`, or this handle did not write that step, a new episode starts here,
+        and the old one ends as truncated.
+        """
+        envs = [self._env(env)]
+        values = None if priority is None else self._priorities().values_of(priority, ())
+        encoder = self._encoder or self._first_encoder(step, 0, lambda encoder: encoder.row(step))
+        return self._writer(encoder).append(encoder.row(step), envs, values)
+
+    def extend(self, steps: Any, env: Any = None, *, mask: Any = None, priority: Any = None) -> range:
+        """Add a batch of steps, all or none, and return their ids. By default it has one row for each env.
+
+        `env` gives the env of each row, or the one env of them all; an env's rows are its consecutive steps. With
+        `mask`, only the rows where that is true are added.
+        """
+
+        def checked(encoder: Encoder) -> tuple[Any, ...]:
+            columns, count = encoder.rows(steps)
+            envs = self._envs_of(env, count)
+            values = None if priority is None else self._priorities().values_of(priority, (count,))
+            if mask is not None and len(kept := _chosen(mask, count)) < count:
+                fields = encoder.fields.values()
+                columns = [
+                    take(column, field.shape, count, kept) for column, field in zip(columns, fields, strict=True)
+                ]
+                envs, values = envs[kept], None if values is None else values[kept]
+            return columns, envs.tolist(), values
+
+        encoder = self._encoder or self._first_encoder(steps, 1, checked)
+        columns, envs, values = checked(encoder)
+        start = self._writer(encoder).append(columns, envs, values)
+        return range(start, start + len(envs))
+
+    def sample(
+        self,
+        batch_size: int,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        *,
+        out: Any = None,
+        device: Any = None,
+        pad: Any = None,
+    ) -> Any:
+        """Draw transitions: the keys that were added, `discount`, `row_id`, and `priority_weight` if prioritized.
+
+        A transition spans the k <= `n_step` steps that its episode has left. `reward` is their discounted sum;
+        `next_obs`, `terminated` and `truncated` are the last one's; `discount` is `gamma**k`, or 0 after termination.
+        With `frame_stack` above 1, observations get a dim of frames, oldest first, with zeros before the episode.
+        """
+        return self._sample(self._reader(None, n_step, gamma, frame_stack), batch_size, out, pad, device)
+
+    def sample_windows(
+        self,
+        batch_size: int,
+        length: int,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        *,
+        out: Any = None,
+        device: Any = None,
+        pad: Any = None,
+    ) -> Any:
+        """Draw `[batch_size, length]` consecutive transitions, each window inside one episode.
+
+        A window has the priority and the weight of its first step.
+        """
+        return self._sample(
+            self._reader(whole("length", length), n_step, gamma, frame_stack), batch_size, out, pad, device
+        )
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        length: int | None = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        frame_stack: int = 1,
+        prefetch: int = 2,
+        device: Any = None,
+        pad: Any = None,
+    ) -> Generator[Any, None, None]:
+        """Call `sample`, or with a `length` `sample_windows`, for ever. A thread keeps `prefetch` batches ready."""
+        whole("batch_size", batch_size)
+        options = self._options(length, n_step, gamma, frame_stack)
+        return endless(
+            lambda: self._sample(self._reader(*options), batch_size, None, pad, device),
+            whole("prefetch", prefetch, 0, 1024),
+        )
+
+    def _as_added(self, stored: Schema) -> Schema:
+        return schemas.with_next_obs(stored)
+
+    def _inferred(self, schema: Schema) -> Schema:
+        fields = dict(schema.fields)
+        if (reward := fields.get(schemas.REWARD)) and reward.dtype == "int64":  # a first reward of 0, say
+            fields[schemas.REWARD] = replace(reward, dtype="float32")
+        return schemas.for_steps(Schema._of(fields, schema.groups))
+
+    def _plain_reader(self) -> Reader:
+        return self._reader(None, 1, 1.0, 1)
+
+    def _let_go(self) -> None:
+        if self._stepper:
+            self._stepper.resign()
+        self._pool, self._stepper, self._readers, self._latest = None, None, {}, (None, ())
+
+    def _mapped(self) -> list[Array]:
+        return self._pool.tails.mapped() if self._pool else []
+
+    def _forked(self) -> None:
+        super()._forked()
+        if self._stepper:
+            self._stepper.resign()
+
+    def _tails(self) -> Pool:
+        if self._pool is None:
+            self._pool = Pool(self._need_fields())
+        return self._pool
+
+    def _writer(self, encoder: Encoder) -> Stepper:
+        def make() -> Stepper:
+            self._stepper = self._stepper or Stepper(self._ring, self._tails(), encoder.fields)
+            return self._stepper
+
+        return self._stepper or self._ring.store.locked(make)  # in a turn, so that threads share one
+
+    def _reader(self, *given: Any) -> Transitions:
+        reader, last = self._latest
+        if reader and all(map(operator.is_, given, last)):
+            return reader
+        options = self._options(*given)
+        reader = self._readers.get(options)
+        if reader is None:
+            if len(self._readers) >= _MOST_READERS:
+                self._readers = {}
+            reader = Transitions(self._need_fields(), self._tails(), self._sampler.weighted, options)
+            self._readers[options] = reader
+        self._latest = reader, options
+        return reader
+
+    def _options(self, length: Any, n_step: Any, gamma: Any, frame_stack: Any) -> Options:
+        if length is not None and (length := whole("length", length)) > self._capacity:
+            raise ValueError(
+                f"no episode can have {length:,} steps in a buffer of capacity {self._capacity:,}. Ask for a shorter "
+                "`length`."
+            )
+        frames = whole("frame_stack", frame_stack, 1, _MOST_FRAMES)
+        return Options(length, whole("n_step", n_step, 1, _MOST_FRAMES), real("gamma", gamma, 1), frames)
+
+    def _env(self, env: Any) -> int:
+        if not 0 <= (number := whole("env", env, -(1 << 63), 1 << 63)) < self.envs:
+            raise IndexError(f"there is no env {number}: {self._path} was made with envs={self.envs}")
+        return number
+
+    def _envs_of(self, env: Any, count: int) -> Array:
+        if env is None:
+            if count != self.envs and self.envs > 1:
+                raise SchemaError(
+                    f"extend takes one row for each of the {self.envs} envs, and got {count:,}. Otherwise, say with "
+                    "`env` which env each row is from."
+                )
+            return np.arange(count) % self.envs
+        envs = integers("env", env)
+        if envs.shape not in ((), (count,)):
+            raise ValueError(f"env has shape {list(envs.shape)}, and there are {count:,} rows")
+        for extreme in (envs.min(), envs.max()) if envs.size else ():
+            self._env(extreme)
+        return np.broadcast_to(envs, (count,))
+
+
+def _chosen(mask: Any, count: int) -> Array:
+    flags = to_numpy(mask, ("mask",))
+    if flags.dtype != bool or flags.shape != (count,):
+        raise ValueError(f"mask must be bool[{count}], one flag a row, not {flags.dtype}{list(flags.shape)}")
+    return np.flatnonzero(flags)

@@ -1,0 +1,110 @@
+"""The folder that makes a ring a buffer: its settings, and its arrays. docs/replay.md has the format."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from memmapdict.disk import names, npy, system
+from memmapdict.disk.leaves import LeafFile
+from memmapdict.disk.mapping import check_inside, map_bytes, open_inside
+from memmapdict.engine import sumtree
+from memmapdict.engine.chains import LINK_WORDS
+from memmapdict.engine.interface import Array
+from memmapdict.errors import FormatError
+
+FOLDER = f"{names.OWN}replay"
+SETTINGS = f"{FOLDER}/settings.json"
+VERSION = 1
+MOST_ENVS = 1 << 20
+#: The words of `counters`. HIGHEST is a float64.
+BUSY, HIGHEST, TAILS = range(3)
+
+
+class Settings(NamedTuple):
+    """What is fixed when a buffer is made. Only a prioritized buffer has `alpha`, and only one of episodes `envs`."""
+
+    alpha: float | None
+    envs: int | None
+
+    def write(self, directory: str) -> None:
+        text = json.dumps({"format": VERSION, **self._asdict()}) + "\n"
+        with system.File(f"{directory}/{SETTINGS}", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+            system.write(file, text.encode(), 0)
+
+    @classmethod
+    def read(cls, directory: str) -> Settings:
+        path = f"{directory}/{SETTINGS}"
+        check_inside(directory, FOLDER)
+        try:
+            with open_inside(directory, SETTINGS) as file:
+                found = json.loads(os.pread(file.fd, 1024, 0))
+            version = found["format"]
+            if type(version) is int and version > VERSION:
+                raise FormatError(f"{path} has format {version}, which is newer than this memmapdict. Upgrade.")
+            alpha, envs = found["alpha"], found["envs"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise FormatError(f"{path} is missing. Was the copy interrupted? md.open still reads the rows.") from None
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
+            version = alpha = envs = None
+        if (
+            version != VERSION
+            or not (alpha is None or (type(alpha) in (int, float) and 0 <= alpha < math.inf))
+            or not (envs is None or (type(envs) is int and 1 <= envs <= MOST_ENVS))
+        ):
+            raise FormatError(f"{path} is damaged. md.open still reads the rows.")
+        return cls(alpha, envs)
+
+
+def array_file(name: str, dtype: str, *shape: int) -> LeafFile:
+    return LeafFile((name,), f"{FOLDER}/{name}.npy", npy.descr_of(dtype), shape, True, 8 * math.prod(shape))
+
+
+def fixed_arrays(settings: Settings, capacity: int) -> dict[str, tuple[LeafFile, int]]:
+    """The arrays whose size never changes, each with its number of rows."""
+    found = [(array_file("counters", "int64"), 8)]
+    if settings.alpha is not None:
+        leaves = sumtree.padded(capacity)
+        found += [(array_file("priorities", "float64"), leaves)]
+        found += [(array_file("tree", "float64"), sumtree.node_count(leaves))]
+    if settings.envs is not None:
+        found += [(array_file("links", "int64", LINK_WORDS), capacity), (array_file("envs", "int64", 3), settings.envs)]
+    return {file.key[0]: (file, rows) for file, rows in found}
+
+
+def create_files(directory: str, settings: Settings, capacity: int) -> None:
+    for file, rows in fixed_arrays(settings, capacity).values():
+        file.create(directory, rows, rows, sparse=False)
+    settings.write(directory)
+
+
+def map_rows(directory: str, file: LeafFile, rows: int, writable: bool) -> Array:
+    """The bytes of a file's first rows."""
+    with file.open(directory, os.O_RDWR if writable else os.O_RDONLY) as opened:
+        size = file.size(rows)
+        if opened.stat.st_size < size:
+            raise FormatError(
+                f"{opened.path}: the buffer needs {size:,} bytes, the file has {opened.stat.st_size:,}. "
+                "Was the copy interrupted?"
+            )
+        try:
+            file.rows_in_header(opened)
+        except FormatError:  # once may be a header that a writer was in the middle of
+            file.rows_in_header(opened)
+        if writable and opened.stat.st_blocks * 512 < size:  # as after `cp --sparse`
+            system.allocate(opened, 0, size)
+        return map_bytes(opened, size, writable)[npy.DATA_OFFSET :][: rows * file.row_bytes]
+
+
+def map_arrays(directory: str, settings: Settings, capacity: int, writable: bool) -> dict[str, Array]:
+    arrays = {}
+    for name, (file, rows) in fixed_arrays(settings, capacity).items():
+        arrays[name] = map_rows(directory, file, rows, writable).view(np.dtype(file.descr)).reshape(rows, *file.shape)
+        with file.open(directory) as opened:
+            if (stated := file.rows_in_header(opened)) != rows:
+                raise FormatError(f"{opened.path} has {stated:,} rows, not {rows:,}. Is it another buffer's?")
+    return arrays

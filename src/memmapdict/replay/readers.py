@@ -1,0 +1,71 @@
+"""Readers copy the rows that a sampler chose, and say which of the copies a writer may have torn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from memmapdict.container.backends import tree_of
+from memmapdict.engine.copier import Column
+from memmapdict.engine.index import Shape
+from memmapdict.engine.interface import Array
+from memmapdict.engine.ragged import Ragged
+from memmapdict.replay.ring import Ring
+from memmapdict.replay.schemas import ROW_ID, WEIGHT
+from memmapdict.schema import Field, Key
+from memmapdict.schema.dtypes import PLAIN
+
+#: The columns, and the positions along their first dim that must be read again, if any.
+Copied = tuple[list[Column], Array | None]
+
+
+class Form:
+    """The keys of a batch, in the order of its columns."""
+
+    def __init__(self, fields: Mapping[Key, Field], groups: Mapping[Key, object]) -> None:
+        self.fields, self.groups = dict(fields), groups
+        self.tree = tree_of(list(fields), groups)
+        self.plain = all(not field.varying and field.dtype in PLAIN for field in fields.values())
+
+
+class Reader:
+    """Rows as they were added. `read` gives the columns of `form`, up to and including the row ids."""
+
+    #: The batch dims after the first.
+    inner: Shape = ()
+    #: What checking one id costs, in links followed; 0 if every live row can be drawn.
+    reach = 0
+
+    def __init__(self, ring: Ring, weighted: bool, fields: Mapping[Key, Field], groups: Mapping[Key, object]) -> None:
+        self.ring = ring
+        self.form = Form({**fields, ROW_ID: Field("int64"), **({WEIGHT: Field("float32")} if weighted else {})}, groups)
+
+    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Array | None] | None) -> Copied:
+        ring, copier = self.ring, self.ring.copier
+        # Cheaper than a modulo: the ids of the lap before come out negative, and so count from the end.
+        slots = ids - stop // ring.capacity * ring.capacity if stop > ring.capacity else ids
+        columns = copier.gather_places(slots, outs and outs[: len(copier.keys)])
+        columns.append(ids)
+        oldest = ring.oldest_intact()
+        return columns, np.flatnonzero(ids < oldest) if oldest > first and ids.min() < oldest else None
+
+    def eligible(self, ids: Array, first: int, stop: int) -> Array:
+        """Which of these live rows can be drawn."""
+        return np.ones(len(ids), bool)
+
+    def all_eligible(self, first: int, stop: int) -> Array:
+        """The ids of all rows that can be drawn. Raises, saying what to do, if there are none."""
+        return np.arange(first, stop)
+
+
+def patch(columns: list[Column], count: int, positions: Array, others: Sequence[Column]) -> None:
+    """Put `others` at these positions along the first dim, of size `count`, of `columns`."""
+    for number, (column, other) in enumerate(zip(columns, others, strict=True)):
+        if isinstance(column, Ragged) and isinstance(other, Ragged):
+            values, sizes = np.concatenate([column.values, other.values]), np.concatenate([column.sizes, other.sizes])
+            order = np.arange(len(column)).reshape(count, -1)
+            order[positions] = len(column) + np.arange(len(other)).reshape(len(positions), -1)
+            columns[number] = Ragged(column.field, values, sizes).take(order.ravel())
+        elif isinstance(column, np.ndarray):
+            column[positions] = other

@@ -1,0 +1,225 @@
+"""A buffer's directory, open: the ring of rows, and the order in which writers change it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from memmapdict.disk import lock, names, system
+from memmapdict.disk.exiting import unflushed
+from memmapdict.disk.mapping import Mapping
+from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED, SEALED, SYNCING
+from memmapdict.disk.store import Store
+from memmapdict.engine import kernels
+from memmapdict.engine.copier import Column, Copier
+from memmapdict.engine.index import INT64
+from memmapdict.engine.interface import Array
+from memmapdict.engine.ragged import Ragged
+from memmapdict.engine.shortcut import Shortcut
+from memmapdict.replay.files import BUSY, FOLDER, Settings, map_arrays
+from memmapdict.replay.priorities import Priorities
+from memmapdict.schema.dtypes import PLAIN
+from memmapdict.schema.keys import nest
+
+T = TypeVar("T")
+
+
+class Ring:
+    """A writer claims ids, which evicts the rows in their slots, fills the slots, and commits the ids."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.store = store = Store(path, os.access(f"{path}/{names.STATE}", os.W_OK))
+        if store.capacity is None:
+            raise FileExistsError(f"{path} is a store, not a buffer. Open it with md.open, or choose another path.")
+        self.capacity: int = store.capacity
+        self.settings = Settings.read(path)
+        self.arrays = map_arrays(path, self.settings, self.capacity, store.read_write)
+        store.map_all()
+        self.state = store.state
+        self._counters, self._words = self.state.array, self.state.words
+        alpha = self.settings.alpha
+        self.priorities = None if alpha is None else Priorities(self.arrays, alpha, self.capacity)
+        if self.priorities and store.read_write and store._doubted:
+            self.priorities.begin()  # after a power loss, any page of the tree may be an old one
+        self.copier = Copier(store, tuple(store.schema.fields))
+        self._shortcut: Shortcut | None = None
+
+    @property
+    def shortcut(self) -> Shortcut | None:
+        """There is one once a write has gone the general way since this process last flushed."""
+        return self._shortcut if self.path in unflushed else None
+
+    def look_for_fields(self) -> bool:
+        """Whether the buffer has a schema, which another process may have given it since it was opened."""
+        store = self.store
+        if not store.schema.fields and self.state.load(GENERATION) != store.stamp.generation:
+            store.refreshed()
+        if store.schema.fields and not self.copier.keys:
+            store.map_all()
+            self.copier = Copier(store, tuple(store.schema.fields))
+        return bool(store.schema.fields)
+
+    def live(self) -> tuple[int, int]:
+        """The id of the oldest row, and the one after the newest."""
+        stop = kernels.load(self._counters, COMMITTED)
+        first = kernels.load(self._counters, CLAIMED) - self.capacity
+        return 0 if first < 0 else first if first < stop else stop, stop
+
+    def oldest_intact(self) -> int:
+        """What was copied before this call from a row with this id or a later one is whole."""
+        return kernels.load(self._counters, CLAIMED) - self.capacity
+
+    def undisturbed(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` while no writer does, if this process may take the lock at all."""
+        return self.store.locked(self._mended, work, arguments) if self.store.read_write else work(*arguments)
+
+    def mend_if_abandoned(self) -> None:
+        """Repair the tree if a writer died while changing it. A live writer is not waited for."""
+        if self.priorities and self.priorities.words[BUSY] and not is_locked(f"{self.path}/{names.LOCK}"):
+            self.undisturbed(tuple)
+
+    def write(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work`, which changes the ring, in the writers' turn."""
+        return self.store.locked(self._write, work, arguments)
+
+    def next_id(self) -> int:
+        return max(self._words[COMMITTED], self._words[CLAIMED] - self.capacity)
+
+    def append(self, columns: Sequence[Column], count: int, values: Array | None) -> int:
+        """Add rows, in the writers' turn, and return the id of the first."""
+        start = self.next_id()
+        if count:
+            self.fill(start, count, columns, values)
+            self.commit(start + count)
+        return start
+
+    def fill(self, start: int, count: int, columns: Sequence[Column], values: Array | None) -> Array:
+        """Claim ids and write their rows. Returns the slots, which of too many rows are those of the last ones."""
+        capacity, stop = self.capacity, start + count
+        if count > capacity:
+            kept = np.arange(count - capacity, count)
+            columns = [
+                take(column, field.shape, count, kept)
+                for column, field in zip(columns, self.copier.fields, strict=True)
+            ]
+            start, count, values = stop - capacity, capacity, None if values is None else values[kept]
+        slot = start % capacity
+        slots = np.arange(slot, slot + count, dtype=INT64)
+        if slot + count > capacity:
+            slots %= capacity
+        if self.priorities:
+            self.priorities.begin()
+        if stop > self._words[CLAIMED]:
+            kernels.store(self._counters, CLAIMED, stop)
+        self.copier.scatter_places(slots, columns)
+        if self.priorities:
+            self.priorities.set(slots, values)
+        return slots
+
+    def commit(self, stop: int) -> None:
+        kernels.store(self._counters, COMMITTED, stop)
+        if self.priorities:
+            self.priorities.end()
+
+    def reprioritize(self, priorities: Priorities, ids: Array, values: Array) -> None:
+        """In the writers' turn, give new values to those of these rows that are still live."""
+        first, stop = self.live()
+        low, high = ids.min(), ids.max()
+        if low < 0 or high >= stop:
+            raise IndexError(f"{self.path} has never had a row with the id {low if low < 0 else high}")
+        if low < first:
+            ids, values = ids[ids >= first], values[ids >= first]
+        priorities.begin()
+        priorities.set(ids % self.capacity, values)
+        priorities.end()
+
+    def clear(self) -> None:
+        """In the writers' turn, evict every row."""
+        if self.priorities:
+            self.priorities.begin()
+        kernels.store(self._counters, CLAIMED, self.next_id() + self.capacity)
+        if self.priorities:
+            self.priorities.forget_highest()
+            self.priorities.repair(*self.live())
+
+    def push(self, others: Sequence[Array]) -> None:
+        """What must come before the store's flush for it to cover our own arrays, and these."""
+        for array in (*self.arrays.values(), *others):
+            if self.store.read_write and (mapping := Mapping.behind(array)):
+                system.push_pages(mapping.address, mapping.size)
+
+    def own_path(self, name: str) -> str:
+        return f"{self.path}/{FOLDER}/{name}"
+
+    def _write(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        turn = lock.turn_at(self.store.lock_path)
+        if turn is None or turn.appending:
+            raise RuntimeError(f"{self.path} cannot be changed in the middle of another change, as by a signal handler")
+        try:
+            turn.appending = True
+            self.store.mark(OVERWRITTEN)
+            if self.priorities and self.priorities.words[BUSY]:
+                self.priorities.repair(*self.live())
+            result = work(*arguments)
+            if self._words[DIRTY] == CLEAN:  # a signal handler has flushed
+                self.store.mark(OVERWRITTEN)
+        finally:
+            turn.appending = False
+        if self._shortcut is None and self.copier.keys:
+            self._shortcut = self._make_shortcut()
+        return result
+
+    def _mended(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        if self.priorities and self.priorities.words[BUSY] and self.store.writable:
+            turn = lock.turn_at(self.store.lock_path)
+            if turn and not turn.appending:
+                self._write(tuple, ())
+        return work(*arguments)
+
+    def _make_shortcut(self) -> Shortcut:
+        store, tree = self.store, self.priorities
+        fields = dict(zip(self.copier.keys, self.copier.fields, strict=True))
+        if self.settings.envs is not None or any(field.varying for field in fields.values()):
+            fields = {}
+        return kernels.Shortcut(
+            os.fsencode(store.lock_path),
+            os.fsencode(self.state.path),
+            self.state.inode,
+            self._counters,
+            COMMITTED,
+            CLAIMED,
+            ((DIRTY, OVERWRITTEN), (SEALED, 0), (SYNCING, 0), (REPLACED, 0), (GENERATION, store.stamp.generation)),
+            self.capacity,
+            tuple(
+                (store.array(key), field.numpy, field.numpy.kind.encode() if field.dtype in PLAIN else b"V")
+                for key, field in fields.items()
+            ),
+            nest(((key, at) for at, key in enumerate(fields)), store.schema.groups),
+            (tree.leaves, tree.nodes, tree.counters) if tree else (),
+            np.ndarray,
+            np.generic,
+        )
+
+
+def is_locked(path: str) -> bool:
+    """Whether someone holds this lock file now."""
+    try:
+        with system.File(path, os.O_RDONLY | os.O_NOFOLLOW) as file:
+            system.lock_at_once(file.fd, shared=True)
+            system.unlock(file.fd)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def take(column: Column, row_shape: tuple[Any, ...], count: int, chosen: Array) -> Column:
+    """Some rows of an encoded column, which holds `count` rows or the one that they all get."""
+    if isinstance(column, Ragged):
+        return column.take(chosen if len(column) == count else np.zeros_like(chosen))
+    return np.broadcast_to(column, (count, *row_shape))[chosen]

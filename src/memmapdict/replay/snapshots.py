@@ -1,0 +1,72 @@
+"""Copying a buffer while writers go on.
+
+Rows are copied with no lock, and then those that were added meanwhile, which covers every slot that changed. Only the
+last few rows and the buffer's own files are copied in a turn.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+from memmapdict.disk import npy, state, system
+from memmapdict.disk.creation import create_store
+from memmapdict.disk.flushing import publish_length, sync_own_folders
+from memmapdict.errors import SchemaError
+from memmapdict.replay.files import FOLDER
+from memmapdict.replay.ring import Ring
+
+_MOST_PASSES = 6
+_FEW_BYTES = 1 << 22
+
+
+def snapshot(ring: Ring, target: str, overwrite: bool) -> None:
+    if os.path.commonpath([os.path.realpath(target), source := os.path.realpath(ring.path)]) == source:
+        raise ValueError(f"a snapshot of {ring.path} cannot lie at or in that path")
+    try:
+        _copy(ring, target, overwrite)
+    except SchemaError:  # the buffer's first write came meanwhile
+        _copy(ring, target, overwrite)
+
+
+def _copy(ring: Ring, target: str, overwrite: bool) -> None:
+    store = ring.store.refreshed()
+    ring.look_for_fields()
+    schema, files = store.schema, store.files
+    arrays = {leaf.rows.name: store.array(key) for key, leaf in files.items()}
+    arrays |= {leaf.values.name: store.heap(key) for key, leaf in files.items() if leaf.values}
+    row_bytes = {name: array.nbytes // ring.capacity for name, array in arrays.items()}
+
+    def copy_rows(directory: str, done: int) -> tuple[int, int]:
+        first, stop = ring.live()
+        start = max(first, done)
+        slot, count = start % ring.capacity, stop - start
+        runs = [(slot, min(slot + count, ring.capacity)), (0, max(slot + count - ring.capacity, 0))]
+        for name, size in row_bytes.items():
+            data = arrays[name].reshape(-1).view("u1")
+            with system.File(f"{directory}/{name}", os.O_WRONLY) as file:
+                for low, high in runs:
+                    system.write(file, data[low * size : high * size], npy.DATA_OFFSET + low * size)
+        return first, stop
+
+    def copy_rest(directory: str, done: int) -> tuple[int, int]:
+        ignored = shutil.ignore_patterns("writer-*")
+        shutil.copytree(f"{ring.path}/{FOLDER}", f"{directory}/{FOLDER}", ignore=ignored, copy_function=shutil.copyfile)
+        return copy_rows(directory, done)
+
+    def finish(directory: str) -> None:
+        done = 0
+        for _ in range(_MOST_PASSES):
+            done = copy_rows(directory, done)[1]
+            if (ring.live()[1] - done) * sum(row_bytes.values()) <= _FEW_BYTES:
+                break
+        first, stop = ring.undisturbed(copy_rest, directory, done)
+        counters = state.State(directory, True)
+        counters.store(state.CLAIMED, first + ring.capacity if first else stop)
+        for word in (state.COMMITTED, state.DURABLE, state.PUBLISHED):
+            counters.store(word, stop)
+        publish_length(directory, files, min(stop, ring.capacity), stop - first)
+        sync_own_folders(directory)
+
+    empty = schema._with((0,), schema.attrs)
+    create_store(target, empty, overwrite=overwrite, sync=True, capacity=ring.capacity, finish=finish).unmap()

@@ -1,0 +1,258 @@
+"""Many processes and threads; and writers that are killed, interrupted or overtaken at every line."""
+
+import itertools
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support import replay as made
+from support.disk import finish, start
+from support.replay import check_counted, check_tree, counted, counting, episodes, numbers_in, replay, row, rows
+
+import memmapdict as md
+
+WRITING = ("ring.py", "priorities.py", "stepping.py", "tails.py")
+READING = ("readers.py", "transitions.py", "drawing.py", "samplers.py", "snapshots.py")
+
+
+def at_line(number, files, happen, work):
+    """Run `work`, and call `happen` when it first reaches the `number`th of its distinct lines in these files."""
+    seen = set()
+
+    def trace(frame, event, argument):
+        if not frame.f_code.co_filename.endswith(files) or len(seen) > number:
+            return None
+        if event == "line":
+            seen.add((frame.f_code, frame.f_lineno))
+            if len(seen) > number:
+                happen()
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        result = work()
+    finally:
+        sys.settrace(before)
+    return len(seen) > number, result
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed(pid):
+    """A child that failed must not count as killed, or a loop over its lines would never end."""
+    status = finish(pid)
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+def test_a_writer_killed_at_any_line_of_a_large_extend(path):
+    buffer, outcomes = replay(path, 8, made.VARIED, prioritized=True, seed=0), set()
+    for line in itertools.count():
+        buffer.extend(rows(range(8), True))
+
+        def write():
+            buffer.extend(rows(range(100, 106), True), priority=3)
+            buffer.update_priority(buffer.row_ids, 2)
+
+        if not killed(start(at_line, line, WRITING, die, write)):
+            break
+        left = numbers_in(buffer[:])
+        outcomes.add(tuple(left))
+        assert set(numbers_in(buffer.sample(20))) <= set(left)
+        check_tree(buffer)
+        buffer.add(row(50, True))
+        assert numbers_in(buffer[:]) == [*left, 50][-8:]
+    assert outcomes == {tuple(range(8)), (6, 7), (6, 7, *range(100, 106))}
+
+
+@pytest.mark.parametrize("fault", [die, interrupt])
+def test_an_actor_stopped_at_any_line_never_joins_episodes(path, fault):
+    def act(line):
+        with episodes(path) as actor:
+            actor.extend(counted([1, 2, 21, 22]), [0, 0, 1, 1])
+            try:
+                return at_line(line, WRITING, fault, lambda: actor.extend(counted([3, 4, 5, 31]), [0, 0, 0, 1]))[0]
+            except KeyboardInterrupt:
+                actor.add(counted(41))
+                return True
+
+    learner = episodes(path, 9, made.STEPS, envs=2, prioritized=True, seed=0)
+    for line in itertools.count(step=2 if fault is die else 1):
+        stop = learner.row_ids.stop
+        if not (killed(start(act, line)) if fault is die else act(line)):
+            break
+        assert learner.row_ids.stop - stop - (fault is interrupt) in (4, 8)
+        with episodes(path) as successor:
+            successor.extend(counted([51, 61]))
+        check_counted(learner.sample(30, 3, 0.5, 3), 3)
+        check_tree(learner)
+        steps = learner[:]
+        ended = ~np.isin(steps["next_obs"]["n"], steps["obs"]["n"]) & (steps["obs"]["n"] < 50)
+        assert (steps["terminated"] | steps["truncated"])[ended].all()
+    assert line > 60
+
+
+def test_a_first_write_killed_at_any_line(path):
+    episodes(path.parent / "empty", 4).close()
+    for line in itertools.count(step=5):
+        shutil.rmtree(path, ignore_errors=True)
+        shutil.copytree(path.parent / "empty", path)
+        waiting = episodes(path)
+        if not killed(start(at_line, line, ("tails.py", "changes.py"), die, lambda: episodes(path).add(counted(1)))):
+            break
+        waiting.add(counted(11))
+        check_counted(waiting.sample(4, 2, 0.5))
+    assert line > 30
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_rows_overwritten_at_any_line_of_a_read(path, prioritized):
+    writer = replay(path, 6, made.VARIED, prioritized)
+    reader = replay(path, seed=0)
+
+    def write():
+        writer.extend(rows(range(writer.row_ids.stop, writer.row_ids.stop + 4), True))
+
+    write()
+    for line in itertools.count():
+        reached, batch = at_line(line, READING, write, lambda: reader.sample(12))
+        assert numbers_in(batch) == batch["row_id"].tolist()
+        assert np.diff(numbers_in(at_line(line, READING, write, lambda: reader[:4])[1])).tolist() == [1, 1, 1]
+        if not reached:
+            break
+
+
+@pytest.mark.parametrize("count", [1, 3, 14])
+def test_steps_added_at_any_line_of_a_read(path, count):
+    writer, numbers = episodes(path, 12, made.STEPS), counting(0)
+    reader = episodes(path, seed=0)
+
+    def write():
+        for n in itertools.islice(numbers, count):
+            writer.add(counted(n))
+
+    writer.extend(counted(list(itertools.islice(numbers, 12))))
+    for line in itertools.count():
+        reached, batch = at_line(line, READING, write, lambda: reader.sample_windows(12, 2, 3, 0.5, 2))
+        check_counted(batch, 2)
+        if not reached:
+            break
+
+
+def test_a_stopped_writer_holds_up_no_reader(path):
+    buffer = replay(path, 8, prioritized=True)
+    buffer.extend(rows(range(8)))
+
+    def write():
+        buffer._ring.commit = lambda stop: os.kill(os.getpid(), signal.SIGSTOP)
+        buffer.extend(rows(range(8, 13)), priority=1)
+
+    writer = start(write)
+    os.waitpid(writer, os.WUNTRACED)
+    try:
+        assert set(numbers_in(buffer.sample(100))) == {5, 6, 7}
+    finally:
+        os.kill(writer, signal.SIGKILL)
+        finish(writer)
+    assert buffer.add(row(8)) == 8
+
+
+def test_a_signal_handler_cannot_write_within_a_write(path):
+    buffer = replay(path, 4, made.DENSE)
+    with pytest.raises(RuntimeError, match="signal handler"):
+        buffer._ring.write(buffer.add, row(1))
+    assert buffer.add(row(2)) == 0
+
+
+def test_racing_creators_lose_no_row(path):
+    def act(number):
+        buffer = replay(path, 900, prioritized=True)
+        for n in range(number * 300, number * 300 + 300):
+            buffer.add(row(n))
+
+    assert [finish(pid) for pid in [start(act, number) for number in range(3)]] == [0, 0, 0]
+    assert sorted(numbers_in(replay(path)[:])) == list(range(900))
+    check_tree(replay(path))
+
+
+def test_threads_share_a_handle(path):
+    buffer = episodes(path, 40, envs=4)
+
+    def act(env):
+        for n in itertools.islice(counting(env * 1000), 60):
+            buffer.add(counted(n), env)
+            check_counted(buffer.sample(4, 2, 0.5))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(act, range(4)))
+    assert buffer.row_ids == range(200, 240) and not buffer[:]["truncated"].any()
+
+
+def test_sampling_and_snapshots_beside_busy_writers(path):
+    buffer, steps = replay(path, 16, made.DENSE, True), episodes(path.parent / "steps", 24, made.STEPS, 2)
+
+    def act(env):
+        for n in counting(env * 10**8):
+            buffer.extend(rows(range(n, n + 1 + n % 7)))
+            steps.add(counted(n), env)
+
+    writers = [start(act, env) for env in range(2)]
+    try:
+        buffer.wait(16, timeout=60)
+        steps.wait(24, timeout=60)
+        for number in range(200):
+            numbers_in(buffer.sample(32))
+            check_counted(steps.sample(16, 3, 0.5, 2), 2)
+            if number % 50 == 0:
+                assert len(numbers_in(buffer.snapshot(path.parent / f"rows{number}")[:])) == 16
+                check_counted(steps.snapshot(path.parent / f"steps{number}")[:])
+                md.verify(path.parent / f"steps{number}")
+    finally:
+        for writer in writers:
+            os.kill(writer, signal.SIGKILL)
+        assert [finish(writer) for writer in writers] == [-signal.SIGKILL] * 2
+
+
+def test_a_forked_child_is_another_sampler_and_another_writer(path):
+    buffer = episodes(path, 100, made.STEPS, envs=2, seed=0)
+    buffer.extend(counted(list(itertools.islice(counting(0), 52))), env=0)
+    parents = episodes(path, seed=0).sample(32)["row_id"].tolist()
+
+    def child():
+        assert buffer.sample(32)["row_id"].tolist() != parents
+        with pytest.raises(PermissionError, match="live writer"):
+            buffer.add(counted(103), env=0)
+        buffer.close()
+
+    assert finish(start(child)) == 0
+    assert buffer.sample(32)["row_id"].tolist() == parents
+    with pytest.raises(PermissionError, match="live writer"):
+        episodes(path).add(counted(1), env=0)
+    buffer.add(counted(103), env=0)
+    assert not buffer[:]["truncated"].any()
+
+
+def test_a_numpy_actor_loads_no_torch_and_flushes_at_exit(path):
+    code = """
+import pickle, sys
+buffer = pickle.load(sys.stdin.buffer)
+buffer.add({"obs": 1, "reward": 0.5, "next_obs": 2, "terminated": False, "truncated": False})
+buffer.sample(2)
+print(sorted({"torch", "tensordict", "gymnasium"} & sys.modules.keys()))
+"""
+    data = pickle.dumps(episodes(path, 4, prioritized=True))
+    assert subprocess.run([sys.executable, "-c", code], input=data, capture_output=True, check=True).stdout == b"[]\n"
+    assert np.load(path / "reward.npy").tolist() == [0.5]
