@@ -1,0 +1,211 @@
+"""`build`: a store from a dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import itertools
+import operator
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from memmapdict.container.backends import BackendName, check_backend
+from memmapdict.container.columns import Columns
+from memmapdict.container.making import PathLike, absolute, handle
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.disk.publish import is_store
+from memmapdict.disk.store import Store
+from memmapdict.engine.copier import Column
+from memmapdict.engine.ragged import Ragged
+from memmapdict.errors import SchemaError
+from memmapdict.loading import samples
+from memmapdict.loading.arguments import whole_number
+from memmapdict.loading.draft import Draft
+from memmapdict.loading.feeds import Iterated, feed_of
+from memmapdict.loading.samples import Fields, Sample
+from memmapdict.loading.writer import blaming, wider_fields
+from memmapdict.schema import Field, Key, Schema, as_schema
+from memmapdict.schema.keys import show
+
+#: A schema is inferred from this many samples; from up to the most, while some leaf has been empty in them all.
+_PROBED, _MOST_PROBED, _MOST_PROBED_BYTES = 16, 4096, 1 << 28
+
+
+def build(
+    path: PathLike,
+    dataset: Any,
+    workers: int = 0,
+    *,
+    schema: Any = None,
+    keys: Sequence[str] | None = None,
+    overwrite: bool = False,
+    progress: bool | None = None,
+    backend: BackendName = "torch",
+) -> MemmapDict:
+    """Write each sample of a map-style dataset or an iterable as a row, and return the store open for writing.
+
+    The store does not open until it is complete, and the same call resumes a build that was stopped. `workers` are
+    processes for a map-style dataset. Without a `schema`, the dims in which samples differ become variable. `keys`
+    name the items of samples that are tuples. `overwrite` discards what is at the path, finished or not. By default
+    `progress` is shown on a terminal.
+    """
+    check_backend(backend)
+    where, workers = absolute(path), whole_number("workers", workers, 0)
+    given = None if schema is None else as_schema(schema)
+    names = _names(keys, given)
+    feed = feed_of(where, dataset, names, workers)
+    stated = (0,) if given is None or given.batch_size is None else given.batch_size
+    if len(stated) != 1 or (stated[0] and feed.length not in (None, stated[0])):
+        raise SchemaError(f"the schema has batch_size {list(stated)}, but a build makes one row of each sample")
+    with contextlib.closing(Draft(where)) as draft, contextlib.closing(feed):
+        _begin(draft, feed, given, names, overwrite)
+        total = operator.length_hint(dataset) or None if feed.length is None else feed.length
+        with _bar(total, draft.done, progress) as bar:
+            while not _fill(draft, feed, bar):
+                pass
+        if draft.done < draft.store.stop and feed.length is None:
+            raise draft.mismatch(f"that had {draft.store.stop:,} samples or more")
+        draft.finish()
+    return handle(Store(where, True), backend)
+
+
+def _names(keys: Sequence[str] | None, schema: Schema | None) -> list[str] | None:
+    if keys is None:
+        return None if schema is None else list(dict.fromkeys(key[0] for key in schema.fields))
+    names = [keys] if isinstance(keys, str) else list(keys)
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) != len(names):
+        raise ValueError(f"keys must be distinct strings, one for each item of a sample, not {keys!r:.80}")
+    return names
+
+
+def _begin(draft: Draft, feed: Iterated, given: Schema | None, names: list[str] | None, overwrite: bool) -> None:
+    """Take over the unfinished store at the path, or make one."""
+    while True:
+        if draft.claim() and not overwrite:
+            draft.resume()
+            if draft.done:
+                return _check_same(draft, feed, given)
+            overwrite = True  # there is nothing to lose
+        if not overwrite and is_store(draft.path):
+            if draft.claim():  # made this moment
+                draft.close()
+                continue
+            raise FileExistsError(f"{draft.path} is a store already. Open it with md.open, or pass overwrite=True.")
+        try:
+            schema = _infer(feed.head(), names) if given is None else given
+            return draft.create(schema, feed.length, given is None, overwrite)
+        except FileExistsError:
+            draft.close()
+            if overwrite or not is_store(draft.path):
+                raise
+
+
+def _fill(draft: Draft, feed: Iterated, bar: Any) -> bool:
+    """Write until the dataset ends, which returns True, or until the fields have had to be widened."""
+    misfit = None
+    with contextlib.closing(feed.fill(draft)) as results:
+        for stop, error, misfit in results:
+            bar.update(stop - draft.done)
+            draft.advance(stop)
+            if error is not None:
+                if stop:
+                    kept = f"{stop:,} samples before it are" if stop > 1 else "sample before it is"
+                    error.add_note(f"The {kept} kept in {draft.path}. Build again to resume.")
+                raise error
+            if misfit is not None:
+                break
+    if misfit is None:
+        return True
+    old = draft.store.schema.fields
+    new = wider_fields(old, misfit)
+    changes = ", ".join(f"{show(key)} from {old[key]} to {new[key]}" for key in old if old[key] != new[key])
+    warnings.warn(
+        f"sample {draft.done} is unlike those before it, so the build changes {changes} and copies the rows that are "
+        "done. Pass a schema to avoid the copy, or to refuse such samples.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    draft.widen(new)
+    return False
+
+
+def _infer(head: Iterator[Sample], names: list[str] | None) -> Schema:
+    seen: list[Sample] = []
+    fields: dict[Key, Field] = {}
+    size = 0
+    for index, sample in enumerate(itertools.islice(head, _MOST_PROBED)):
+        seen.append(sample)
+        size += samples.size_of(sample)
+        with blaming(index):
+            for key in sample.keys() & seen[0].keys() - fields.keys():
+                if not samples.is_empty(sample[key]) and (field := samples.field_of(key, sample[key])):
+                    fields[key] = field
+        if size > _MOST_PROBED_BYTES or (len(seen) >= _PROBED and len(fields) == len(seen[0])):
+            break
+    if not seen or not seen[0]:
+        raise SchemaError(f"{'sample 0 has no leaves' if seen else 'the dataset is empty'}, so it needs a schema")
+    if names is not None and (others := [key for key in seen[0] if key[0] not in names]):
+        raise SchemaError(
+            f"keys names the items of a tuple, and sample 0 has keys of its own, such as {show(others[0])}. To choose "
+            "or rename them, do so in the dataset."
+        )
+    for key in seen[0].keys() - fields.keys():
+        field = samples.field_of(key, seen[0][key])
+        if field is None:
+            raise SchemaError(f"{show(key)} is an empty list in the first {len(seen):,} samples. Pass a schema.")
+        fields[key] = field
+    found: Fields = {key: fields[key] for key in seen[0]}
+    for index, sample in enumerate(seen):
+        with blaming(index):
+            found = wider_fields(found, sample)
+    return Schema._of(found, {}, None, {})
+
+
+def _check_same(draft: Draft, feed: Iterated, given: Schema | None) -> None:
+    """Raise unless the dataset can be the one that the rows came from."""
+    if feed.length != draft.length:
+        was, now = ("no length" if n is None else f"{n:,} samples" for n in (draft.length, feed.length))
+        raise draft.mismatch(f"that had {was}, and this has {now}")
+    fields = draft.store.schema.fields
+    if given is not None:
+        for key in (*fields, *given.fields):
+            if (old := fields.get(key)) != (new := given.fields.get(key)):
+                raise draft.mismatch(f"{show(key)} was {old or 'absent'}, and is {new or 'absent'} in this schema")
+        draft.inferred = False
+    first = next(feed.head(), None)
+    if first is None:
+        raise draft.mismatch("this one is empty")
+    try:
+        row = samples.encode(fields, first)
+    except SchemaError as error:
+        raise draft.mismatch(f"sample 0 does not fit them ({error})") from None
+    for key, value in first.items():
+        own = samples.field_of(key, value) if draft.inferred and isinstance(value, np.ndarray) and value.size else None
+        if own and own.dtype != fields[key].dtype:
+            raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
+    stored = Columns(draft.store, "numpy").copier.gather(np.zeros(1, np.int64))
+    for key, before, after in zip(fields, stored, row, strict=True):
+        if _contents(before) != _contents(after):
+            warnings.warn(
+                f"{draft.path}: resuming after {draft.done:,} rows, though {show(key)} of sample 0 has changed since "
+                "they were written. If the dataset or its order is another one, pass overwrite=True.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+            return
+
+
+def _contents(row: Column) -> bytes:
+    return row.sizes.tobytes() + row.values.tobytes() if isinstance(row, Ragged) else row.tobytes()
+
+
+def _bar(total: int | None, done: int, shown: bool | None) -> Any:
+    class Bar(importlib.import_module("tqdm").tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # or it leaves a thread behind
+
+    Bar.set_lock(threading.RLock())  # its own lock would fix the start method of multiprocessing
+    return Bar(total=total, initial=done, unit=" samples", disable=None if shown is None else not shown)

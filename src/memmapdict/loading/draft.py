@@ -1,0 +1,157 @@
+"""A store that is being built: who may work on it, and how far it has got.
+
+Both are in one file in the store. A builder holds its `flock`, and it counts the leading rows that are complete.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import struct
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+
+from memmapdict.container.columns import Columns
+from memmapdict.container.leaf import Leaf
+from memmapdict.container.values import value_for
+from memmapdict.disk import names, state, system
+from memmapdict.disk.creation import create_store
+from memmapdict.disk.publish import is_store
+from memmapdict.disk.store import Store
+from memmapdict.engine.copier import Column
+from memmapdict.engine.rows import Rows
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.loading.samples import Fields
+from memmapdict.schema import Key, Schema
+
+_NAME = names.BUILD
+#: The dataset's length or -1, whether the schema was inferred, the rows written, the rows flushed, and the boot.
+_RECORD = struct.Struct("<q?QQ16s")
+#: How much work a power loss can undo.
+_FLUSH_SECONDS = 60.0
+
+
+class Draft:
+    """`length` is None for an iterable, whose store grows. The first `done` rows are complete."""
+
+    store: Store
+    length: int | None
+    inferred: bool
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.done = self._durable = 0
+        self._flushed_at = time.monotonic()
+        self._files: list[io.FileIO] = []
+
+    def claim(self) -> bool:
+        """Wait for whoever is building at the path. Returns whether an unfinished store is there, and now ours."""
+        while self._is_unfinished():
+            try:
+                file = self._lock(self.path, 0)
+            except FileNotFoundError:
+                return self._is_unfinished()  # `resume` reports it
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)) and self._is_unfinished():
+                    return True
+            self.close()
+        return False
+
+    def resume(self) -> None:
+        """Open the store that was claimed."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # the rows that a power loss left in doubt are done again
+            self.store = Store(self.path, True, unfinished=True)
+        record = os.pread(self._files[-1].fileno(), _RECORD.size + 1, 0) if self._files else b""
+        if len(record) == _RECORD.size:
+            length, self.inferred, done, self._durable, boot = _RECORD.unpack(record)
+            self.length = None if length < 0 else length
+            self.done = done if boot == system.boot_id() else self._durable
+            if self._durable <= self.done <= self.store.stop and self.length in (None, self.store.stop):
+                self.store.locked(self.store.mark, state.OVERWRITTEN)
+                self.advance(self.done)
+                return
+        raise FormatError(
+            f"{self.path}/{_NAME} is missing or damaged, and it says how far the build got. Pass overwrite=True to "
+            "start again."
+        )
+
+    def create(self, schema: Schema, length: int | None, inferred: bool, overwrite: bool) -> None:
+        self.length, self.inferred = length, inferred
+        self._publish(schema, {}, overwrite)
+
+    def widen(self, fields: Fields) -> None:
+        """Replace the store, all or nothing, by one of these fields that has the same complete rows."""
+        old, rows = self.store.schema, Rows.run((self.done,))
+        columns = Columns(Store(self.path, False, unfinished=True), "numpy")
+        contents = {
+            key: value_for(key, field, Leaf(columns, key, rows), rows.shape).stream()
+            for key, field in fields.items()
+            if self.done
+        }
+        self._durable = self.done
+        self._publish(Schema._of(fields, old.groups, None, old.attrs), contents, True)
+
+    def advance(self, done: int) -> None:
+        self.done = done
+        if time.monotonic() > self._flushed_at + _FLUSH_SECONDS:
+            self.store.flush()
+            self._durable, self._flushed_at = done, time.monotonic()
+        self._record()
+
+    def finish(self) -> None:
+        """The rows reach the disk before the store can be opened."""
+        self.store.flush()
+        self.store.locked(self._unmark)
+
+    def mismatch(self, difference: str) -> SchemaError:
+        return SchemaError(
+            f"{self.path} has {self.done:,} rows from an unfinished build of another dataset: {difference}. Resume "
+            "with that dataset, or pass overwrite=True to discard them."
+        )
+
+    def close(self) -> None:
+        while self._files:
+            with self._files.pop() as file:
+                system.unlock(file.fileno())  # a forked child may have a copy
+
+    def _unmark(self) -> None:
+        self.store.state.store(state.UNFINISHED, 0)
+        system.sync(self.store.state.path)
+        os.unlink(f"{self.path}/{_NAME}")
+
+    def _publish(self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool) -> None:
+        def take(directory: str) -> None:
+            self._lock(directory, os.O_CREAT | os.O_EXCL)  # before the store appears, so that no one else gets it
+            self._record()
+            os.fsync(self._files[-1].fileno())
+
+        schema = schema._with((self.done if self.length is None else self.length,), schema.attrs)
+        self.store = create_store(
+            self.path, schema, contents, overwrite=overwrite, sync=True, unfinished=True, finish=take
+        )
+        for file in self._files[:-1]:
+            with file:
+                system.unlock(file.fileno())
+        del self._files[:-1]
+
+    def _lock(self, directory: str, flags: int) -> io.FileIO:
+        def opener(path: str, usual: int) -> int:
+            return os.open(path, usual | flags | os.O_NOFOLLOW, 0o666)
+
+        self._files.append(io.FileIO(f"{directory}/{_NAME}", "r+", opener=opener))
+        system.lock(self._files[-1].fileno())
+        return self._files[-1]
+
+    def _record(self) -> None:
+        length = -1 if self.length is None else self.length
+        record = _RECORD.pack(length, self.inferred, self.done, self._durable, system.boot_id())
+        os.pwrite(self._files[-1].fileno(), record, 0)
+
+    def _is_unfinished(self) -> bool:
+        try:
+            return is_store(self.path) and bool(state.read(self.path).unfinished)
+        except FormatError:  # no build can resume it, and `overwrite` may replace it
+            return False

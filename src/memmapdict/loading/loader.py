@@ -1,0 +1,280 @@
+"""`Loader`: an epoch of batches from a store."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from memmapdict.container import reading
+from memmapdict.container.columns import Columns
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.engine.rows import Rows
+from memmapdict.loading.arguments import whole_number
+from memmapdict.loading.devices import Mover
+from memmapdict.loading.order import Order, Share, cumulative
+from memmapdict.loading.pipeline import in_order, in_order_once_slow
+from memmapdict.loading.reader import Job, Reader
+from memmapdict.loading.shuffle import derive
+from memmapdict.loading.slots import Slots
+from memmapdict.loading.workers import Workers, start_method
+
+if TYPE_CHECKING:
+    from torch.utils.data import Subset
+
+#: Yields batches, and returns True at the end of its epoch.
+_Loop = Generator[Any, None, bool]
+
+
+@dataclass
+class _Place:
+    """An epoch, and how many of its batches the caller has had."""
+
+    epoch: int
+    batch: int = 0
+    #: Whether a loop has taken this place, so that the next must start another epoch.
+    taken: bool = False
+
+
+class Loader:
+    """Batches of a store's rows, along its first dim. Each loop over it is one epoch: 0, then 1, and so on.
+
+    shuffle: a new order each epoch, which depends on `seed` and the epoch alone.
+    seed: by default 0 with several ranks, and otherwise random.
+    prefetch: how many batches are made ahead, in threads; with `workers`, how many by each.
+    transform: `transform(batch)` gives what is yielded. If it has an `rng` parameter, that gets a NumPy generator.
+    device: where batches go after the transform.
+    buffers: batches of the caller's own, to be filled in turn. Each is valid until the next batch is asked for.
+    rank, world_size: by default those of `torch.distributed`. Ranks get disjoint rows, and equally many batches.
+    workers: processes that read and transform, in place of threads.
+    pad: as in `MemmapDict.read`.
+    weights: one for each row. An epoch is then `len(store)` draws with replacement.
+    block: shuffle runs of this many consecutive rows and mix a few runs at a time, for disks that seek slowly.
+    """
+
+    __module__ = "memmapdict"
+
+    def __init__(
+        self,
+        store: MemmapDict | Subset[Any],
+        batch_size: int,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        prefetch: int = 2,
+        transform: Callable[..., Any] | None = None,
+        device: Any = None,
+        buffers: Iterable[Any] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        *,
+        workers: int = 0,
+        pad: Any = None,
+        weights: Any = None,
+        block: int | None = None,
+    ) -> None:
+        store = _as_store(store)
+        if not store.batch_size:
+            raise ValueError("this store has no batch dim, so it has no rows to load")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be callable, not a {type(transform).__name__}")
+        if block is not None and (weights is not None or not shuffle):
+            raise ValueError("block is a way to shuffle: it needs shuffle=True, and does not go with weights")
+        columns = store._leaves
+        self._store, self._transform, self._pad = store, transform, pad
+        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._prefetch = whole_number("prefetch", prefetch, 0)
+        self._workers = whole_number("workers", workers, 0)
+        self._block = None if block is None else whole_number("block", block, 1)
+        self._rank, self._world_size = _ranks(rank, world_size)
+        self._bounds = None if weights is None else cumulative(weights, len(store))
+        self._weights_digest = None if self._bounds is None else xxhash.xxh3_64_hexdigest(self._bounds.data)
+        self._device = _checked_device(device, columns)
+        self._slots = None if buffers is None else Slots(buffers, self._batch_size)
+        if self._slots and transform is None:
+            self._slots.check_fit(columns, (self._batch_size, *store.batch_size[1:]), pad)
+        if self._slots and self._workers:
+            self._slots.check_shared(start_method() == "fork")
+        if pad is not None:
+            reading.read(columns, np.empty(0, np.int64), None, pad)  # a bad `pad` raises now, and not in a thread
+        if seed is None:
+            random = self._shuffle or weights is not None or transform is not None
+            seed = _fresh_seed(columns) if random and self._world_size == 1 else 0
+        self._seed = whole_number("seed", seed, None)
+        self._place = _Place(0)
+        self._loop: weakref.ref[_Loop] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loop": None}
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch, on each rank."""
+        return self._share().batches
+
+    def __iter__(self) -> Iterator[Any]:
+        share = self._share()
+        if self._bounds is not None and len(self._bounds) != share.length:
+            raise ValueError(f"the store has {share.length:,} rows by now, and there are {len(self._bounds):,} weights")
+        if share.left_out and not self._drop_last:
+            warnings.warn(
+                f"{share.length:,} rows do not make equally many batches of {self._batch_size} for {self._world_size} "
+                f"ranks, so each epoch leaves out {share.left_out}. Pass drop_last=True to accept that.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if self._place.taken:
+            self._place = _Place(self._place.epoch + 1)
+        self._place.taken = True
+        loop = self._epoch(share, self._place, self._seed, self._store._leaves, self._store._selection)
+        if self._slots:
+            if earlier := self._loop and self._loop():
+                earlier.close()
+            self._loop = weakref.ref(loop)
+            return _unless_closed(loop)
+        return loop
+
+    def __repr__(self) -> str:
+        return f"Loader(batch_size={self._batch_size}, epoch={self._place.epoch}, batch={self._place.batch})"
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next loop. A place within that epoch that was just loaded is kept."""
+        epoch = whole_number("epoch", epoch, 0)
+        if self._place.taken or self._place.epoch != epoch:
+            self._place = _Place(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was yielded, as plain values. One rank's state serves them all."""
+        return {"seed": self._seed, "epoch": self._place.epoch, "batch": self._place.batch, **self._settings()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop go on from a saved place, with the saved seed."""
+        settings = self._settings()
+        if not isinstance(state, Mapping) or set(state) != {"seed", "epoch", "batch", *settings}:
+            raise ValueError(f"this is not what Loader.state_dict() returns: {state!r:.80}")
+        for name, value in settings.items():
+            if state[name] != value:
+                raise ValueError(
+                    f"the state was saved with {name}={state[name]!r}, and this loader has {name}={value!r}, so its "
+                    "batches are other ones. To start an epoch afresh, call set_epoch instead."
+                )
+        place = _Place(whole_number("epoch", state["epoch"], 0), whole_number("batch", state["batch"], 0))
+        if place.batch > len(self):
+            raise ValueError(f"the state is at batch {place.batch:,}, and an epoch has {len(self):,}")
+        self._seed, self._place = whole_number("seed", state["seed"], None), place
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "length": len(self._store),
+            "batch_size": self._batch_size,
+            "shuffle": self._shuffle,
+            "drop_last": self._drop_last,
+            "world_size": self._world_size,
+            "block": self._block,
+            "weights": self._weights_digest,
+        }
+
+    def _share(self) -> Share:
+        return Share(len(self._store), self._batch_size, self._drop_last, self._rank, self._world_size)
+
+    def _epoch(self, share: Share, place: _Place, seed: int, columns: Columns, rows: Rows) -> _Loop:
+        key = derive(seed, place.epoch)
+        order = Order(share, key, self._shuffle, self._block, self._bounds)
+        reader = Reader(columns, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
+        threads, ahead = self._concurrency()
+        jobs = _jobs(order, rows, range(place.batch, share.batches), max(threads, 1))
+        with contextlib.ExitStack() as stack:
+            load: Callable[[Job], Any] = reader.load
+            interrupt = None
+            if self._workers:
+                workers = stack.enter_context(contextlib.closing(Workers(reader.load_in_worker, threads)))
+                load, interrupt = workers, workers.kill
+            mover = None if self._device is None else Mover(self._device)
+
+            def make(job: Job) -> Any:
+                batch = reader.finish(job, load(job))
+                return mover.send(batch) if mover else batch
+
+            batches = (
+                in_order(make, jobs, threads, ahead, interrupt) if threads else in_order_once_slow(make, jobs, ahead)
+            )
+            for batch in stack.enter_context(contextlib.closing(batches)):
+                place.batch += 1
+                yield mover.receive(batch) if mover else batch
+        place.epoch, place.batch, place.taken = place.epoch + 1, 0, False
+        return True
+
+    def _concurrency(self) -> tuple[int, int]:
+        """How many threads make batches or wait for workers from the start, and how many batches they may be ahead."""
+        ahead = max(self._prefetch, 1) * self._workers or self._prefetch
+        if self._slots:
+            ahead = min(ahead, len(self._slots) - 1)
+        if self._workers:
+            return min(self._workers, ahead + 1), ahead
+        if self._transform is not None:
+            return min(ahead, os.cpu_count() or 1), ahead
+        return 0 if self._device is None or self._device.type == "cpu" else min(ahead, 1), ahead
+
+
+def _as_store(given: Any) -> MemmapDict:
+    """A subclass of torch's `Subset` may change the samples, so only the class itself stands for a view."""
+    if isinstance(given, MemmapDict):
+        return given
+    data = sys.modules.get("torch.utils.data")
+    if data and type(given) is data.Subset:
+        return _as_store(given.dataset).subset(np.asarray(given.indices) if len(given) else np.empty(0, np.int64))
+    hint = "Join stores with md.concat." if data and type(given) is data.ConcatDataset else "See md.open and md.build."
+    raise TypeError(f"a Loader reads a MemmapDict, not a {type(given).__name__}. {hint}")
+
+
+def _jobs(order: Order, rows: Rows, batches: range, lead: int) -> Iterator[Job]:
+    numbers: Callable[[Any], Any] = rows.take if len(rows.shape) == 1 else rows.select
+    for batch in batches:
+        yield Job(batch, numbers(order.rows(batch)), numbers(order.wanted_soon(batch, lead, batch == batches.start)))
+
+
+def _unless_closed(loop: _Loop) -> Iterator[Any]:
+    """A loop that a later one has closed must not look as if its epoch were over."""
+    if not (yield from loop):
+        raise RuntimeError("a later loop over this Loader has taken its buffers")
+
+
+def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if world_size is not None:
+        world_size = whole_number("world_size", world_size, 1)
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        world_size = world_size or distributed.get_world_size()
+        if rank is None and world_size == distributed.get_world_size():
+            rank = distributed.get_rank()
+    if rank is None and world_size in (None, 1):
+        return 0, 1
+    if rank is None or world_size is None:
+        raise ValueError("give both rank and world_size, or neither to use those of torch.distributed")
+    if whole_number("rank", rank, 0) >= world_size:
+        raise ValueError(f"rank must be less than world_size, {world_size}, not {rank}")
+    return operator.index(rank), world_size
+
+
+def _checked_device(device: Any, columns: Columns) -> Any:
+    if device is None or columns.backend_name == "numpy":
+        return device and columns.backend.to_device(None, device)
+    columns.backend  # noqa: B018  # imports torch
+    return sys.modules["torch"].device(device)
+
+
+def _fresh_seed(columns: Columns) -> int:
+    """From torch's generator where batches are torch's, so that `torch.manual_seed` fixes it as for DataLoader."""
+    torch = sys.modules.get("torch")
+    if torch and columns.backend_name == "torch":
+        return int(torch.randint(1 << 62, (), device="cpu"))
+    return int.from_bytes(os.urandom(8)) >> 2

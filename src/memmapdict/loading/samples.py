@@ -1,0 +1,154 @@
+"""From whatever a dataset gives to leaves by key, and the fields that hold them."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from memmapdict.container.casts import cast, is_tensor, to_numpy
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.values import Varied
+from memmapdict.engine.copier import Column
+from memmapdict.errors import SchemaError
+from memmapdict.schema import Field, Key, flatten, is_tree
+from memmapdict.schema.infer import describe
+from memmapdict.schema.keys import show
+from memmapdict.schema.limits import MAX_DEPTH
+
+Sample = dict[Key, Any]
+Fields = Mapping[Key, Field]
+_PYTHON = (str, bytes, bool, int, float, complex)
+
+
+def leaves_of(sample: Any, names: Sequence[str] | None) -> Sample:
+    """A copy of a sample, which stays as it is if the dataset reuses its memory. `names` name a tuple's items."""
+    sample = _as_tree(sample, 0)
+    if not is_tree(sample):
+        items = sample if _is_record(sample, names) else (sample,)
+        if names is None:
+            names = [str(place) for place in range(len(items))] if items is sample else ["data"]
+        if len(items) != len(names):
+            raise SchemaError(f"it has {len(items)} item{'s' * (len(items) != 1)} for the keys {list(names)}")
+        sample = {name: _as_tree(item, 1) for name, item in zip(names, items, strict=True)}
+    return {key: _copied(value, key) for key, value in flatten(sample)[0].items()}
+
+
+def size_of(sample: Sample) -> int:
+    """About how many bytes it holds."""
+    return sum(map(_size, sample.values()))
+
+
+def field_of(key: Key, value: Any) -> Field | None:
+    """None for an empty list, which says nothing of the rows that are not empty."""
+    if isinstance(value, list) and not value:
+        return None
+    if isinstance(value, list) and isinstance(value[0], str | bytes):
+        raise SchemaError(f"{show(key)} is a list of texts, and a leaf holds one a row. Join them, or use json.dumps.")
+    try:
+        return describe(value, 0)[0]
+    except SchemaError as error:
+        raise SchemaError(f"{show(key)}: {error}") from None
+
+
+def is_empty(value: Any) -> bool:
+    """Whether this is `[]`, or an array of it: no boxes, say, whatever the shape and dtype of a box."""
+    return not value if isinstance(value, list) else getattr(value, "shape", None) == (0,)
+
+
+def widened(key: Key, field: Field, value: Any) -> Field:
+    """The least change to an inferred field that makes room for this value, or no change if none would."""
+    if field.text:
+        return field
+    if is_empty(value):
+        return Field(field.dtype, (None, *field.shape[1:])) if field.shape and field.shape != (0,) else field
+    own = field_of(key, value)
+    if own is None or own.text or len(own.shape) != len(field.shape):
+        return field
+    fractions = field.dtype == "int64" and own.dtype == "float64" and isinstance(value, float | list)
+    shape = tuple(size if size == other else None for size, other in zip(field.shape, own.shape, strict=True))
+    return Field("float64" if fractions else field.dtype, shape)
+
+
+def check_keys(fields: Fields, sample: Sample) -> None:
+    if sample.keys() != fields.keys():
+        if missing := [key for key in fields if key not in sample]:
+            raise SchemaError(f"it lacks {show(missing[0])}")
+        raise SchemaError(f"it has {show(next(key for key in sample if key not in fields))}, which the store lacks")
+
+
+def encode(fields: Fields, sample: Sample) -> list[Column]:
+    """One row of each field. Unlike in an assignment, a scalar does not stand for an array."""
+    check_keys(fields, sample)
+    return [_encode(key, field, sample[key]) for key, field in fields.items()]
+
+
+def _encode(key: Key, field: Field, value: Any) -> Column:
+    if field.varying:
+        try:
+            return Varied(key, field, value, ()).whole()
+        except SchemaError as error:  # the only item is the sample, which has a number of its own
+            raise SchemaError(str(error).replace(", and item 0 ", ", and the value ")) from None
+    array = None if value is None or isinstance(value, str | bytes) else to_numpy(value, key)
+    if array is None or array.shape != field.shape:
+        found = f"is {value!r:.40}" if array is None else f"has shape {list(array.shape)}"
+        raise SchemaError(f"{show(key)} is {field}, and the value {found}")
+    return cast(array, field.numpy, key)
+
+
+def _is_record(sample: Any, names: Sequence[str] | None) -> bool:
+    """Whether its items are leaves of their own. A list of numbers is one array, unless it has several names."""
+    if isinstance(sample, tuple):
+        return True
+    if not isinstance(sample, list):
+        return False
+    if names is not None:
+        return len(names) > 1
+    return len({(type(item), getattr(item, "shape", None)) for item in sample}) > 1 and not all(
+        isinstance(item, int | float) for item in sample
+    )
+
+
+def _as_tree(value: Any, depth: int) -> Any:
+    """With named tuples, dataclasses and rows of stores as dicts."""
+    if type(value) in _PYTHON or type(value) is np.ndarray or depth > MAX_DEPTH:
+        return value
+    if isinstance(value, MemmapDict):
+        return value.read()
+    if isinstance(value, dict):
+        items: Any = value.items()
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        items = zip(value._fields, value, strict=True)
+    elif dataclasses.is_dataclass(value) and not is_tree(value):
+        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    else:
+        return value
+    return {name: _as_tree(item, depth + 1) for name, item in items}
+
+
+def _copied(value: Any, key: Key) -> Any:
+    if type(value) in _PYTHON:
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, list | tuple | range):
+        return [item if type(item) in _PYTHON else _copied(item, key) for item in value]
+    if is_tensor(value) or hasattr(value, "__array__"):
+        return to_numpy(value, key).copy()
+    if hasattr(type(value), "__array_interface__"):  # a PIL image, which makes new bytes each time that it is asked
+        return to_numpy(value, key)
+    if isinstance(value, int | float):  # as a member of an IntEnum is
+        return np.asarray(value).item()
+    found = "None" if value is None else f"a {type(value).__name__}"
+    raise SchemaError(f"{show(key)}: {found} cannot be stored. A leaf holds arrays, images, numbers, str or bytes.")
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, list):
+        return len(value) * _size(value[0]) if value else 0
+    return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)

@@ -1,0 +1,157 @@
+"""Takes samples from a dataset and writes them into a half-built store, in the builder's process or in a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from memmapdict.disk import growth
+from memmapdict.disk.state import OVERWRITTEN
+from memmapdict.disk.store import Store
+from memmapdict.engine.copier import Column
+from memmapdict.engine.ragged import Ragged
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.loading import samples
+from memmapdict.loading.samples import Sample
+from memmapdict.loading.transport import portable
+
+#: Samples are written once they come to this size or have taken this long, which bounds what a kill loses.
+PIECE_BYTES, PIECE_SECONDS = 1 << 23, 0.25
+
+
+class Written(NamedTuple):
+    """The index after the last sample that was written, and why that one was not, if there is a reason.
+
+    A `misfit` would fit if the inferred fields were wider.
+    """
+
+    stop: int
+    error: BaseException | None = None
+    misfit: Sample | None = None
+
+
+class Stretch(NamedTuple):
+    """Some samples, and the store that they are for."""
+
+    start: int
+    stop: int
+    store_id: str
+    inferred: bool
+
+
+class Writer:
+    """The work of a worker process: an index asks for that sample, and a `Stretch` for those to be written."""
+
+    def __init__(self, path: str, dataset: Any, names: Sequence[str] | None) -> None:
+        self._path, self._dataset, self._names = path, dataset, names
+        self._store: Store | None = None
+
+    def __call__(self, job: int | Stretch) -> Sample | Written:
+        if not isinstance(job, Stretch):
+            return self.sample(job)
+        if self._store is None or self._store.stamp.id != job.store_id:
+            self._store = Store(self._path, True, unfinished=True)
+        if self._store.stamp.id != job.store_id:
+            raise FormatError(f"{self._path} was replaced while it was being built")
+        written = write(self._store, job.start, map(self.sample, range(job.start, job.stop)), job.inferred)
+        return written._replace(error=written.error and portable(written.error))
+
+    def sample(self, index: int) -> Sample:
+        try:
+            return samples.leaves_of(self._dataset[index], self._names)
+        except Exception as error:
+            _blame(error, index)
+
+
+def iterated(dataset: Iterator[Any], names: Sequence[str] | None, first: int) -> Iterator[Sample]:
+    """The samples of an iterable, of which the next has the index `first`."""
+    index = first
+    try:
+        for sample in dataset:
+            yield samples.leaves_of(sample, names)
+            index += 1
+    except Exception as error:
+        _blame(error, index)
+
+
+def _blame(error: Exception, index: int) -> NoReturn:
+    """Raise the error, saying which sample it is about. The dataset's own errors keep their type."""
+    if isinstance(error, SchemaError):
+        raise SchemaError(f"sample {index}: {error}") from None
+    if isinstance(error, StopIteration):  # it would pass for the end of the samples
+        raise RuntimeError(f"sample {index}: the dataset raised StopIteration") from error
+    error.add_note(f"This happened at sample {index} of the dataset.")
+    raise error
+
+
+@contextlib.contextmanager
+def blaming(index: int) -> Iterator[None]:
+    try:
+        yield
+    except SchemaError as error:
+        _blame(error, index)
+
+
+def write(store: Store, first: int, given: Iterable[Sample], inferred: bool, once: bool = False) -> Written:
+    """Write samples as rows `first` and on, up to the first that fails. With `once`, just one piece of them."""
+    given = iter(given)
+    while True:
+        rows: list[list[Column]] = []
+        error, misfit, full = None, None, False
+        try:
+            misfit, full = _collect(store.schema.fields, first, given, inferred, rows)
+        except Exception as caught:
+            error = caught
+        if rows:
+            columns = [_joined(column) for column in zip(*rows, strict=True)]
+            store.locked(_write, store, first, len(rows), columns)
+            first += len(rows)
+        if once or not full:
+            return Written(first, error, misfit)
+
+
+def _collect(
+    fields: samples.Fields, first: int, given: Iterator[Sample], inferred: bool, rows: list[list[Column]]
+) -> tuple[Sample | None, bool]:
+    """Add a piece's worth of samples to `rows`. Returns the misfit that ended it, and whether it is full."""
+    size, deadline = 0, time.monotonic() + PIECE_SECONDS
+    for sample in given:
+        try:
+            rows.append(samples.encode(fields, sample))
+        except SchemaError as error:
+            with blaming(first + len(rows)):
+                if inferred and wider_fields(fields, sample) != fields:
+                    return sample, False
+            _blame(error, first + len(rows))
+        size += samples.size_of(sample) + 128 * len(fields)
+        if size >= PIECE_BYTES or time.monotonic() > deadline:
+            return None, True
+    return None, False
+
+
+def wider_fields(fields: samples.Fields, sample: Sample) -> samples.Fields:
+    """Fields that hold this sample as well. Raises if widening is not enough."""
+    samples.check_keys(fields, sample)
+    wider = {key: samples.widened(key, field, sample[key]) for key, field in fields.items()}
+    samples.encode(wider, sample)
+    return wider
+
+
+def _joined(rows: Sequence[Any]) -> Column:
+    if isinstance(rows[0], Ragged):
+        values, sizes = [row.values for row in rows], [row.sizes for row in rows]
+        return Ragged(rows[0].field, np.concatenate(values), np.concatenate(sizes))
+    return np.array(rows, rows[0].dtype)
+
+
+def _write(store: Store, first: int, count: int, columns: list[Column]) -> None:
+    """Under the lock, which also makes sure that the files at the path are still this store's."""
+    store.mark(OVERWRITTEN)
+    if first + count > store.stop:
+        growth.append(store, first + count - store.stop, lambda first: None)
+    for key, column in zip(store.schema.fields, columns, strict=True):
+        store.files[key].write(store.path, first, [column])
