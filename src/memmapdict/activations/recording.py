@@ -1,0 +1,222 @@
+"""`record`: hooks that turn each forward pass of a model into one append."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from memmapdict.activations.capture import Pass, tensors_in
+from memmapdict.activations.choosing import choose
+from memmapdict.activations.writer import Writer
+from memmapdict.container.making import PathLike, absolute
+from memmapdict.errors import SchemaError
+from memmapdict.schema import Key, dtype_name
+from memmapdict.schema.keys import show
+
+Transform = Callable[[Any, Any], Any]
+
+
+@contextlib.contextmanager
+def record(
+    model: nn.Module,
+    path: PathLike,
+    modules: str | Iterable[str] = (),
+    *,
+    inputs: str | Iterable[str] = (),
+    dtype: Any = None,
+    transform: Transform | None = None,
+    overwrite: bool = False,
+    buffer_bytes: int = 1 << 28,
+) -> Iterator[Recorder]:
+    """Inside the `with` block, append what some modules compute in each call of `model` to the store at `path`.
+
+    The outputs of `modules` go under their names, and the arguments of `inputs` under `("inputs", name)`. In a name,
+    `*` stands for one level. `transform(key, value)` returns what to store in place of a value, and must not change it.
+    `dtype` is for floats. A store that exists is continued, unless `overwrite`. `buffer_bytes` bounds the queue.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must be a function of a key and a value, not {type(transform).__name__}")
+    if operator.index(buffer_bytes) < 0:
+        raise ValueError(f"buffer_bytes cannot be negative, and is {buffer_bytes}")
+    floats = None if dtype is None else getattr(torch, dtype_name(dtype), None)
+    if dtype is not None and not (floats and floats.is_floating_point and floats.is_signed):
+        raise ValueError(f"dtype must be a signed floating-point type, not {dtype}. For any other, use transform=.")
+    _refuse_compiled(model)
+    chosen: dict[Key, nn.Module] = {(name,): module for name, module in choose(model, modules).items()}
+    chosen |= {("inputs", name): module for name, module in choose(model, inputs).items()}
+    if not chosen:
+        raise ValueError('choose what to record: modules=["blocks.*"] for outputs, or inputs=[...]')
+    _keep_heap_warm()
+    writer = Writer(absolute(path), overwrite, buffer_bytes)
+    recorder = Recorder(writer, list(chosen), floats, transform)
+    try:
+        with contextlib.ExitStack() as hooks:
+            recorder._hook(hooks, model, chosen)
+            yield recorder
+    except BaseException as error:
+        try:
+            recorder._close()
+        except Exception as other:
+            if other is not error:
+                error.add_note(f"The recording failed too: {other}")
+        raise
+    recorder._close()
+    if recorder._thread.attached is not None:
+        raise RuntimeError("attach() was called with no pass after it. It comes before the pass that it belongs to.")
+
+
+class _Thread(threading.local):
+    attached: Pass | None = None
+    current: Pass | None = None
+
+
+class Recorder:
+    """What `with md.record(...)` gives."""
+
+    def __init__(self, writer: Writer, keys: list[Key], dtype: torch.dtype | None, transform: Transform | None) -> None:
+        self._writer, self._keys, self._dtype, self._transform = writer, keys, dtype, transform
+        self._thread = _Thread()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def __len__(self) -> int:
+        """The rows recorded so far, by earlier runs too: where to resume in the data."""
+        return len(self._writer)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def attach(self, extras: Mapping[Any, Any] | None = None, *, mask: Any = None) -> None:
+        """Give the next pass more leaves, such as token ids and labels, with a value for each of its rows.
+
+        With a `[batch, position]` mask, every leaf that starts with those dims keeps only the positions that are true.
+        """
+        if self._closed:
+            raise ValueError("the recording has ended")
+        if self._thread.attached is not None:
+            raise RuntimeError("attach() was called twice with no pass between. Give all the extras in one call.")
+        rows = Pass(self._writer.fields, mask)
+        rows.add_extras({} if extras is None else extras)
+        self._thread.attached = rows
+
+    def flush(self) -> None:
+        """Wait until every pass so far is in the store, and safe from power loss."""
+        with self._lock:
+            if not self._closed:
+                self._writer.flush()
+
+    def _close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._writer.close()
+
+    def _hook(self, hooks: contextlib.ExitStack, model: nn.Module, chosen: Mapping[Key, nn.Module]) -> None:
+        def hook(module: nn.Module, register: Callable[..., Any], work: Callable[..., None], **options: bool) -> None:
+            def run(called: nn.Module, *arguments: Any) -> None:
+                # A copy of the model has these hooks too, and checkpointing runs modules again in the backward pass.
+                if called is module and torch._C._current_graph_task_id() == -1:
+                    work(*arguments)
+
+            hooks.enter_context(register(run, **options))
+
+        for key, module in chosen.items():
+            if len(key) == 1:
+                hook(module, module.register_forward_hook, functools.partial(self._on_output, key))
+            else:
+                work = functools.partial(self._on_input, key, _argument_names(module))
+                hook(module, module.register_forward_pre_hook, work, with_kwargs=True)
+        hook(model, model.register_forward_pre_hook, self._begin, prepend=True)
+        hook(model, model.register_forward_hook, self._commit)
+        hook(model, model.register_forward_hook, self._end, always_call=True)
+
+    def _begin(self, args: Any) -> None:
+        thread = self._thread
+        thread.current, thread.attached = thread.attached or Pass(self._writer.fields), None
+        self._writer.check()
+
+    def _on_output(self, key: Key, args: Any, output: Any) -> None:
+        self._take(key, output)
+
+    def _on_input(self, key: Key, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = {names[place] if place < len(names) else str(place): item for place, item in enumerate(args)} | kwargs
+        given = {name: item for name, item in given.items() if any(tensors_in((), item))}
+        self._take(key, next(iter(given.values())) if len(given) == 1 else given)
+
+    def _take(self, key: Key, value: Any) -> None:
+        rows = self._thread.current
+        if rows is None:
+            raise RuntimeError(
+                f"the module {key[-1]!r} ran outside a call of the model. Call model(...) itself, and not "
+                "model.forward or one of its parts; or give that part to md.record as the model."
+            )
+        if key in rows.ran:
+            raise RuntimeError(
+                f"the module {key[-1]!r} ran twice in one pass, and a row has one value for it. Record a module that "
+                "runs once, such as its parent."
+            )
+        rows.ran.add(key)
+        with torch.no_grad():
+            if self._transform is not None:
+                value = self._transform(key[0] if len(key) == 1 else key, value)
+            found = list(tensors_in(key, value))
+            if not found:
+                raise SchemaError(f"{show(key)} is a {type(value).__name__} with no tensor in it, so nothing to record")
+            for name, tensor in found:
+                rows.add(name, tensor, self._dtype)
+
+    def _commit(self, args: Any, output: Any) -> None:
+        rows = self._thread.current
+        if rows is None:
+            raise RuntimeError(
+                "the model called itself, so its passes cannot be told apart. Wrap it in another module."
+            )
+        if missing := [repr(key[-1]) for key in self._keys if key not in rows.ran]:
+            raise RuntimeError(
+                f"{', '.join(missing[:8])} did not run in this pass, and every row needs every key. A module whose "
+                "parent uses its weights directly, or calls its forward(), is not seen to run."
+            )
+        rows.check_mask_used()
+        with self._lock:
+            self._writer.put(rows)
+
+    def _end(self, args: Any, output: Any) -> None:
+        """Also runs if the pass raised."""
+        self._thread.current = None
+
+
+def _keep_heap_warm() -> None:
+    """Free one large block, untouched: glibc then keeps up to twice that much freed memory for reuse.
+
+    Otherwise, with the hooks' allocations among the model's, it tends to return the top of its heap after every layer,
+    and faulting those pages in again costs a CPU model several times what the recording does.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
+def _refuse_compiled(model: nn.Module) -> None:
+    """Compiled code does not notice hooks that were added after it was traced, so it would record nothing."""
+    for name, module in model.named_modules():
+        if hasattr(module, "_orig_mod") or module._compiled_call_impl or isinstance(module, torch.jit.ScriptModule):
+            raise ValueError(
+                f"{repr(name) if name else 'the model'} is compiled, and compiled code skips hooks. "
+                "Record the model as it was before torch.compile or TorchScript."
+            )
+
+
+def _argument_names(module: nn.Module) -> list[str]:
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]

@@ -1,0 +1,42 @@
+"""`save_step`: the last few steps' tensors, each step in its own store, so that keys and shapes may change."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from memmapdict.container.making import PathLike, absolute, save_store
+from memmapdict.disk.publish import is_store
+
+_STEP = re.compile(r"step_([0-9]{8,})")
+_DROPPED = re.compile(r"\.step_[0-9]{8,}\.dropped")
+
+
+def save_step(folder: PathLike, data: Any, keep: int = 10, *, sync: bool = False) -> Path:
+    """Save `data` as `md.save` does, as the next of `folder/step_00000000`, ..., and remove all but the last `keep`.
+
+    Returns the new store's path. It survives the process; with `sync`, power loss too. One process writes to a folder.
+    """
+    if operator.index(keep) < 1:
+        raise ValueError(f"keep must be at least 1, not {keep}")
+    root = absolute(folder)
+    os.makedirs(root, exist_ok=True)
+    entries = os.listdir(root)
+    steps = sorted((int(found[1]), entry) for entry in entries if (found := _STEP.fullmatch(entry)))
+    path = f"{root}/step_{steps[-1][0] + 1 if steps else 0:08d}"
+    save_store(path, data, None, False, sync, None)
+    dropped = list(filter(_DROPPED.fullmatch, entries))  # what a killed call left
+    ours = [entry for _, entry in steps if is_store(f"{root}/{entry}") and not os.path.islink(f"{root}/{entry}")]
+    for entry in ours[: max(len(ours) + 1 - keep, 0)]:
+        # Hidden first, so that a kill never leaves part of a step under a step's name.
+        dropped.append(f".{entry}.dropped")
+        os.rename(f"{root}/{entry}", f"{root}/{dropped[-1]}")
+    for entry in dropped:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(f"{root}/{entry}")
+    return Path(path)
