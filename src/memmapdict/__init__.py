@@ -1,0 +1,73 @@
+"""A nested dict of memory-mapped tensors. The names here, and `memmapdict.integrations`, are the whole public API."""
+
+import importlib as _importlib
+import typing as _typing
+
+from memmapdict.container.leaf import Leaf
+from memmapdict.container.making import create, save
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.engine.kernels import get_threads, native, set_threads
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.opening import concat, open, stack
+from memmapdict.schema import Schema
+
+if _typing.TYPE_CHECKING:
+    from memmapdict.activations import offload, record, save_step
+    from memmapdict.checking import repair, verify
+    from memmapdict.converting import convert, export
+    from memmapdict.loading import Loader, build
+    from memmapdict.replay import EpisodeBuffer, ReplayBuffer
+
+#: Features are imported on first use, to keep `import memmapdict` light.
+_MODULES = {
+    "EpisodeBuffer": "replay",
+    "Loader": "loading",
+    "ReplayBuffer": "replay",
+    "build": "loading",
+    "convert": "converting",
+    "export": "converting",
+    "offload": "activations",
+    "record": "activations",
+    "repair": "checking",
+    "save_step": "activations",
+    "verify": "checking",
+}
+
+__all__ = [
+    "EpisodeBuffer",
+    "FormatError",
+    "Leaf",
+    "Loader",
+    "MemmapDict",
+    "ReplayBuffer",
+    "Schema",
+    "SchemaError",
+    "build",
+    "concat",
+    "convert",
+    "create",
+    "export",
+    "get_threads",
+    "native",
+    "offload",
+    "open",
+    "record",
+    "repair",
+    "save",
+    "save_step",
+    "set_threads",
+    "stack",
+    "verify",
+]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'memmapdict' has no attribute {name!r}")
+        found = globals()[name] = getattr(_importlib.import_module(f"memmapdict.{_MODULES[name]}"), name)
+        return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

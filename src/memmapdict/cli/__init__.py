@@ -1,0 +1,21 @@
+"""The `memmapdict` command. It uses the NumPy backend throughout, so it starts without torch."""
+
+import click
+
+from memmapdict.cli import copying, looking, upkeep
+from memmapdict.cli.terminal import Commands
+
+__all__ = ["main"]
+
+
+@click.group("memmapdict", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="memmapdict", message="%(package)s %(version)s")
+def main() -> None:
+    """Look inside, make and check stores of memory-mapped tensors.
+
+    A SOURCE is a store or a file that can be mapped; or a path prefix, a folder or a glob that stands for several.
+    """
+
+
+for _command in (*looking.COMMANDS, *copying.COMMANDS, *upkeep.COMMANDS):
+    main.add_command(_command)

@@ -1,0 +1,117 @@
+"""What the commands' arguments stand for: sources, keys and rows."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import warnings
+from collections.abc import Sequence
+
+import click
+import numpy as np
+
+from memmapdict import opening
+from memmapdict.cli.terminal import Note, counted
+from memmapdict.container.columns import Columns
+from memmapdict.container.finding import find_members, is_native
+from memmapdict.container.making import absolute
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.engine.interface import Array
+from memmapdict.formats.registry import is_foreign
+from memmapdict.schema import Key
+from memmapdict.schema.keys import suggestion
+
+PATH = click.Path(readable=False)
+
+source_argument = click.argument("source", type=PATH)
+keys_option = click.option(
+    "--key", "-k", "keys", multiple=True, metavar="KEY", help="Only this leaf or group, as in next/reward. Repeatable."
+)
+stack_option = click.option("--stack", is_flag=True, help="Join several stores along a new dim, not end to end.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+
+
+def members(source: str) -> list[str]:
+    """The paths that a source stands for: itself, unless it is a prefix, a glob or a folder of stores."""
+    path = absolute(source)
+    if os.path.exists(path) and (not os.path.isdir(path) or is_native(path)):
+        return [path]
+    try:
+        found = find_members(path, is_foreign)
+    except FileNotFoundError:
+        if os.path.exists(path):
+            return [path]
+        raise FileNotFoundError(errno.ENOENT, "no such store or file, and no store starts so", source) from None
+    if os.path.isdir(path) and is_foreign(path) and not is_native(found[0]):
+        return [path]  # one store in another format, such as a folder of .npy files
+    warnings.warn(f"{source} stands for {counted(len(found), 'store')}", Note, stacklevel=1)
+    return found
+
+
+def open_source(source: str, stack: bool = False, keys: Sequence[str] = ()) -> MemmapDict:
+    return open_paths(members(source), stack, keys)
+
+
+def open_paths(paths: list[str], stack: bool, keys: Sequence[str]) -> MemmapDict:
+    if stack or len(paths) > 1:
+        store = (opening.stack if stack else opening.concat)(paths, backend="numpy")
+    else:  # unlike md.open, this maps a leaf only if it is read
+        store = MemmapDict(Columns(opening._open_table(paths[0], False), "numpy"))
+    return store.select(*(key for text in keys for key in find_keys(store, text))) if keys else store
+
+
+def spelt(key: Key) -> str:
+    return "/".join(key)
+
+
+def find_keys(store: MemmapDict, text: str) -> list[Key]:
+    """The keys that are spelt so. There can be several, since a name may have a slash in it."""
+    schema = store.schema
+    found = [key for key in schema.fields if spelt(key) == text]
+    found += [key for key in schema.groups if text in (spelt(key), f"{spelt(key)}/")]
+    if not found:
+        known = [(spelt(key),) for key in (*schema.fields, *schema.groups)]
+        raise KeyError(f"no key {text!r}. {suggestion((text,), known)}")
+    return found
+
+
+class RowList(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in later versions of click
+    """Numbers and Python slices, with commas between."""
+
+    name = "rows"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[int | slice]:
+        parts: list[int | slice] = []
+        for part in value.replace(" ", "").split(","):
+            if not re.fullmatch(r"-?[0-9]{1,19}|(-?[0-9]{1,19})?(:(-?[0-9]{1,19})?){1,2}", part):
+                self.fail(f"{value!r} is not a list of rows, such as 1,55555,10:20,-1", param, ctx)
+            numbers = [int(number) if number else None for number in part.split(":")]
+            if numbers[2:] == [0]:
+                self.fail("a step cannot be zero", param, ctx)
+            parts.append(int(part) if len(numbers) == 1 else slice(*numbers))
+        return parts
+
+
+def ranges(parts: Sequence[int | slice], length: int) -> list[range]:
+    for part in parts:
+        if isinstance(part, int) and not -length <= part < length:
+            raise IndexError(f"there is no row {part} in {counted(length, 'row')}")
+    every = range(length)
+    return [every[part] if isinstance(part, slice) else every[part:][:1] for part in parts]
+
+
+def rows_of(store: MemmapDict, parts: Sequence[int | slice]) -> MemmapDict:
+    """A view of these rows. One slice costs nothing, however long."""
+    require_rows(store)
+    chosen = ranges(parts, len(store))
+    if len(parts) == 1 and isinstance(parts[0], slice):
+        return store[parts[0]]
+    numbers: Array = np.concatenate([np.arange(each.start, each.stop, each.step) for each in chosen])
+    return store.subset(numbers)
+
+
+def require_rows(store: MemmapDict) -> None:
+    if not store.batch_size:
+        raise IndexError("there are no rows to choose from: the leaves share no batch dim. Choose leaves with --key.")

@@ -1,0 +1,137 @@
+"""The commands that make a store or a file: `create`, `convert`, `export` and `merge`."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from typing import Any
+
+import click
+
+import memmapdict as md
+from memmapdict.cli import arguments
+from memmapdict.cli.arguments import PATH
+from memmapdict.cli.terminal import Note, say
+from memmapdict.container import display
+from memmapdict.container.finding import is_native
+from memmapdict.container.making import absolute, handle, save_store
+from memmapdict.disk import scanning
+
+_Axis = int | dict[str, int] | None
+
+
+def _axes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> _Axis:
+    if len(values) == 1 and re.fullmatch(r"-?[0-9]{1,9}", values[0]):
+        return int(values[0])
+    axes = {}
+    for value in values:
+        found = re.fullmatch(r"(.+)=(-?[0-9]{1,9})", value, re.DOTALL)
+        if not found:
+            raise click.BadParameter(f"give one number for all keys, or KEY=N for each, not {value!r}")
+        axes[found[1]] = int(found[2])
+    return axes or None
+
+
+def _sizes(ctx: click.Context, param: click.Parameter, value: str | None) -> list[int] | None:
+    if value is None:
+        return None
+    text = value.replace(" ", "").removeprefix("[").removesuffix("]")
+    if not re.fullmatch(r"([0-9]{1,19}(,[0-9]{1,19})*)?", text):
+        raise click.BadParameter(f"{value!r} is not a list of sizes, such as 60000 or 100,50")
+    return [int(size) for size in text.split(",") if size]
+
+
+def _report(output: str, store: md.MemmapDict) -> None:
+    line = f"{output}: batch_size {list(store.batch_size)}, {display.human_bytes(store.nbytes)}"
+    store.close()
+    say(line)
+
+
+def _check_apart(paths: list[str], output: str) -> None:
+    """A prefix may match the output of an earlier run, whose rows would then be there twice."""
+    if os.path.realpath(absolute(output)) in map(os.path.realpath, paths):
+        raise ValueError(f"{output} is one of the sources. Remove it, or choose another path.")
+
+
+@click.command()
+@click.argument("schema", type=PATH)
+@click.argument("output", type=PATH)
+@click.option("--batch-size", callback=_sizes, metavar="SIZES", help="As in 100,50.  [default: the schema's, or 0]")
+@click.option("--sparse", is_flag=True, help="Do not reserve disk space now.")
+@arguments.overwrite_option
+def create(schema: str, output: str, batch_size: list[int] | None, sparse: bool, overwrite: bool) -> None:
+    """Make a store of zeros from a YAML schema."""
+    store = md.create(output, md.Schema.from_yaml(schema), batch_size, overwrite, sparse, backend="numpy")
+    with store:
+        store.flush()
+        say(f"{output}: batch_size {list(store.batch_size)}")
+
+
+@click.command()
+@click.argument("file", type=PATH)
+@click.argument("output", type=PATH)
+@arguments.keys_option
+@click.option(
+    "--axis",
+    multiple=True,
+    callback=_axes,
+    metavar="N|KEY=N",
+    help="The axis that holds the rows, as in -1 for the last; or, repeatable, that of one key.",
+)
+@arguments.overwrite_option
+def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, overwrite: bool) -> None:
+    """Copy a .pt, .npz, HDF5, MATLAB or other file into a store."""
+    paths = [file] if os.path.exists(file) else arguments.members(file)
+    if paths != [file]:
+        _check_apart(paths, output)
+    source = paths[0] if len(paths) == 1 else arguments.open_paths(paths, False, ())
+    store = md.convert(source, output, keys=list(keys) or None, axis=axis, overwrite=overwrite, backend="numpy")
+    if not store.batch_size:
+        advice = "To get rows, choose leaves with --key, or say where their rows lie with --axis"
+        warnings.warn(f"the leaves share no first dim, so {output} has no rows. {advice}.", Note, stacklevel=1)
+    _report(output, store)
+
+
+@click.command()
+@arguments.source_argument
+@click.argument("output", type=PATH)
+@click.option(
+    "--format",
+    "kind",
+    type=click.Choice(["safetensors", "npz", "hdf5", "tensordict"]),
+    help="[default: by the ending of OUTPUT]",
+)
+@arguments.keys_option
+@arguments.stack_option
+@arguments.overwrite_option
+def export(source: str, output: str, kind: Any, keys: tuple[str, ...], stack: bool, overwrite: bool) -> None:
+    """Copy a store into another library's format."""
+    paths = arguments.members(source)
+    _check_apart(paths, output)
+    if len(paths) == 1 and not stack and not (keys and is_native(paths[0])):  # it need not be one that can be mapped
+        from memmapdict.converting import export_keys
+
+        export_keys(paths[0], output, keys or None, kind, overwrite)
+    else:
+        md.export(arguments.open_paths(paths, stack, keys), output, format=kind, overwrite=overwrite)
+    say(f"{output}: exported")
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
+@click.option("--output", "-o", required=True, type=PATH, help="The new store.")
+@arguments.keys_option
+@arguments.stack_option
+@arguments.overwrite_option
+def merge(sources: tuple[str, ...], output: str, keys: tuple[str, ...], stack: bool, overwrite: bool) -> None:
+    """Copy several stores into one, in the order given."""
+    paths = [path for source in sources for path in arguments.members(source)]
+    _check_apart(paths, output)
+    joined = arguments.open_paths(paths, stack, keys)
+    with scanning.progress("merging", joined.nbytes) as advance:
+        store = save_store(absolute(output), joined, None, overwrite, True, None, advance)
+    _report(output, handle(store, "numpy"))
+
+
+COMMANDS = (create, convert, export, merge)

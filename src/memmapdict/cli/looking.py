@@ -1,0 +1,252 @@
+"""The commands that look inside: `info`, `show`, `stats` and `preview`."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import math
+import sys
+import warnings
+from typing import Any
+
+import click
+import numpy as np
+
+from memmapdict.cli import arguments, terminal
+from memmapdict.cli.arguments import PATH, RowList, spelt
+from memmapdict.cli.moments import summarise
+from memmapdict.cli.pictures import choose_keys, tile_of
+from memmapdict.cli.terminal import counted, say
+from memmapdict.container import display
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.disk import scanning, state
+from memmapdict.disk.store import Store
+from memmapdict.errors import FormatError
+from memmapdict.formats import registry
+from memmapdict.formats.arranging import chosen_entries
+from memmapdict.formats.entries import Dense, Refused, Varying
+from memmapdict.schema import Field, Key
+from memmapdict.schema.dtypes import EXTENDED
+
+#: The size of a variable leaf takes a pass over its rows' entries. `info` spends this many on it in all.
+_MOST_ENTRIES = 1 << 21
+_MOST_TILES = 1024
+
+
+@click.command()
+@arguments.source_argument
+@arguments.keys_option
+@arguments.stack_option
+@arguments.json_option
+def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None:
+    """Print the tree of keys, with dtypes, shapes and sizes."""
+    paths = arguments.members(source)
+    try:
+        store = arguments.open_paths(paths, stack, keys)
+    except FormatError as error:
+        if len(paths) > 1 or stack or as_json or " memmapdict convert " not in str(error):
+            raise
+        _list_unmapped(source, paths[0], keys)
+        warnings.warn(str(error), terminal.Note, stacklevel=1)
+        return
+    schema, leaves, tables = store.schema, store._lazy_leaves()[0], list(store._tables())
+    measure = math.prod(store.batch_size) * sum(bool(f.varying) for f in schema.fields.values()) <= _MOST_ENTRIES
+    sizes = {key: leaves[key]._nbytes() if measure or not f.varying else None for key, f in schema.fields.items()}
+    known = sum(size or 0 for size in sizes.values())
+    sealed = all(isinstance(table, Store) and table.state.words[state.SEALED] for table in tables)
+    capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
+    if as_json:
+        described = [
+            _named(key, field, store) | {"dims": field.dims, "doc": field.doc, "nbytes": sizes[key]}
+            for key, field in schema.fields.items()
+        ]
+        terminal.say_json(
+            {
+                "paths": [table.path for table in tables],
+                "batch_size": store.batch_size,
+                "nbytes": None if None in sizes.values() else known,
+                "sealed": sealed,
+                "capacity": capacity,
+                "attrs": schema.attrs,
+                "leaves": described,
+            }
+        )
+        return
+    facts = [f"batch_size {list(store.batch_size)}", "over " * (None in sizes.values()) + display.human_bytes(known)]
+    facts += [counted(len(tables), "store")] * (len(tables) > 1) + ["sealed"] * sealed
+    facts += [f"a ring of capacity {capacity:,}"] if capacity else []
+    say(f"{source}: {', '.join(facts)}")
+    columns, lines, left = store._leaves, [], iter(sizes.values())
+    for depth, name, kind, _ in display._entries(columns.tree, list(columns.fields.values()), store._selection, 1):
+        size = next(left) if kind else None
+        lines.append(("  " * depth + name, kind, display.human_bytes(size) if size is not None else kind and "varies"))
+    terminal.say_table(lines, left=2)
+    if schema.attrs:
+        say("attrs:")
+    for name, value in schema.attrs.items():
+        say(f"  {name}: {_cut(repr(value))}")
+
+
+def _list_unmapped(source: str, path: str, keys: tuple[str, ...]) -> None:
+    """What a file holds that has to be converted, so that its keys and axes can be chosen."""
+    kind, lines = registry.detect(path), []
+    with registry.reading(path, kind) as contents:
+        for key, entry in chosen_entries(contents, keys or None)[0].items():
+            if isinstance(entry, Dense):
+                what = f"{entry.dtype}{list(entry.shape)}"
+            elif isinstance(entry, Varying):
+                what = f"{list(entry.lead)} of {entry.field}"
+            else:
+                what = entry.why if isinstance(entry, Refused) else _cut(repr(entry.value))
+            size = display.human_bytes(entry.nbytes) if isinstance(entry, Dense | Varying) else ""
+            lines.append((f"  {spelt(key)}", what, size))
+    say(f"{source}: {kind.title}")
+    terminal.say_table(lines, left=2)
+
+
+def _named(key: Key, field: Field, store: MemmapDict) -> dict[str, Any]:
+    return {"key": key, "dtype": field.dtype, "shape": store.batch_size + field.shape}
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= 200 else f"{text[:200]}..."
+
+
+@click.command()
+@arguments.source_argument
+@click.option("--rows", "-r", type=RowList(), help="Numbers and slices, as in 1,55555,10:20,-1.  [default: :5]")
+@arguments.keys_option
+@click.option("--full", is_flag=True, help="Print every element and digit of large values.")
+@arguments.stack_option
+def show(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], full: bool, stack: bool) -> None:
+    """Print some rows."""
+    store = arguments.open_source(source, stack, keys)
+    if rows is None and not store.batch_size:
+        _show_row(store, full)
+        return
+    arguments.require_rows(store)
+    chosen = arguments.ranges(rows or [slice(5)], len(store))
+    if not any(chosen):
+        warnings.warn(f"nothing to show: {source} has {counted(len(store), 'row')}", terminal.Note, stacklevel=1)
+    for number in itertools.chain.from_iterable(chosen):
+        say(f"row {number}")
+        _show_row(store[number], full)
+
+
+def _show_row(row: MemmapDict, full: bool) -> None:
+    for key, field in row.schema.fields.items():
+        value, head = row[key], f"  {spelt(key)}:"
+        if field.varying and row.batch_size:  # several items, each of its own size
+            shown = itertools.islice(np.ndindex(row.batch_size), None if full else 6)
+            for place in shown:
+                _show_value(f"  {spelt(key)}{list(place)}:", field, value[place], full)
+            if not full and math.prod(row.batch_size) > 6:
+                say(f"  ... {math.prod(row.batch_size) - 6:,} more")
+        else:
+            _show_value(head, field, value, full)
+
+
+def _show_value(head: str, field: Field, value: Any, full: bool) -> None:
+    if field.text:
+        say(f"{head} {value!r}" if full else f"{head} {_cut(repr(value[:201]))}")
+        return
+    shape, edge = tuple(value.shape), 3 if len(value.shape) < 3 else 2
+    summarised = not full and math.prod(shape) > 64
+    if summarised:  # NumPy prints only the edges, so only those are read, with one element for the gap
+        edges = (np.r_[: edge + 1, size - edge : size] if size > 2 * edge else np.arange(size) for size in shape)
+        value = value[np.ix_(*edges)]
+    array = np.asarray(value)
+    with np.errstate(all="ignore"):
+        array = array.astype(np.float32) if field.dtype in EXTENDED else array
+        text = np.array2string(
+            array,
+            max_line_width=116,
+            precision=17 if full else 6,
+            threshold=0 if summarised else sys.maxsize,
+            edgeitems=edge,
+        )
+    lines = [line for line in text.splitlines() if line]
+    head = f"{head} {Field(field.dtype, shape)}" if shape else head
+    for line in [f"{head} {lines[0]}"] if len(lines) == 1 else [head, *(f"    {line}" for line in lines)]:
+        say(line)
+
+
+@click.command()
+@arguments.source_argument
+@click.option("--rows", "-r", type=RowList(), help="Numbers and slices, as in ::100.  [default: all]")
+@arguments.keys_option
+@arguments.stack_option
+@arguments.json_option
+def stats(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], stack: bool, as_json: bool) -> None:
+    """Print each leaf's range, mean, spread, NaNs and infinities."""
+    store = arguments.open_source(source, stack, keys)
+    store = arguments.rows_of(store, rows) if rows else store
+    leaves = store._lazy_leaves()[0]
+    with scanning.progress("reading", store.nbytes) as advance:
+        found = [
+            _named(key, field, store) | summarise(key, field, leaves[key], store.batch_size, advance)
+            for key, field in store.schema.fields.items()
+        ]
+    if as_json:
+        terminal.say_json({"leaves": found})
+        return
+    figures = ("count", "min", "max", "mean", "std", "nan", "inf")
+    lines: list[tuple[str, ...]] = [("key", "dtype", *figures)]
+    for leaf in found:
+        kind = leaf["dtype"] if leaf["of"] == "values" else f"{leaf['dtype']} ({leaf['of']})"
+        lines.append((spelt(leaf["key"]), kind, *(_figure(leaf[name]) for name in figures)))
+    terminal.say_table(lines, left=2)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+
+
+@click.command()
+@arguments.source_argument
+@click.argument("output", type=PATH)
+@click.option("--rows", "-r", type=RowList(), default=":32", show_default=True, help="Numbers and slices.")
+@click.option("--image", metavar="KEY", help="The images.  [default: found by name and shape]")
+@click.option("--mask", metavar="KEY", help="Masks, drawn over a copy of each image.  [default: found likewise]")
+@click.option("--label", "labels", multiple=True, metavar="KEY", help="Captions. Repeatable.  [default: found by name]")
+@click.option("--layout", type=click.Choice(["chw", "hwc"], case_sensitive=False), help="Where the channels are.")
+@click.option("--size", type=click.IntRange(16, 2048), default=128, show_default=True, help="Pixels for an image.")
+@click.option("--columns", type=click.IntRange(1), help="Images across the sheet.")
+@arguments.stack_option
+@arguments.overwrite_option
+def preview(
+    source: str,
+    output: str,
+    rows: list[int | slice],
+    image: str | None,
+    mask: str | None,
+    labels: tuple[str, ...],
+    layout: str | None,
+    size: int,
+    columns: int | None,
+    stack: bool,
+    overwrite: bool,
+) -> None:
+    """Draw images, with their masks and labels, in a PNG file."""
+    try:
+        sheet = importlib.import_module("memmapdict.cli.sheet")
+    except ImportError as error:
+        raise ImportError(f'preview needs Pillow: pip install "memmapdict[images]" ({error})') from None
+    target = sheet.check_output(output, overwrite)
+    store = arguments.open_source(source, stack)
+    flat = store.flatten()
+    chosen = arguments.ranges(rows, len(flat))
+    count = sum(map(len, chosen))
+    if not 0 < count <= _MOST_TILES:
+        raise ValueError(f"a sheet takes 1 to {_MOST_TILES:,} rows, and {count:,} of {len(flat):,} are chosen")
+    keys = choose_keys(flat, image, mask, labels, layout)
+    grid = sheet.Sheet(count, columns, size, keys.mask is not None, 1 + len(keys.labels))
+    for number in itertools.chain.from_iterable(chosen):
+        place = ", ".join(map(str, np.unravel_index(number, store.batch_size or (1,))))
+        grid.add(tile_of(flat[number], place, keys, size))
+    grid.save(target)
+    drawn = [spelt(key) for key in (keys.image, keys.mask, *keys.labels) if key]
+    say(f"{output}: {counted(count, 'row')} of {', '.join(drawn)}")
+
+
+COMMANDS = (info, show, stats, preview)

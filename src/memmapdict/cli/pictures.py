@@ -1,0 +1,175 @@
+"""Which leaves are images, masks and labels, and their rows as pixels and captions."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memmapdict.cli.arguments import find_keys, spelt
+from memmapdict.cli.terminal import escaped
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.engine.interface import Array
+from memmapdict.schema import Field, Key
+from memmapdict.schema.dtypes import EXTENDED
+
+_IMAGE = re.compile(r"image|img|pixel|rgb|frame|obs", re.IGNORECASE)
+_MASK = re.compile(r"mask|seg", re.IGNORECASE)
+_LABEL = re.compile(r"label|target|class|caption|name|(^|/)y$", re.IGNORECASE)
+_NOT_FINITE = (255, 0, 255)
+#: Of an image that is not grey or colour, this many channels are drawn.
+_MOST_CHANNELS = 16
+
+
+class Keys(NamedTuple):
+    image: Key
+    mask: Key | None
+    labels: list[Key]
+    channels_first: bool
+    #: The names of integer labels.
+    classes: list[Any]
+
+
+class Tile(NamedTuple):
+    #: uint8 `[H, W, 3]`.
+    pixels: Array
+    #: Whole numbers, `[H, W]`, with 0 for the background.
+    mask: Array | None
+    captions: list[str]
+
+
+def choose_keys(
+    store: MemmapDict, image: str | None, mask: str | None, labels: Sequence[str], layout: str | None
+) -> Keys:
+    fields = store.schema.fields
+
+    def leaf(text: str) -> Key:
+        key = find_keys(store, text)[0]
+        if key not in fields:
+            raise KeyError(f"{text!r} is a group. Choose one of its leaves.")
+        return key
+
+    def rank(key: Key) -> tuple[bool, bool, bool]:
+        return bool(_MASK.search(spelt(key))), not _IMAGE.search(spelt(key)), fields[key].dtype != "uint8"
+
+    mask_key = None if mask is None else leaf(mask)
+    likely = (key for key, field in fields.items() if key != mask_key and _is_image(field) and _is_large(field))
+    image_key = min(likely, key=rank, default=None) if image is None else leaf(image)
+    if image_key is None:
+        raise ValueError(
+            "no leaf looks like images, with rows of [H, W], [C, H, W] or [H, W, C]. Name one with --image."
+        )
+    if not _is_image(fields[image_key]):
+        raise ValueError(f"a row of {image!r} is {fields[image_key]}, and an image is [H, W], [C, H, W] or [H, W, C]")
+    if mask_key is None:
+        masks = [key for key, field in fields.items() if key != image_key and _is_mask(field) and _is_large(field)]
+        named = [key for key in masks if _MASK.search(spelt(key))]
+        mask_key = next(iter(named or [key for key in masks if _LABEL.search(spelt(key))]), None)
+    elif not _is_mask(fields[mask_key]):
+        raise ValueError(f"a row of {mask!r} is {fields[mask_key]}, and a mask is [H, W], [1, H, W] or [H, W, 1]")
+    found = [key for key, field in fields.items() if len(field.shape) < 2 and _LABEL.search(spelt(key))]
+    classes = store.schema.attrs.get("classes")
+    return Keys(
+        image_key,
+        mask_key,
+        [leaf(text) for text in labels] or found[:3],
+        layout == "chw" if layout else _channels_first(fields[image_key]),
+        classes if isinstance(classes, list) else [],
+    )
+
+
+def _is_image(field: Field) -> bool:
+    return len(field.shape) in (2, 3) and field.numpy.kind != "c"
+
+
+def _is_mask(field: Field) -> bool:
+    return _is_image(field) and (len(field.shape) == 2 or 1 in (field.shape[0], field.shape[2]))
+
+
+def _is_large(field: Field) -> bool:
+    """Unlike boxes, `[null, 4]`."""
+    return sum(size is None or size >= 8 for size in field.shape) >= 2
+
+
+def _channels_first(field: Field) -> bool:
+    if len(field.shape) == 2:
+        return False
+    names = [name.lower() for name in field.dims or ("", "", "")]
+    for place in (0, 2):
+        if names[place] in ("c", "channel", "channels"):
+            return place == 0
+    first, last = (math.inf if size is None else size for size in field.shape[::2])
+    return first <= last
+
+
+def tile_of(row: MemmapDict, place: str, keys: Keys, size: int) -> Tile:
+    """Large images are thinned first, to no less than four times `size`."""
+    image = np.asarray(row[keys.image])
+    image = image[..., None] if image.ndim == 2 else np.moveaxis(image, 0, 2) if keys.channels_first else image
+    mask = None
+    if keys.mask is not None:
+        mask = np.asarray(row[keys.mask])
+        mask = _classes(_thinned(mask if mask.ndim == 2 else mask[0] if len(mask) == 1 else mask[..., 0], size))
+    captions = [f"row {place}", *(_caption(key, row, keys) for key in keys.labels)]
+    pixels = _pixels(_thinned(image, size)[..., :_MOST_CHANNELS], keys.channels_first)
+    return Tile(pixels, mask, [escaped(caption) for caption in captions])
+
+
+def _thinned(image: Array, size: int) -> Array:
+    step = max(max(image.shape[:2]) // (4 * size), 1)
+    return image[::step, ::step]
+
+
+def _pixels(image: Array, channels_first: bool) -> Array:
+    """uint8 as it is, floats from 0 to 1 as they are meant, and anything else stretched from its least to its most."""
+    if not image.size:
+        return np.zeros((0, 0, 3), np.uint8)
+    with np.errstate(all="ignore"):
+        values = image.astype(np.float64)
+        finite = np.isfinite(values)
+        low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0, 1)
+        if image.dtype == np.uint8:
+            low, high = 0, 255
+        elif low >= 0 and high <= 1:
+            low, high = 0, 1
+        values = np.where(finite, (values / 2 - low / 2) / (high / 2 - low / 2) if high > low else 0.5, np.nan)
+    if values.shape[2] == 4 and not channels_first:  # RGBA; four channels in front are usually stacked frames
+        values = values[..., :3] * values[..., 3:] + 0.5 * (1 - values[..., 3:])
+    elif values.shape[2] != 3:
+        values = _side_by_side(values)
+    pixels = np.broadcast_to(np.nan_to_num(values) * 255 + 0.5, (*values.shape[:2], 3)).astype(np.uint8)
+    pixels[np.isnan(values).any(axis=2)] = _NOT_FINITE
+    return pixels
+
+
+def _side_by_side(values: Array) -> Array:
+    height, width, channels = values.shape
+    across = math.ceil(math.sqrt(channels))
+    down = math.ceil(channels / across)
+    grid = np.pad(values, ((0, 0), (0, 0), (0, across * down - channels))).reshape(height, width, down, across)
+    return grid.transpose(2, 0, 3, 1).reshape(down * height, across * width, 1)
+
+
+def _classes(mask: Array) -> Array:
+    """A mask of probabilities is cut at a half."""
+    if mask.dtype.kind in "biu":
+        return mask.astype(np.int64)
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(mask.astype(np.float64), posinf=0, neginf=0).clip(-(2**31), 2**31).round().astype(np.int64)
+
+
+def _caption(key: Key, row: MemmapDict, keys: Keys) -> str:
+    value, field = row[key], row.schema.fields[key]
+    if field.text:
+        text = value[:200] if isinstance(value, str) else repr(value[:200])
+    else:
+        array = np.asarray(value).flat[:32]
+        items: list[Any] = (array.astype(np.float32) if field.dtype in EXTENDED else array).tolist()
+        named = key == keys.labels[0] and not field.shape and type(items[0]) is int
+        if named and 0 <= items[0] < len(keys.classes):
+            return f"{items[0]}: {keys.classes[items[0]]}"[:200]
+        text = " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
+    return text if field.text else f"{key[-1]}: {text}"

@@ -1,0 +1,94 @@
+"""A contact sheet: tiles in a grid, as a PNG file. The one module that needs Pillow."""
+
+from __future__ import annotations
+
+import colorsys
+import contextlib
+import errno
+import math
+import os
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from memmapdict.cli.pictures import Tile
+from memmapdict.container.making import absolute
+from memmapdict.engine.interface import Array
+
+_GAP, _LINE = 8, 15
+_PAPER, _INK = (245, 245, 245), (20, 20, 20)
+_MOST_PIXELS = 1 << 26
+#: Hues a golden angle apart, so that classes with neighbouring numbers differ most.
+_PALETTE = np.array([colorsys.hsv_to_rgb((number - 1) * 0.381966 % 1, 0.9, 1) for number in range(251)]) * 255
+
+
+def check_output(output: str, overwrite: bool) -> str:
+    path = absolute(output)
+    if not path.lower().endswith(".png"):
+        raise ValueError(f"{output}: the sheet is a PNG file, so its name must end in .png")
+    if os.path.lexists(path) and not (overwrite and os.path.isfile(path)):
+        advice = "Pass --overwrite to replace it." if os.path.isfile(path) else "Choose another path."
+        raise FileExistsError(f"{output} exists. {advice}")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(errno.ENOENT, "no such directory", os.path.dirname(path))
+    return path
+
+
+class Sheet:
+    def __init__(self, count: int, columns: int | None, size: int, masks: bool, lines: int) -> None:
+        self._size, self._placed = size, 0
+        self._width, self._height = size * (1 + masks) + 2 * masks + _GAP, size + lines * _LINE + _GAP
+        self._columns = min(columns or math.ceil(math.sqrt(1.5 * count * self._height / self._width)), count)
+        width, height = self._columns * self._width + _GAP, math.ceil(count / self._columns) * self._height + _GAP
+        if width * height > _MOST_PIXELS:
+            raise ValueError(
+                f"the sheet would be {width:,} x {height:,} pixels. Choose fewer --rows or a smaller --size."
+            )
+        self._image = Image.new("RGB", (width, height), _PAPER)
+        self._draw, self._font = ImageDraw.Draw(self._image), ImageFont.load_default(12)
+
+    def add(self, tile: Tile) -> None:
+        down, across = divmod(self._placed, self._columns)
+        left, top, size = _GAP + across * self._width, _GAP + down * self._height, self._size
+        self._placed += 1
+        if tile.pixels.size:
+            height, width = tile.pixels.shape[:2]
+            scale = size / max(height, width)
+            fitted = max(round(width * scale), 1), max(round(height * scale), 1)
+            method = Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.BOX
+            picture = Image.fromarray(np.ascontiguousarray(tile.pixels)).resize(fitted, method)
+            self._image.paste(picture, (left, top + size - fitted[1]))
+            if tile.mask is not None and tile.mask.size:
+                self._image.paste(_tinted(picture, tile.mask), (left + size + 2, top + size - fitted[1]))
+        for line, caption in enumerate(tile.captions):
+            self._draw.text((left, top + size + 1 + line * _LINE), self._fitting(caption), _INK, self._font)
+
+    def save(self, path: str) -> None:
+        """All or nothing."""
+        draft = os.path.join(os.path.dirname(path), f".preview-{os.getpid()}.partial")
+        try:
+            self._image.save(draft, "PNG", compress_level=3)
+            os.replace(draft, path)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), path) from None
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+
+    def _fitting(self, caption: str) -> str:
+        room, length = self._width - _GAP, self._font.getlength(caption)
+        if length <= room:
+            return caption
+        caption = caption[: int(len(caption) * room / length)]
+        while caption and self._font.getlength(f"{caption}...") > room:
+            caption = caption[:-1]
+        return f"{caption}..."
+
+
+def _tinted(picture: Image.Image, mask: Array) -> Image.Image:
+    """The picture with a colour for each class but 0. The mask is stretched to fit."""
+    colours = np.where(mask == 0, 0, (mask - 1) % (len(_PALETTE) - 1) + 1).astype(np.uint8)
+    fitted = np.asarray(Image.fromarray(colours).resize(picture.size, Image.Resampling.NEAREST))
+    pixels = np.asarray(picture)
+    mixed = np.where(fitted[..., None] == 0, pixels, 0.4 * pixels + 0.6 * _PALETTE[fitted])
+    return Image.fromarray(mixed.astype(np.uint8))

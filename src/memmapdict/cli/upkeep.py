@@ -1,0 +1,98 @@
+"""The commands that look after stores: `check`, `seal`, `unseal` and `repair`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import click
+
+import memmapdict as md
+from memmapdict.cli import arguments, terminal
+from memmapdict.cli.arguments import PATH
+from memmapdict.container.finding import is_native
+from memmapdict.disk import state
+from memmapdict.disk.store import Store
+
+sources_argument = click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
+
+
+def _each(paths: Sequence[str], work: Callable[[str], Sequence[str]]) -> None:
+    """Go on past a store that fails, with a line for each, and fail at the end."""
+    failed = False
+    for path in paths:
+        try:
+            lines = work(path)
+        except (OSError, ValueError, md.FormatError) as error:
+            failed = True
+            findings = str(error).split(f"\n{path}")
+            terminal.complain(error if len(findings) == 1 else md.FormatError(f"; {path}".join(findings)))
+        else:
+            for line in lines:
+                terminal.say(f"{path}: {line}")
+    if failed:
+        click.get_current_context().exit(1)
+
+
+def _members(sources: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(path for source in sources for path in arguments.members(source)))
+
+
+def _writable(path: str) -> md.MemmapDict:
+    if not is_native(path):
+        md.open(path, backend="numpy")
+        raise PermissionError(f"{path} is not in memmapdict's own format. Copy it with `memmapdict convert` first.")
+    return md.open(path, "r+", backend="numpy")
+
+
+@click.command()
+@sources_argument
+def check(sources: tuple[str, ...]) -> None:
+    """Read everything, and name what is damaged."""
+
+    def work(path: str) -> list[str]:
+        store = md.open(path, backend="numpy")
+        md.verify(store)
+        sealed = all(isinstance(table, Store) and table.state.words[state.SEALED] for table in store._tables())
+        return ["ok, and its checksums match" if sealed else "ok, but it has no checksums to compare"]
+
+    _each(_members(sources), work)
+
+
+@click.command()
+@sources_argument
+def seal(sources: tuple[str, ...]) -> None:
+    """Record checksums, and refuse writes from now on."""
+
+    def work(path: str) -> list[str]:
+        with _writable(path) as store:
+            store.seal()
+        return ["sealed"]
+
+    _each(_members(sources), work)
+
+
+@click.command()
+@sources_argument
+def unseal(sources: tuple[str, ...]) -> None:
+    """Allow writes again, and drop the checksums."""
+
+    def work(path: str) -> list[str]:
+        with _writable(path) as store:
+            store.unseal()
+        return ["unsealed"]
+
+    _each(_members(sources), work)
+
+
+@click.command()
+@click.argument("stores", nargs=-1, required=True, type=PATH, metavar="STORE...")
+@click.option("--drop-unflushed", is_flag=True, help="Also drop the rows that were added after the last flush.")
+def repair(stores: tuple[str, ...], drop_unflushed: bool) -> None:
+    """Make a damaged store open again, and say what was lost.
+
+    This can drop rows and leaves, so it takes exact paths and no prefix.
+    """
+    _each(stores, lambda path: md.repair(path, drop_unflushed=drop_unflushed) or ["nothing to repair"])
+
+
+COMMANDS = (check, seal, unseal, repair)

@@ -1,0 +1,243 @@
+"""From what a source holds to the schema of a store: which keys, which axis holds the rows, and what goes to attrs."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from memmapdict.container import values
+from memmapdict.engine.index import Shape
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.formats.blobs import Scratch, parsing
+from memmapdict.formats.combining import listed, permuted
+from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, Varying, held
+from memmapdict.schema import Field, Key, Schema, plain_attrs
+from memmapdict.schema.infer import describe
+from memmapdict.schema.keys import KeyLike, as_key, show, suggestion
+from memmapdict.schema.limits import MAX_ATTRS
+
+Axis = int | Mapping[Any, int] | None
+_SHOWN = 12
+
+
+class Arranged(NamedTuple):
+    schema: Schema
+    leaves: dict[Key, Dense | Varying]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves.values())
+
+
+class Unstorable(FormatError):
+    """Some entries cannot be stored. The others could, and `others` has the fewest keys that stand for them."""
+
+    others: Sequence[Key] = ()
+
+
+def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axis: Axis = None) -> Arranged:
+    """The store that these contents make. Raises `Unstorable`, naming each entry that has no place in it."""
+    entries, groups = chosen_entries(contents, keys)
+    batch, fields = contents.batch_size, contents.fields
+    if axis is not None:
+        turned = _turned(contents, entries, axis)
+        if not batch or any(turned[key] is not entry for key, entry in entries.items()):
+            batch, fields = _rows_of(contents.path, turned), {}
+        entries = turned
+    if batch is None:
+        batch = _usual_batch(entries)
+
+    attrs = dict(contents.attrs)
+    leaves: dict[Key, Dense | Varying] = {}
+    refused: dict[Key, str] = {}
+    with parsing(contents.path):
+        for key, entry in entries.items():
+            found = _settled(key, entry, batch)
+            if isinstance(found, Plain):
+                found = _keep(attrs, key, found.value) or found
+            if isinstance(found, Refused):
+                refused[key] = found.why
+            elif not isinstance(found, Plain):
+                leaves[key] = found
+    if refused:
+        raise _unstorable(contents.path, entries, refused)
+    described = {key: _field(leaf, len(batch), fields.get(key)) for key, leaf in leaves.items()}
+    try:
+        schema = Schema._of(described, groups, batch, attrs)
+    except SchemaError as error:
+        raise FormatError(f"{contents.path}: {error}") from None
+    return Arranged(schema, {key: leaves[key] for key in schema.fields})
+
+
+def chosen_entries(
+    contents: Contents, keys: Iterable[KeyLike] | str | None
+) -> tuple[dict[Key, Entry], dict[Key, str | None]]:
+    """The entries and the groups that these keys stand for."""
+    entries, groups = contents.entries, contents.groups
+    if keys is not None:
+        chosen = dict.fromkeys(_find(contents, key) for key in ([keys] if isinstance(keys, str) else keys))
+        if not chosen:
+            raise ValueError("keys is empty. Leave it out to take everything.")
+        entries = {key: entry for key, entry in entries.items() if _nearest(key, chosen)}
+        parents = {key[:depth] for key in chosen for depth in range(1, len(key))}
+        groups = {key: doc for key, doc in groups.items() if key in parents or _nearest(key, chosen)}
+    return entries, groups
+
+
+def _unstorable(path: str, keys: Iterable[Key], refused: Mapping[Key, str]) -> FormatError:
+    text = f"{path}: {enumerated(refused)}"
+    spoilt = {key[:depth] for key in refused for depth in range(1, len(key) + 1)}
+    others: dict[Key, None] = {}
+    for key in keys:
+        if key not in spoilt:
+            others[next(key[:depth] for depth in range(1, len(key) + 1) if key[:depth] not in spoilt)] = None
+    if not others:
+        advice = " Load it yourself, and give its arrays or its state_dict() to md.save()."
+        return FormatError(f"{text}.{advice * ('pickled' in text)}")
+    error = Unstorable(text)
+    error.others = list(others)
+    return error
+
+
+def enumerated(reasons: Mapping[Key, str]) -> str:
+    """Keys, each with what is wrong with it. Those with the same reason are told together."""
+    by_reason: dict[str, list[str]] = {}
+    for key, why in reasons.items():
+        by_reason.setdefault(why, []).append(show(key))
+    return "; ".join(
+        f"{keys[0]} {why}" if len(keys) == 1 else f"each of {_some(keys)} {why}" for why, keys in by_reason.items()
+    )
+
+
+def some_of(keys: Iterable[Key]) -> str:
+    return _some([show(key) for key in keys])
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else "")
+
+
+def _find(contents: Contents, given: KeyLike) -> Key:
+    """The leaf or group that a key names, or else a path such as "a/b"."""
+    wanted = as_key(given)
+    if wanted in contents.entries:
+        return wanted
+    known = {key[:depth]: None for key in (*contents.entries, *contents.groups) for depth in range(1, len(key) + 1)}
+    if wanted in known:
+        return wanted
+    found = [key for key in known if isinstance(given, str) and "/".join(key) == given.strip("/")]
+    if len(found) > 1:
+        raise KeyError(f"{contents.path}: {given!r} may mean {' or '.join(map(show, found))}. Give it as a tuple.")
+    if not found:
+        raise KeyError(f"{contents.path} has no key {show(wanted)}. {suggestion(wanted, known)}")
+    return found[0]
+
+
+def _nearest(key: Key, among: Mapping[Key, Any]) -> Key | None:
+    """The key itself, or the innermost of its groups, that is among these."""
+    return next((key[:depth] for depth in range(len(key), 0, -1) if key[:depth] in among), None)
+
+
+def _turned(contents: Contents, entries: dict[Key, Entry], axis: int | Mapping[Any, int]) -> dict[Key, Entry]:
+    """The entries, each array with its axis moved to the front."""
+    given = axis if isinstance(axis, Mapping) else {}
+    if not all(hasattr(one, "__index__") for one in (given.values() if isinstance(axis, Mapping) else [axis])):
+        raise TypeError(f"axis is an int, or a dict of ints by key, not {axis!r:.80}")
+    axes = {_find(contents, key): operator.index(one) for key, one in given.items()}
+    default = 0 if isinstance(axis, Mapping) else operator.index(axis)
+    turned = dict(entries)
+    for key, entry in entries.items():
+        dim = axes.get(_nearest(key, axes) or (), default)
+        if isinstance(entry, Dense):
+            dims = list(range(len(entry.shape)))
+            if not -len(dims) <= dim < len(dims):
+                raise SchemaError(
+                    f"{contents.path}: {show(key)} has shape {list(entry.shape)}, so no axis {dim}. Give an axis for "
+                    "each key, or choose the keys that have rows."
+                )
+            if dim % len(dims):
+                turned[key] = permuted(entry, [dims.pop(dim), *dims])
+        elif axes.get(key) and not isinstance(entry, Refused):
+            raise SchemaError(f"{contents.path}: {show(key)} is not one array, so its rows can only be along axis 0")
+    return turned
+
+
+def _lengths(entries: Mapping[Key, Entry]) -> dict[Key, Shape]:
+    """The first dim of each entry that must be a leaf; failing any, of each that could be."""
+    firm: dict[Key, Shape] = {}
+    loose: dict[Key, Shape] = {}
+    for key, entry in entries.items():
+        if isinstance(entry, Dense):
+            firm[key] = entry.shape[:1]
+        elif isinstance(entry, Varying) and entry.field.dtype != "str":
+            firm[key] = entry.lead[:1]
+        elif isinstance(entry, Varying) and entry.lead:
+            loose[key] = entry.lead[:1]
+        elif isinstance(entry, Plain) and isinstance(entry.value, list):
+            loose[key] = (len(entry.value),)
+    return firm or loose
+
+
+def _usual_batch(entries: Mapping[Key, Entry]) -> Shape:
+    """As in `save`: the first dim if all leaves agree on it."""
+    sizes = set(_lengths(entries).values())
+    return sizes.pop() if len(sizes) == 1 else ()
+
+
+def _rows_of(path: str, entries: Mapping[Key, Entry]) -> Shape:
+    lengths = _lengths(entries)
+    if len(set(lengths.values())) > 1:
+        sizes = enumerated({key: f"has {size[0]:,}" if size else "has none" for key, size in lengths.items()})
+        raise SchemaError(
+            f"{path}: the keys disagree on the number of rows: {sizes}. Give an axis for each key, or choose keys."
+        )
+    return next(iter(lengths.values()), ())
+
+
+def _settled(key: Key, entry: Entry, batch: Shape) -> Entry:
+    """The entry as a leaf of this batch size, as a value for attrs, or refused."""
+    if isinstance(entry, Dense) and entry.shape[: len(batch)] != batch:
+        raise ValueError(f"{show(key)} has shape {list(entry.shape)}, and the batch size is {list(batch)}")
+    if isinstance(entry, Varying) and entry.lead != batch:
+        if entry.field.dtype == "str" and math.prod(filter(None, entry.lead)) <= MAX_ATTRS:
+            return Plain(listed(entry, Scratch()))
+        items = "texts" if entry.field.text else "arrays of different sizes"
+        return Refused(f"is {list(entry.lead)} {items}, and so needs that batch size, not {list(batch)}")
+    if isinstance(entry, Plain) and batch and isinstance(entry.value, list) and len(entry.value) == batch[0]:
+        try:
+            field, own = describe(entry.value, len(batch))
+            if own == batch:
+                value = values.value_for(key, field, entry.value, batch)
+                if isinstance(value, values.Dense):
+                    return held(value.take(()))
+                rows = value.whole()
+                return Varying(batch, field, lambda _: iter([rows]), rows.values.nbytes)
+        except SchemaError:
+            pass  # None, a dict, or mixed kinds: attrs can hold those
+    return entry
+
+
+def _keep(attrs: dict[str, Any], key: Key, value: Any) -> Refused | None:
+    """Put a value in attrs, nested as its key is."""
+    try:
+        value = plain_attrs({"": value})[""]
+    except SchemaError as error:
+        return Refused(f"is neither one value for each row nor fit for attrs ({str(error).partition(': ')[2]})")
+    for name in key[:-1]:
+        attrs = attrs.setdefault(name, {})
+        if not isinstance(attrs, dict):
+            return Refused("belongs in attrs, where its name is taken")
+    if key[-1] in attrs:
+        return Refused("belongs in attrs, where its name is taken")
+    attrs[key[-1]] = value
+    return None
+
+
+def _field(leaf: Dense | Varying, batch_dims: int, known: Field | None) -> Field:
+    field = leaf.field if isinstance(leaf, Varying) else Field(leaf.dtype, leaf.shape[batch_dims:])
+    if known is not None and (known.dtype, known.shape) == (field.dtype, field.shape):
+        return replace(known, file=None, offset=0)
+    return field

@@ -1,0 +1,250 @@
+"""HDF5, through h5py. Groups are groups, datasets are leaves, and attributes go to attrs."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from memmapdict.container.backends import items_of
+from memmapdict.container.members import natural
+from memmapdict.engine.index import Shape
+from memmapdict.engine.interface import Array
+from memmapdict.errors import SchemaError
+from memmapdict.formats import notes, npy
+from memmapdict.formats.arranging import Arranged
+from memmapdict.formats.blobs import STEP, Scratch
+from memmapdict.formats.combining import of_items
+from memmapdict.formats.copying import Copying, boxes, tile_for
+from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, as_shape, is_number
+from memmapdict.schema import Field, Key, plain_attrs
+from memmapdict.schema.dtypes import EXTENDED
+from memmapdict.schema.keys import show
+
+try:
+    import h5py
+except ImportError as error:
+    raise ImportError("HDF5 and MATLAB v7.3 files need h5py: pip install 'memmapdict[hdf5]'") from error
+
+_ELSEWHERE = Refused("lies in another file, which is the one to convert")
+#: How many items of varying size are read at first. More are, once they are seen to be small.
+_FIRST_ITEMS = 4
+#: How many chunks one call may read. HDF5 takes kilobytes for each, however small it is.
+_MOST_CHUNKS = 2048
+
+
+def read(contents: Contents) -> None:
+    root = opened(contents)
+    _add_group(contents, (), root)
+    notes.apply_note(contents, contents.attrs.pop(notes.NAME, None))
+
+
+def opened(contents: Contents) -> Any:
+    return contents.closing.enter_context(h5py.File(contents.path, "r"))
+
+
+def children(group: Any) -> Iterator[tuple[str, Any]]:
+    """Each name with its object, or with a `Refused`. In the order of creation if that was kept, else natural."""
+    names = list(group)
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"a name in {group.name} is not UTF-8")
+    for name in names if group.id.get_create_plist().get_link_creation_order() else sorted(names, key=natural):
+        link = group.get(name, getlink=True)
+        if isinstance(link, h5py.ExternalLink):
+            yield name, _ELSEWHERE
+        elif isinstance(link, h5py.SoftLink) and group.get(name) is None:
+            yield name, Refused("is a link to nothing")
+        else:
+            yield name, inside(group[name], group)
+
+
+def inside(node: Any, group: Any) -> Any:
+    """The object, if its data lies in the same file as the group."""
+    outside = isinstance(node, h5py.Dataset) and (node.external or node.is_virtual)
+    return _ELSEWHERE if outside or node.id.fileno != group.id.fileno else node
+
+
+def dense(dataset: Any, dtype: str, shape: Shape | None = None, names: Key = ()) -> Dense:
+    """A dataset, or the field of its records that `names` leads to. `shape` may go on with that field's own dims."""
+    outer = as_shape(dataset.shape)
+    shape = outer if shape is None else shape
+
+    file, reference, chunks = dataset.file, dataset.ref, dataset.chunks  # an open dataset takes much memory
+
+    def read(box: Box, _: Scratch) -> Array:
+        block = _read(file[reference], names[:1], box[: len(outer)])
+        for name in names[1:]:
+            block = block[name]
+        return block[..., *box[len(outer) :]]
+
+    return Dense(shape, dtype, read, (), (chunks or (1,) * len(outer)) + shape[len(outer) :])
+
+
+def _read(dataset: Any, field: Key, box: Box) -> Array:
+    source = dataset.fields(*field) if field else dataset
+    size = tuple(part.stop - part.start for part in box)
+    tile = tile_for(size, (), dataset.chunks, _MOST_CHUNKS * math.prod(dataset.chunks)) if dataset.chunks else size
+    if tile == size:
+        return np.asarray(source[box or ...])
+    block = None
+    for inner in boxes(size, tile):
+        part = source[tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, inner, strict=True))]
+        block = np.empty(size + part.shape[len(size) :], part.dtype) if block is None else block
+        block[inner] = part
+    return np.asarray(block)
+
+
+def _add_group(contents: Contents, key: Key, group: Any) -> None:
+    contents.add_group(key)
+    _add_attributes(contents, key, group)
+    for name, node in children(group):
+        if isinstance(node, Refused):
+            contents.add((*key, name), node)
+        elif isinstance(node, h5py.Group):
+            _add_group(contents, (*key, name), node)
+        elif isinstance(node, h5py.Dataset):
+            _add_attributes(contents, (*key, name), node)
+            if node.shape is None:
+                contents.add((*key, name), Plain(None))
+            else:
+                _add_dataset(contents, (*key, name), node, node.dtype, as_shape(node.shape), ())
+
+
+def _add_dataset(contents: Contents, key: Key, dataset: Any, dtype: Any, shape: Shape, names: Key) -> None:
+    if dtype.subdtype:
+        _add_dataset(contents, key, dataset, dtype.subdtype[0], as_shape(shape + dtype.subdtype[1]), names)
+    elif dtype.names:
+        contents.enter(key)
+        for name in dtype.names:
+            _add_dataset(contents, (*key, name), dataset, dtype[name], shape, (*names, name))
+    elif is_number(dtype):
+        contents.add(key, dense(dataset, dtype.name, shape, names))
+    else:
+        contents.add(key, _varying(dataset, dtype, dense(dataset, "uint8", shape, names)))
+
+
+def _varying(dataset: Any, dtype: Any, source: Dense) -> Entry:
+    text, base = h5py.check_string_dtype(dtype), h5py.check_vlen_dtype(dtype)
+    if text:
+        # h5py gives bytes for all of them. "ascii" is what it calls both bytes and the text of other programs.
+        field = Field("bytes" if text.encoding == "ascii" and not _all_ascii(source) else "str")
+    elif base is not None and is_number(base):
+        field = Field(base.name, (None,))
+    else:
+        return Refused("holds references to other objects") if dtype.kind == "O" else npy.refusal(dtype)
+
+    def items(_: Scratch) -> Iterator[Any]:
+        for item in _items(source):
+            yield item.decode() if field.dtype == "str" else item
+
+    return of_items(source.shape, field, items, dataset.id.get_storage_size())
+
+
+def _items(source: Dense) -> Iterator[Any]:
+    """The elements in C order, a bounded number of bytes at a time as far as that can be foreseen."""
+    if not source.shape:
+        yield source.read((), Scratch()).item()
+        return
+    rest = tuple(slice(0, size) for size in source.shape[1:])
+    start, step = 0, _FIRST_ITEMS
+    while start < source.shape[0] and 0 not in source.shape:
+        stop = min(start + step, source.shape[0])
+        block = source.read((slice(start, stop), *rest), Scratch()).ravel().tolist()
+        yield from block
+        size = sum(64 + (item.nbytes if isinstance(item, np.ndarray) else len(item)) for item in block)
+        start, step = stop, max(min(step * 4, step * STEP // size), 1)
+
+
+def _all_ascii(source: Dense) -> bool:
+    return all(item.isascii() and b"\0" not in item for item in _items(source))
+
+
+def _add_attributes(contents: Contents, key: Key, node: Any) -> None:
+    """Those of the file go at the top of attrs, and those of a group or a dataset under its path, such as "/a/b"."""
+    found = {}
+    for name in node.attrs:
+        try:
+            found.update(plain_attrs({name: _plain(node, node.attrs[name])}))
+        except (OSError, TypeError, ValueError):
+            message = f"{contents.path}: the attribute {name!r} of {node.name} cannot go in attrs, and is left out"
+            warnings.warn(message, stacklevel=2)
+    if found:
+        contents.attrs.update({f"/{'/'.join(key)}": found} if key else found)
+
+
+def _plain(node: Any, value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(node, item) for item in value]
+    if isinstance(value, h5py.Reference):
+        return node.file[value].name if value else None
+    if isinstance(value, h5py.Empty):
+        return None
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def check(arranged: Arranged) -> dict[Key, str]:
+    """The keys that this format cannot hold, and why."""
+    refused = {}
+    for key in (*arranged.schema.fields, *arranged.schema.groups):
+        field = arranged.schema.fields.get(key)
+        if key[-1] in ("", ".") or "/" in key[-1] or "\0" in key[-1]:
+            refused[key] = "has a name that is no name in HDF5"
+        elif field and field.dtype in EXTENDED:
+            refused[key] = f"is {field.dtype}"
+        elif field and field.varying and len(field.shape) > 1:
+            refused[key] = "varies in size, and has more than one dim"
+    return refused
+
+
+def write(arranged: Arranged, path: str, copying: Copying) -> None:
+    schema = arranged.schema
+    with h5py.File(path, "x", track_order=True) as file:
+        for key, leaf in {**arranged.leaves, **dict.fromkeys(schema.groups)}.items():
+            group = file
+            for name in key if leaf is None else key[:-1]:
+                group = group[name] if name in group else group.create_group(name, track_order=True)
+            if isinstance(leaf, Dense):
+                dataset = group.create_dataset(key[-1], leaf.shape, leaf.dtype)
+                for box, block in copying.tiles(leaf):
+                    dataset[box] = block
+            elif leaf is not None:
+                _write_varying(group, key, leaf, copying)
+        own = {name: value for name, value in schema.attrs.items() if _is_attribute(name, value)}
+        file.attrs.update(own)
+        if note := notes.write_note(schema, own):
+            file.attrs[notes.NAME] = note
+
+
+def _is_attribute(name: str, value: Any) -> bool:
+    if name in ("", notes.NAME) or "\0" in name or len(name) > 1000:
+        return False
+    if isinstance(value, str):
+        return "\0" not in value
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63)
+
+
+def _write_varying(group: Any, key: Key, leaf: Varying, copying: Copying) -> None:
+    """str as HDF5's strings; bytes, which may have zeros in them, as runs of uint8."""
+    text = leaf.field.dtype == "str"
+    dtype = h5py.string_dtype() if text else h5py.vlen_dtype(leaf.field.numpy)
+    dataset = group.create_dataset(key[-1], leaf.lead, dtype)
+    done = 0
+    for block in copying.blocks(leaf):
+        if text and not block.values.all():
+            raise SchemaError(f"hdf5 cannot hold {show(key)}: a row has a zero character in it")
+        items = np.empty(len(block), dtype)
+        for at, item in enumerate(items_of(block) if text else block.rows()):
+            items[at] = item
+        while len(items):  # in runs along the last dim
+            *outer, first = map(int, np.unravel_index(done, leaf.lead or (1,)))
+            count = min(len(items), (leaf.lead or (1,))[-1] - first)
+            space = dataset.id.get_space()
+            if leaf.lead:
+                space.select_hyperslab((*outer, first), (*[1] * len(outer), count))
+            dataset.id.write(h5py.h5s.create_simple((count,)), space, items[:count])
+            items, done = items[count:], done + count

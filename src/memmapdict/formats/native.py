@@ -1,0 +1,51 @@
+"""A store, or any view or join of stores, as the source of a copy."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from memmapdict.container.leaf import Leaf
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.values import BLOCK_BYTES
+from memmapdict.engine.index import Shape
+from memmapdict.engine.interface import Array
+from memmapdict.formats.blobs import Scratch
+from memmapdict.formats.entries import Box, Contents, Dense, Varying, order_of
+
+
+def contents_of(store: MemmapDict) -> Contents:
+    schema, batch = store.schema, tuple(store.batch_size)
+    contents = Contents(str(store.path or "the joined stores"), {}, dict(schema.groups), schema.attrs, batch)
+    contents.fields = dict(schema.fields)
+    for key, leaf in store._lazy_leaves()[0].items():
+        contents.entries[key] = _varying(leaf, batch) if schema.fields[key].varying else _dense(leaf, batch)
+    return contents
+
+
+def _varying(leaf: Leaf, batch: Shape) -> Varying:
+    return Varying(
+        batch, leaf._field, lambda _: leaf._ragged_blocks() if math.prod(batch) else iter(()), leaf._nbytes()
+    )
+
+
+def _dense(leaf: Leaf, batch: Shape) -> Dense:
+    field, dims = leaf._field, len(batch)
+    row = tuple(size or 0 for size in field.shape)
+    small = field.fixed_items * field.numpy.itemsize <= BLOCK_BYTES
+    window = leaf._window()
+    order = None if window is None else order_of(window.strides)
+
+    def read(box: Box, _: Scratch) -> Array:
+        if order is not None and (whole := leaf._window()) is not None:
+            return whole[*box, ...]
+        if small:
+            return leaf._read(box[:dims])
+        block = np.empty([part.stop - part.start for part in box], field.numpy)
+        for index in np.ndindex(*block.shape[:dims]):
+            block[index] = leaf._read((*(part.start + at for part, at in zip(box, index, strict=False)), *box[dims:]))
+        return block
+
+    # Rows that do not lie in one array are gathered whole.
+    return Dense(batch + row, field.dtype, read, order or (), (1,) * dims + row if order is None and small else ())

@@ -1,0 +1,170 @@
+"""Which format a path is in. Its name says what it should be, and its first bytes what it is."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import glob
+import importlib
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from types import ModuleType
+from typing import NamedTuple
+
+from memmapdict.disk import names, npy, system
+from memmapdict.errors import FormatError
+from memmapdict.formats import folder
+from memmapdict.formats.blobs import Seen, parsing
+from memmapdict.formats.entries import Contents
+
+
+class Format(NamedTuple):
+    """`module` has `read(contents)`, and for a format that can be exported, `check(arranged)` and `write`."""
+
+    title: str
+    module: str
+    suffixes: tuple[str, ...] = ()
+    #: Why no file of this format can be mapped.
+    obstacle: str | None = None
+
+    def load(self) -> ModuleType:
+        return importlib.import_module(f"memmapdict.formats.{self.module}")
+
+
+NPY = Format("a .npy file", "npy", (".npy",))
+NPZ = Format("a .npz archive", "npz", (".npz",), "the arrays in a .npz are compressed, or lie unaligned")
+PT = Format("a torch.save file", "pt", (".pt", ".pth"))
+LEGACY_PT = PT._replace(obstacle="it is in the format of torch before 1.6, whose tensors lie unaligned")
+SAFETENSORS = Format("a safetensors file", "safetensors", (".safetensors",))
+TENSORDICT = Format("a tensordict archive", "tensordict", (".tdz",))
+CONSOLIDATED = Format("a consolidated tensordict", "consolidated", (".tdz", ".pt", ".pth"))
+HDF5 = Format("an HDF5 file", "hdf5", (".h5", ".hdf5", ".hdf"), "HDF5 keeps arrays in chunks, often compressed")
+MAT5 = Format("a MATLAB file", "mat5", (".mat",), "MATLAB keeps arrays in column order, usually compressed")
+MAT73 = MAT5._replace(module="mat73", suffixes=(".mat", *HDF5.suffixes))
+TORCHRL = Format("a TorchRL dump", "torchrl", (), "it is a TorchRL ring, with unused slots or its rows out of order")
+FOLDER = Format("a folder of .npy files", "folder")
+
+_BY_SUFFIX = {suffix: kind for kind in (NPY, NPZ, PT, SAFETENSORS, TENSORDICT, HDF5, MAT5) for suffix in kind.suffixes}
+#: A pickle of torch's magic number, in any binary protocol.
+_LEGACY = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", re.DOTALL)
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+def by_suffix(path: str) -> Format | None:
+    return _BY_SUFFIX.get(os.path.splitext(path)[1].lower())
+
+
+def is_foreign(path: str) -> bool:
+    """Whether a path is in another format, or is named as if it were."""
+    if os.path.isdir(path):
+        return _of_directory(path) is not None
+    try:
+        return by_suffix(path) is not None or _of_file(path) is not None
+    except (FormatError, OSError):
+        return False
+
+
+def detect(path: str) -> Format:
+    if not os.path.exists(path):
+        hint = " (md.concat and md.stack take a prefix)" if glob.glob(f"{glob.escape(path)}*[0-9]*") else ""
+        raise FileNotFoundError(errno.ENOENT, f"no such store or file{hint}", path)
+    if os.path.isdir(path):
+        if kind := _of_directory(path):
+            return kind
+        raise FormatError(
+            f"{path} is not a store: it has no {names.SCHEMA}, and is neither a tensordict directory nor a folder of "
+            ".npy files. For a folder of stores or of other files, use md.concat or md.stack."
+        )
+    named, kind = by_suffix(path), _of_file(path)
+    if kind is None:
+        _refuse_lookalike(path)
+    if named is None:
+        if kind is None:
+            raise FormatError(
+                f"{path} is not a store, and is in no known format. If it is raw bytes, describe them: "
+                'md.open(path, schema={"data": "float32[128]"}).'
+            )
+    elif kind is None:
+        size = os.path.getsize(path)
+        cause = f"has only {size:,} bytes. Was the copy interrupted?" if size < 128 else "does not start as one does."
+        raise FormatError(f"{path} is named as {named.title}, but {cause}")
+    elif os.path.splitext(path)[1].lower() not in kind.suffixes:
+        raise FormatError(
+            f"{path} is named as {named.title}, but is {kind.title}. Give it the suffix {kind.suffixes[0]}."
+        )
+    return kind
+
+
+def _refuse_lookalike(path: str) -> None:
+    """Files that are often taken for data, and are not raw bytes either."""
+    with system.File(path) as file:
+        start = os.pread(file.fd, 32, 0)
+    if start.startswith(b"version https://git-lfs"):
+        raise FormatError(f"{path} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.")
+    if re.match(rb"\x80[\x04\x05]\x95", start):
+        raise FormatError(f"{path} is a pickle, which is never loaded. Load it yourself, and give it to md.save().")
+
+
+@contextlib.contextmanager
+def reading(path: str, kind: Format) -> Iterator[Contents]:
+    """What lies at a path, with whatever is needed to read it held open."""
+    contents = Contents(path)
+    with contents.closing:
+        if not os.path.isdir(path):
+            with system.File(path) as file:
+                contents.files.append(Seen.of(file))
+        module = kind.load()
+        with parsing(path):
+            module.read(contents)
+        yield contents
+
+
+def _of_directory(path: str) -> Format | None:
+    if any(os.path.isfile(f"{path}/{name}") for name in ("storage/storage_metadata.json", "storage_metadata.json")):
+        return TORCHRL
+    if os.path.isfile(f"{path}/meta.json"):
+        with system.File(f"{path}/meta.json") as file:
+            end = os.pread(file.fd, 1 << 20, max(file.stat.st_size - (1 << 20), 0))
+        if b'"_type"' in end or any(name.endswith(".memmap") for name in os.listdir(path)):
+            return TENSORDICT
+    if os.path.isfile(f"{path}/meta.pt") and any(name.endswith(".memmap") for name in os.listdir(path)):
+        return TENSORDICT
+    return FOLDER if folder.has_arrays(path) else None
+
+
+def _of_file(path: str) -> Format | None:
+    with system.File(path) as file:
+        size = file.stat.st_size
+        start, end = os.pread(file.fd, 128, 0), os.pread(file.fd, 9, max(size - 9, 0))
+        if start.startswith(npy.MAGIC):
+            return NPY
+        if start[:4] in (b"PK\x03\x04", b"PK\x05\x06"):
+            return _of_archive(path)
+        if _LEGACY.match(start):
+            return LEGACY_PT
+        if start.startswith(b"MATLAB") and start[124:] in (b"\0\1IM", b"\1\0MI", b"\0\2IM"):
+            return MAT73 if start[125] == 2 else MAT5
+        if any(os.pread(file.fd, 8, at) == _HDF5_MAGIC for at in (0, *(512 << step for step in range(12)))):
+            return HDF5
+        length = int.from_bytes(end[1:], "little")
+        if end[:1] == b"}" and length <= size - 8 and os.pread(file.fd, 6, size - 8 - length) == b'{"cls"':
+            return CONSOLIDATED
+    return SAFETENSORS if re.match(rb'.{4}\0{4}\s*\{\s*["}]', start, re.DOTALL) else None
+
+
+def _of_archive(path: str) -> Format | None:
+    with parsing(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                members = archive.namelist()
+        except zipfile.BadZipFile:
+            raise FormatError(
+                f"{path} starts as a zip archive but does not end as one. Was the copy interrupted?"
+            ) from None
+    if any(name.endswith("/data.pkl") and name.count("/") == 1 for name in members):
+        return PT
+    if "meta.json" in members and not any(name.endswith(".npy") for name in members):
+        return TENSORDICT
+    return NPZ if not members or any(name.endswith(".npy") for name in members) else None

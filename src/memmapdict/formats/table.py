@@ -1,0 +1,179 @@
+"""Another format's file or directory as a read-only table, mapped where it lies."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import os
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from memmapdict.disk.mapped import MappedTable
+from memmapdict.engine.index import INT64
+from memmapdict.engine.interface import Array
+from memmapdict.engine.joined import Joined, Member
+from memmapdict.engine.rows import Rows
+from memmapdict.engine.source import Source
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.formats import registry
+from memmapdict.formats.arranging import Arranged, Unstorable, arrange, enumerated
+from memmapdict.formats.blobs import Scratch, Seen, parsing
+from memmapdict.formats.entries import Contents, Dense, Place, Varying
+from memmapdict.formats.watching import WatchingPlan, WatchingPreadPlan, watch
+from memmapdict.schema import Key
+
+#: What lies in no mappable form (texts, lists, NumPy arrays in a pickle) is held in memory, up to this much.
+MOST_HELD_BYTES = 1 << 26
+_MOST_KEYS_SHOWN = 24
+
+
+class Foreign(MappedTable):
+    """One mapping of each file serves all its leaves."""
+
+    def __init__(self, contents: Contents, arranged: Arranged) -> None:
+        super().__init__(contents.path)
+        self.schema = arranged.schema
+        self.rows = Rows.run(self.schema.batch_size or ())
+        self.slots = self.rows.size
+        self._files = contents.files
+        self._memory: dict[Seen, Array] = {}
+        self._parts: dict[tuple[Key, bool], Place | Array] = {}
+        for key, leaf in arranged.leaves.items():
+            if isinstance(leaf, Dense):
+                self._parts[key, False] = _part(leaf, len(self.rows.shape))
+            elif leaf.packed:
+                self._parts[key, True], self._parts[key, False] = _part(leaf.packed[0], 1), leaf.packed[1]
+            else:
+                self._parts[key, True], self._parts[key, False] = _gathered(leaf)
+        if any(file.modified is not None for file in self._files):
+            self.plan_type = WatchingPlan
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self._fingerprint())
+
+    def array(self, key: Key) -> Array:
+        if isinstance(part := self._parts.get((key, True), self._parts[key, False]), Place):
+            part.blob.file.check_in_place()
+        return super().array(key)
+
+    def use_pread(self) -> None:
+        self.plan_type = WatchingPreadPlan
+
+    def before_write(self) -> None:
+        raise read_only(self.path)
+
+    def unmap(self) -> None:
+        self._memory = {}
+        super().unmap()
+
+    def _map(self, key: Key, heap: bool) -> Array:
+        part = self._parts[key, heap]
+        if not isinstance(part, Place):
+            return part
+        blob, mapped = part.blob, self._memory
+        if (memory := mapped.get(blob.file)) is None:
+            memory = blob.file.map()
+            watch(memory, blob.file)
+            mapped[blob.file] = memory
+        return part.on(memory[blob.offset : blob.offset + blob.size])
+
+    def _fingerprint(self) -> bytes:
+        files = [file[1:] for file in self._files]
+        return hashlib.sha256(ascii((files, self.rows.shape, dict(self.schema.fields))).encode()).digest()
+
+
+def open_foreign(path: str, write: bool = False) -> Source:
+    """Raises a `FormatError` that gives the command for converting what cannot be mapped."""
+    kind = registry.detect(path)
+    if write:
+        raise read_only(path)
+    if kind.obstacle:
+        raise FormatError(f"{path} cannot be mapped: {kind.obstacle}. Convert it: {command(path)}")
+    with registry.reading(path, kind) as contents:
+        if contents.stacked:
+            return _stack(path, *contents.stacked)
+        try:
+            arranged = arrange(contents)
+        except Unstorable as error:
+            keys = ["/".join(key) for key in error.others] if len(error.others) <= _MOST_KEYS_SHOWN else ["KEY"]
+            raise FormatError(f"{error}. Choose the other keys when you convert it: {command(path, keys)}") from None
+        if obstacles := contents.obstacle or enumerated(_obstacles(arranged)):
+            raise FormatError(f"{path} cannot be mapped: {obstacles}. Convert it: {command(path)}")
+        with parsing(path):
+            return Foreign(contents, arranged)
+
+
+def command(path: str, keys: Iterable[str] = ()) -> str:
+    stem = os.path.splitext(path)[0] if os.path.isfile(path) else path
+    return shlex.join(["memmapdict", "convert", path, f"{stem}.store", *(word for key in keys for word in ("-k", key))])
+
+
+def read_only(path: str) -> PermissionError:
+    return PermissionError(f"{path} is in another format, and so read-only. To write, convert it: {command(path)}")
+
+
+def _stack(path: str, dim: int, paths: list[str]) -> Source:
+    try:
+        sources = {member: open_foreign(member) for member in paths}
+        if len({ascii(source.schema.attrs) for source in sources.values()}) > 1:
+            raise FormatError("its members hold different Python values")
+        return Joined([Member(name, one, one.schema, None, one.rows, False) for name, one in sources.items()], dim)
+    except (SchemaError, FormatError) as error:
+        cause = str(error).partition(". ")[0]
+        raise FormatError(f"{path} cannot be mapped: {cause}. Convert it: {command(path)}") from None
+
+
+def _obstacles(arranged: Arranged) -> dict[Key, str]:
+    dims = len(arranged.schema.batch_size or ())
+    found, loose = {}, {}
+    for key, leaf in arranged.leaves.items():
+        values = leaf if isinstance(leaf, Dense) else leaf.packed and leaf.packed[0]
+        if leaf.obstacle:
+            found[key] = leaf.obstacle
+        elif not values:
+            loose[key] = leaf.nbytes + 16 * math.prod(arranged.schema.batch_size or ())
+        elif values.place is None:
+            loose[key] = values.nbytes if not values.nbytes or any(values.whole(Scratch()).strides) else 0
+        elif values is leaf and values.nbytes and _merged(values.place, dims) is None:
+            found[key] = "has batch dims that are not laid out one within the other"
+    if sum(loose.values()) > MOST_HELD_BYTES:
+        found.update({key: "would have to be read into memory" for key, size in loose.items() if size})
+    return found
+
+
+def _merged(place: Place, dims: int) -> Place | None:
+    """The place with its first `dims` dims as one."""
+    real = [(size, stride) for size, stride in zip(place.shape[:dims], place.strides, strict=False) if size > 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(real)):
+        return None
+    step = real[-1][1] if real else math.prod(place.shape[dims:]) * place.dtype.itemsize
+    return place._replace(
+        shape=(math.prod(place.shape[:dims]), *place.shape[dims:]), strides=(step, *place.strides[dims:])
+    )
+
+
+def _part(leaf: Dense, dims: int) -> Place | Array:
+    if leaf.nbytes and leaf.place and (merged := _merged(leaf.place, dims)):
+        return merged
+    array = leaf.whole(Scratch())
+    array = array if array.flags.aligned else array.copy()
+    return array.reshape(math.prod(leaf.shape[:dims]), *leaf.shape[dims:])
+
+
+def _gathered(leaf: Varying) -> tuple[Array, Array]:
+    blocks = list(leaf.blocks(Scratch()))
+    values = np.concatenate([np.empty(0, leaf.field.numpy), *(block.values for block in blocks)])
+    sizes = np.concatenate([np.empty((0, len(leaf.field.varying)), INT64), *(block.sizes for block in blocks)])
+    counts = sizes.prod(axis=1) * leaf.field.fixed_items
+    return values, np.column_stack([counts.cumsum() - counts, sizes])
+
+
+def _reopen(path: str, fingerprint: bytes) -> Foreign:
+    table = open_foreign(path)
+    if not isinstance(table, Foreign) or table._fingerprint() != fingerprint:
+        raise FormatError(f"{path} was changed or replaced after it was opened. Open it again.")
+    return table
