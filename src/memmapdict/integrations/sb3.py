@@ -1,0 +1,241 @@
+"""A `replay_buffer_class` for the off-policy algorithms of Stable-Baselines3."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from memmapdict.container.finding import is_native
+from memmapdict.container.making import PathLike, absolute
+from memmapdict.engine.copier import Copier
+from memmapdict.engine.interface import Array
+from memmapdict.integrations._extras import needing
+from memmapdict.replay import ReplayBuffer
+from memmapdict.replay.arguments import real, whole
+from memmapdict.schema import Key, Schema
+
+with needing("sb3"):
+    from stable_baselines3.common import buffers
+    from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+    from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+    from stable_baselines3.common.utils import get_device
+
+__all__ = ["MemmapDictReplayBuffer"]
+
+_OUTCOME = (("reward",), ("done",), ("timeout",), ("run",))
+
+
+class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
+    """In place of SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`, with the rows in a directory.
+
+    `path`, `n_steps`, `gamma` and `handle_timeout_termination` come from `replay_buffer_kwargs`. The buffer at `path`
+    is resumed, or made at the first step. Until it is used the path is not touched, so a saved model loads anywhere.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        path: PathLike,
+        n_steps: int = 1,
+        gamma: float | None = None,
+    ) -> None:
+        # SB3's constructor is not called: it allocates every row in memory.
+        if optimize_memory_usage:
+            raise ValueError(
+                "the rows are on disk, so there is no memory to optimize. Leave optimize_memory_usage out."
+            )
+        self.n_steps, self.gamma = whole("n_steps", n_steps), None if gamma is None else real("gamma", gamma, 1)
+        if self.n_steps > 1 and gamma is None:
+            raise ValueError("n_steps needs the model's gamma beside it in replay_buffer_kwargs")
+        self.n_envs = whole("n_envs", n_envs)
+        self.buffer_size = max(whole("buffer_size", buffer_size) // self.n_envs, 1)
+        self.observation_space, self.action_space, self.device = observation_space, action_space, get_device(device)
+        self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)
+        self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
+        self._path = absolute(path)
+        self._rows: ReplayBuffer | None = None
+        self._start_run()
+
+    @property
+    def path(self) -> Path:
+        """The buffer's directory."""
+        return Path(self._path)
+
+    @property
+    def pos(self) -> int:
+        """The slot of the next step."""
+        return self._opened().row_ids.stop // self.n_envs % self.buffer_size if self._exists() else 0
+
+    @property
+    def full(self) -> bool:
+        return self.size() == self.buffer_size
+
+    def size(self) -> int:
+        """The number of steps of each env."""
+        return len(self._opened()) // self.n_envs if self._exists() else 0
+
+    def reset(self) -> None:
+        """Drop every row."""
+        if self._exists():
+            self._opened().clear()
+
+    def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
+        """Add one step of every env: all of them or none."""
+        envs, handled = self.n_envs, self.handle_timeout_termination
+        self._opened().extend(
+            {
+                "obs": self._shaped(obs),
+                "action": np.reshape(action, (envs, self.action_dim)),
+                "next_obs": self._shaped(next_obs),
+                "reward": np.reshape(reward, envs),
+                "done": np.reshape(done, envs),
+                "timeout": np.array([handled and bool(info.get("TimeLimit.truncated")) for info in infos]),
+                "run": self._run,
+            }
+        )
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Draw as SB3's buffers do, from NumPy's global generator. `env` is the `VecNormalize`, if there is one."""
+        return self._batch(lambda size: np.random.randint(0, size, size=batch_size), env)
+
+    def flush(self) -> None:
+        """Make the rows safe from power loss. They are safe from a kill without it."""
+        if self._rows is not None:
+            self._rows.flush()
+
+    def snapshot(self, path: PathLike, overwrite: bool = False) -> None:
+        """Copy the rows as they are now, durably. A model whose buffer has that `path` resumes from the copy."""
+        self._opened().snapshot(path, overwrite).close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The path, not the rows. They are flushed, as SB3 pickles a buffer to checkpoint it."""
+        if self._exists():
+            self._opened().flush()
+        return {**self.__dict__, "_copiers": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start_run()
+
+    def _start_run(self) -> None:
+        #: Marks this handle's rows. A return never runs on into another's: those are of other episodes.
+        self._run = np.full(self.n_envs, secrets.randbits(63))
+        self._copiers: dict[tuple[Key, ...], Copier] = {}
+
+    def _exists(self) -> bool:
+        return self._rows is not None or is_native(self._path)
+
+    def _opened(self) -> ReplayBuffer:
+        if self._rows is None:
+            if is_native(self._path):
+                self._check(ReplayBuffer(self._path, backend="numpy"))
+            self._rows = ReplayBuffer(self._path, self.buffer_size * self.n_envs, self._schema(), backend="numpy")
+        return self._rows
+
+    def _check(self, stored: ReplayBuffer) -> None:
+        """Refuse, in SB3's words, a buffer that is not this one."""
+        schema, size = stored.schema, self.buffer_size * self.n_envs
+        if schema is None or (envs := schema.attrs.get("n_envs")) is None:
+            raise ValueError(f"{self._path} is a buffer, but not one of Stable-Baselines3's. Choose another path.")
+        if envs != self.n_envs:
+            raise ValueError(f"{self._path} has n_envs={envs}, not {self.n_envs}. Choose another path.")
+        if stored.capacity != size:
+            raise ValueError(
+                f"{self._path} has buffer_size={stored.capacity}, not {size}. Give that size, or choose another path."
+            )
+
+    def _schema(self) -> Schema:
+        def leaf(dtype: Any, shape: Any) -> dict[str, Any]:
+            return {"dtype": np.dtype(dtype).name, "shape": [int(size) for size in shape]}
+
+        space = self.observation_space
+        if isinstance(self.obs_shape, dict):
+            obs = {"fields": {name: leaf(space[name].dtype, shape) for name, shape in self.obs_shape.items()}}
+        else:
+            obs = leaf(space.dtype, self.obs_shape)
+        action = leaf(self._maybe_cast_dtype(self.action_space.dtype), [self.action_dim])
+        outcome = {"reward": "float32", "done": "bool", "timeout": "bool", "run": "int64"}
+        return Schema({"obs": obs, "action": action, "next_obs": obs, **outcome}, attrs={"n_envs": self.n_envs})
+
+    def _shaped(self, obs: Any) -> Any:
+        """SB3 gives a discrete observation no dim of its own, and samples it with one."""
+
+        def shaped(value: Any, shape: Any) -> Any:
+            return np.reshape(value, (-1, 1)) if shape == (1,) and np.ndim(value) < 2 else value
+
+        if isinstance(self.obs_shape, dict):
+            return {name: shaped(obs[name], shape) for name, shape in self.obs_shape.items()}
+        return shaped(obs, self.obs_shape)
+
+    def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
+        return self._batch(lambda size: np.arange(size)[batch_inds], env)
+
+    def _batch(self, choose: Callable[[int], Array], env: Any) -> Any:
+        if not self._exists():
+            raise ValueError(f"{self._path}: the buffer is empty")
+        ring = self._opened()._ring
+
+        def attempt() -> Any:
+            first, stop = ring.live()
+            if not (size := (stop - first) // self.n_envs):
+                return None
+            steps = choose(size)
+            if size == self.buffer_size:  # SB3 counts by slot, and not from the oldest step
+                steps = (steps - first // self.n_envs) % size
+            ids = first + steps * self.n_envs + np.random.randint(0, self.n_envs, size=len(steps))
+            batch = self._transitions(ids, stop, env)
+            return batch if ring.oldest_intact() <= ids.min(initial=stop) else None
+
+        # If a writer in another process got in the way, take a turn among the writers.
+        if (batch := attempt() or ring.undisturbed(attempt)) is None:
+            raise ValueError(f"{self._path}: the buffer is empty")
+        return batch
+
+    def _transitions(self, ids: Array, stop: int, env: Any) -> Any:
+        ahead = ids[:, None] + self.n_envs * np.arange(self.n_steps)
+        rewards, dones, timeouts, runs = self._read(_OUTCOME, np.minimum(ahead, stop - 1))
+        rewards, dones, discounts = self._normalize_reward(rewards, env), dones & ~timeouts, None
+        if self.gamma is not None and self.n_steps > 1:
+            counted = (ahead < stop) & (runs == runs[:, :1])
+            counted[:, 1:] &= ~(dones | timeouts)[:, :-1]
+            counted = np.logical_and.accumulate(counted, axis=1)
+            taken = counted.sum(axis=1, keepdims=True)
+            weights = self.gamma ** np.arange(self.n_steps, dtype=np.float32)
+            rewards = np.where(counted, rewards * weights, np.float32(0)).sum(axis=1, keepdims=True)
+            dones, ahead = np.take_along_axis(dones, taken - 1, 1), np.take_along_axis(ahead, taken - 1, 1)
+            discounts = self._tensor(self.gamma ** taken.astype(np.float32))
+        return (DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples)(
+            observations=self._observations("obs", ids, env),
+            actions=self._tensor(self._read((("action",),), ids)[0]),
+            next_observations=self._observations("next_obs", ahead[:, 0], env),
+            dones=self._tensor(dones.astype(np.float32)),
+            rewards=self._tensor(rewards),
+            discounts=discounts,
+        )
+
+    def _observations(self, name: str, ids: Array, env: Any) -> Any:
+        if not isinstance(self.obs_shape, dict):
+            return self._tensor(self._normalize_obs(self._read(((name,),), ids)[0], env))
+        parts = dict(zip(self.obs_shape, self._read(tuple((name, part) for part in self.obs_shape), ids), strict=True))
+        return {part: self._tensor(value) for part, value in self._normalize_obs(parts, env).items()}
+
+    def _read(self, keys: tuple[Key, ...], ids: Array) -> list[Any]:
+        ring = self._opened()._ring
+        if keys not in self._copiers:
+            self._copiers[keys] = Copier(ring.store, keys)
+        return self._copiers[keys].gather_places(ids % ring.capacity)
+
+    def _tensor(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)

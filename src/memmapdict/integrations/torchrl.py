@@ -1,0 +1,364 @@
+"""A storage and a writer for TorchRL's replay buffers, which keep rows, length and cursor in a directory."""
+
+from __future__ import annotations
+
+import errno
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch.utils._pytree import tree_map
+
+from memmapdict.container.finding import is_native
+from memmapdict.container.making import PathLike, absolute
+from memmapdict.container.tensor import to_tensor
+from memmapdict.container.values import encode
+from memmapdict.disk.publish import is_store
+from memmapdict.engine.interface import Array
+from memmapdict.errors import FormatError
+from memmapdict.integrations._extras import needing
+from memmapdict.integrations._samples import ATTR, Samples, describe, leaves_of, stacked
+from memmapdict.integrations._slots import Slots
+from memmapdict.replay.arguments import whole
+from memmapdict.replay.attaching import attach
+from memmapdict.replay.ring import Ring
+
+with needing("torchrl"):
+    from torchrl.data.replay_buffers.samplers import ConsumingSampler
+    from torchrl.data.replay_buffers.storages import Storage, TensorStorage
+    from torchrl.data.replay_buffers.writers import RoundRobinWriter
+
+__all__ = ["MemmapDictStorage", "MemmapDictWriter"]
+
+_INDEX = ("index",)
+_BLOCK_BYTES = 1 << 26
+
+
+def _ignore(self: object, value: object) -> None:
+    """The setter of what TorchRL assigns and we read from the directory."""
+
+
+class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
+    """In place of `LazyMemmapStorage`. It resumes the storage at `path`, or makes one there at the first write.
+
+    `max_size` and `ndim` mean what they do in TorchRL. None means as stored, and a new storage needs `max_size`.
+    """
+
+    #: Tells TorchRL's collectors that any process may make the first write.
+    shared_init = True
+
+    def __init__(self, path: PathLike, max_size: int | None = None, *, ndim: int | None = None) -> None:
+        self._path = absolute(path)
+        self._max_size = None if max_size is None else whole("max_size", max_size)
+        self._ndim = None if ndim is None else whole("ndim", ndim)
+        self._open: tuple[Slots, Samples] | None = None
+        self.ndim, self.device = self._ndim or 1, torch.device("cpu")
+        Storage.__init__(self, self._max_size or 0)
+        if is_native(self._path):
+            self._adopt(attach(self._path, False, None, None, False, None, None))
+        elif max_size is None:
+            raise FileNotFoundError(errno.ENOENT, "there is no storage here, and making one needs `max_size`", path)
+
+    @property
+    def path(self) -> Path:
+        """The storage's directory."""
+        return Path(self._path)
+
+    @property
+    def initialized(self) -> bool:
+        return self._found() is not None
+
+    def flush(self) -> None:
+        """Make the rows safe from power loss. They are safe from a kill without it."""
+        if found := self._found():
+            found[0].flush()
+
+    def __len__(self) -> int:
+        found = self._found()
+        return min(found[0].length * torch.Size(found[1].inner).numel(), self.max_size) if found else 0
+
+    def get(self, index: Any) -> Any:
+        """Integers and slices give views that write through. Index tensors give copies."""
+        slots, samples = self._needed()
+        parts = index if isinstance(index, tuple) else (index,)
+        if 0 < len(parts) <= self.ndim and all(map(_is_integer_array, parts)):
+            arrays = [part.cpu().numpy() if isinstance(part, torch.Tensor) else part for part in parts]
+            shape = arrays[0].shape if len(arrays) == 1 else np.broadcast_shapes(*(array.shape for array in arrays))
+            return samples.build(slots.read(self._gather, slots, arrays), shape, len(arrays) - 1)
+        slots.ring.store.before_write()
+        if isinstance(index, slice) and index.step is None:
+            slots.settle()
+            view = self._view(slots.length, index)
+        else:
+            view = slots.read(lambda: _indexed(self._view(slots.length), index))
+        # Locked, so that assigning a key raises, where it would change this view alone.
+        return view.lock_() if isinstance(view, TensorDictBase) and isinstance(index, slice) else view
+
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+        """Add rows at the cursor, or with `set_cursor=False` overwrite some keys of rows that exist."""
+        data = stacked(data) if isinstance(data, list) else data
+        if not set_cursor:
+            self._overwrite(cursor, data)
+        elif isinstance(cursor, slice):
+            self._append(data, 1, expected=torch.arange(self._max_size_along_dim0(batched_data=data))[cursor])
+        else:
+            expected = torch.as_tensor(cursor, device="cpu")
+            self._append(data, min(expected.ndim, 1), expected=expected.reshape(-1))
+
+    def state_dict(self) -> dict[str, Any]:
+        """As with TorchRL's storages, the tensors are views of the rows: save them before the next write."""
+        if not (found := self._found()):
+            return {"rows": None, "cursor": 0}
+        return found[0].in_turn(lambda: {"rows": self._view(found[0].length), "cursor": self._cursor})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replace the rows with those of a state, each at the index that it had."""
+        if state_dict.keys() != {"rows", "cursor"}:
+            raise ValueError("this is not the state of a MemmapDictStorage. Copy another's rows with extend(other[:]).")
+        if (rows := state_dict["rows"]) is None:
+            self._empty()
+            return
+        leaves, cursor = leaves_of(rows), state_dict["cursor"]
+        length = len(next(iter(leaves.values())))
+        slots, samples = self._made(rows, 1)
+        if length > slots.capacity or cursor != length % slots.capacity != 0:
+            raise ValueError(f"the state is of a storage with another max_size than that of {self._path}")
+        block = max(_BLOCK_BYTES * length // max(sum(leaf.nbytes for leaf in leaves.values()), 1), 1)
+        # In a full storage, writing the newest rows once more brings the cursor to its place.
+        stops = (length, cursor) if length == slots.capacity else (length,)
+        spans = [slice(start, min(start + block, stop)) for stop in stops for start in range(0, stop, block)]
+
+        def columns(span: slice) -> tuple[list[Array], int]:
+            return samples.columns({key: leaf[span] for key, leaf in leaves.items()}, 1)
+
+        def refill() -> None:
+            slots.empty()
+            for span in spans:
+                slots.append(*columns(span))
+
+        for span in spans:
+            columns(span)
+        slots.write(refill)
+
+    def dumps(self, path: PathLike) -> None:
+        """Copy the storage as it is at one moment, durably. The copy is itself a storage."""
+        self._check_checkpointer()
+        self._needed()[0].snapshot(absolute(path))
+
+    def loads(self, path: PathLike) -> None:
+        """Replace the rows with those of a copy."""
+        self._check_checkpointer()
+        self.load_state_dict(MemmapDictStorage(path, self.max_size, ndim=self.ndim).state_dict())
+
+    def __repr__(self) -> str:
+        return f"<MemmapDictStorage {self._path!r}: {len(self):,} of {self.max_size:,} rows>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The path, not the rows."""
+        identity = None if self._open is None else self._open[0].ring.store.stamp.id
+        return {**Storage.__getstate__(self), "_open": None, "identity": identity}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        identity = state.pop("identity")
+        Storage.__setstate__(self, state)
+        if identity is not None and not ((found := self._found()) and found[0].ring.store.stamp.id == identity):
+            raise FormatError(f"{self._path} was replaced, moved or removed after this storage was pickled")
+
+    # What TorchRL's samplers and collectors ask of a storage, answered from the directory so that all processes agree.
+
+    @property
+    def _storage(self) -> Any:
+        if not (found := self._found()):
+            return None
+        found[0].ring.store.before_write()
+        return self._view(found[0].capacity)
+
+    @property
+    def _total_shape(self) -> torch.Size | None:
+        return torch.Size((found[0].capacity, *found[1].inner)) if (found := self._found()) else None
+
+    @property
+    def _cursor(self) -> int:
+        return found[0].written % found[0].capacity if (found := self._found()) else 0
+
+    @property
+    def _last_cursor_index(self) -> int | None:
+        found = self._found()
+        return (found[0].written - 1) % found[0].capacity if found and found[0].written else None
+
+    _last_cursor = _last_cursor_index
+    _len = property(__len__, _ignore)
+
+    @property
+    def _mutation_revision(self) -> int:
+        return found[0].revision if (found := self._found()) else 0
+
+    def _bump_mutation_revision(self) -> None:
+        if found := self._found():
+            found[0].in_turn(found[0].changed)
+
+    def _empty(self) -> None:
+        if found := self._found():
+            found[0].write(found[0].empty)
+
+    def _share_memory_(self) -> None:
+        """Mapped files are shared already."""
+
+    def _fork_safe(self) -> bool:
+        return True
+
+    def _found(self) -> tuple[Slots, Samples] | None:
+        """The directory, if this process or another has made it by now."""
+        if self._open is None and is_store(self._path):
+            self._adopt(attach(self._path, False, None, None, False, None, None))
+        return self._open
+
+    def _needed(self) -> tuple[Slots, Samples]:
+        if not (found := self._found()):
+            raise RuntimeError(f"{self._path}: the storage is empty. Add rows first.")
+        return found
+
+    def _made(self, data: Any, batch_dims: int) -> tuple[Slots, Samples]:
+        if not self._found():
+            schema, capacity = describe(data, batch_dims, self.max_size, self.ndim)
+            self._adopt(attach(self._path, False, capacity, schema, False, None, None))
+        return self._needed()
+
+    def _adopt(self, ring: Ring) -> None:
+        if ATTR not in ring.store.schema.attrs:
+            raise ValueError(f"{self._path} is an md.ReplayBuffer, not a MemmapDictStorage. Choose another path.")
+        samples = Samples(ring.store.schema)
+        stored = samples.max_size, 1 + len(samples.inner)
+        for name, given, found in zip(("max_size", "ndim"), (self._max_size, self._ndim), stored, strict=True):
+            if given not in (None, found):
+                raise ValueError(f"{self._path} has {name}={found}, not {given}. Leave it out, or choose another path.")
+        self.max_size, self.ndim = stored
+        self._open = Slots(ring), samples
+
+    def _view(self, length: int, span: slice = slice(None)) -> Any:
+        slots, samples = self._needed()
+        columns = [slots.ring.store.array(key)[:length][span] for key in samples.fields]
+        return samples.build(columns, columns[0].shape[:1])
+
+    def _gather(self, slots: Slots, arrays: list[Array]) -> list[Any]:
+        length, places = slots.length, arrays[0].astype(np.int64, copy=False)
+        if places.size:
+            low, high = places.min(), places.max()
+            if low < -length or high >= length:
+                raise IndexError(f"index {high if high >= length else low} is out of range for {length:,} rows")
+            places = places % length if low < 0 else np.ascontiguousarray(places)
+        if len(arrays) == 1:
+            return slots.ring.copier.gather_places(places)
+        return [slots.ring.store.array(key)[(places, *arrays[1:])] for key in slots.fields]
+
+    def _append(self, data: Any, batch_dims: int, expected: Any = None, stamp: bool = False) -> torch.Tensor:
+        """Add rows and return their indices, which must be the `expected` ones. `stamp` puts them in `index` too."""
+        slots, samples = self._made(data, batch_dims)
+        leaves = leaves_of(data)
+        if stamp:
+            leaves[_INDEX] = torch.zeros(data.shape, dtype=torch.int64)
+        columns, count = samples.columns(leaves, batch_dims)
+
+        def write() -> torch.Tensor:
+            places = (slots.written + np.arange(count)) % slots.capacity
+            if expected is not None and not np.array_equal(expected.numpy(), places):
+                raise ValueError(
+                    f"{self._path}: the next row goes at index {self._cursor:,}, and the writer has another cursor. "
+                    "Give the buffer writer=MemmapDictWriter()."
+                )
+            if stamp:
+                column = columns[list(samples.fields).index(_INDEX)]
+                column.T[...] = places
+            if count:
+                slots.append(columns, count)
+            return torch.from_numpy(places)
+
+        return slots.write(write)
+
+    def _overwrite(self, index: Any, data: Any) -> None:
+        slots, samples = self._needed()
+        samples.check_known(leaves := leaves_of(data))
+
+        def write() -> None:
+            places = torch.empty((slots.length, *samples.inner, 0))[(*_as_tuple(index), Ellipsis, slice(None))]
+            shape, checked = tuple(places.shape[:-1]), {}
+            for key, leaf in leaves.items():
+                field = replace(samples.fields[key], shape=samples.fields[key].shape[self.ndim - 1 :])
+                column: Any = encode(key, field, leaf, shape)
+                checked[key] = to_tensor(column.copy())
+            for key, value in checked.items():
+                to_tensor(slots.ring.store.array(key)[: slots.length])[index] = value
+            slots.changed()
+
+        slots.write(write)
+
+    def _check_checkpointer(self) -> None:
+        given = self.checkpointer
+        if type(given) is not self._default_checkpointer or given._save_hooks or given._load_hooks:
+            raise TypeError("a MemmapDictStorage is saved in its own format, so it takes no checkpointer or hooks")
+
+
+class MemmapDictWriter(RoundRobinWriter):  # type: ignore[misc]
+    """TorchRL's round-robin writer, with the cursor and the write count in the storage's directory."""
+
+    def register_storage(self, storage: Any) -> None:
+        if not isinstance(storage, MemmapDictStorage):
+            raise TypeError(f"a MemmapDictWriter writes to a MemmapDictStorage, not a {type(storage).__name__}")
+        if any(isinstance(getattr(each, "_sampler", None), ConsumingSampler) for each in storage._attached_entities):
+            raise ValueError("a MemmapDictWriter always replaces the oldest rows, so samples cannot be consumed")
+        super().register_storage(storage)
+
+    def add(self, data: Any) -> Any:
+        return self._announce(int(self._write(data, 0)), data)
+
+    def extend(self, data: Any) -> Any:
+        data = stacked(data) if isinstance(data, list) else data
+        return self._announce(self._write(data, 1), data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_rng": None}
+
+    def _write(self, data: Any, batch_dims: int) -> torch.Tensor:
+        """As with TorchRL's own writer, the rows of a `TensorDictReplayBuffer` hold their index."""
+        storage, stamp = self._storage, False
+        if isinstance(data, TensorDictBase):
+            stamp = any(getattr(buffer, "_is_tensordict", False) for buffer in storage._attached_entities)
+            if found := storage._found():  # which the other kind of buffer may have made
+                stamp = _INDEX in found[1].fields and (stamp or data.get("index", None) is None)
+            elif stamp:
+                data = data.exclude("index").unlock_().set("index", torch.zeros(data.shape, dtype=torch.int64))
+        return storage._append(data, batch_dims, stamp=stamp)
+
+    def _announce(self, index: Any, data: Any) -> Any:
+        self._bump_generation(index, data)
+        index = self._replicate_index(index)
+        self._mark_update_entities(index)
+        return index
+
+    def _count(self) -> int:
+        found = self._storage is not None and self._storage._found()
+        return found[0].write_count if found else 0
+
+    def _set_count(self, count: int) -> None:
+        if found := self._storage is not None and self._storage._found():
+            found[0].write_count = count
+
+    _write_count = property(_count, _set_count)
+    _cursor = property(lambda self: 0 if self._storage is None else self._storage._cursor, _ignore)
+
+
+def _is_integer_array(index: Any) -> bool:
+    if isinstance(index, torch.Tensor):
+        return index.ndim > 0 and index.dtype in (torch.int64, torch.int32)
+    return isinstance(index, np.ndarray) and index.ndim > 0 and index.dtype.kind == "i"
+
+
+def _as_tuple(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _indexed(rows: Any, index: Any) -> Any:
+    return tree_map(lambda leaf: leaf[index], rows) if isinstance(rows, dict) else rows[index]
