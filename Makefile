@@ -1,0 +1,71 @@
+# Every target sets up what it needs. Only Python 3.11 or later, make and a C compiler must be there already.
+PYTHON ?= python3
+BIN = .venv/bin
+PYTEST = $(BIN)/python -m pytest -q -n 2
+NATIVE_SOURCES = setup.py pyproject.toml $(wildcard src/memmapdict/engine/csrc/*)
+KILLS ?= 1000
+SECONDS ?= 60
+# The tests start many processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-heavy lint sanitize kills fuzz bench dist compatibility clean
+
+demo: .venv/demo.done .venv/package.done
+	$(BIN)/python examples/demo.py
+
+# The second run is on the NumPy twin of the C extension.
+test: .venv/test.done .venv/package.done
+	MEMMAPDICT_NATIVE=1 $(PYTEST)
+	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay
+
+# TorchRL's prioritized samplers load only with the benchmarks' version of torch.
+test-heavy: .venv/heavy.done .venv/package.done .venv-bench/bench.done
+	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy
+	MEMMAPDICT_NATIVE=1 .venv-bench/bin/python -m pytest -q tests/heavy/torchrl_prioritized.py
+
+lint: .venv/heavy.done .venv/package.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sanitize: .venv/test.done .venv/package.done
+	.ci/sanitize $(BIN)/python
+
+kills: .venv/test.done .venv/package.done
+	KILLS=$(KILLS) $(BIN)/python -m pytest -q tests/heavy/test_kills.py tests/heavy/test_replay_kills.py
+
+fuzz: .venv/test.done .venv/fuzz.done .venv/package.done
+	$(BIN)/python -m fuzz --seconds $(SECONDS)
+
+# ROW names rows or tables, as in `make bench ROW=control`.
+bench: .venv-bench/bench.done
+	.venv-bench/bin/python -m benchmarks $(ROW)
+
+dist: .venv/test.done
+	$(BIN)/python -m build
+
+compatibility: .venv/test.done
+	$(BIN)/python -m pip install -q uv
+	.ci/compatibility
+
+clean:
+	rm -rf .venv .venv-bench build dist src/*.egg-info src/memmapdict/engine/*.so
+
+.venv/pyvenv.cfg .venv-bench/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
+
+.venv/%.done: requirements/%.txt .venv/pyvenv.cfg
+	$(BIN)/python -m pip install -q -r $<
+	touch $@
+
+.venv/test.done: .venv/demo.done
+.venv/heavy.done: .venv/test.done
+
+.venv/package.done: $(NATIVE_SOURCES) .venv/demo.done
+	$(BIN)/python -m pip install -q --no-build-isolation -e .
+	touch $@
+
+.venv-bench/bench.done: requirements/bench.txt $(NATIVE_SOURCES) .venv-bench/pyvenv.cfg
+	.venv-bench/bin/python -m pip install -q -r $<
+	.venv-bench/bin/python -m pip install -q --no-build-isolation -e .
+	touch $@

@@ -1,0 +1,38 @@
+"""More files than a process may have mappings, with the real limits."""
+
+import resource
+
+import numpy as np
+import pytest
+from support.container import scratch
+
+import memmapdict as md
+
+
+@pytest.fixture
+def directory():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    with scratch(needed=1 << 31) as path:
+        yield path
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_20000_shards_of_4_leaves(directory):
+    for number in range(20_000):
+        rows = np.arange(2 * number, 2 * number + 2)
+        md.save(directory / f"shard_{number}", dict.fromkeys("abcd", rows), sync=False, backend="numpy")
+    joined = md.concat(directory / "shard_", backend="numpy")
+    order = np.random.default_rng(0).permutation(40_000)
+    for rows in (order, *order[:2560].reshape(10, 256)):
+        assert [leaf.tolist() for leaf in joined[rows].values()] == [rows.tolist()] * 4
+
+
+def test_a_store_of_100000_leaves(directory):
+    keys = [(f"g{number // 1000}", f"k{number}") for number in range(100_000)]
+    data = {key: np.array([number, -number]) for number, key in enumerate(keys)}
+    md.save(directory / "wide", data, sync=False, backend="numpy")
+    store = md.open(directory / "wide", backend="numpy")
+    batch = store[[1, 0]]
+    assert [batch[group][name].tolist() for group, name in keys] == [[-number, number] for number in range(100_000)]
+    assert store[keys[-1]].tolist() == [99_999, -99_999] and len(repr(store)) < 10_000

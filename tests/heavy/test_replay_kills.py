@@ -1,0 +1,101 @@
+"""Kills writers of both buffers at random moments, while a learner samples. KILLS says how many times."""
+
+import itertools
+import mmap
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+from support import replay as made
+from support.disk import finish, start
+
+import memmapdict as md
+
+KILLS = int(os.environ.get("KILLS", 40))
+WRITERS = 2
+
+
+def massacre(write, sample, check):
+    """`write(writer, life, done)` runs for ever, and puts in `done[writer]` the id after each write that returned."""
+    rng, done = random.Random(0), np.frombuffer(mmap.mmap(-1, 8 * WRITERS), np.int64)
+    for life in range(-(-KILLS // WRITERS)):
+        before = done.copy()
+        pids = [start(write, writer, life, done) for writer in range(WRITERS)]
+        try:
+            deadline = time.monotonic() + 60
+            while (done == before).any():
+                assert time.monotonic() < deadline, "a writer is blocked"
+                time.sleep(0.001)
+            for pid in pids:
+                until = time.monotonic() + rng.uniform(0, 0.01)
+                while time.monotonic() < until:
+                    sample()
+                os.kill(pid, signal.SIGKILL)
+        finally:
+            for pid in pids:
+                os.kill(pid, signal.SIGKILL)
+            codes = [finish(pid) for pid in pids]
+        assert codes == [-signal.SIGKILL] * WRITERS
+        check(int(done.max()))
+
+
+@pytest.mark.parametrize(("prioritized", "varied"), [(False, False), (True, False), (True, True)])
+def test_rows(tmp_path, prioritized, varied):
+    path = tmp_path / "buffer"
+    learner = made.replay(path, 600, made.VARIED if varied else made.DENSE, prioritized)
+    learner.extend(made.rows(range(600), varied))
+
+    def write(writer, life, done):
+        buffer, rng = made.replay(path), random.Random(life * WRITERS + writer)
+        batches = [made.rows(range(1000 * count, 1001 * count), varied) for count in (7, 40, 500)]
+        one, ones = made.row(1000, varied), np.ones(600)
+        while True:
+            done[writer] = buffer.add(one) + 1
+            done[writer] = buffer.extend(rng.choice(batches)).stop
+            if prioritized:
+                buffer.update_priority(np.arange(done[writer] - 600, done[writer]), ones * rng.uniform(1, 9))
+
+    def check(stop):
+        reopened = made.replay(path)
+        numbers = made.numbers_in(reopened[:])
+        assert reopened.row_ids.stop >= stop, "a write that had returned is lost"
+        assert numbers == made.numbers_in(md.open(path, backend="numpy").read())
+        for n, following in zip(numbers, [*numbers[1:], None], strict=True):
+            assert n < 1000 or n % 1000 == n // 1000 - 1 or following == n + 1, "part of a batch shows"
+        assert set(made.numbers_in(reopened.sample(50))) <= set(numbers)
+        if prioritized:
+            made.check_tree(reopened)
+
+    massacre(write, lambda: made.numbers_in(learner.sample(32)), check)
+    learner.close()
+    md.verify(path)
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_steps(tmp_path, prioritized):
+    path = tmp_path / "buffer"
+    learner = made.episodes(path, 100, made.STEPS, 2 * WRITERS, prioritized)
+    with made.episodes(path) as first:
+        first.extend(made.counted(list(itertools.islice(made.counting(0), 100))), env=0)
+
+    def write(writer, life, done):
+        buffer, base = made.episodes(path), (life * WRITERS + writer + 1) * 10**8
+        single, many = made.counting(base), made.counting(base + 10**7)
+        while True:
+            done[writer] = buffer.add(made.counted(next(single)), 2 * writer) + 1
+            done[writer] = buffer.extend(made.counted(list(itertools.islice(many, 13))), 2 * writer + 1).stop
+
+    def check(stop):
+        reopened = made.episodes(path)
+        assert reopened.row_ids.stop >= stop, "a write that had returned is lost"
+        made.check_counted(reopened[:])
+        made.check_counted(reopened.sample_windows(50, 3, 2, 0.5, 2), 2)
+        if prioritized:
+            made.check_tree(reopened)
+
+    massacre(write, lambda: made.check_counted(learner.sample(32, 3, 0.5, 3), 3), check)
+    learner.close()
+    md.verify(path)

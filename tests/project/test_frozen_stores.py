@@ -1,0 +1,81 @@
+"""A store written by any release opens, whole, and can be written to. The files in tests/stores are never rewritten."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.frozen import ATTRS, DATA, POWERS, step, transition
+
+import memmapdict as md
+
+
+@pytest.fixture(params=sorted((Path(__file__).parents[1] / "stores").iterdir()), ids=lambda path: path.name)
+def stores(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stores")
+
+
+def exactly(value):
+    if isinstance(value, dict):
+        return {key: exactly(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [exactly(item) for item in value]
+    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_saved_stores(stores, name):
+    md.verify(stores / name)
+    store = md.open(stores / name, backend="numpy")
+    assert exactly(store.read()) == exactly(DATA[name])
+    assert store.attrs == ATTRS
+
+
+def test_a_sealed_store_stays_sealed_until_it_is_unsealed(stores):
+    with md.open(stores / "varied", "r+", backend="numpy") as store:
+        with pytest.raises(PermissionError, match="sealed"):
+            store.extend(DATA["varied"])
+        store.unseal()
+        store.extend(DATA["varied"])
+        assert exactly(store[3:].read()) == exactly(store[:3].read()) == exactly(DATA["varied"])
+
+
+def test_a_grown_store_grows_on(stores):
+    with md.open(stores / "grown", "r+", backend="numpy") as store:
+        store.append({"next": {"new": [64, 128]}})
+    assert np.load(stores / "grown" / "next" / "new.npy").tolist() == [*POWERS.tolist(), [64, 128]]
+
+
+def test_described_bytes(stores):
+    assert md.open(stores / "described", backend="numpy")["x"].tolist() == POWERS.tolist()
+
+
+@pytest.mark.parametrize("name", ["uniform", "prioritized"])
+def test_replay_buffers(stores, name):
+    with md.ReplayBuffer(stores / name, seed=0, backend="numpy") as buffer:
+        batch = buffer.sample(500)
+        assert set(batch["id"].tolist()) == ({5, 7} if name == "prioritized" else {3, 4, 5, 6, 7})
+        if name == "prioritized":
+            np.testing.assert_allclose(batch["priority_weight"], np.where(batch["id"] == 5, 1, 8**-0.4), rtol=1e-6)
+        assert buffer.add(transition(8)) == 8
+        assert buffer[:]["id"].tolist() == [4, 5, 6, 7, 8]
+        assert [row.tolist() for row in buffer[:]["tokens"]] == [[0], [0, 1], [], [0], [0, 1]]
+
+
+def test_an_episode_buffer(stores):
+    with md.EpisodeBuffer(stores / "episodes", backend="numpy") as buffer:
+        assert buffer.add(step(14), env=0) == 14
+        rows = buffer[:]
+    for key in ("obs", "reward", "next_obs", "terminated"):
+        assert rows[key].tolist() == [step(number)[key] for number in range(7, 15)]
+    assert rows["obs"][rows["truncated"]].tolist() == [12]  # a new handle ends the episode that it finds open
+
+
+def test_a_torchrl_storage(stores):
+    from support.torchrl import rl
+
+    from memmapdict.integrations.torchrl import MemmapDictStorage, MemmapDictWriter
+
+    buffer = rl.TensorDictReplayBuffer(storage=MemmapDictStorage(stores / "torchrl"), writer=MemmapDictWriter())
+    assert buffer.write_count == 8
+    assert buffer[:]["id"].tolist() == [5, 6, 7, 3, 4]

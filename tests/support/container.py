@@ -1,0 +1,213 @@
+"""A NumPy model of a store, and Hypothesis strategies for schemas and indices.
+
+A model is a flat dict of arrays by key. A variable leaf is an object array with the batch's shape.
+"""
+
+import contextlib
+import math
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+
+import memmapdict as md
+from memmapdict.container.casts import is_tensor, tensor_to_numpy
+from memmapdict.schema import Field
+from memmapdict.schema.dtypes import EXTENDED, PLAIN, TEXT
+from memmapdict.schema.keys import nest
+from memmapdict.schema.tree import is_non_tensor
+
+KEYS = [("a",), ("b",), ("g", "c"), ("g", "h", "d")]
+
+
+def examples(count, **more):
+    return settings(
+        max_examples=count,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # shrinking makes stores by the thousand, and the examples are small
+        suppress_health_check=list(HealthCheck),
+        **more,
+    )
+
+
+@contextlib.contextmanager
+def scratch(needed=1 << 26):
+    """A directory in memory, if there is that much room there. Syncing and making many files are slow on a disk."""
+    roomy = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > needed
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if roomy else None) as directory:
+        yield Path(directory)
+
+
+def lower(monkeypatch, **limits):
+    """Set constants in every module of the library that has them."""
+    for name, value in limits.items():
+        modules = [m for path, m in list(sys.modules.items()) if path.startswith("memmapdict.") and name in vars(m)]
+        assert modules, name
+        for module in modules:
+            monkeypatch.setattr(module, name, value)
+
+
+dtypes = st.sampled_from(PLAIN + EXTENDED)
+sizes = st.sampled_from([2, 3, 1, 4, 2, 3, 0])
+dense_fields = st.builds(Field, dtypes, st.lists(sizes, max_size=3).map(tuple))
+fields = st.one_of(
+    dense_fields,
+    st.builds(Field, dtypes, st.sampled_from([(None,), (None, 2), (2, None), (None, None), (None, 0)])),
+    st.builds(Field, st.sampled_from(TEXT)),
+)
+schemas = st.dictionaries(st.sampled_from(KEYS), fields, min_size=1)
+batch_sizes = st.sampled_from([1, 2, 1, 3, 2, 0]).flatmap(lambda dims: st.tuples(*[sizes] * dims))
+backends = st.sampled_from(["numpy", "torch"])
+generators = st.integers(0, 1000).map(np.random.default_rng)
+
+
+def spec_of(schema):
+    return nest((key, {"dtype": field.dtype, "shape": list(field.shape)}) for key, field in schema.items())
+
+
+def random_bits(rng, shape, dtype):
+    """Any bit patterns, NaNs among them."""
+    raw = rng.integers(0, 2 if dtype == np.bool_ else 256, math.prod(shape) * dtype.itemsize, np.uint8)
+    return raw.view(dtype).reshape(shape)
+
+
+def random_leaf(rng, field, batch):
+    if not field.varying:
+        return random_bits(rng, batch + field.shape, field.numpy)
+    leaf = np.empty(batch, object)
+    for place in np.ndindex(*batch):
+        if field.text:
+            text = "".join("a\0é😀"[letter] for letter in rng.integers(0, 4, rng.integers(4)))
+            leaf[place] = text if field.dtype == "str" else text.encode("utf-16")
+        else:
+            shape = tuple(int(rng.integers(4)) if size is None else size for size in field.shape)
+            leaf[place] = random_bits(rng, shape, field.numpy)
+    return leaf
+
+
+def random_model(rng, schema, batch):
+    return {key: random_leaf(rng, field, batch) for key, field in schema.items()}
+
+
+def as_batch(model):
+    return nest((key, leaf.tolist() if leaf.dtype == object else leaf) for key, leaf in model.items())
+
+
+def make(path, schema, batch, rng, backend):
+    """A store of random rows, and its model."""
+    model = random_model(rng, schema, batch)
+    store = md.create(path, spec_of(schema), batch, backend=backend)
+    store[...] = as_batch(model)
+    return store, model
+
+
+def rows_at(model, batch, index):
+    """NumPy's answer for an index on the batch dims: the model of those rows, and their batch size."""
+    chosen = np.asarray(np.arange(math.prod(batch)).reshape(batch)[index])
+    taken = {}
+    for key, leaf in model.items():
+        row = leaf.shape[len(batch) :]
+        taken[key] = leaf.reshape(math.prod(batch), *row)[chosen.ravel()].reshape(chosen.shape + row)
+    return taken, chosen.shape
+
+
+def _plain(value):
+    if is_non_tensor(value):
+        return _plain(value.tolist())
+    if is_tensor(value):
+        return list(value.unbind() if len(value.offsets()) > 1 else ()) if value.is_nested else tensor_to_numpy(value)
+    if isinstance(value, md.Leaf):
+        return value.tolist() if None in value.shape or value.dtype in (str, bytes) else np.asarray(value)
+    return value
+
+
+def assert_leaf(found, expected):
+    """The same shape, dtype and bits."""
+    found = _plain(found)
+    if isinstance(expected, np.ndarray) and expected.dtype == object:
+        expected = expected.tolist()
+    if isinstance(expected, list):
+        assert isinstance(found, list)
+        for ours, theirs in zip(found, expected, strict=True):
+            assert_leaf(ours, theirs)
+    elif isinstance(expected, str | bytes):
+        assert found == expected
+    else:
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+        assert found.tobytes() == expected.tobytes(), (found, expected)
+
+
+def assert_holds(batch, model):
+    """For a store, a TensorDict or a nested dict."""
+    for key, expected in model.items():
+        found = batch
+        for name in key:
+            found = found.get(name)
+        assert_leaf(found, expected)
+
+
+@st.composite
+def indices(draw, shape, basic=False):
+    """Any index that NumPy allows on this shape."""
+    kinds = ["slice", "int", "all"] + ([] if basic else ["array", "list", "mask"])
+    lead = draw(st.sampled_from([(3,), (1,), (2, 3), (), (0,)]))  # what the arrays broadcast to
+    taken = draw(st.integers(0, len(shape)))
+    split = draw(st.none() | st.integers(0, taken))
+    after = 0 if split is None else taken - split
+    items, masked, arrays = [], False, False
+    for size in shape[: taken - after] + shape[len(shape) - after :]:
+        kind = draw(st.sampled_from(kinds))
+        if kind == "slice":
+            items.append(draw(st.slices(size)))
+        elif kind == "int" and size:
+            items.append(draw(st.sampled_from([int, np.int32]))(draw(st.integers(-size, size - 1))))
+        elif kind == "mask" and not masked and not arrays:
+            items.append(draw(generators).random(size) < 0.6)
+            masked = True
+        elif kind in ("array", "list") and size and not masked:
+            array = draw(generators).integers(-size, size, lead[draw(st.integers(0, 1)) :])
+            array = np.asarray(array, draw(st.sampled_from(["int64", "int8"])))
+            items.append(array.tolist() if kind == "list" and array.ndim else array)
+            arrays = True
+        else:
+            items.append(slice(None))
+    if split is not None:
+        items.insert(split, Ellipsis)
+    if draw(st.integers(0, 5)) == 5:
+        items.insert(draw(st.integers(0, len(items))), None if basic or masked or lead == (0,) else draw(_NEW_DIMS))
+    if not basic and len(shape) > 1 and draw(st.integers(0, 9)) == 9:
+        return draw(generators).random(shape[:2]) < 0.6
+    return items[0] if len(items) == 1 else tuple(items)
+
+
+_NEW_DIMS = st.sampled_from([None, True])
+
+
+def is_view_index(index):
+    items = index if isinstance(index, tuple) else (index,)
+    return not any(isinstance(item, np.ndarray | list | bool) for item in items)
+
+
+@contextlib.contextmanager
+def every_torch_warning():
+    """torch gives some warnings only once in a process."""
+    torch = sys.modules["torch"]
+    torch.set_warn_always(True)
+    try:
+        yield
+    finally:
+        torch.set_warn_always(False)
+
+
+def write_through(connection):
+    """In a child process: add one to each handle or tensor that arrives, and answer with what it then holds."""
+    for item in iter(connection.recv, None):
+        leaf = item["n"] if isinstance(item, md.MemmapDict) else item
+        leaf += 1
+        connection.send(leaf.tolist())
