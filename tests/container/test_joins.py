@@ -121,6 +121,31 @@ def test_what_cannot_be_flattened(store, mixed):
         store.flatten(1)
 
 
+@pytest.mark.parametrize("writer", ["the same handle", "another"])
+@pytest.mark.parametrize("new", [[7, 8, 9], [7], []])
+def test_a_token_view_refuses_a_row_that_has_moved(mixed, writer, new):
+    mixed["copy"] = mixed["tokens"]
+    tokens = mixed.select("tokens", "copy").flatten(0, 1)
+    joined, sent = md.concat([tokens, tokens]), pickle.dumps(tokens)
+    assert tokens[[2, 5]]["copy"].tolist() == [20, 30]
+    (mixed if writer == "the same handle" else md.open(mixed.path, "r+"))[2] = {"copy": new, "tokens": new}
+    for use in (
+        lambda: tokens[[0, 2]],
+        lambda: tokens[3]["copy"],
+        lambda: tokens["tokens"].sum(),
+        lambda: tokens.__setitem__([4], {"tokens": 1, "copy": 1}),
+        lambda: joined[[8]],
+    ):
+        with pytest.raises(md.SchemaError, match=r"row 2 of .* was overwritten after this view was flattened"):
+            use()
+    assert tokens[[1, 5]]["tokens"].tolist() == [1, 30]
+    if len(new) == 3:
+        assert pickle.loads(sent).read()["tokens"].tolist() == [0, 1, 7, 8, 9, 30]
+    else:
+        with pytest.raises(md.SchemaError, match="flatten again"):
+            pickle.loads(sent)
+
+
 def test_members_are_mapped_when_touched_and_mappings_are_capped(tmp_path, monkeypatch):
     for number in range(60):
         shard(tmp_path / f"s{number}", number).close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -155,14 +156,23 @@ class _Unfolded(_Derived):
 
 
 class _Tokens(_Derived):
-    """Leaves whose first dim varies: the rows are read straight from the heaps. Keeps two numbers for each old row."""
+    """Leaves whose first dim varies: the rows are read straight from the heaps. Keeps a few numbers for each old row.
 
-    def __init__(self, source: Source, schema: Schema, rows: Rows, dims: int, count: int) -> None:
+    Overwriting an old row moves its values, so each use checks that the rows that it touches are where they were.
+    """
+
+    direct = False
+
+    def __init__(
+        self, source: Source, schema: Schema, rows: Rows, dims: int, count: int, lengths_digest: int | None = None
+    ) -> None:
         super().__init__(source, schema, dims, count)
         if source.volatile:
             raise SchemaError("the variable-length rows of a ring buffer cannot be flattened. Take a snapshot first.")
         self._selection = rows
         self._segments: dict[Key, list[Segment]] = {}
+        #: For each leaf: what reads its entries, their places, and where each old row's values started.
+        self._starts: dict[Key, tuple[Copier, Array, Array]] = {}
         firsts: dict[Key, Array] = {}
         lengths = None
         numbers = rows.numbers().ravel()
@@ -175,28 +185,43 @@ class _Tokens(_Derived):
                 )
             lengths = own
         self._ends = own.cumsum()
+        if lengths_digest not in (None, zlib.crc32(self._ends.data)):
+            raise self._moved(key, "a row")
         self.rows = Rows.run((int(own.sum()),))
         #: For each leaf and old row, what turns a row number into a place.
         self._shifts = {key: np.where(own > 0, first - (self._ends - own), 0) for key, first in firsts.items()}
         sizes = {tuple(segment.length for segment in segments) for segments in self._segments.values()}
         self.aligned = len(sizes) == 1 and all(np.array_equal(s, self._shifts[key]) for s in self._shifts.values())
-        self.direct = self.aligned and not self._shifts[key].any()
         self._any_key = key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Tokens, (self._source, self.schema, self._selection, self._dims, self.count)
+        digest = zlib.crc32(self._ends.data)
+        return _Tokens, (self._source, self.schema, self._selection, self._dims, self.count, digest)
 
     def segments(self, key: Key) -> Sequence[Segment]:
         return self._segments[key or self._any_key]
 
     def place(self, key: Key, numbers: Array) -> Array:
-        shifts = self._shifts[key or self._any_key]
-        return numbers + shifts[self._ends.searchsorted(numbers, side="right")]
+        owners = self._ends.searchsorted(numbers, side="right")
+        for checked in self._starts if self.aligned else [key or self._any_key]:
+            copier, places, starts = self._starts[checked]
+            moved = copier.gather_fixed(places[owners])[0][..., 0] != starts[owners]
+            if moved.any():
+                raise self._moved(checked, f"row {owners[moved][0]}")
+        return numbers + self._shifts[key or self._any_key][owners]
+
+    def _moved(self, key: Key, row: str) -> SchemaError:
+        return SchemaError(
+            f"{self.path or 'a join'}: {row} of {show(key)} was overwritten after this view was flattened. "
+            "Call flatten again."
+        )
 
     def _survey(self, key: Key, numbers: Array) -> tuple[Array, Array]:
         """Lay out the heaps of one leaf as segments. Returns the first place and the length of each old row."""
         places = self._source.place(key, numbers)
-        (entries,) = Copier(self._source, [key]).gather_fixed(places)
+        copier = Copier(self._source, [key])
+        (entries,) = copier.gather_fixed(places)
+        self._starts[key] = copier, places, entries[:, 0].copy()
         items = math.prod(size or 0 for size in self.schema.fields[key].shape)
         if not items:
             raise SchemaError(f"{show(key)} has no elements to flatten")
