@@ -238,6 +238,28 @@ def test_a_lazy_leaf_acts_as_a_tensor_but_never_writes_to_a_copy(store):
             write()
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda leaf: leaf.numpy(),
+        lambda leaf: leaf.T,
+        lambda leaf: leaf.view(-1),
+        lambda leaf: leaf.detach(),
+        lambda leaf: leaf.float(),
+        lambda leaf: leaf.unbind(0)[1],
+        lambda leaf: torch.flatten(leaf),
+    ],
+)
+def test_a_write_through_a_view_of_a_lazy_leaf_is_refused_and_not_lost(store, view):
+    leaf = store[::-1]["x"]
+    assert view(leaf).tolist() == view(store["x"].flip(0)).tolist()
+    with pytest.raises((TypeError, ValueError), match=r"view of a copy of 'x'|read-only"):
+        view(leaf)[...] = 0
+    for own in (leaf.clone(), leaf.double(), leaf + 0, torch.abs(leaf), leaf[[0]]):
+        assert type(own) is torch.Tensor and not own.zero_().any()
+    assert store["x"].sum() == 153
+
+
 def test_operators_on_variable_leaves_work_row_by_row_or_raise(mixed):
     assert mixed[mixed["g", "text"] == "né"]["n"].tolist() == [2]
     mixed["g", "text"] += "!"

@@ -11,6 +11,7 @@ from memmapdict.engine.interface import Array
 from memmapdict.engine.source import Table
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Key
+from memmapdict.schema.keys import show
 
 
 def hand_out(table: Table, key: Key, heap: bool, view: Array, writable: bool = True) -> Origin:
@@ -20,6 +21,27 @@ def hand_out(table: Table, key: Key, heap: bool, view: Array, writable: bool = T
             table.before_write()
             return Origin(table, key, heap, view, view, True)
     return Origin(table, key, heap, view, private_view(view), False)
+
+
+class _Copy(Table):
+    """Stands for the store behind values that were copied out of it, and refuses every write."""
+
+    def __init__(self, key: Key, array: Array) -> None:
+        self.path, self._key, self._array = "", key, array
+
+    def array(self, key: Key) -> Array:
+        return self._array
+
+    def before_write(self) -> None:
+        raise TypeError(
+            f"this is a view of a copy of {show(self._key)}, so a write would not reach the store. Assign to the leaf: "
+            "leaf[index] = value. For a copy that you may change, use clone()."
+        )
+
+
+def copied(key: Key, array: Array) -> Origin:
+    """A copy that its user may take for the leaf itself."""
+    return Origin(_Copy(key, array), key, False, array, array, False)
 
 
 def in_torch_save() -> bool:

@@ -14,7 +14,7 @@ from memmapdict.container import writing
 from memmapdict.container.backends import in_lists, items_of
 from memmapdict.container.casts import cast, is_tensor, to_numpy
 from memmapdict.container.columns import Columns
-from memmapdict.container.handout import hand_out, in_torch_save
+from memmapdict.container.handout import copied, hand_out, in_torch_save
 from memmapdict.container.values import BLOCK_BYTES, BLOCK_ROWS, Stored
 from memmapdict.engine.copier import Copier, check_entries
 from memmapdict.engine.index import Shape, expand, pieces
@@ -43,7 +43,7 @@ class Leaf(Stored):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if in_torch_save():  # which writes the data, as it does for a leaf that is a tensor
-            loaded = _loaded(self, "torch")
+            loaded = self._in_torch()._load()
             return loaded.__reduce_ex__(protocol) if is_tensor(loaded) else (operator.getitem, ([self.tolist()], 0))
         return Leaf, (self._columns, self._name, self._rows)
 
@@ -130,7 +130,7 @@ class Leaf(Stored):
             args and isinstance(args[0], Leaf) and (_writes(name) or kwargs.get("inplace"))
         ):
             raise TypeError(f"{name} would write to a copy of the leaf. Assign to it: leaf[...] = value.")
-        return func(*_loaded(args, "torch"), **{word: _loaded(value, "torch") for word, value in kwargs.items()})
+        return func(*_guarded(args), **{word: _guarded(value) for word, value in kwargs.items()})
 
     def fill_(self, value: Any) -> Leaf:
         self._write(value)
@@ -148,10 +148,13 @@ class Leaf(Stored):
             raise AttributeError(f"a Leaf has no attribute {name!r}{hint}")
         if name in _DESCRIBING:
             return getattr(stand_in, name)
-        loaded = self._load()
-        if isinstance(loaded, np.ndarray):
-            loaded.flags.writeable = False  # or `sort()` and `T[0] = 1` would change a copy
-        return getattr(loaded, name)
+        return getattr(self._load_guarded(), name)
+
+    def _load_guarded(self) -> Any:
+        """`_load`, but unwritable, so that a write through `numpy()`, `T` or `view()` raises and is not lost."""
+        if self._field.varying:
+            return self._load()
+        return self._columns.backend.mapped(copied(self._name, self._gather_all()))
 
     def _stand_in(self) -> Any:
         """An array or tensor of this shape and dtype, with one element of memory."""
@@ -165,6 +168,9 @@ class Leaf(Stored):
 
     def _at(self, rows: Rows) -> Leaf:
         return Leaf(self._columns, self._name, rows)
+
+    def _in_torch(self) -> Leaf:
+        return Leaf(self._columns.with_backend("torch"), self._name, self._rows)
 
     def _gather(self, numbers: Array) -> Any:
         return self._copier.gather(numbers)[0]
@@ -313,19 +319,18 @@ def _writes(name: str) -> bool:
     return name.endswith("_") and not name.endswith("__")
 
 
-def _loaded(value: Any, backend: str | None = None) -> Any:
+def _guarded(value: Any) -> Any:
+    """An argument of a torch function, with each leaf in it read."""
     if type(value) in (list, tuple):
-        return type(value)(_loaded(item, backend) for item in value)
-    if not isinstance(value, Leaf):
-        return value
-    return Leaf(value._columns.with_backend(backend or value._columns.backend_name), value._name, value._rows)._load()
+        return type(value)(map(_guarded, value))
+    return value._in_torch()._load_guarded() if isinstance(value, Leaf) else value
 
 
 def _operands(operands: tuple[Any, ...]) -> list[Any]:
     """Never lists, on which `== "cat"` and `* 2` would run, and mean something else."""
     if any(isinstance(operand, Leaf) and operand._field.text for operand in operands):
         return [np.asarray(operand, object) for operand in operands]
-    loaded = [_loaded(operand) for operand in operands]
+    loaded = [operand._load() if isinstance(operand, Leaf) else operand for operand in operands]
     for operand, value in zip(operands, loaded, strict=True):
         if isinstance(operand, Leaf) and not (isinstance(value, np.ndarray) or is_tensor(value)):
             raise TypeError(f"the rows of {operand!r} differ in size. Work row by row, or on read(pad=...).")
