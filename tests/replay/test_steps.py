@@ -292,3 +292,25 @@ def test_mistakes_get_advice_that_a_buffer_can_take(path):
     buffer.extend(simple([1, 2], [2, 3]))
     with pytest.raises(ValueError, match=r"row_id\[:, 0\]"):
         buffer.update_priority(buffer.sample_windows(3, 2)["row_id"], np.ones(3))
+
+
+def test_a_seal_covers_every_file_of_a_buffer(path):
+    with episodes(path, 10, prioritized=True) as buffer:
+        buffer.extend(simple([1, 2, 100], [2, 3, 101], truncated=[False, True, False]))
+    md.open(path, "r+").seal()
+    (path / "@replay/.DS_Store").write_text("a file manager was here")
+    episodes(path).sample(4, n_step=2)
+    md.verify(path)
+    files = [file for file in (path / "@replay").rglob("*.*") if file.suffix]
+    assert {"obs.npy", "links.npy", "priorities.npy", "settings.json"} <= {file.name for file in files}
+    for file in files:
+        whole = file.read_bytes()
+        for at in (10, len(whole) - 1):
+            file.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+            with pytest.raises(md.FormatError, match=f"{file.name} does not match its checksum"):
+                md.verify(path)
+        file.unlink()
+        with pytest.raises(md.FormatError, match=f"{file.name} is missing"):
+            md.verify(path)
+        file.write_bytes(whole)
+    md.verify(path)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from memmapdict.disk import names, scanning, system
+from memmapdict.disk import names, npy, scanning, system
 from memmapdict.disk.leaves import LeafFile
 from memmapdict.disk.mapping import open_inside
 from memmapdict.engine.interface import Array
@@ -18,6 +20,8 @@ from memmapdict.errors import FormatError
 NAME = f"{names.OWN}checksums"
 _MAGIC, _VERSION = b"MMDCHECK", 1
 _HEAD, _RECORD = struct.Struct("<8s4Q"), struct.Struct("<3Q")
+#: Not what a file manager or a network file system leaves in a folder.
+_OUR_NAME = re.compile(r"[!-\-/-~][!-~]*")
 
 
 class Sums(NamedTuple):
@@ -83,6 +87,31 @@ def compute(directory: str, file: LeafFile, rows: int, advance: scanning.Advance
     block = max(size // file.row_bytes if file.row_bytes else rows, 1)
     with file.open(directory) as opened:
         return Sums(rows, block, np.fromiter(_digests(opened, file.row_bytes, rows, block, advance), "<u8"))
+
+
+def companions(directory: str) -> dict[str, int]:
+    """The size of each file that a feature keeps in a folder of its own, such as a buffer's priorities. Not locks."""
+    found = {}
+    folders = [entry.name for entry in os.scandir(directory) if entry.name.startswith(names.OWN) and entry.is_dir()]
+    for folder in folders:
+        for entry in os.scandir(f"{directory}/{folder}"):
+            if _OUR_NAME.fullmatch(entry.name):
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(f"{folder}/{entry.name}")
+                elif entry.is_file() and (size := entry.stat().st_size):
+                    found[f"{folder}/{entry.name}"] = size
+    return dict(sorted(found.items()))
+
+
+def compute_whole(directory: str, name: str, advance: scanning.Advance) -> Sums:
+    """One digest of all of a companion's bytes, each of which counts as a row."""
+    digest = xxhash.xxh3_64()
+    with open_inside(directory, name) as file:
+        size = file.stat.st_size
+        for chunk in scanning.chunks(file, -npy.DATA_OFFSET, size - npy.DATA_OFFSET):
+            digest.update(chunk)
+            advance(len(chunk))
+    return Sums(size, max(size, 1), np.array([digest.intdigest()], "<u8"))
 
 
 def mismatches(directory: str, file: LeafFile, sums: Sums, whole: int, advance: scanning.Advance) -> list[range]:

@@ -34,8 +34,11 @@ def _seal(store: Store) -> None:
         if leaf.values:
             with leaf.values.open(store.path) as file:
                 rows[leaf.values] = leaf.values.rows_in_header(file)
-    with scanning.progress("sealing", sum(count * file.row_bytes for file, count in rows.items())) as advance:
+    companions = checksums.companions(store.path)
+    total = sum(count * file.row_bytes for file, count in rows.items()) + sum(companions.values())
+    with scanning.progress("sealing", total) as advance:
         sums = {file.name: checksums.compute(store.path, file, count, advance) for file, count in rows.items()}
+        sums |= {name: checksums.compute_whole(store.path, name, advance) for name in companions}
     record = checksums.Checksums(committed, counters.words[CLAIMED], checksums.schema_digest(store.path), sums)
     replace_file(store.path, checksums.NAME, record.pack())
     counters.store(SEALED, 1)

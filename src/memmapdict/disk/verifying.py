@@ -13,7 +13,7 @@ from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.store import Store
 from memmapdict.engine.interface import Array
 from memmapdict.schema.field import Field
-from memmapdict.schema.keys import Key, show
+from memmapdict.schema.keys import Key, printable, show
 
 
 def findings(store: Store) -> Iterator[str]:
@@ -52,6 +52,7 @@ def _against_checksums(store: Store, counters: state.Snapshot) -> Iterator[str]:
         return
     if sealed.schema != checksums.schema_digest(store.path):
         yield f"{store.path}/{names.SCHEMA} has changed since the store was sealed"
+    yield from _changed_companions(store.path, sealed)
     files = [(leaf, file) for leaf in store.files.values() for file in leaf if file.name in sealed.files]
     slots = min(store.stop, store.capacity or store.stop)
     with scanning.progress("verifying", sum(sealed.files[f.name].rows * f.row_bytes for _, f in files)) as advance:
@@ -68,6 +69,17 @@ def _against_checksums(store: Store, counters: state.Snapshot) -> Iterator[str]:
                     runs = runs_of(rows) if rows.size else []
                 where = name_rows(runs) if runs else "space that no row uses"
                 yield f"{place} does not match its checksums{f' in {where}' if file.leading else ''}"
+
+
+def _changed_companions(directory: str, sealed: checksums.Checksums) -> Iterator[str]:
+    wanted = {name: sums for name, sums in sealed.files.items() if name.startswith(names.OWN)}
+    present = checksums.companions(directory)
+    with scanning.progress("verifying", sum(present.values())) as advance:
+        for name, sums in wanted.items():
+            if name not in present:
+                yield f"{directory}/{printable(name)} is missing or empty. Was the copy interrupted?"
+            elif not np.array_equal(checksums.compute_whole(directory, name, advance).digests, sums.digests):
+                yield f"{directory}/{name} does not match its checksum"
 
 
 def _bad_rows(store: Store, key: Key) -> list[str]:
