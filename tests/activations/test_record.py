@@ -433,3 +433,15 @@ def test_a_pattern_that_matches_a_list_of_modules_names_its_other_matches(path):
     model = nn.Sequential(nn.ModuleList(), nn.Identity())
     with pytest.raises(ValueError, match="name the rest that you want: '1'"), md.record(model, path, "*"):
         pass
+
+
+def test_a_recording_that_is_never_entered_says_so(path):
+    model = Model()
+    with pytest.warns(RuntimeWarning, match="nothing was recorded"):
+        md.record(model, path, BLOCKS)
+    assert not path.exists() and not hooks(model)
+    once = md.record(model, path, BLOCKS)
+    with once:
+        pass
+    with pytest.raises(RuntimeError, match="runs once"), once:
+        pass

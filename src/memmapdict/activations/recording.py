@@ -7,6 +7,7 @@ import functools
 import inspect
 import operator
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,7 +26,6 @@ from memmapdict.schema.keys import show
 Transform = Callable[[Any, Any], Any]
 
 
-@contextlib.contextmanager
 def record(
     model: nn.Module,
     path: PathLike,
@@ -36,7 +36,7 @@ def record(
     transform: Transform | None = None,
     overwrite: bool = False,
     buffer_bytes: int = 1 << 28,
-) -> Iterator[Recorder]:
+) -> contextlib.AbstractContextManager[Recorder]:
     """Inside the `with` block, append what some modules compute in each call of `model` to the store at `path`.
 
     The outputs of `modules` go under their names, and the arguments of `inputs` under `("inputs", name)`. In a name,
@@ -57,9 +57,39 @@ def record(
     chosen |= {("inputs", name): module for name, module in choose(model, inputs).items()}
     if not chosen:
         raise ValueError('choose what to record: modules=["blocks.*"] for outputs, or inputs=[...]')
+    where = absolute(path)
+
+    def start() -> Recorder:
+        return Recorder(Writer(where, overwrite, buffer_bytes), list(chosen), floats, transform)
+
+    return _MustEnter(_recording(start, model, chosen), where)
+
+
+class _MustEnter(contextlib.AbstractContextManager["Recorder"]):
+    """Without `with`, a model would run to its end with nothing recorded and nothing said."""
+
+    def __init__(self, block: contextlib.AbstractContextManager[Recorder], path: str) -> None:
+        self._block, self._path, self._entered = block, path, False
+
+    def __enter__(self) -> Recorder:
+        if self._entered:
+            raise RuntimeError("a recording runs once. Call md.record again to continue its store.")
+        self._entered = True
+        return self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._block.__exit__(*error)
+
+    def __del__(self) -> None:
+        if not self._entered:
+            message = f"nothing was recorded in {self._path}. Run the model inside `with md.record(...):`."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def _recording(start: Callable[[], Recorder], model: nn.Module, chosen: Mapping[Key, nn.Module]) -> Iterator[Recorder]:
     _keep_heap_warm()
-    writer = Writer(absolute(path), overwrite, buffer_bytes)
-    recorder = Recorder(writer, list(chosen), floats, transform)
+    recorder = start()
     try:
         with contextlib.ExitStack() as hooks:
             recorder._hook(hooks, model, chosen)
