@@ -94,17 +94,16 @@ def private_view(view: Array) -> Array:
     span = _span(view)
     skip = first % system.PAGE
     try:
-        with system.File(shared.path) as file:
-            if (file.stat.st_dev, file.stat.st_ino) == shared.identity:
-                if file.stat.st_size < first + span:
-                    raise FormatError(f"{shared.path} was cut to {file.stat.st_size:,} bytes after it was opened")
-                memory = np.asarray(Mapping(file, first - skip, skip + span, writable=True, private=True))
-                return np.ndarray(view.shape, view.dtype, memory, skip, view.strides)
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    if view.nbytes > _MOST_COPIED:
-        raise FormatError(f"{shared.path} was replaced or removed after it was opened. Open it again.")
-    return view.copy()
+        file = shared.reopen()
+    except FormatError:
+        if view.nbytes > _MOST_COPIED:
+            raise
+        return view.copy()
+    with file:
+        if file.stat.st_size < first + span:
+            raise FormatError(f"{shared.path} was cut to {file.stat.st_size:,} bytes after it was opened")
+        memory = np.asarray(Mapping(file, first - skip, skip + span, writable=True, private=True))
+    return np.ndarray(view.shape, view.dtype, memory, skip, view.strides)
 
 
 def drop_pages(array: Array) -> None:
