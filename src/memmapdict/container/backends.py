@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from memmapdict.engine.copier import Column
+from memmapdict.engine.copier import Column, Copier
 from memmapdict.engine.index import Shape
 from memmapdict.engine.interface import Array
 from memmapdict.engine.ragged import Ragged
@@ -60,6 +60,10 @@ class Backend:
 
     def assemble(self, tree: Tree, leaves: Sequence[Any], shape: Shape) -> Any:
         return {name: leaves[at] if type(at) is int else self.assemble(at, leaves, shape) for name, at in tree}
+
+    def express(self, copier: Copier, tree: Tree) -> Any:
+        """A quicker way for these dense leaves, if the backend has one."""
+        return None
 
     def to_device(self, batch: Any, device: Any, non_blocking: bool = False) -> Any:
         if str(device) != "cpu":

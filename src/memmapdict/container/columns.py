@@ -18,6 +18,7 @@ from memmapdict.schema.dtypes import PLAIN
 from memmapdict.schema.keys import show, suggestion
 
 _MOST_COPIERS = 256
+_EVERY_ROW = Rows.run((1 << 62,))
 
 
 class Columns:
@@ -40,6 +41,8 @@ class Columns:
         self._copiers = {} if copiers is None else copiers
         #: The names of the last write, their keys and fields, and the size of their row: infinite if it varies.
         self.written: tuple[tuple[Key, ...], tuple[Key, ...], list[Field], float] = ((), (), [], 0)
+        #: See express.py. It is set up by the first batch, if it can serve these leaves.
+        self.express: Any = None
         self._next: Columns | None = None
         self._unfolded: dict[tuple[Key, int], Columns] = {}
 
@@ -137,7 +140,17 @@ class Columns:
 
     def gather(self, numbers: Array) -> Any:
         """These rows as a batch."""
+        express = self.express or self.start_express()
+        if express and (batch := express.read(_EVERY_ROW, numbers)) is not None:
+            return batch
         return self.backend.batch(self.tree, self.copier.gather(numbers), numbers.shape, self.plain)
+
+    def start_express(self) -> Any:
+        if self.express is None:
+            copier = self.copier
+            fits = isinstance(copier, Copier) and self.source.direct and not any(f.varying for f in copier.fields)
+            self.express = (fits and self.backend.express(copier, self.tree)) or False  # type: ignore[arg-type]
+        return self.express
 
     def field(self, name: Key) -> Field | None:
         key = self.prefix + name

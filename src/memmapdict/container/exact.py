@@ -15,11 +15,13 @@ from memmapdict.container.backends import Tree
 from memmapdict.engine.index import Shape
 from memmapdict.schema import Field
 
+#: Up to this size, copying a value is quicker than finding out whether it overlaps its destination.
+SMALL_BYTES = 1 << 18
 
-def exact_copies(batch: Any, tree: Tree, fields: Sequence[Field], shape: Shape) -> list[Any] | None:
-    """A private copy of each dense leaf, as the copier takes them. None if the batch is not exact."""
-    copies: list[Any] = [None] * len(fields)
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+
+def exact_leaves(batch: Any, tree: Tree, count: int) -> list[Any] | None:
+    """What a dict or a TensorDict has for each of a tree's `count` leaves. None if it has any other key."""
+    leaves: list[Any] = [None] * count
     tensordict = getattr(sys.modules.get("tensordict"), "TensorDict", None)
     nodes = [(batch, tree)]
     for node, entries in nodes:
@@ -30,17 +32,25 @@ def exact_copies(batch: Any, tree: Tree, fields: Sequence[Field], shape: Shape) 
         if len(node) != len(entries):
             return None
         for name, at in entries:
-            value = node.get(name)
-            if type(at) is not int:
-                nodes.append((value, at))
-                continue
-            if type(value) is tensor:
-                try:
-                    value = value.numpy()
-                except (TypeError, RuntimeError):  # it needs grad, or is not plain memory of this process
-                    return None
-            field = fields[at]
-            if type(value) is not np.ndarray or value.dtype != field.numpy or value.shape != shape + field.shape:
+            if type(at) is int:
+                leaves[at] = node.get(name)
+            else:
+                nodes.append((node.get(name), at))
+    return leaves
+
+
+def exact_copies(batch: Any, tree: Tree, fields: Sequence[Field], shape: Shape) -> list[Any] | None:
+    """A private copy of each dense leaf, as the copier takes them. None if the batch is not exact."""
+    leaves = exact_leaves(batch, tree, len(fields))
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    for at, value in enumerate(leaves or ()):
+        if type(value) is tensor:
+            try:
+                value = value.numpy()
+            except (TypeError, RuntimeError):  # it needs grad, or is not plain memory of this process
                 return None
-            copies[at] = value.copy()
-    return copies
+        field = fields[at]
+        if type(value) is not np.ndarray or value.dtype != field.numpy or value.shape != shape + field.shape:
+            return None
+        leaves[at] = value.copy()  # type: ignore[index]
+    return leaves

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -42,10 +43,14 @@ class MemmapDict(View):
         """Overwrite a leaf, a group or some rows in place. A new key adds a leaf."""
         columns = self._columns.current()
         if not (isinstance(index, str | tuple) and is_key(index)):
+            if columns.express and columns.express.write(self._selection, index, value):
+                return
             rows = self._selection.select(index)
             if not writing.overwrite_exactly(columns, rows, value):
                 given = writing.leaves_of(value)[0] if writing.holds_keys(value) else self._everywhere(value)
                 writing.overwrite(columns, rows, given)
+            elif "tensordict" in sys.modules:  # a writer of arrays has no need to import it
+                columns.start_express()
             return
         given, groups = self._under(as_key(index), value)
         new = {columns.prefix + name: given.pop(name) for name in list(given) if name not in self}

@@ -10,9 +10,10 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, is_tensor_collection
 
 from memmapdict.container.backends import Backend, Origin, Tree, in_lists, items_of
+from memmapdict.container.express import Express
 from memmapdict.container.tensor import MappedTensor, to_tensor
-from memmapdict.container.unchecked import unchecked
-from memmapdict.engine.copier import Column
+from memmapdict.container.unchecked import assemble, unchecked
+from memmapdict.engine.copier import Column, Copier
 from memmapdict.engine.index import Shape
 from memmapdict.engine.ragged import Ragged
 from memmapdict.schema import Field
@@ -47,11 +48,14 @@ class TorchBackend(Backend):
 
     def batch(self, tree: Tree, columns: Sequence[Column], shape: Shape, plain: bool = False) -> Any:
         if plain:
-            return _assemble(tree, list(map(_from_numpy, columns)), torch.Size(shape))
+            return assemble(tree, list(map(_from_numpy, columns)), torch.Size(shape))
         return super().batch(tree, columns, shape)
 
     def assemble(self, tree: Tree, leaves: Sequence[Any], shape: Shape) -> Any:
-        return _assemble(tree, leaves, torch.Size(shape))
+        return assemble(tree, leaves, torch.Size(shape))
+
+    def express(self, copier: Copier, tree: Tree) -> Express:
+        return Express(copier, tree)
 
     def to_device(self, batch: Any, device: Any, non_blocking: bool = False) -> Any:
         """Unlike `TensorDict.to`, this moves the tensors inside a NonTensorStack too."""
@@ -73,13 +77,6 @@ class TorchBackend(Backend):
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         return moved(batch)
-
-
-def _assemble(tree: Tree, leaves: Sequence[Any], size: torch.Size) -> Any:
-    nodes = {}
-    for name, at in tree:
-        nodes[name] = leaves[at] if type(at) is int else _assemble(at, leaves, size)
-    return unchecked(nodes, size)
 
 
 def _stacked(items: list[Any], shape: Shape) -> Any:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from tensordict import TensorDict
+
+from memmapdict.container.backends import Tree
 
 _MODEL = vars(TensorDict._new_unsafe({}, batch_size=torch.Size()))
 _Entries = type(_MODEL.get("_tensordict"))
@@ -25,3 +28,10 @@ def _by_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.devic
 # Setting the attributes is quicker still, and is done only if they are all that this version of tensordict sets.
 _KNOWN: dict[str, Any] = {"_device": None, "_tensordict": {}, "_batch_size": torch.Size(), "_td_dim_names": None}
 unchecked = _by_hand if _MODEL == _KNOWN else _by_tensordict
+
+
+def assemble(tree: Tree, leaves: Sequence[Any], size: torch.Size) -> Any:
+    nodes = {}
+    for name, at in tree:
+        nodes[name] = leaves[at] if type(at) is int else assemble(at, leaves, size)
+    return unchecked(nodes, size)

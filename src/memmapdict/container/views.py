@@ -102,7 +102,10 @@ class View:
             if columns.is_group(name):
                 return type(self)(columns.group(name), self._rows)
             raise columns.missing(name)
-        rows = (self._rows or columns.source.rows).select(index)
+        rows: Any = self._rows or columns.source.rows
+        if columns.express and (batch := columns.express.read(rows, index)) is not None:
+            return batch
+        rows = rows.select(index)
         if isinstance(rows, Rows):
             collate.register(type(self))
             return type(self)(columns, rows)

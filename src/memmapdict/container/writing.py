@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict.container.casts import to_numpy
 from memmapdict.container.columns import Columns
-from memmapdict.container.exact import exact_copies
+from memmapdict.container.exact import SMALL_BYTES, exact_copies
 from memmapdict.container.values import BLOCK_BYTES, BLOCK_ROWS, Dense, Value, Varied, encode, leading_size, value_for
 from memmapdict.disk import changes, growth
 from memmapdict.disk.store import Store
@@ -81,7 +81,7 @@ def count_rows(columns: Columns, given: Mapping[Key, Any], batch_dims: int) -> i
 
 def overwrite_exactly(columns: Columns, rows: Rows | Array, batch: Any) -> bool:
     """`overwrite`, quickly, if the batch is a small and exact one. If it is not, this does nothing."""
-    small = columns.plain and 0 < rows.size * columns.row_bytes <= _STREAMED_BYTES
+    small = columns.plain and 0 < rows.size * columns.row_bytes <= SMALL_BYTES
     arrays = exact_copies(batch, columns.tree, columns.field_list, rows.shape) if small else None
     if arrays is not None:
         columns.copier.scatter(rows.numbers() if isinstance(rows, Rows) else rows.copy(), arrays)

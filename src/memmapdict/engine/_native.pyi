@@ -3,6 +3,7 @@ from typing import Any, final
 
 from memmapdict.engine.interface import Array
 from memmapdict.engine.shortcut import Shortcut as Shortcut
+from memmapdict.engine.tensors import Tensors as Tensors
 from memmapdict.engine.threads import get_threads as get_threads
 from memmapdict.engine.threads import set_threads as set_threads
 

@@ -38,12 +38,13 @@ class Copier:
         self._variable = [leaf for leaf, field in enumerate(self.fields) if field.varying]
         self._forms = [_form(field) for field in self.fields]
         self._row_bytes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._forms]
-        self._binding: Binding | None = None
+        #: The plan, from its first use until a table takes its memory back.
+        self.binding: Binding | None = None
         #: The last batch shape, and how to allocate each leaf for it.
         self._outputs: tuple[tuple[int, ...] | None, list[tuple[Any, tuple[int, ...], Any]]] = (None, [])
 
     def reset(self) -> None:
-        self._binding = None
+        self.binding = None
 
     def gather(self, numbers: Array, outs: Sequence[Array | None] | None = None) -> list[Column]:
         """A copy of these rows of each leaf, in the shape of `numbers`. `outs` may give dense leaves their memory."""
@@ -75,9 +76,9 @@ class Copier:
         else:
             arrays = [how[0](*how[1:]) if out is None else out for out, how in zip(outs, outputs, strict=True)]
         places = places.ravel()
-        binding = self._binding
-        try:
-            if binding is not None and not binding.strided and binding.plan.gather(places, arrays):
+        binding = self.binding
+        try:  # `strided` is looked at again, since another thread may have attached such a leaf meanwhile
+            if binding and not binding.strided and binding.plan.gather(places, arrays) and not binding.strided:
                 return arrays
         except IndexError:  # another thread made the table grow
             pass
@@ -88,7 +89,7 @@ class Copier:
         """Start reading these rows from disk, if they seem to be there and not in memory."""
         places = self._place(numbers).ravel()
         with contextlib.suppress(IndexError):
-            if (bound := self._binding) is not None and bound.plan.prefetch(places):
+            if (bound := self.binding) is not None and bound.plan.prefetch(places):
                 return
         for binding, which in self._attach(places):
             binding.plan.prefetch(places[which])
@@ -122,7 +123,7 @@ class Copier:
             for leaf in self._variable:
                 arrays[leaf] = self._write_values(self.keys[leaf], places, arrays[leaf])
         try:
-            if (bound := self._binding) is not None and bound.plan.scatter(places, arrays):
+            if (bound := self.binding) is not None and bound.plan.scatter(places, arrays):
                 return
         except IndexError:  # a reader in another thread made the plan while the table grew
             pass
@@ -167,10 +168,10 @@ class Copier:
         return numbers if self.source.direct else self.source.place(self._lane, numbers.ravel()).reshape(numbers.shape)
 
     def _bind(self) -> Binding:
-        binding = self._binding
+        binding = self.binding
         if binding is None:
             segments = self.source.segments(self._lane)
-            binding = self._binding = Binding(segments, self._lane, self._row_bytes, len(self._variable))
+            binding = self.binding = Binding(segments, self._lane, self._row_bytes, len(self._variable))
             if len(segments) == 1:
                 segments[0].table.lend_to(self)
         return binding
@@ -273,7 +274,7 @@ class Copier:
         spans = (places, starts, counts, ends - counts)
         while True:
             try:
-                bound = self._binding
+                bound = self.binding
                 if bound is None or not bound.plan.gather_spans(heap, *spans[:3], values, spans[3]):
                     self._gather_spans(heap, spans, values)
                 return Ragged(field, values, sizes)

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from memmapdict.engine import chains, interface, shortcut, sumtree, twin
+from memmapdict.engine import chains, interface, shortcut, sumtree, tensors, twin
 from memmapdict.engine.threads import get_threads, set_threads
 
 __all__ = [
     "Plan",
     "Shortcut",
+    "Tensors",
     "arrange",
     "even_draw",
     "follow",
@@ -60,5 +61,6 @@ tree_set = _chosen.tree_set if native else sumtree.tree_set
 tree_draw = _chosen.tree_draw if native else sumtree.tree_draw
 tree_values = _chosen.tree_values if native else sumtree.tree_values
 Shortcut: type[shortcut.Shortcut] = _chosen.Shortcut if native else shortcut.Shortcut
+Tensors: type[tensors.Tensors] = _chosen.Tensors if native else tensors.Tensors
 arrange = _chosen.arrange if native else chains.arrange
 follow = _chosen.follow if native else chains.follow

@@ -3,13 +3,8 @@
 
 #include "copy.h"
 
-enum {
-    FEW_LEAVES = 16,
-    /* Threads can share a scatter only once repeats are dropped, which takes as long as writing a row this size. */
-    SHARED_SCATTER_ROW_BYTES = 512,
-};
-
-typedef enum { GATHER, SCATTER, PREFETCH } Action;
+/* Threads can share a scatter only once repeats are dropped, which takes as long as writing a row this size. */
+enum { SHARED_SCATTER_ROW_BYTES = 512 };
 
 typedef struct {
     Job job;
@@ -62,7 +57,7 @@ static void carry_out(Dense *dense, Lookup *lookup, Action action) {
     run_job(job);
 }
 
-static PyObject *perform(Plan *plan, const Py_buffer *rows, const Py_buffer *arrays, Action action) {
+PyObject *copy_dense(Plan *plan, const Py_buffer *rows, const Py_buffer *arrays, Action action) {
     size_t count = integer_count(rows);
     Dense dense = {
         .job.rows = count,
@@ -117,7 +112,7 @@ static PyObject *copy_leaves(Plan *plan, PyObject *row_array, PyObject *sequence
     if (!views) {
         PyErr_NoMemory();
     } else if (arrays && borrow_arrays(plan, arrays, views, integer_count(&rows), action) == 0) {
-        result = perform(plan, &rows, views, action);
+        result = copy_dense(plan, &rows, views, action);
         release_all(views, plan->leaf_count);
     }
     if (views != few) PyMem_Free(views);
@@ -146,7 +141,7 @@ PyObject *plan_prefetch(PyObject *self, PyObject *args, PyObject *keywords) {
     Py_buffer rows;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "O:prefetch", names, &row_array)) return NULL;
     if (borrow_integers(row_array, &rows, "rows") < 0) return NULL;
-    PyObject *result = perform((Plan *)self, &rows, NULL, PREFETCH);
+    PyObject *result = copy_dense((Plan *)self, &rows, NULL, PREFETCH);
     PyBuffer_Release(&rows);
     return result;
 }

@@ -24,6 +24,13 @@ int allowed_threads(void) {
     return (int)threads;
 }
 
+int add_type(PyObject *module, const char *name, PyType_Spec *spec) {
+    PyObject *type = PyType_FromSpec(spec);
+    int status = type ? PyModule_AddObjectRef(module, name, type) : -1;
+    Py_XDECREF(type);
+    return status;
+}
+
 static int (*const parts[])(PyObject *) = {
     add_bounds,
     add_chains,
@@ -31,6 +38,7 @@ static int (*const parts[])(PyObject *) = {
     add_plan,
     add_shortcut,
     add_sumtree,
+    add_tensors,
     add_threads,
 };
 

@@ -12,6 +12,9 @@ int add_counters(PyObject *module);
 int add_plan(PyObject *module);
 int add_shortcut(PyObject *module);
 int add_sumtree(PyObject *module);
+int add_tensors(PyObject *module);
+
+int add_type(PyObject *module, const char *name, PyType_Spec *spec);
 
 /* What `get_threads()` says, or -1 with an exception set. Needs the GIL. */
 int allowed_threads(void);

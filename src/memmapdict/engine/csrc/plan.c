@@ -177,9 +177,6 @@ static PyType_Spec spec = {
     .slots = slots,
 };
 
-int add_plan(PyObject *module) {
-    PyObject *type = PyType_FromSpec(&spec);
-    int status = type ? PyModule_AddObjectRef(module, "Plan", type) : -1;
-    Py_XDECREF(type);
-    return status;
-}
+bool is_plan(PyObject *object) { return PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == (void *)plan_dealloc; }
+
+int add_plan(PyObject *module) { return add_type(module, "Plan", &spec); }

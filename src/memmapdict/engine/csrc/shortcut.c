@@ -307,9 +307,4 @@ static PyType_Slot slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py
 
 static PyType_Spec spec = {"memmapdict.engine._native.Shortcut", sizeof(Shortcut), 0, Py_TPFLAGS_DEFAULT, slots};
 
-int add_shortcut(PyObject *module) {
-    PyObject *type = PyType_FromSpec(&spec);
-    int failed = !type || PyModule_AddObjectRef(module, "Shortcut", type) < 0;
-    Py_XDECREF(type);
-    return failed ? -1 : 0;
-}
+int add_shortcut(PyObject *module) { return add_type(module, "Shortcut", &spec); }
