@@ -17,6 +17,7 @@ from support.disk import (
     make,
     numbers_in,
     picture,
+    replica,
     row,
     rows,
     stopped_at,
@@ -64,7 +65,7 @@ def prepared(tmp_path, name):
 
     def reset():
         shutil.rmtree(path, ignore_errors=True)
-        return shutil.copytree(model, path)
+        return replica(model, path)
 
     CHANGES[name](load(reset(), "r+"))
     return reset, picture(model), picture(path)

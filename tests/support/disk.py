@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import random
+import shutil
 import signal
 import struct
 import time
@@ -108,6 +109,15 @@ def lock_is_free(path):
 
 def another_boot():
     return mock.patch.object(system, "boot_id", lambda: b"another boot id.")
+
+
+def replica(source, target):
+    """A copy of a store that nobody is writing, which passes for the original: its unflushed rows are not in doubt."""
+    shutil.copytree(source, target)
+    with open(target / "state", "r+b") as file:
+        file.seek(8 * state.BOOT)
+        file.write(state.boot_mark(os.fstat(file.fileno()).st_ino))
+    return target
 
 
 def without_syncs():

@@ -21,6 +21,7 @@ from memmapdict.engine import kernels, pool
 from memmapdict.engine.index import positions
 from memmapdict.engine.interface import Array
 from memmapdict.engine.source import Table
+from memmapdict.errors import FormatError
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.dtypes import numpy_dtype
 from memmapdict.schema.keys import show
@@ -126,6 +127,10 @@ class MappedTensor(torch.Tensor):
             start = self.data_ptr() - mapping.address if mapping and self.numel() else -1
             if mapping is None or not 0 <= start < mapping.size or self.is_conj() or self.is_neg() or in_torch_save():
                 return self._like_this(self._plain()).__reduce_ex__(protocol)
+            if not mapping.is_in_place():  # its key may have another leaf by now
+                raise FormatError(
+                    f"{mapping.path} was replaced or removed after this tensor was taken. Send a clone()."
+                )
             strides = tuple(stride * self.element_size() for stride in self.stride())
             place = (start + mapping.offset, tuple(self.shape), strides, dtype_name(self.dtype))
         role = (self.requires_grad, isinstance(self, torch.nn.Parameter))

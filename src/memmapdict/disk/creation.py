@@ -48,13 +48,12 @@ def create_store(
         dirty=state.CLEAN if sync else state.OVERWRITTEN,
         unsynced=int(not sync),
         unfinished=int(unfinished),
-        boot=system.boot_id(),
     )
     files = files_of(schema)
     values = {key: _ring_values(key, schema, capacity) for key, leaf in files.items() if leaf.values}
     sizes = [leaf.rows.size(0 if sparse else counters.reserved) for leaf in files.values()]
     sizes += [leaf.values.size(0 if sparse else values[key]) for key, leaf in files.items() if leaf.values]
-    small = {names.LOCK: b"", names.STATE: counters.pack(), names.SCHEMA: dump_schema(schema, stamp).encode()}
+    small = {names.LOCK: b"", names.STATE: b"", names.SCHEMA: dump_schema(schema, stamp).encode()}
 
     def build(directory: str) -> None:
         with needing_space(directory, sum(sizes)):
@@ -64,6 +63,8 @@ def create_store(
                 files[key].write(directory, 0, pieces)
             for name, data in small.items():
                 with system.File(f"{directory}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                    if name == names.STATE:
+                        data = counters._replace(boot=state.boot_mark(file.stat.st_ino)).pack()
                     system.write(file, data, 0)
             if finish:
                 finish(directory)

@@ -1,4 +1,4 @@
-"""A store that the machine's restart caught unflushed: warning of its rows, and accepting them."""
+"""A store that a restart or a copy caught unflushed: warning of its rows, and accepting them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from memmapdict.schema.keys import Key, show
 
 
 def message(directory: str, counters: Snapshot, ring: bool) -> str:
-    start = f"{directory} was not flushed before the machine restarted, or is being written on another machine: "
+    start = (
+        f"{directory} was not flushed before the machine restarted or it was copied, or is being written elsewhere: "
+    )
     accept = 'open it with mode="r+" and call flush()'
     if counters.dirty != APPENDED or ring:
         return f"{start}all rows are in doubt. To accept them, {accept}."

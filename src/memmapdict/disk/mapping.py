@@ -52,6 +52,11 @@ class Mapping:
             os.close(file.fd)
         raise FormatError(f"{self.path} was replaced or removed after it was opened. Open it again.")
 
+    def is_in_place(self) -> bool:
+        with contextlib.suppress(FormatError), self.reopen():
+            return True
+        return False
+
     @classmethod
     def behind(cls, array: Any) -> Mapping | None:
         """The mapping that an array is a view of."""

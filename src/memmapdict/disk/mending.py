@@ -93,4 +93,4 @@ def _counters(plan: Diagnosis) -> state.Snapshot:
     new = old._replace(committed=length, reserved=plan.stamp.capacity or length, published=length, sealed=0, replaced=0)
     if old.in_doubt and (old.dirty != state.APPENDED or plan.stamp.capacity or length > old.durable):
         return new._replace(durable=min(old.durable, length))
-    return new._replace(durable=length, dirty=state.CLEAN, boot=system.boot_id())
+    return new._replace(durable=length, dirty=state.CLEAN)

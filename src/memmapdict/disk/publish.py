@@ -72,6 +72,13 @@ def restore(path: str) -> bool:
     return True
 
 
+def clear_up(path: str) -> None:
+    """Remove what a killed replacement of the store at `path` left beside it."""
+    if os.path.isdir(_beside(os.path.realpath(path))):
+        with contextlib.suppress(FileExistsError):
+            publish(path, _never, overwrite=True, sync=False)
+
+
 def _never(draft: str) -> None:
     raise FileExistsError(draft)
 
@@ -119,6 +126,9 @@ def _check_free(path: str, overwrite: bool) -> None:
     if is_store(path):
         if not overwrite:
             raise FileExistsError(f"{path} is a store already. Open it with md.open, or pass overwrite=True.")
+        with contextlib.suppress(FormatError):  # a store that is damaged so badly may be replaced
+            if state.read(path).sealed:
+                raise PermissionError(f"{path} is sealed, so it is not replaced. Call unseal() first, or delete it.")
     elif os.path.lexists(path):
         ours = _IGNORED.union(_listed(f"{path}/{_INSIDE}"))
         if not os.path.isdir(path) or (set(os.listdir(path)) - ours and not is_store(path)):

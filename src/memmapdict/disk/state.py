@@ -44,14 +44,24 @@ class Snapshot(NamedTuple):
     unsynced: int = 0
     unfinished: int = 0
     boot: bytes = bytes(16)
+    #: Not a word: the inode of the file that the words were read from.
+    inode: int = 0
 
     @property
     def in_doubt(self) -> bool:
-        """Whether the machine restarted with writes that had not been flushed."""
-        return self.dirty != CLEAN and self.boot != system.boot_id()
+        """Whether the machine restarted, or the store was copied, with writes that had not been flushed."""
+        return self.dirty != CLEAN and self.boot != boot_mark(self.inode)
 
     def pack(self) -> bytes:
-        return _LAYOUT.pack(MAGIC, VERSION, *self)
+        return _LAYOUT.pack(MAGIC, VERSION, *self[:-1])
+
+
+def boot_mark(inode: int) -> bytes:
+    """What BOOT holds while unflushed writes can be trusted: on this boot, and in this very file.
+
+    A copy takes one file after another, so its counter may vouch for rows that its leaves never got.
+    """
+    return (int.from_bytes(system.boot_id(), "little") ^ inode).to_bytes(16, "little")
 
 
 def parse(data: bytes, origin: str) -> Snapshot:
@@ -91,7 +101,7 @@ def read(directory: str) -> Snapshot:
         # A read is not atomic against a writer's stores. Two that agree saw no store.
         while data != (data := os.pread(file.fd, SIZE + 1, 0)):
             pass
-        return parse(data, file.path)
+        return parse(data, file.path)._replace(inode=file.stat.st_ino)
 
 
 def is_newer(directory: str) -> bool:
@@ -133,7 +143,7 @@ class State:
 
     def mark(self, level: int) -> None:
         """Put on disk that writes of this kind are coming, unless it is there. The lock must be held."""
-        boot = np.frombuffer(system.boot_id(), np.uint64)
+        boot = np.frombuffer(boot_mark(self.inode), np.uint64)
         dirty = self.words[DIRTY]
         if dirty < level or self.words[SYNCING] or (self.array[BOOT : BOOT + 2] != boot).any():
             self.store(SYNCING, 1)

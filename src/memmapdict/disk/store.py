@@ -64,6 +64,10 @@ class Store(MappedTable):
             warnings.warn(doubt.message(path, counters, self.capacity is not None), RuntimeWarning, stacklevel=4)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._state and self._state.words[GENERATION] != self.stamp.generation:
+            for array in list(self._arrays.values()):  # a key may have another leaf by now
+                if (mapping := Mapping.behind(array)) and not mapping.is_in_place():
+                    raise SchemaError(f"{self.path}: another writer changed the keys. Call refresh() before pickling.")
         return _reopen, (self.path, self.read_write, self.stamp.id, self.first, self.stop)
 
     @property
@@ -73,6 +77,10 @@ class Store(MappedTable):
     @property
     def writable(self) -> bool:  # type: ignore[override]
         return self.read_write and not self.state.words[SEALED]
+
+    @property
+    def checksummed(self) -> bool:  # type: ignore[override]
+        return bool(self.state.words[SEALED])
 
     @property
     def state(self) -> State:

@@ -62,6 +62,10 @@ class Source(ABC):
         """This source with what others have added since; itself if it can take that in."""
         return self
 
+    def odd_attrs(self) -> list[str]:
+        """The names of the attrs that a copy would lose, because `schema` does not have every value of them."""
+        return []
+
 
 class Borrower(Protocol):
     def reset(self) -> None:
@@ -74,6 +78,8 @@ class Table(Source):
     slots: int
     path: str
     writable = False
+    #: Whether `verify` has checksums to compare it with.
+    checksummed = False
     #: Whether slots may have no disk space behind them, so that `reserve` must precede a write.
     sparse = False
     #: How its rows are read, if not by the kernels.
