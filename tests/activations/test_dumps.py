@@ -69,3 +69,8 @@ def test_a_refused_step_removes_nothing(tmp_path):
     with pytest.raises(ValueError, match="at least 1"):
         md.save_step(tmp_path, {"x": 1}, keep=0)
     assert os.listdir(tmp_path) == ["step_00000000"]
+
+
+def test_every_step_can_be_kept(tmp_path):
+    paths = [md.save_step(tmp_path, {"step": step}, keep=None) for step in range(12)]
+    assert sorted(tmp_path.iterdir()) == paths

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copy
 import dataclasses
 import errno
@@ -445,3 +446,105 @@ def test_a_recording_that_is_never_entered_says_so(path):
         pass
     with pytest.raises(RuntimeError, match="runs once"), once:
         pass
+
+
+def pooled_and_tokens():
+    """`pool` gives [batch, 4] and `wide` [batch, position, 4]."""
+    return Calls(lambda self, x: (self.pool(x.mean(1)), self.wide(x)), pool=nn.Identity(), wide=nn.Identity())
+
+
+KEPT = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 0]])
+
+
+@pytest.mark.parametrize("module", ["pool", "wide"])
+def test_a_mask_is_not_put_on_a_dim_that_may_have_its_size_by_chance(path, module):
+    model = pooled_and_tokens()
+    with md.record(model, path, [module]) as recorder:
+        recorder.attach(mask=KEPT)
+        with pytest.raises(md.SchemaError, match="does not tell"):
+            model(torch.ones(2, 4, 4))
+    assert not len(md.open(path))
+
+
+def test_masked_names_the_leaves(path):
+    model, x = pooled_and_tokens(), torch.rand(2, 4, 4)
+    with md.record(model, path, ["pool", "wide"], masked=["w*", "ids"]) as recorder:
+        with pytest.raises(md.SchemaError, match="this pass has no mask"):
+            model(x)
+        recorder.attach(mask=KEPT)
+        with pytest.raises(md.SchemaError, match="'ids', which names no leaf"):
+            model(x)
+        recorder.attach({"ids": KEPT * 7, "scores": KEPT}, mask=KEPT)
+        model(x)
+    store = md.open(path)
+    assert torch.equal(store["pool"], x.mean(1)) and torch.equal(store["scores"], KEPT)
+    assert torch.equal(store["wide"][1], x[1, :3]) and store["ids"][0].tolist() == [7, 7]
+    assert store.attrs == {"masked_keys": [["ids"], ["wide"]]}
+
+
+def test_a_mask_that_fits_only_the_extras_is_refused(path):
+    model = pooled_and_tokens()
+    with md.record(model, path, ["wide"]) as recorder:
+        recorder.attach({"ids": KEPT}, mask=KEPT)
+        with pytest.raises(md.SchemaError, match="fits only extras: 'wide' has shape"):
+            model(torch.ones(2, 3, 5))
+
+
+def test_later_passes_and_runs_must_be_masked_as_the_first_was(path):
+    model = pooled_and_tokens()
+    with md.record(model, path, ["wide"]) as recorder:
+        recorder.attach(mask=KEPT)
+        model(torch.ones(2, 4, 5))
+    with md.record(model, path, ["wide"]) as recorder:
+        with pytest.raises(md.SchemaError, match="'wide' was masked in earlier passes"):
+            model(torch.ones(2, 4, 5))
+        recorder.attach(mask=KEPT)
+        with pytest.raises(md.SchemaError, match=r"has shape \[2, 3, 5\], and its mask has \[2, 4\]"):
+            model(torch.ones(2, 3, 5))
+        recorder.attach(mask=torch.ones(2, 5))
+        model(torch.ones(2, 5, 5))  # no guess is needed by now
+    assert [len(row) for row in md.open(path)["wide"]] == [2, 3, 5, 5]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_second_recorder_is_refused_before_it_writes(path, overwrite):
+    model, other = pooled_and_tokens(), pooled_and_tokens()
+    with md.record(model, path, ["wide"], buffer_bytes=0):
+        for length in (2, 3):  # the second makes the first recorder replace its store
+            model(torch.ones(1, length, 4))
+            with (
+                pytest.raises(RuntimeError, match="is being recorded into"),
+                md.record(other, path, ["wide"], overwrite=overwrite),
+            ):
+                pass
+    assert len(md.open(path)) == 2 and not list(path.glob("@*"))
+
+
+def test_a_resume_clears_what_a_killed_rewrite_left(path):
+    model = pooled_and_tokens()
+    with md.record(model, path, ["wide"]):
+        model(torch.ones(1, 2, 4))
+    (path.parent / ".acts.partial/store").mkdir(parents=True)
+    (path / "@record").touch()
+    with md.record(model, path, ["wide"]) as recorder:
+        assert len(recorder) == 1
+    assert [each.name for each in path.parent.iterdir()] == ["acts"]
+
+
+def test_a_resume_by_rows_warns_where_rows_are_not_samples(path):
+    model = Calls(lambda self, x: self.router(x.flatten(0, 1)), router=nn.Identity())
+    with md.record(model, path, ["router"]) as recorder:
+        assert len(recorder) == 0
+        model(torch.ones(2, 3, 4))
+    with md.record(model, path, ["router"]) as recorder, pytest.warns(RuntimeWarning, match="made 6 rows"):
+        assert len(recorder) == 6
+        model(torch.ones(2, 3, 4))
+
+
+@pytest.mark.parametrize(("dtype", "fits"), [(torch.float8_e4m3fn, False), (torch.float8_e5m2, True)])
+def test_an_infinity_is_kept_or_refused(path, dtype, fits):
+    model, x = pooled_and_tokens(), torch.full((1, 2, 4), -torch.inf)
+    outcome = contextlib.nullcontext() if fits else pytest.raises(md.SchemaError, match="size inf")
+    with md.record(model, path, ["wide"], dtype=dtype), outcome:
+        model(x)
+    assert md.open(path)["wide"].float().isinf().all() if fits else not len(md.open(path))

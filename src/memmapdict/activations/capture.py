@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from memmapdict.activations.masking import Mask
 from memmapdict.container.casts import tensor_to_numpy, to_numpy
 from memmapdict.container.tensor import to_tensor
 from memmapdict.engine import pool
@@ -39,28 +41,23 @@ def tensors_in(key: Key, value: Any) -> Iterator[tuple[Key, torch.Tensor]]:
 
 
 class Pass:
-    """The rows of one pass. Nothing in it shares memory with the model or the caller.
+    """The rows of one pass. Nothing in it shares memory with the model or the caller."""
 
-    `known` is the store's fields, if it has any yet: a leaf that is dense there is not masked by a chance of shapes.
-    """
-
-    def __init__(self, known: Mapping[Key, Field], mask: Any = None) -> None:
+    def __init__(self, mask: Mask | None = None) -> None:
         self.fields: dict[Key, Field] = {}
         #: An array whose first dim is the rows, or a list with an item for each row.
         self.values: dict[Key, Any] = {}
         self.count = self.nbytes = 0
         #: The modules' keys that were seen.
         self.ran: set[Key] = set()
-        self._known = known
+        self.mask = mask
         self._events: dict[Any, Any] = {}
-        self._mask = None if mask is None else _checked_mask(mask)
-        self._kept: dict[torch.device, tuple[torch.Tensor, ...]] = {}
-        self._masked = False
 
-    def add(self, key: Key, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> None:
-        tensor = tensor.detach()
+    def add(self, key: Key, tensor: torch.Tensor, dtype: torch.dtype | None = None, extra: bool = False) -> None:
+        tensor, mask = tensor.detach(), self.mask
         if tensor.is_nested:
-            parts = [self._copy(key, part, dtype) for part in self._masked_rows(key, tensor.unbind())]
+            rows = tensor.unbind()
+            parts = [self._copy(key, part, dtype) for part in (mask.keep_nested(key, rows) if mask else rows)]
             field = describe(parts, 1)[0]
             self._put(key, Field(field.dtype, (None, *field.shape[1:])), parts)
             return
@@ -68,21 +65,17 @@ class Pass:
             raise SchemaError(f"{show(key)} is a scalar, so it has no rows. {_FIX}")
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
-        if self._mask is None or not self._takes_mask(key, tuple(tensor.shape), self._mask.shape):
+        if mask and mask.takes(key, tensor, extra):
+            array = self._copy(key, mask.keep(tensor), dtype)
+            self._put(key, Field(dtype_name(array.dtype), (None, *array.shape[1:])), mask.split(array))
+        else:
             array = self._copy(key, tensor, dtype)
             self._put(key, Field(dtype_name(array.dtype), array.shape[1:]), array)
-            return
-        if tensor.device not in self._kept:
-            self._kept[tensor.device] = tuple(torch.from_numpy(at).to(tensor.device) for at in self._mask.nonzero())
-        self._masked = True
-        array = self._copy(key, tensor[self._kept[tensor.device]], dtype)
-        rows = np.split(array, self._mask.sum(axis=1).cumsum())[:-1]
-        self._put(key, Field(dtype_name(array.dtype), (None, *array.shape[1:])), rows)
 
     def add_extras(self, extras: Any) -> None:
         for key, value in flatten(extras)[0].items():
             if isinstance(value, torch.Tensor):
-                self.add(key, value)
+                self.add(key, value, extra=True)
                 continue
             try:
                 field = describe(value, 1)[0]
@@ -95,38 +88,12 @@ class Pass:
             elif field.varying:
                 self._put(key, field, [np.array(to_numpy(item, key), field.numpy) for item in value])
             else:
-                self.add(key, to_tensor(np.array(to_numpy(value, key), field.numpy)))
-
-    def check_mask_used(self) -> None:
-        if self._mask is not None and not self._masked:
-            raise SchemaError(
-                f"the mask has shape {list(self._mask.shape)}, and no leaf that varies in length starts with that. "
-                "Give a mask in every pass of a recording, or in none."
-            )
+                self.add(key, to_tensor(np.array(to_numpy(value, key), field.numpy)), extra=True)
 
     def wait(self) -> None:
         """Until the copies from devices have arrived."""
         for event in self._events.values():
             event.synchronize()
-
-    def _masked_rows(self, key: Key, rows: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """A nested tensor has lost its padding: at the end, as in `nn.TransformerEncoder`, or all that is masked."""
-        mask = self._mask
-        if mask is None or len(rows) != len(mask) or not all(row.dim() for row in rows):
-            return rows
-        self._masked = True
-        if [len(row) for row in rows] == mask.sum(axis=1).tolist():
-            return rows
-        if any(len(row) > len(kept) or kept[len(row) :].any() for row, kept in zip(rows, mask, strict=True)):
-            raise SchemaError(
-                f"{show(key)} is a nested tensor whose rows do not have the positions that the mask keeps. "
-                "A mask is True for real tokens, which is the opposite of a key_padding_mask."
-            )
-        return [row[torch.from_numpy(kept[: len(row)])] for row, kept in zip(rows, mask, strict=True)]
-
-    def _takes_mask(self, key: Key, shape: tuple[int, ...], mask: tuple[int, ...]) -> bool:
-        field = self._known.get(key)
-        return shape[:2] == mask and (field is None or field.shape[:1] == (None,))
 
     def _put(self, key: Key, field: Field, rows: Any) -> None:
         if key in self.values:
@@ -165,15 +132,6 @@ class Pass:
 _FIX = "The first dim of every leaf must be the batch: reshape it, or leave it out, with transform=."
 
 
-def _checked_mask(mask: Any) -> Array:
-    array = to_numpy(mask, ("mask",))
-    kept = array == 1
-    if array.ndim != 2 or not (kept | (array == 0)).all():
-        found = f"has shape {list(array.shape)}" if array.ndim != 2 else "has other values"
-        raise SchemaError(f"a mask is [batch, position], with 1 or True to keep and 0 or False to drop. This {found}.")
-    return kept
-
-
 def _check_range(key: Key, tensor: torch.Tensor, dtype: torch.dtype) -> None:
     """torch turns what does not fit into infinity, NaN or the largest value, without a word."""
     if not tensor.numel():
@@ -182,7 +140,8 @@ def _check_range(key: Key, tensor: torch.Tensor, dtype: torch.dtype) -> None:
     tensor = tensor.float() if tensor.element_size() == 1 else tensor
     low, high = torch.stack(torch.aminmax(tensor)).tolist()
     if not -most <= low <= high <= most:
-        peak = tensor.nan_to_num(0, 0, 0).abs().max().item()
+        infinity = 0 if torch.tensor(math.inf).to(dtype).float().isinf() else math.inf  # most float8 types have none
+        peak = tensor.nan_to_num(0, infinity, infinity).abs().max().item()
         if peak > most:
             raise SchemaError(
                 f"{show(key)} has a value of size {peak:.6g}, and {dtype_name(dtype)} ends at {most:.6g}. "

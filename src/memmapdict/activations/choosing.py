@@ -16,7 +16,7 @@ def choose(model: nn.Module, patterns: str | Iterable[str]) -> dict[str, nn.Modu
     for pattern in [patterns] if isinstance(patterns, str | nn.Module) else patterns:
         if not isinstance(pattern, str):
             raise TypeError(f'a module is chosen by its name, such as "blocks.0", not by a {type(pattern).__name__}')
-        found = [pattern] if pattern in known else [name for name in known if name and _matches(name, pattern)]
+        found = [pattern] if pattern in known else [name for name in known if name and matches(name, pattern)]
         if not found:
             raise ValueError(f"no module matches {pattern!r}. {_advice(pattern, [name for name in known if name])}")
         for name in found:
@@ -29,7 +29,7 @@ def choose(model: nn.Module, patterns: str | Iterable[str]) -> dict[str, nn.Modu
     return {name: module for name, module in known.items() if name in chosen}
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches(name: str, pattern: str) -> bool:
     levels, wanted = name.split("."), pattern.split(".")
     return len(levels) == len(wanted) and all(map(fnmatchcase, levels, wanted))
 
@@ -38,7 +38,7 @@ def _advice(pattern: str, names: list[str]) -> str:
     depth = pattern.count(".") + 1
     for name in names:  # a wrapper, such as DistributedDataParallel, puts a level in front
         levels = name.split(".")
-        if _matches(".".join(levels[-depth:]), pattern):
+        if matches(".".join(levels[-depth:]), pattern):
             return f"Did you mean {'.'.join([*levels[:-depth], pattern])!r}? A * stands for one level only."
     if nearest := difflib.get_close_matches(pattern, names, n=1):
         return f"Did you mean {nearest[0]!r}?"

@@ -17,11 +17,12 @@ from torch import nn
 
 from memmapdict.activations.capture import Pass, tensors_in
 from memmapdict.activations.choosing import choose
+from memmapdict.activations.masking import Mask, patterns_of
 from memmapdict.activations.writer import Writer
 from memmapdict.container.making import PathLike, absolute
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key, dtype_name
-from memmapdict.schema.keys import show
+from memmapdict.schema.keys import KeyLike, show
 
 Transform = Callable[[Any, Any], Any]
 
@@ -34,6 +35,7 @@ def record(
     inputs: str | Iterable[str] = (),
     dtype: Any = None,
     transform: Transform | None = None,
+    masked: str | Iterable[KeyLike] | None = None,
     overwrite: bool = False,
     buffer_bytes: int = 1 << 28,
 ) -> contextlib.AbstractContextManager[Recorder]:
@@ -41,6 +43,7 @@ def record(
 
     The outputs of `modules` go under their names, and the arguments of `inputs` under `("inputs", name)`. In a name,
     `*` stands for one level. `transform(key, value)` returns what to store in place of a value, and must not change it.
+    `masked` names the leaves that the mask of `attach` is for, where their shapes do not tell.
     `dtype` is for floats. A store that exists is continued, unless `overwrite`. `buffer_bytes` bounds the queue.
     """
     if not isinstance(model, nn.Module):
@@ -57,10 +60,10 @@ def record(
     chosen |= {("inputs", name): module for name, module in choose(model, inputs).items()}
     if not chosen:
         raise ValueError('choose what to record: modules=["blocks.*"] for outputs, or inputs=[...]')
-    where = absolute(path)
+    where, patterns = absolute(path), patterns_of(masked)
 
     def start() -> Recorder:
-        return Recorder(Writer(where, overwrite, buffer_bytes), list(chosen), floats, transform)
+        return Recorder(Writer(where, overwrite, buffer_bytes), list(chosen), floats, transform, patterns)
 
     return _MustEnter(_recording(start, model, chosen), where)
 
@@ -114,14 +117,25 @@ class _Thread(threading.local):
 class Recorder:
     """What `with md.record(...)` gives."""
 
-    def __init__(self, writer: Writer, keys: list[Key], dtype: torch.dtype | None, transform: Transform | None) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        keys: list[Key],
+        dtype: torch.dtype | None,
+        transform: Transform | None,
+        masked: list[Key] | None,
+    ) -> None:
         self._writer, self._keys, self._dtype, self._transform = writer, keys, dtype, transform
+        self._masked = masked
+        #: Whether the caller has taken the rows of earlier runs for a place in the data, and may need a warning.
+        self._resumed = False
         self._thread = _Thread()
         self._lock = threading.Lock()
         self._closed = False
 
     def __len__(self) -> int:
         """The rows recorded so far, by earlier runs too: where to resume in the data."""
+        self._resumed |= self._writer.untouched and len(self._writer) > 0
         return len(self._writer)
 
     def __bool__(self) -> bool:
@@ -130,13 +144,14 @@ class Recorder:
     def attach(self, extras: Mapping[Any, Any] | None = None, *, mask: Any = None) -> None:
         """Give the next pass more leaves, such as token ids and labels, with a value for each of its rows.
 
-        With a `[batch, position]` mask, every leaf that starts with those dims keeps only the positions that are true.
+        With a `[batch, position]` mask, the leaves that start with those dims keep only the positions that are true.
         """
         if self._closed:
             raise ValueError("the recording has ended")
         if self._thread.attached is not None:
             raise RuntimeError("attach() was called twice with no pass between. Give all the extras in one call.")
-        rows = Pass(self._writer.fields, mask)
+        writer = self._writer
+        rows = Pass(None if mask is None else Mask(mask, self._masked, writer.masked, writer.fields))
         rows.add_extras({} if extras is None else extras)
         self._thread.attached = rows
 
@@ -167,12 +182,12 @@ class Recorder:
                 work = functools.partial(self._on_input, key, _argument_names(module))
                 hook(module, module.register_forward_pre_hook, work, with_kwargs=True)
         hook(model, model.register_forward_pre_hook, self._begin, prepend=True)
-        hook(model, model.register_forward_hook, self._commit)
+        hook(model, model.register_forward_hook, self._commit, with_kwargs=True)
         hook(model, model.register_forward_hook, self._end, always_call=True)
 
     def _begin(self, args: Any) -> None:
         thread = self._thread
-        thread.current, thread.attached = thread.attached or Pass(self._writer.fields), None
+        thread.current, thread.attached = thread.attached or Pass(), None
         self._writer.check()
 
     def _on_output(self, key: Key, args: Any, output: Any) -> None:
@@ -205,7 +220,7 @@ class Recorder:
             for name, tensor in found:
                 rows.add(name, tensor, self._dtype)
 
-    def _commit(self, args: Any, output: Any) -> None:
+    def _commit(self, args: Any, kwargs: Any, output: Any) -> None:
         rows = self._thread.current
         if rows is None:
             raise RuntimeError(
@@ -216,13 +231,33 @@ class Recorder:
                 f"{', '.join(missing[:8])} did not run in this pass, and every row needs every key. A module whose "
                 "parent uses its weights directly, or calls its forward(), is not seen to run."
             )
-        rows.check_mask_used()
+        if rows.mask:
+            rows.mask.check_used()
+        elif self._masked:
+            raise SchemaError(
+                "`masked` names leaves, and this pass has no mask. Call attach(mask=...) before each pass."
+            )
+        if self._resumed:
+            self._resumed = False
+            _warn_unless_counted(rows.count, (args, kwargs))
         with self._lock:
             self._writer.put(rows)
 
     def _end(self, args: Any, output: Any) -> None:
         """Also runs if the pass raised."""
         self._thread.current = None
+
+
+def _warn_unless_counted(rows: int, arguments: Any) -> None:
+    """A module that sees `[batch * position, width]` makes a row of each token, and a resume by rows skips data."""
+    sizes = [tensor.size(0) for _, tensor in tensors_in((), arguments) if tensor.dim()]
+    if sizes and rows not in sizes:
+        warnings.warn(
+            f"this pass made {rows:,} rows of an input whose first dim is {sizes[0]:,}, so len(recorder) may not be "
+            "the place to resume in your data. Reshape the values with transform=, so that a row is a sample.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _keep_heap_warm() -> None:

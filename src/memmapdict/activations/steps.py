@@ -17,13 +17,14 @@ _STEP = re.compile(r"step_([0-9]{8,})")
 _DROPPED = re.compile(r"\.step_[0-9]{8,}\.dropped")
 
 
-def save_step(folder: PathLike, data: Any, keep: int = 10, *, sync: bool = False) -> Path:
+def save_step(folder: PathLike, data: Any, keep: int | None = 10, *, sync: bool = False) -> Path:
     """Save `data` as `md.save` does, as the next of `folder/step_00000000`, ..., and remove all but the last `keep`.
 
     Returns the new store's path. It survives the process; with `sync`, power loss too. One process writes to a folder.
+    With `keep=None`, nothing is removed.
     """
-    if operator.index(keep) < 1:
-        raise ValueError(f"keep must be at least 1, not {keep}")
+    if keep is not None and operator.index(keep) < 1:
+        raise ValueError(f"keep must be at least 1, or None for all, not {keep}")
     root = absolute(folder)
     os.makedirs(root, exist_ok=True)
     entries = os.listdir(root)
@@ -32,7 +33,7 @@ def save_step(folder: PathLike, data: Any, keep: int = 10, *, sync: bool = False
     save_store(path, data, None, False, sync, None)
     dropped = list(filter(_DROPPED.fullmatch, entries))  # what a killed call left
     ours = [entry for _, entry in steps if is_store(f"{root}/{entry}") and not os.path.islink(f"{root}/{entry}")]
-    for entry in ours[: max(len(ours) + 1 - keep, 0)]:
+    for entry in ours[: max(len(ours) + 1 - keep, 0)] if keep else ():
         # Hidden first, so that a kill never leaves part of a step under a step's name.
         dropped.append(f".{entry}.dropped")
         os.rename(f"{root}/{entry}", f"{root}/{dropped[-1]}")

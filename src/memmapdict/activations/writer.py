@@ -10,14 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from memmapdict.activations.capture import Pass
+from memmapdict.activations.claim import Claim
 from memmapdict.container.columns import Columns
-from memmapdict.container.making import create, handle
+from memmapdict.container.making import handle
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.values import value_for
 from memmapdict.disk import state
 from memmapdict.disk.creation import create_store
-from memmapdict.disk.publish import is_store
-from memmapdict.disk.store import Store
+from memmapdict.disk.publish import clear_up, is_store
+from memmapdict.disk.store import Store, flush_at_exit
 from memmapdict.engine.copier import Column
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Field, Key, Schema
@@ -26,6 +27,8 @@ from memmapdict.schema.keys import show
 #: Small passes cost more in Python objects than in data, so their number is bounded too.
 _MOST_PASSES = 256
 _FLUSH_SECONDS = 1.0
+#: The attr that lists the keys of the leaves that have lost their padding.
+_MASKED = "masked_keys"
 
 
 class Writer:
@@ -33,17 +36,19 @@ class Writer:
 
     def __init__(self, path: str, overwrite: bool, buffer_bytes: int) -> None:
         self._path, self._buffer_bytes = path, buffer_bytes
-        if overwrite or not is_store(path):
-            self._store = create(path, {}, overwrite=overwrite, backend="numpy")
-        else:
-            store = Store(path, True)
-            if store.inner != () or store.capacity is not None:
-                raise SchemaError(f"{path} is not a store that grows along one batch dim. Pass overwrite=True.")
-            store.check_unsealed()
-            self._store = handle(store, "numpy")
+        self._claim = Claim(path)
+        try:
+            self._store = handle(self._open(overwrite), "numpy")
+        except BaseException:
+            self._claim.release()
+            raise
         #: What the store will hold once the passes that wait are written.
         self.fields: Mapping[Key, Field] = self._store.schema.fields
         self.length = self._written = len(self._store)
+        #: The leaves that the store's rows have masked. None while it has no rows.
+        self.masked = _masked_in(self._store.schema.attrs) if self.length else None
+        #: Whether this run has yet to add a pass.
+        self.untouched = True
         self._error: BaseException | None = None
         self._waiting: deque[tuple[Future[None], int]] = deque()
         self._next_flush = time.monotonic() + _FLUSH_SECONDS
@@ -55,7 +60,13 @@ class Writer:
     def put(self, rows: Pass) -> None:
         """Check the pass against the store, and queue it. Waits while too much is queued."""
         self.check()
-        fields = _widened(self._path, self.fields, rows.fields)
+        fields, masked = _widened(self._path, self.fields, rows.fields), frozenset(rows.mask.taken if rows.mask else ())
+        if self.masked is not None and (odd := masked ^ self.masked):
+            earlier, now = ("not masked", "is") if min(odd) in masked else ("masked", "is not")
+            raise SchemaError(
+                f"{self._path}: {show(min(odd))} was {earlier} in earlier passes, and {now} in this one. "
+                "Give a mask in every pass of a recording, or in none."
+            )
         while self._waiting and (
             self._waiting[0][0].done()
             or len(self._waiting) >= _MOST_PASSES
@@ -64,8 +75,8 @@ class Writer:
             self._waiting[0][0].result()
             self._waiting.popleft()
         self.check()
-        self._waiting.append((self._thread.submit(self._write, fields, rows), rows.nbytes))
-        self.fields, self.length = fields, self.length + rows.count
+        self._waiting.append((self._thread.submit(self._write, fields, masked, rows), rows.nbytes))
+        self.fields, self.masked, self.length, self.untouched = fields, masked, self.length + rows.count, False
         if rows.nbytes > self._buffer_bytes:
             self._drain()
 
@@ -82,7 +93,23 @@ class Writer:
         try:
             self._store.close()
         finally:
+            self._claim.release()
             self.check()
+
+    def _open(self, overwrite: bool) -> Store:
+        path = self._path
+        if is_store(path):
+            self._claim.take(path)
+        if overwrite or not is_store(path):
+            store = create_store(path, Schema._of({}, {}, (0,)), overwrite=overwrite, finish=self._claim.take)
+            flush_at_exit(store)
+            return store
+        clear_up(path)  # after a run that was killed in `_rewrite`
+        store = Store(path, True)
+        if store.inner != () or store.capacity is not None:
+            raise SchemaError(f"{path} is not a store that grows along one batch dim. Pass overwrite=True.")
+        store.check_unsealed()
+        return store
 
     def _drain(self) -> None:
         while self._waiting:
@@ -90,7 +117,7 @@ class Writer:
             self._waiting.popleft()
         self.check()
 
-    def _write(self, fields: Mapping[Key, Field], rows: Pass) -> None:
+    def _write(self, fields: Mapping[Key, Field], masked: frozenset[Key], rows: Pass) -> None:
         if self._error is not None:
             return
         try:
@@ -98,6 +125,8 @@ class Writer:
             self._check_alone()
             if fields != self._store.schema.fields:
                 self._rewrite(fields)
+            if not self._written and masked != _masked_in(self._store.schema.attrs):
+                self._store.attrs[_MASKED] = sorted(map(list, masked))
             self._store.extend(rows.values)
             self._written += rows.count
             self._flush_if_idle()
@@ -130,10 +159,17 @@ class Writer:
 
         schema = Schema._of(fields, old.schema.groups, old.batch_size, old.schema.attrs)
         contents = {key: pieces(key) for key in old.schema.fields}
-        store = create_store(
-            self._path, schema, contents, overwrite=True, sync=bool(len(old)), finish=lambda _: self._check_alone()
-        )
+
+        def finish(directory: str) -> None:
+            self._check_alone()
+            self._claim.take(directory)
+
+        store = create_store(self._path, schema, contents, overwrite=True, sync=bool(len(old)), finish=finish)
         self._store = handle(store, "numpy")
+
+
+def _masked_in(attrs: Mapping[str, Any]) -> frozenset[Key]:
+    return frozenset(map(tuple, attrs.get(_MASKED, ())))
 
 
 def _widened(path: str, old: Mapping[Key, Field], new: Mapping[Key, Field]) -> Mapping[Key, Field]:
