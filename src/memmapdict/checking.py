@@ -18,6 +18,7 @@ from memmapdict.disk.store import Store
 from memmapdict.disk.survey import read_stamped
 from memmapdict.engine.source import Table
 from memmapdict.errors import FormatError
+from memmapdict.formats.table import Foreign
 from memmapdict.schema.keys import show
 
 _MOST_FINDINGS = 20
@@ -72,6 +73,8 @@ def _findings(table: Table) -> Iterator[str]:
     if isinstance(table, Store):
         yield from verifying.findings(table)
         return
+    for name in table.damaged_members() if isinstance(table, Foreign) else ():
+        yield f"{table.path}: the member {name!r:.200} does not match its checksum"
     for key, field in table.schema.fields.items():
         if field.dtype == "bool" and not field.varying and field.fixed_items:
             leaf, step = table.array(key).view(np.uint8), max(scanning.CHUNK_BYTES // field.fixed_items, 1)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support.formats import WATCH_MEMORY, assert_holds, rezip, sparse_pt
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 import memmapdict as md
 from memmapdict.schema.dtypes import EXTENDED, PLAIN
@@ -222,3 +222,39 @@ def test_a_pickled_model_has_no_other_keys_to_choose():
     for attempt in (md.open, lambda path: md.convert(path, "b")):
         with pytest.raises(md.FormatError, match=r"never loaded\. Load it yourself.*state_dict"):
             attempt("a.pt")
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("key", [None, "eps"])
+def test_a_lazy_stack_is_converted(dim, key):
+    stack = lazy_stack([TensorDict(x=X + n, inner={"y": X[..., 0] * n}, batch_size=[4]) for n in range(4)], dim)
+    torch.save(TensorDict({key: stack}, batch_size=[4]) if key else stack, "a.pt")
+    with pytest.raises(md.FormatError, match="members of a lazy stack"):
+        md.open("a.pt")
+    store = md.convert("a.pt", "a")
+    assert_holds(store[key] if key else store, {"x": stack["x"], "inner": {"y": stack["inner", "y"]}})
+
+
+def test_a_saved_batch_of_ours_comes_back():
+    data = {"text": ["a", "né"], "image": [torch.ones(1, 2), torch.ones(3, 1)], "n": torch.arange(2)}
+    batch = md.save("store", data).read()
+    torch.save(batch.exclude("image"), "a.pt")
+    assert md.open("a.pt")["text"].tolist() == ["a", "né"]
+    torch.save(batch, "b.pt")
+    assert_holds(md.convert("b.pt", "b"), data)
+
+
+def test_a_saved_memmap_is_named_as_a_path():
+    torch.save(TensorDict(x=X, batch_size=[4]).memmap("folder"), "a.pt")
+    with pytest.raises(md.FormatError, match="'x' is only the path of a file"):
+        md.open("a.pt")
+
+
+def test_verify_compares_the_archives_own_checksums():
+    torch.save({"x": X}, "a.pt")
+    md.verify("a.pt")
+    data = bytearray(pathlib.Path("a.pt").read_bytes())
+    data[data.index(X.numpy().tobytes()) + 9] ^= 1
+    pathlib.Path("a.pt").write_bytes(data)
+    with pytest.raises(md.FormatError, match="data/0' does not match its checksum"):
+        md.verify("a.pt")

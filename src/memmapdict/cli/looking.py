@@ -19,7 +19,7 @@ from memmapdict.cli.pictures import choose_keys, tile_of
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.disk import scanning, state
+from memmapdict.disk import scanning
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError
 from memmapdict.formats import registry
@@ -53,7 +53,7 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     measure = math.prod(store.batch_size) * sum(bool(f.varying) for f in schema.fields.values()) <= _MOST_ENTRIES
     sizes = {key: leaves[key]._nbytes() if measure or not f.varying else None for key, f in schema.fields.items()}
     known = sum(size or 0 for size in sizes.values())
-    sealed = all(isinstance(table, Store) and table.state.words[state.SEALED] for table in tables)
+    sealed = all(isinstance(table, Store) and table.checksummed for table in tables)
     capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
     if as_json:
         described = [

@@ -10,8 +10,6 @@ import memmapdict as md
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import PATH
 from memmapdict.container.finding import is_native
-from memmapdict.disk import state
-from memmapdict.disk.store import Store
 
 sources_argument = click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
 
@@ -52,8 +50,8 @@ def check(sources: tuple[str, ...]) -> None:
     def work(path: str) -> list[str]:
         store = md.open(path, backend="numpy")
         md.verify(store)
-        sealed = all(isinstance(table, Store) and table.state.words[state.SEALED] for table in store._tables())
-        return ["ok, and its checksums match" if sealed else "ok, but it has no checksums to compare"]
+        compared = all(table.checksummed for table in store._tables())
+        return ["ok, and its checksums match" if compared else "ok, but it has no checksums to compare"]
 
     _each(_members(sources), work)
 

@@ -246,6 +246,16 @@ class Archive:
             raise FormatError(f"{self.file.path}: the member {name!r} is damaged: its checksum is wrong")
         return data
 
+    def damaged(self) -> Iterator[str]:
+        """The members that do not match their checksums. torch can be told to write zeros in place of those."""
+        for name, info in self.members.items():
+            blob, found = self.blob(name), 0
+            with contextlib.closing(Cursor(blob)) as cursor:
+                for start in range(0, blob.size if info.CRC else 0, STEP):
+                    found = zlib.crc32(cursor.read(min(STEP, blob.size - start)), found)
+            if found != info.CRC:
+                yield name
+
     def _locate(self, name: str) -> Blob:
         if name not in self.members:
             raise FormatError(f"{self.file.path}: the member {name!r:.200} is missing")

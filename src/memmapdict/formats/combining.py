@@ -15,8 +15,8 @@ from memmapdict.engine.index import INT64, Shape
 from memmapdict.engine.interface import Array
 from memmapdict.engine.ragged import Ragged
 from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.entries import Box, Dense, Entry, Plain, Refused, Varying, held
-from memmapdict.schema import Field
+from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, held
+from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import numpy_dtype
 
 #: How many items are held at a time, each as a Python object.
@@ -147,6 +147,19 @@ def repeated(value: Any, batch: Shape) -> Entry:
 
     table = np.broadcast_to(np.array([0, len(data)], INT64), (count, 2))
     return Varying(batch, Field("str"), blocks, len(data) * count, (held(data), table))
+
+
+def add_stacked(contents: Contents, key: Key, members: Sequence[Contents], dim: int, batch: Shape) -> None:
+    """A lazy stack, under `key`. Each member has the batch size `batch`, and its entries under the name ""."""
+    for name in dict.fromkeys(name for member in members for name in member.entries):
+        if all(name in member.entries for member in members):
+            parts = [member.entries[name] for member in members]
+            entry = stacked(parts, dim, batch, "lies in the members of a lazy stack")
+        else:
+            entry = Refused("is in only some members of a lazy stack")
+        contents.add(key + name[1:], entry)
+    for name in dict.fromkeys(name for member in members for name in member.groups):
+        contents.add_group(key + name[1:])
 
 
 def stacked(members: Sequence[Entry], dim: int, batch: Shape, obstacle: str) -> Entry:

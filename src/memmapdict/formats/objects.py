@@ -11,7 +11,7 @@ import numpy as np
 from memmapdict.engine.index import Shape
 from memmapdict.errors import FormatError
 from memmapdict.formats import npy
-from memmapdict.formats.combining import of_items, repeated
+from memmapdict.formats.combining import add_stacked, of_items, repeated
 from memmapdict.formats.entries import Contents, Entry, Plain, Refused, as_shape, held, is_number, torch_dtype
 from memmapdict.formats.pickles import DICT, Call, Name
 from memmapdict.schema import Field, Key
@@ -37,6 +37,8 @@ class Walker:
         self._visits = min(contents.files[0].size, 1 << 28) + _SPARE_VISITS
         #: By id: the plain form of a node, how many values that has, and the node, which keeps its id taken.
         self._known: dict[int, tuple[Any, int, Any]] = {}
+        #: How many lazy stacks the node that is being added lies in.
+        self._stacks = 0
 
     def add(self, key: Key, node: Any, batch: Shape | None = None) -> None:
         """`batch` is the batch size of the outermost TensorDict around the node."""
@@ -44,11 +46,9 @@ class Walker:
         contents.enter(key)
         self._visit()
         if isinstance(node, Call) and node.name == "tensordict._reductions._make_td":
-            state = node.args[1]
-            if batch is None:
-                batch = as_shape(state.get("_batch_size").args[0])
-                contents.batch_size = contents.batch_size if key else batch
-            self.add(key, state.get("_tensordict"), batch)
+            self._add_tensordict(key, node.args[1], batch)
+        elif isinstance(node, Call) and node.name.startswith("tensordict.") and node.name.endswith(".NonTensorStack"):
+            self._add_tensordict(key, node.state, batch)
         elif isinstance(node, Call) and isinstance(node.state, Call) and node.state.get("non_tensordict") is not None:
             self._add_tensorclass(key, node, batch)
         elif (pairs := _pairs(node)) is not None:
@@ -66,6 +66,35 @@ class Walker:
                 contents.add(key, Plain(self._plain(node, len(key))))
             except _NotPlain:
                 self._add_other(key, node, batch)
+
+    def _add_tensordict(self, key: Key, state: Call, batch: Shape | None) -> None:
+        contents = self._contents
+        if batch is None:
+            batch = as_shape(state.get("_batch_size").args[0])
+            contents.batch_size = contents.batch_size if key else batch
+        members, dim = state.get("tensordicts"), state.get("stack_dim")
+        if state.get("_tensordict") is not None:
+            self.add(key, state.get("_tensordict"), batch)
+        elif type(members) is not list or type(dim) is not int or dim < 0:
+            contents.add(key, Refused("is a kind of TensorDict that is not known here (save its to_tensordict())"))
+        elif len(batch) == 1 and not dim and None not in (texts := [_lone_text(member) for member in members]):
+            self._visit(len(texts))
+            contents.add(key, Plain(texts))
+        else:
+            inner = batch[:dim] + batch[dim + 1 :]
+            add_stacked(contents, key, [self._member(key, member, inner) for member in members], dim, inner)
+
+    def _member(self, key: Key, node: Any, batch: Shape) -> Contents:
+        """What one member of the lazy stack at `key` holds."""
+        outer = self._contents
+        outer.enter((*key, *[""] * self._stacks))
+        self._contents = member = Contents(outer.path, batch_size=batch)
+        self._stacks += 1
+        try:
+            self.add(("",), node, batch)
+        finally:
+            self._contents, self._stacks = outer, self._stacks - 1
+        return member
 
     def _add_tensorclass(self, key: Key, node: Call, batch: Shape | None) -> None:
         inner, others = node.state.get("tensordict"), node.state.get("non_tensordict")
@@ -85,6 +114,8 @@ class Walker:
         items = _items(node)
         if (data := _bytes(node)) is not None:
             self._contents.add(key, of_items((), Field("bytes"), lambda _: [data], len(data)))
+        elif isinstance(node, Call) and node.args and type(node.args[0]) is str and node.args[0].endswith(".memmap"):
+            self._contents.add(key, Refused("is only the path of a file that tensordict mapped (open its directory)"))
         elif items is None:
             name = node.name if isinstance(node, Call) else node.text
             self._contents.add(key, Refused(f"is a pickled {name!r:.80}, which is never loaded"))
@@ -136,6 +167,14 @@ class Walker:
         self._visits -= count
         if self._visits < 0:
             raise FormatError(f"{self._contents.path} repeats its own parts into more values than can be stored")
+
+
+def _lone_text(node: Any) -> str | None:
+    """The str in a NonTensorData that has no batch dims."""
+    if not (isinstance(node, Call) and node.name.endswith(".NonTensorData")):
+        return None
+    data = node.state.get("non_tensordict").get("data")
+    return data if type(data) is str and not node.state.get("tensordict").args[1].get("_batch_size").args[0] else None
 
 
 def _pairs(node: Any) -> list[Any] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import math
@@ -21,7 +22,7 @@ from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import registry
 from memmapdict.formats.arranging import Arranged, Unstorable, arrange, enumerated
-from memmapdict.formats.blobs import Scratch, Seen, parsing
+from memmapdict.formats.blobs import Archive, Blob, Scratch, Seen, parsing
 from memmapdict.formats.entries import Contents, Dense, Place, Varying
 from memmapdict.formats.watching import WatchingPlan, WatchingPreadPlan, watch
 from memmapdict.schema import Key
@@ -59,6 +60,17 @@ class Foreign(MappedTable):
         if isinstance(part := self._parts.get((key, True), self._parts[key, False]), Place):
             part.blob.file.check_in_place()
         return super().array(key)
+
+    @property
+    def checksummed(self) -> bool:  # type: ignore[override]
+        """Whether it is a zip file, as `torch.save` writes."""
+        return os.path.isfile(self.path) and Blob.whole(self._files[0]).read(4) == b"PK\x03\x04"
+
+    def damaged_members(self) -> list[str]:
+        if not self.checksummed:
+            return []
+        with contextlib.ExitStack() as closing, parsing(self.path):
+            return list(Archive(self._files[0], closing).damaged())
 
     def use_pread(self) -> None:
         self.plan_type = WatchingPreadPlan

@@ -20,7 +20,7 @@ from memmapdict.errors import FormatError
 from memmapdict.formats import notes
 from memmapdict.formats.arranging import Arranged
 from memmapdict.formats.blobs import STEP, Archive, Blob, Scratch, Seen
-from memmapdict.formats.combining import packed, repeated, stacked
+from memmapdict.formats.combining import add_stacked, packed, repeated
 from memmapdict.formats.copying import Copying, as_bytes
 from memmapdict.formats.entries import (
     Contents,
@@ -171,15 +171,7 @@ def _add_stack(contents: Contents, files: Files, folder: str, key: Key, dim: int
     own = sizes.pop()
     if sizes or type(dim) is not int or not 0 <= dim <= len(own):
         raise ValueError("the members of a lazy stack do not agree on the batch size")
-    for name in dict.fromkeys(name for member in members for name in member.entries):
-        if all(name in member.entries for member in members):
-            parts = [member.entries[name] for member in members]
-            entry = stacked(parts, dim, own if inner is None else inner, "lies in the members of a lazy stack")
-        else:
-            entry = Refused("is in only some members of a lazy stack")
-        contents.add(key + name[1:], entry)
-    for name in dict.fromkeys(name for member in members for name in member.groups):
-        contents.add_group(key + name[1:])
+    add_stacked(contents, key, members, dim, own if inner is None else inner)
     if not folder and files.archive is None:
         contents.stacked = (dim, [f"{files.path}/{number}" for number in range(count)])
     return (*own[:dim], count, *own[dim:])
