@@ -11,6 +11,7 @@ import warnings
 
 import pytest
 import torch
+from support.disk import replica
 from support.torchrl import assert_same, modules, objectives, ours, rl, steps, theirs
 from tensordict import TensorDict, lazy_stack
 
@@ -137,7 +138,7 @@ def test_a_kill_at_any_line_leaves_all_of_a_write_or_none(tmp_path, before, adde
     ours(tmp_path / "start", 10).extend(rows(0, before))
     outcomes = set()
     for line in itertools.count():
-        path = shutil.copytree(tmp_path / "start", tmp_path / str(line))
+        path = replica(tmp_path / "start", tmp_path / str(line))
         watching = ours(path)
         status = os.waitpid(forked(lambda: write(path, line)), 0)[1]  # noqa: B023
         buffer = watching if line % 2 else ours(path)
@@ -277,3 +278,26 @@ def test_a_missing_extra_says_how_to_install_it():
     code = "import sys; sys.modules['pyarrow'] = None; import memmapdict.integrations.ray"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[ray]"' in done.stderr
+
+
+@pytest.mark.parametrize("checkpoint", ["theirs", "missing"])
+def test_loading_what_is_no_copy_of_ours_loses_nothing(tmp_path, checkpoint):
+    mine, peer = ours(tmp_path / "a", 20, 1), theirs(tmp_path / "b", 20, 1)
+    mine.extend(steps(0, 7, None))
+    peer.extend(steps(0, 9, None))
+    peer.dumps(tmp_path / "theirs")
+    with pytest.raises(FileNotFoundError, match="no copy of a MemmapDictStorage"):
+        mine.storage.loads(tmp_path / checkpoint / "storage")
+    assert len(mine) == len(MemmapDictStorage(tmp_path / "a")) == 7
+
+
+def test_the_names_of_a_rows_dims_are_kept(tmp_path):
+    data = TensorDict(x=torch.rand(4, 6, 3), next={"r": torch.rand(4, 6, 3)}, batch_size=[4, 6, 3])
+    data.names = [None, "time", "env"]
+    mine, peer = ours(tmp_path / "a", 4, 1), theirs(tmp_path / "b", 4, 1)
+    for buffer in (mine, peer):
+        buffer.extend(data.clone())
+    for index in (torch.tensor([2, 0]), slice(1, 3), 1):
+        found = MemmapDictStorage(tmp_path / "a").get(index)
+        assert found.names == found["next"].names == peer.storage.get(index).names
+        assert found.names[-2:] == ["time", "env"]

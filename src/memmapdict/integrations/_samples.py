@@ -67,7 +67,7 @@ def describe(data: Any, batch_dims: int, max_size: int, ndim: int) -> tuple[Sche
         "lone": isinstance(data, torch.Tensor),
         # A group may have more batch dims than its parent, as the agents of a multi-agent environment do.
         "tensordicts": [
-            {"key": list(key), "batch_size": list(node.batch_size[batch_dims:])}
+            {"key": list(key), "batch_size": list(node.batch_size[batch_dims:]), **_names_of(node, batch_dims)}
             for key, node in nodes.items()
             if isinstance(node, TensorDictBase)
         ],
@@ -75,6 +75,12 @@ def describe(data: Any, batch_dims: int, max_size: int, ndim: int) -> tuple[Sche
     groups: dict[Key, str | None] = {key: None for key in nodes if key and key not in leaves}
     fields = Schema.infer(leaves, batch_dims).fields
     return Schema._of(fields, groups, (0,), {ATTR: layout}), -(-max_size // int(np.prod(inner)))
+
+
+def _names_of(node: TensorDictBase, batch_dims: int) -> dict[str, list[str | None]]:
+    """TorchRL's estimators find the time dim by its name."""
+    names = node.names[batch_dims:]
+    return {"names": names} if any(names) else {}
 
 
 class Samples:
@@ -87,6 +93,7 @@ class Samples:
         self.inner = tuple(layout["inner"])
         self._lone = layout["lone"]
         self._sizes = {tuple(group["key"]): tuple(group["batch_size"]) for group in layout["tensordicts"]}
+        self._names = {tuple(group["key"]): group["names"] for group in layout["tensordicts"] if "names" in group}
         self._tree = tree_of(list(self.fields), schema.groups)
 
     def columns(self, leaves: Mapping[Key, torch.Tensor], batch_dims: int) -> tuple[list[Array], int]:
@@ -122,7 +129,10 @@ class Samples:
         }
         if (size := self._sizes.get(key)) is None:
             return nodes
-        return TensorDict._new_unsafe(nodes, batch_size=torch.Size(shape + size[used:]), device=_CPU, nested=False)
+        group = TensorDict._new_unsafe(nodes, batch_size=torch.Size(shape + size[used:]), device=_CPU, nested=False)
+        if any(names := self._names.get(key, [])[used:]):
+            group.names = [None] * len(shape) + names
+        return group
 
 
 _CPU = torch.device("cpu")

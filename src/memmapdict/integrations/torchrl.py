@@ -151,6 +151,13 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
     def loads(self, path: PathLike) -> None:
         """Replace the rows with those of a copy."""
         self._check_checkpointer()
+        if not is_store(where := absolute(path)):
+            raise FileNotFoundError(
+                errno.ENOENT,
+                "no copy of a MemmapDictStorage is here. Load another storage's checkpoint into that kind of storage, "
+                "and copy its rows with extend(other[:])",
+                where,
+            )
         self.load_state_dict(MemmapDictStorage(path, self.max_size, ndim=self.ndim).state_dict())
 
     def __repr__(self) -> str:
