@@ -314,3 +314,24 @@ def test_a_seal_covers_every_file_of_a_buffer(path):
             md.verify(path)
         file.write_bytes(whole)
     md.verify(path)
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_the_reset_call_of_a_vector_environment_is_noticed(path, masked, recwarn):
+    envs = gym.vector.SyncVectorEnv([lambda: gym.make("CartPole-v1")] * 2)
+    buffer, obs, ended = episodes(path, 100, schema=envs), envs.reset(seed=0)[0], np.zeros(2, bool)
+    for _ in range(30):
+        following, reward, terminated, truncated, _ = envs.step(action := np.ones(2, int))
+        rows = {**simple(obs, following, reward, terminated, truncated), "action": action}
+        buffer.extend(rows, mask=~ended if masked else None)
+        obs, ended = following, terminated | truncated
+    assert any("only resets the env" in str(warning.message) for warning in recwarn) != masked
+
+
+def test_a_learner_notices_that_a_snapshot_was_put_back(path):
+    learner = episodes(path, 10)
+    learner.add(simple(1, 2))
+    learner.snapshot(path.parent / "copy").snapshot(path, overwrite=True)
+    with pytest.raises(md.FormatError, match="was replaced"):
+        learner.sample(1)
+    assert episodes(path).sample(1)["obs"].tolist() == [1]

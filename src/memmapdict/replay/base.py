@@ -284,6 +284,7 @@ class Buffer(ABC):
 
     def _sample(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
         count = whole("batch_size", count)
+        reader.ring.check_not_replaced()
         form, shape, backend = reader.form, (count, *reader.inner), get_backend(self._backend)
         draw = Draw(reader, self._sampler, self._rng, self._beta)
         if out is not None:

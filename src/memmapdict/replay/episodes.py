@@ -58,6 +58,8 @@ class EpisodeBuffer(Buffer):
         self._readers: dict[tuple[Any, ...], Transitions] = {}
         self._latest: tuple[Transitions | None, tuple[Any, ...]] = (None, ())
         default_envs = getattr(schema, "num_envs", 1) if hasattr(schema, "single_observation_space") else 1
+        mode = getattr(schema, "metadata", {}).get("autoreset_mode")
+        self._resets_take_a_step = getattr(mode, "value", mode) == "NextStep"
         super().__init__(
             where,
             lambda: attach(where, True, capacity, stored, prioritized, alpha, envs, default_envs),
@@ -106,7 +108,7 @@ class EpisodeBuffer(Buffer):
 
         encoder = self._encoder or self._first_encoder(steps, 1, checked)
         columns, envs, values = checked(encoder)
-        start = self._writer(encoder).append(columns, envs, values)
+        start = self._writer(encoder).append(columns, envs, values, self._resets_take_a_step and mask is None)
         return range(start, start + len(envs))
 
     def sample(

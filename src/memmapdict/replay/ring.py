@@ -69,6 +69,11 @@ class Ring:
         first = kernels.load(self._counters, CLAIMED) - self.capacity
         return 0 if first < 0 else first if first < stop else stop, stop
 
+    def check_not_replaced(self) -> None:
+        """A learner must not go on drawing from a buffer that no actor can reach any more."""
+        if self._words[REPLACED]:
+            self.store.check_current()
+
     def oldest_intact(self) -> int:
         """What was copied before this call from a row with this id or a later one is whole."""
         return kernels.load(self._counters, CLAIMED) - self.capacity

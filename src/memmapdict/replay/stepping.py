@@ -50,6 +50,8 @@ class Stepper:
         self._spare: list[int] = []
         #: The episodes that were cut short since a step last went on from another.
         self._cuts, self._warned = 0, False
+        #: The last observations of the episodes that the previous steps ended, by env, while resets are watched for.
+        self._finals: dict[int, bytes] = {}
         self._number = 0
         self._release: weakref.finalize | None = None  # type: ignore[type-arg]
 
@@ -59,8 +61,13 @@ class Stepper:
             self._release()
         self._heads, self._number, self._release = {}, 0, None
 
-    def append(self, columns: Sequence[Column], envs: list[int], values: Array | None) -> int:
-        """Add a step for each of `envs`, in order, and return the id of the first."""
+    def append(
+        self, columns: Sequence[Column], envs: list[int], values: Array | None, may_be_resets: bool = False
+    ) -> int:
+        """Add a step for each of `envs`, in order, and return the id of the first.
+
+        `may_be_resets` says that they come unmasked from an environment that spends a call on each reset.
+        """
         if self._cuts >= _MOST_CUTS and not self._warned:
             self._warn()  # before the write, as a warning may be raised
         count = len(envs)
@@ -69,7 +76,19 @@ class Stepper:
             terminated, truncated = (flags * (count // len(flags)) for flags in (terminated, truncated))
         ends = [bool(one or other) for one, other in zip(terminated, truncated, strict=False)]
         seen, following = self._as_bytes(columns, self._obs, count), self._as_bytes(columns, self._next_obs, count)
+        if may_be_resets:
+            self._watch_for_resets(envs, ends, seen, following)
         return self._ring.write(self._in_turn, columns, envs, values, ends, seen, following)
+
+    def _watch_for_resets(self, envs: list[int], ends: list[bool], seen: list[bytes], following: list[bytes]) -> None:
+        finals, self._finals = self._finals, {env: following[row] for row, env in enumerate(envs) if ends[row]}
+        if any(finals.get(env) == seen[row] for row, env in enumerate(envs)):
+            warnings.warn(
+                f"{self._ring.path}: a step starts from the last observation of an episode that has ended. In the "
+                "NEXT_STEP autoreset mode that call only resets the env. Leave it out, with extend(..., mask=~ended).",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
     def _warn(self) -> None:
         self._warned = True
