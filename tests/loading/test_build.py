@@ -324,3 +324,14 @@ def test_bad_arguments_make_nothing(path, dataset, options, error, message):
     with pytest.raises(error, match=message):
         md.build(path, dataset, **options)
     assert not path.exists()
+
+
+@pytest.mark.parametrize("late", [1, 20])
+@pytest.mark.parametrize("kind", [np.float64, float])
+def test_inferred_floats_widen_where_a_sample_would_be_rounded(tmp_path, recwarn, late, kind):
+    times = [np.float32(1)] * late + [kind(0.5), kind(1_700_000_001.5)]
+    store = md.build(
+        tmp_path / "store", [{"time": time, "half": np.float32(1) if time == 1 else 0.5} for time in times]
+    )
+    assert store["time"].tolist() == [float(time) for time in times]
+    assert store.schema["half"].dtype == "float32" and len(recwarn) == (late > 16)

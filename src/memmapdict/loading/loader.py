@@ -27,6 +27,7 @@ from memmapdict.loading.reader import Job, Reader
 from memmapdict.loading.shuffle import derive
 from memmapdict.loading.slots import Slots
 from memmapdict.loading.workers import Workers, start_method
+from memmapdict.schema import is_tree
 
 if TYPE_CHECKING:
     from torch.utils.data import Subset
@@ -232,7 +233,11 @@ def _as_store(given: Any) -> MemmapDict:
     data = sys.modules.get("torch.utils.data")
     if data and type(given) is data.Subset:
         return _as_store(given.dataset).subset(np.asarray(given.indices) if len(given) else np.empty(0, np.int64))
-    hint = "Join stores with md.concat." if data and type(given) is data.ConcatDataset else "See md.open and md.build."
+    hint = "See md.open and md.build."
+    if data and type(given) is data.ConcatDataset:
+        hint = "Join stores with md.concat."
+    elif is_tree(given):
+        hint = "An index array gives a copy. For a view of those rows, use store.subset(indices)."
     raise TypeError(f"a Loader reads a MemmapDict, not a {type(given).__name__}. {hint}")
 
 

@@ -22,6 +22,7 @@ from memmapdict.schema.limits import MAX_DEPTH
 Sample = dict[Key, Any]
 Fields = Mapping[Key, Field]
 _PYTHON = (str, bytes, bool, int, float, complex)
+_FLOATS, _FLOAT64 = {"bfloat16": 16, "float16": 16, "float32": 32, "float64": 64}, np.dtype("float64")
 
 
 def leaves_of(sample: Any, names: Sequence[str] | None) -> Sample:
@@ -69,8 +70,27 @@ def widened(key: Key, field: Field, value: Any) -> Field:
     if own is None or own.text or len(own.shape) != len(field.shape):
         return field
     fractions = field.dtype == "int64" and own.dtype == "float64" and isinstance(value, float | list)
+    dtype = "float64" if fractions else own.dtype if is_finer(field, own.dtype, value) else field.dtype
     shape = tuple(size if size == other else None for size, other in zip(field.shape, own.shape, strict=True))
-    return Field("float64" if fractions else field.dtype, shape)
+    return Field(dtype, shape)
+
+
+def is_finer(field: Field, dtype: str, value: Any) -> bool:
+    """Whether a value of this dtype is a wider kind of float than an inferred field, which would round it."""
+    if field.dtype not in _FLOATS or dtype not in _FLOATS or _FLOATS[dtype] <= _FLOATS[field.dtype]:
+        return False
+    with np.errstate(all="ignore"):
+        array = np.asarray(value, dtype)
+        return not np.array_equal(array.astype(field.numpy).astype(dtype), array, equal_nan=True)
+
+
+def rounds(fields: Fields, sample: Sample) -> bool:
+    """Whether inferred fields would round some of a sample's floats."""
+    return any(
+        is_finer(field, getattr(sample[key], "dtype", _FLOAT64).name, sample[key])
+        for key, field in fields.items()
+        if field.dtype in _FLOATS and getattr(sample[key], "dtype", None) != field.numpy
+    )
 
 
 def check_keys(fields: Fields, sample: Sample) -> None:

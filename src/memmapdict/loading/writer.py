@@ -121,12 +121,15 @@ def _collect(
     size, deadline = 0, time.monotonic() + PIECE_SECONDS
     for sample in given:
         try:
-            rows.append(samples.encode(fields, sample))
+            row = samples.encode(fields, sample)
         except SchemaError as error:
             with blaming(first + len(rows)):
                 if inferred and wider_fields(fields, sample) != fields:
                     return sample, False
             _blame(error, first + len(rows))
+        if inferred and samples.rounds(fields, sample) and wider_fields(fields, sample) != fields:
+            return sample, False
+        rows.append(row)
         size += samples.size_of(sample) + 128 * len(fields)
         if size >= PIECE_BYTES or time.monotonic() > deadline:
             return None, True
