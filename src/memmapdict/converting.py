@@ -11,7 +11,7 @@ from typing import Any, Literal
 from memmapdict import opening
 from memmapdict.container.backends import BackendName, check_backend
 from memmapdict.container.finding import is_native
-from memmapdict.container.making import PathLike, absolute, handle
+from memmapdict.container.making import PathLike, absolute, handle, warn_of_lost_attrs
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk import npy
 from memmapdict.disk.creation import create_store
@@ -125,6 +125,7 @@ def _export_format(path: str, name: str | None) -> registry.Format:
 @contextlib.contextmanager
 def _reading(source: PathLike | MemmapDict) -> Iterator[Contents]:
     if isinstance(source, MemmapDict):
+        warn_of_lost_attrs(source)
         yield native.contents_of(source)
     elif not isinstance(source, str | bytes | os.PathLike):
         raise TypeError(

@@ -127,11 +127,14 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
 
         def find(known: list[Member]) -> list[Member]:
             by_path = {member.name: member for member in known}
-            return [by_path.get(path) or opened(path) for path in find_members(pattern, _is_foreign)]
+            paths = find_members(pattern, _is_foreign)
+            return [by_path[path].refreshed() if path in by_path else opened(path) for path in paths]
 
         return MemmapDict(Columns(Joined(find([]), dim, find), backend or "torch"))
     if isinstance(source, MemmapDict):
         raise TypeError("give a list of stores to join, not one store")
+    if isinstance(source, set | frozenset):
+        raise TypeError("a set has no order. Give a list of the stores to join.")
     members = []
     for place, item in enumerate(source):
         if isinstance(item, MemmapDict):

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -184,3 +185,46 @@ print(all((leaf == rows // 2).all() for leaf in md.concat("s", backend="numpy")[
     with c.scratch() as directory:
         done = subprocess.run([sys.executable, "-c", program], cwd=directory, capture_output=True, text=True)
         assert (done.stdout, done.stderr, len(os.listdir(directory))) == ("True\n", "", 500)
+
+
+def test_stores_do_not_hide_the_files_that_were_not_converted(tmp_path):
+    for number in range(2):
+        np.save(tmp_path / f"part_{number}.npy", np.full(2, number))
+    md.convert(tmp_path / "part_0.npy", tmp_path / "part_0.store")
+    with pytest.raises(ValueError, match=r"part_1\.npy, which has no store"):
+        md.concat(tmp_path / "part_")
+    assert len(md.concat(tmp_path / "part_*.npy")) == 4
+    md.convert(tmp_path / "part_1.npy", tmp_path / "part_1.store")
+    assert md.concat(tmp_path / "part_").paths == [tmp_path / "part_0.store", tmp_path / "part_1.store"]
+
+
+def test_links_neither_drop_a_member_nor_double_one(tmp_path):
+    shard(tmp_path / "ep_0", 0)
+    (tmp_path / "ep_1").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(FileNotFoundError, match="ep_1"):
+        md.concat(tmp_path / "ep_")
+    shard(tmp_path / "elsewhere", 1)
+    assert md.concat(tmp_path / "ep_")["n"].tolist() == [0, 0, 1, 1]
+    (tmp_path / "ep_latest").symlink_to("ep_1")
+    with pytest.raises(ValueError, match="matches one store twice"):
+        md.concat(tmp_path / "ep_")
+    with pytest.raises(TypeError, match="no order"):
+        md.concat({tmp_path / "ep_0", tmp_path / "ep_1"})
+
+
+def test_a_refresh_lets_go_of_members_that_were_deleted(tmp_path):
+    for number in range(2):
+        shard(tmp_path / f"ep_{number}", number, rows=1).close()
+    joined = md.concat(tmp_path / "ep_")
+    assert joined[[0, 1]]["n"].tolist() == [0, 1]
+    shutil.rmtree(tmp_path / "ep_0")
+    shard(tmp_path / "ep_2", 2, rows=1)
+    assert joined.refresh()[[0, 1]]["n"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("copy", [lambda joined, path: md.save(path, joined), md.convert, md.export])
+def test_a_copy_of_a_join_names_the_attrs_that_it_loses(tmp_path, copy):
+    for number in range(2):
+        torch.save({"x": torch.ones(2), "version": 1, "label": [number, None]}, tmp_path / f"part_{number}.pt")
+    with pytest.warns(RuntimeWarning, match="differ in the attrs 'label'\\. "):
+        copy(md.concat([md.concat(tmp_path / "part_")]), tmp_path / "out")

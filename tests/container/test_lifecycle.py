@@ -1,6 +1,7 @@
 """A store on a real directory against a model, through any sequence of changes by two handles."""
 
 import contextlib
+import shutil
 
 import numpy as np
 import pytest
@@ -131,3 +132,37 @@ class Lifecycle(RuleBasedStateMachine):
 
 TestLifecycle = Lifecycle.TestCase
 TestLifecycle.settings = c.examples(20, stateful_step_count=25)
+
+
+@pytest.mark.parametrize("url", ["s3://bucket/data", "local:///data", "file:///data"])
+def test_a_url_is_not_taken_for_a_relative_path(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        md.create(url, {"x": "int64"})
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_sealed_store_is_not_overwritten(store):
+    store.seal()
+    with pytest.raises(PermissionError, match="sealed"):
+        md.create(store.path, {"x": "int64"}, overwrite=True)
+    md.verify(store.path)
+    store.unseal()
+    assert not len(md.create(store.path, {"x": "int64"}, overwrite=True))
+
+
+def test_a_copy_of_a_store_that_is_being_written_warns_of_its_rows(tmp_path):
+    store = md.save(tmp_path / "live", {"x": [1, 2], "y": [1, 2]})
+    store.append({"x": 3, "y": 3})
+    store.flush()
+    shutil.copytree(store.path, tmp_path / "copy")
+    assert len(md.open(tmp_path / "copy")) == 3
+    store.append({"x": 4, "y": 4})
+    for name in ("x.npy", "state"):  # as if `y.npy` had been copied a moment earlier
+        shutil.copy(store.path / name, tmp_path / "copy")
+    with pytest.warns(RuntimeWarning, match="or it was copied.* row 3 may be wrong"):
+        md.open(tmp_path / "copy")
+    md.repair(tmp_path / "copy", drop_unflushed=True)
+    assert md.open(tmp_path / "copy")["y"].tolist() == [1, 2, 3]
+    store.path.rename(tmp_path / "moved")
+    assert len(md.open(tmp_path / "moved")) == 4

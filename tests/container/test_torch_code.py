@@ -125,3 +125,44 @@ def test_opening_a_prefix_points_to_concat(tmp_path):
     md.save(tmp_path / "ep_0", {"x": [1]})
     with pytest.raises(FileNotFoundError, match=r"md\.concat"):
         md.open(tmp_path / "ep_")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda batch, view: batch.update_(view),
+        lambda batch, view: batch.update(view),
+        lambda batch, view: batch.set("g", view["g"]),
+        lambda batch, view: view == view[:],
+        lambda batch, view: view != batch,
+    ],
+)
+def test_a_view_does_not_pass_for_a_tensordict_by_halves(store, use):
+    with pytest.raises(TypeError, match=r"read\(\)"):
+        use(store.read(), store[:])
+
+
+def test_what_only_a_tensordict_has_says_how_to_get_one(store):
+    with pytest.raises(AttributeError, match="as_tensordict"):
+        store.apply  # noqa: B018
+    assert store in [None, "text", store] and {store: 1}[store] == 1
+
+
+def test_a_deep_copy_of_a_lazy_leaf_is_apart_from_the_store(store, mixed):
+    own = copy.deepcopy(store[::-1]["n"])
+    own += 100
+    assert own[0] == 105 and store["n"][5] == 5
+    assert copy.deepcopy(mixed["g", "text"]) == ["a", "", "né", "d"]
+
+
+def test_a_pickle_never_stands_for_a_leaf_that_took_its_key(store):
+    tensor, reader = store["n"], md.open(store.path)
+    store["added"] = 0
+    assert pickle.loads(pickle.dumps(reader))["n"].tolist() == pickle.loads(pickle.dumps(tensor)).tolist()
+    del store["n"]
+    store["n"] = torch.arange(100, 106)
+    with pytest.raises(md.FormatError, match="replaced or removed"):
+        pickle.dumps(tensor)
+    with pytest.raises(md.SchemaError, match="refresh"):
+        pickle.dumps(reader)
+    assert pickle.loads(pickle.dumps(reader.refresh()))["n"][0] == 100

@@ -19,7 +19,7 @@ def is_native(path: str) -> bool:
 def find_members(pattern: str, is_foreign: Callable[[str], bool]) -> list[str]:
     """The stores that an absolute pattern matches, in natural order; failing any, the files of other formats.
 
-    A directory that is numbered like the stores beside it counts as one, so that opening it reports what is wrong.
+    A directory or a link that is numbered like the stores counts as one, so that opening it reports what is wrong.
     """
     if os.path.isdir(pattern) and not is_native(pattern):
         found = _starting(pattern, "")
@@ -28,11 +28,38 @@ def find_members(pattern: str, is_foreign: Callable[[str], bool]) -> list[str]:
     stores = {path for path in found if is_native(path)} or {path for path in found if is_foreign(path)}
     if not stores:
         raise FileNotFoundError(f"no store matches {pattern!r} as a path prefix, a folder of stores or a glob")
-    others = [path for path in found if path not in stores and os.path.isdir(path)]
-    if others:
-        forms = {_unnumbered(path) for path in stores}
-        stores.update(path for path in others if _unnumbered(path) in forms)
-    return sorted(stores, key=natural)
+    forms = {_unnumbered(path) for path in stores}
+    others = [path for path in found if path not in stores]
+    stores.update(path for path in others if not os.path.isfile(path) and _unnumbered(path) in forms)
+    members = sorted(stores, key=natural)
+    _check_none_hidden(pattern, members, [path for path in others if path not in stores], is_foreign)
+    _check_distinct(pattern, members)
+    return members
+
+
+def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_foreign: Callable[[str], bool]) -> None:
+    """Where only some of `shard_0.pt`, `shard_1.pt`, ... were converted, the stores must not pass for all of them."""
+    stems = {os.path.splitext(path)[0] for path in members}
+    forms = set(map(_unnumbered, stems))
+    for path in sorted(others, key=natural):
+        stem = os.path.splitext(path)[0]
+        if stem not in stems and _unnumbered(stem) in forms and is_foreign(path):
+            raise ValueError(
+                f"{pattern!r} matches stores, such as {members[0]}, and also {path}, which has no store. Convert it "
+                "too, or choose one kind with a glob."
+            )
+
+
+def _check_distinct(pattern: str, members: list[str]) -> None:
+    """A link such as `ep_latest` would give a store's rows a second time."""
+    links = [path for path in members if os.path.islink(path)]
+    seen = {os.path.realpath(path): path for path in members if path not in links} if links else {}
+    for link in links:
+        if (first := seen.setdefault(os.path.realpath(link), link)) != link:
+            raise ValueError(
+                f"{pattern!r} matches one store twice, as {first} and through the link {link}. Use a narrower glob, "
+                "or a list."
+            )
 
 
 def _starting(folder: str, start: str) -> list[str]:

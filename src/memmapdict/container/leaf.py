@@ -47,6 +47,10 @@ class Leaf(Stored):
             return loaded.__reduce_ex__(protocol) if is_tensor(loaded) else (operator.getitem, ([self.tolist()], 0))
         return Leaf, (self._columns, self._name, self._rows)
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        """The values, as for a leaf that is a tensor: changing the copy must not change the store."""
+        return self.tolist() if self._field.varying else self._load()
+
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The batch dims and then the row's, with `None` for a size that varies."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from memmapdict.container import writing
@@ -29,6 +31,8 @@ def absolute(path: PathLike) -> str:
     text = os.path.expanduser(os.fspath(path))
     if not text:
         raise FileNotFoundError("the path is empty")
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
+        raise ValueError(f"{text!r} is a URL, and files can be mapped only from a file system. Give a path.")
     return os.path.realpath(text) if ".." in text else os.path.abspath(text)
 
 
@@ -85,6 +89,8 @@ def save_store(
     progress: Callable[[int], object] | None = None,
 ) -> Store:
     """`progress` is told the size of each piece as it is written."""
+    if isinstance(data, MemmapDict):
+        warn_of_lost_attrs(data, attrs or ())
     leaves, groups = writing.leaves_of(data if writing.holds_keys(data) else {"data": data})
     leaves = {key: _with_dtype(key, value) for key, value in leaves.items()}
     schema = _schema_of(data, leaves, groups, None if batch_size is None else as_batch_size(batch_size))
@@ -98,6 +104,13 @@ def save_store(
                 progress((piece.values if isinstance(piece, Ragged) else piece).nbytes)
 
     return create_store(path, schema, {key: pieces(key) for key in values}, overwrite=overwrite, sync=sync)
+
+
+def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
+    """A foreign file's attrs may be data: a list with an item for each row that no leaf can hold."""
+    if lost := [repr(name) for name in store._leaves.source.odd_attrs() if name not in given]:
+        message = f"the members differ in the attrs {', '.join(lost[:8])}. The copy has only those of the first."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def handle(store: Store, backend: str) -> MemmapDict:

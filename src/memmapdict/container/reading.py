@@ -161,7 +161,13 @@ def _fill_value(pad: Any, name: Key, field: Field) -> Array:
         pad = pad.get(name, pad.get(name[0]) if len(name) == 1 else None)
         if pad is None:
             raise KeyError(f"`pad` has no value for {show(name)}")
-    fill = cast(to_numpy(pad, name), field.numpy, name)
+    try:
+        fill = cast(to_numpy(pad, name), field.numpy, name)
+    except SchemaError:
+        raise SchemaError(
+            f"{show(name)} holds {field.dtype}, so it cannot be padded with {pad!r:.40}. `pad` may be a dict with a "
+            "number for each variable leaf."
+        ) from None
     if fill.ndim:
         raise SchemaError(f"`pad` must be a number, or a dict with a number for each variable leaf, not {pad!r:.40}")
     return fill

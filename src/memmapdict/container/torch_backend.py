@@ -81,7 +81,7 @@ class TorchBackend(Backend):
 
 def _stacked(items: list[Any], shape: Shape) -> Any:
     if 0 in shape:  # a stack cannot be empty
-        return NonTensorData(None, batch_size=shape)
+        return NonTensorData([], batch_size=shape)
     if len(shape) > 1:
         return NonTensorStack(*(_stacked(inner, shape[1:]) for inner in items))
     return NonTensorStack(*(NonTensorData(item) for item in items))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterator, KeysView, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from memmapdict.container import collate, display, reading
 from memmapdict.container.backends import Tree
@@ -16,10 +17,11 @@ from memmapdict.container.values import BLOCK_BYTES
 from memmapdict.disk import mapping
 from memmapdict.engine.rows import Rows
 from memmapdict.engine.unfolded import unfold
-from memmapdict.schema import Key, Schema
+from memmapdict.schema import Key, Schema, is_tree
 from memmapdict.schema.keys import KeyLike, as_key, is_key, nest, show
 
 V = TypeVar("V", bound="View")
+_TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(), which does not."
 
 
 class Closed:
@@ -71,6 +73,11 @@ class View:
         """The store's directory or file. None for a stack or a concat."""
         path = self._columns.path if isinstance(self._columns, Closed) else self._columns.source.path
         return None if path is None else Path(path)
+
+    @property
+    def paths(self) -> list[Path]:
+        """The directory or file of each store that it reads from, in order: the members of a stack or a concat."""
+        return [Path(path) for path in dict.fromkeys(table.path for table in self._columns.source.tables())]
 
     @property
     def nbytes(self) -> int:
@@ -204,6 +211,23 @@ class View:
                 raise TypeError(f"{show(name)} is not one tensor on a file. Exclude it, or take a copy with read().")
         return columns.backend.assemble(columns.tree, leaves, self.batch_size).lock_()
 
+    def __eq__(self, other: object) -> bool:
+        if other is not self and (isinstance(other, View | int | float) or is_tree(other)):
+            raise TypeError("a MemmapDict does not compare its values. Compare copies of them: store.read().")
+        return other is self
+
+    __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "numpy":  # tensordict asks for this before it would keep a handle as an opaque object
+                return _not_a_tensordict
+            hint = (
+                f". {_TO_TENSORDICT}" if hasattr(getattr(sys.modules.get("tensordict"), "TensorDict", 0), name) else ""
+            )
+            raise AttributeError(f"a MemmapDict has no attribute {name!r}{hint}", name=name, obj=self)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError("a MemmapDict is not an array. Take one of its leaves: store[key].")
 
@@ -231,6 +255,10 @@ class View:
         """Every leaf as a `Leaf`, and the groups. How a handle serves as a value."""
         columns = self._leaves
         return {name: Leaf(columns, name, self._selection) for name in columns.fields}, list(columns.groups)
+
+
+def _not_a_tensordict() -> NoReturn:
+    raise TypeError(f"a MemmapDict is neither an array nor a TensorDict. {_TO_TENSORDICT}")
 
 
 def _evicting(views: Iterator[V]) -> Iterator[V]:

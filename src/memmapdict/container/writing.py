@@ -11,6 +11,7 @@ import numpy as np
 from memmapdict.container.casts import to_numpy
 from memmapdict.container.columns import Columns
 from memmapdict.container.exact import SMALL_BYTES, exact_copies
+from memmapdict.container.reading import SIZES
 from memmapdict.container.values import BLOCK_BYTES, BLOCK_ROWS, Dense, Value, Varied, encode, leading_size, value_for
 from memmapdict.disk import changes, growth
 from memmapdict.disk.store import Store
@@ -53,6 +54,8 @@ def check_names(columns: Columns, given: Mapping[Key, Any], every: bool) -> None
         if columns.field(name) is None:
             if columns.is_group(name):
                 raise SchemaError(f"{show(name)} is a group, so its value must be a dict or a TensorDict")
+            if name[0] == SIZES and columns.field(name[1:]):
+                raise KeyError(f"no key {show(name)}. A padded batch cannot be written back: its padding would be too.")
             raise columns.missing(name)
     if every:
         missing = [show(name) for name in columns.fields if name not in given]

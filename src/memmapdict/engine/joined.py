@@ -40,7 +40,7 @@ class Member(NamedTuple):
 class Joined(Source):
     """Members end to end (`dim` is None) or along a new dim. Row numbers run through one member after another.
 
-    `find` gives the members there are now, from those known so far.
+    `find` gives the members there are now, refreshed, from those known so far.
     """
 
     def __init__(
@@ -78,8 +78,17 @@ class Joined(Source):
         return places + self._layout(key)[1][owners]
 
     def refreshed(self) -> Joined:
-        members = [member.refreshed() for member in self._members]
-        return Joined(self._find(members) if self._find else members, self._dim, self._find)
+        members = self._find(self._members) if self._find else [member.refreshed() for member in self._members]
+        return Joined(members, self._dim, self._find)
+
+    def odd_attrs(self) -> list[str]:
+        """The names of the attrs in which some member differs from the first, whose attrs are the join's."""
+        first, odd = self.schema.attrs, dict[str, None]()
+        for member in self._members:
+            own = member.schema.attrs
+            odd |= {name: None for name in own if ascii(own[name]) != ascii(first.get(name, ...))}
+            odd |= dict.fromkeys(member.source.odd_attrs())
+        return list(odd)
 
     def _layout(self, key: Key) -> tuple[list[Segment], Array]:
         """The segments, and the first place of each member. Worked out once, since tables may grow."""
