@@ -3,22 +3,27 @@
 #include "pages.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 
 /* A helper's last piece takes less time than sleeping and being woken would, so the caller spins this long first. */
 enum { SPIN_NS = 60000 };
+/* Waking takes about this long too. So while jobs follow one another within it, helpers stay up for the next. */
+enum { LINGER_NS = 150000 };
 
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t wake, done;
     void (*work)(void *);
     void *task;
-    int tickets;        /* helpers that may still begin */
+    atomic_int tickets; /* helpers that may still begin */
     atomic_int working; /* helpers that began and are not done */
     int started;
     atomic_bool taken;
+    bool busy;      /* the latest job came hard on the one before */
+    uint64_t ended; /* when that was done */
 } pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER, .done = PTHREAD_COND_INITIALIZER};
 
 /* A forked child has none of the threads, and any of them may have held the lock. */
@@ -33,10 +38,21 @@ static void forget_workers(void) {
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
 
+/* Called, and returns, with the lock held. Yielding lets any thread that has work to do go first. */
+static void linger(void) {
+    pthread_mutex_unlock(&pool.lock);
+    for (uint64_t until = clock_ns() + LINGER_NS; clock_ns() < until; sched_yield())
+        if (pool.tickets && !pthread_mutex_trylock(&pool.lock)) return;
+    pthread_mutex_lock(&pool.lock);
+}
+
 static void *serve(void *unused) {
     pthread_mutex_lock(&pool.lock);
     for (;;) {
-        while (!pool.tickets) pthread_cond_wait(&pool.wake, &pool.lock);
+        while (!pool.tickets) {
+            if (pool.busy) linger();
+            if (!pool.tickets) pthread_cond_wait(&pool.wake, &pool.lock);
+        }
         pool.tickets--;
         pool.working++;
         pthread_mutex_unlock(&pool.lock);
@@ -80,6 +96,7 @@ void share_work(void (*work)(void *), void *task, int helpers) {
     pthread_mutex_lock(&pool.lock);
     pool.work = work;
     pool.task = task;
+    pool.busy = clock_ns() - pool.ended < LINGER_NS;
     pool.tickets = helpers;
     pthread_mutex_unlock(&pool.lock);
     if (helpers >= pool.started) pthread_cond_broadcast(&pool.wake);
@@ -91,5 +108,6 @@ void share_work(void (*work)(void *), void *task, int helpers) {
     pool.tickets = 0;
     pthread_mutex_unlock(&pool.lock);
     if (pool.working) await_helpers();
+    pool.ended = clock_ns();
     pool.taken = false;
 }
