@@ -1,6 +1,7 @@
 """Rows that are not in the page cache: right bytes, and little else read from the disk."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import resource
@@ -27,6 +28,7 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def memory(path):
+    rehearse()
     with path.open("r+b") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -62,6 +64,17 @@ def gather(plan, rows, size):
         plan.gather(rows, [out])
     assert np.array_equal(out, contents(rows, size))
     return read.bytes
+
+
+def rehearse():
+    """Run the code on plain memory first. Its own pages may have to come from the disk too, and would be counted."""
+    for kernels, segments in itertools.product((_native, twin), (1, 7)):
+        plan, rows = make_plan(kernels, np.arange(1 << 18).view(np.uint8), 1536, segments)
+        rows, sizes = rows[:1000], np.full(1000, 8)
+        plan.prefetch(rows)
+        gather(plan, rows, 1536)
+        plan.scatter(rows, [contents(rows, 1536)])
+        plan.gather_spans(0, rows, rows * 8, sizes, np.zeros(1000), sizes.cumsum() - 8)
 
 
 def enough(count, size):
