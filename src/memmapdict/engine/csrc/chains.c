@@ -1,6 +1,8 @@
 /* Following the links between the steps of episodes. chains.py has the contract. */
 #include "buffers.h"
 
+#include "copy.h"
+
 enum { PREVIOUS, NEXT, TAIL, LINK_WORDS = 5 };
 enum { STEPS, OLDEST, LAST_TAIL, TAIL_OWNER, FOUND_ROWS };
 enum { LINKS, IDS, PLACES, FOUND, ARRAYS };
@@ -25,7 +27,7 @@ static void follow_all(const Py_buffer *views, int64_t first, int64_t stop, size
             size_t soon = (size_t)slot_of(integer_at(&views[IDS], asked), capacity) * LINK_WORDS;
             size_t end = soon + (width - behind < MOST_ASKED ? width - behind : MOST_ASKED) * LINK_WORDS;
             for (; soon < end && soon < integer_count(links); soon += LINE_WORDS)
-                __builtin_prefetch((const int64_t *)links->buf + soon);
+                fetch_line((const int64_t *)links->buf + soon);
         }
         int64_t *places = (int64_t *)views[PLACES].buf + row * width, id = integer_at(&views[IDS], row);
         int64_t own = slot_of(id, capacity), steps = 0, oldest = id, tail = 0, owner = 0, at = id, slot = own;

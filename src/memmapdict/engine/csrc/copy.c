@@ -12,7 +12,7 @@
 enum {
     LINE = 64,
     SMALL_ROW = 256, /* up to here a call to memcpy is a good part of the cost, and whole rows are prefetched */
-    AHEAD_ROWS = 32, /* for small rows; 12 was 10% slower, and 64 no faster */
+    AHEAD_ROWS = 64, /* for small rows; 32 was 10% slower, and 256 no faster */
     /* Of a larger row only the head is prefetched, which starts the page walk and the hardware's own prefetcher.
      * Prefetching whole 1.5 KB rows was half as fast. */
     HEAD_BYTES = 128,
@@ -63,8 +63,8 @@ INLINE void copy_small(char *to, const char *from, size_t size, size_t width) {
 
 INLINE void prefetch(const char *row, size_t size) {
     uintptr_t last = (uintptr_t)row + size - 1;
-    for (uintptr_t at = (uintptr_t)row; at < last; at += LINE) __builtin_prefetch((const void *)at);
-    __builtin_prefetch((const void *)last);
+    for (uintptr_t at = (uintptr_t)row; at < last; at += LINE) fetch_line((const void *)at);
+    fetch_line((const void *)last);
 }
 
 /* The loops below serve both directions; `gathering` is a constant wherever they are inlined. */
@@ -93,7 +93,7 @@ INLINE void move_large(char *const *rows, char *packed, size_t step, size_t coun
 INLINE void move_runs(char *const *rows, char *packed, size_t count, size_t size, bool stream, bool gathering) {
     for (size_t i = 0, end; i < count; i = end) {
         for (end = i + 1; end < count && (uintptr_t)rows[end] == (uintptr_t)rows[end - 1] + size;) end++;
-        if (end < count) __builtin_prefetch(rows[end]);
+        if (end < count) fetch_line(rows[end]);
         if (gathering) copy_bytes(packed + i * size, rows[i], (end - i) * size, stream);
         else if (rows[i]) copy_bytes(rows[i], packed + i * size, (end - i) * size, stream);
     }

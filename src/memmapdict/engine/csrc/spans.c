@@ -30,7 +30,7 @@ static Range span_range(const Job *job, size_t Py_UNUSED(column), size_t row) {
 static void copy_spans(const Job *job, size_t Py_UNUSED(column), size_t first, size_t last) {
     const Spans *all = (const Spans *)job;
     for (size_t i = first; i < last; i++) {
-        if (i + AHEAD < job->rows) __builtin_prefetch(all->spans[i + AHEAD].from);
+        if (i + AHEAD < job->rows) fetch_line(all->spans[i + AHEAD].from);
         if (all->spans[i].size) copy_bytes(all->spans[i].to, all->spans[i].from, all->spans[i].size, all->stream);
     }
     if (all->stream) finish_streaming();

@@ -1,6 +1,8 @@
 /* The tree of priorities. sumtree.py has the layout, and adds in the same order, so both give the same bits. */
 #include "sumtree.h"
 
+#include "copy.h"
+
 #include <math.h>
 
 enum { FAN = 8, BLOCK = TREE_BLOCK };
@@ -67,8 +69,8 @@ static void sum_upwards(const Tree *tree, size_t *at, size_t count) {
                 size_t node = at[i] / FAN;
                 if (kept && at[kept - 1] == node) continue;
                 at[kept++] = node;
-                __builtin_prefetch(&tree->sums[level][node], 1);
-                __builtin_prefetch(&tree->mins[level][node], 1);
+                fetch_line(&tree->sums[level][node]);
+                fetch_line(&tree->mins[level][node]);
             }
         }
         count = kept;
@@ -84,9 +86,9 @@ static void sum_upwards(const Tree *tree, size_t *at, size_t count) {
 
 void set_block(const Tree *tree, size_t *slots, const double *values, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        __builtin_prefetch(&tree->sums[0][slots[i]], 1);
-        __builtin_prefetch(&tree->sums[1][slots[i] / FAN], 1);
-        __builtin_prefetch(&tree->mins[1][slots[i] / FAN], 1);
+        fetch_line(&tree->sums[0][slots[i]]);
+        fetch_line(&tree->sums[1][slots[i] / FAN]);
+        fetch_line(&tree->mins[1][slots[i] / FAN]);
     }
     for (size_t i = 0; i < count; i++) tree->sums[0][slots[i]] = values[i];
     sum_upwards(tree, slots, count);
@@ -141,7 +143,7 @@ static void descend(const Tree *tree, double *points, int64_t *slots, size_t cou
             }
             rest[i] -= before[passed];
             at[i] = at[i] * FAN + passed < last ? at[i] * FAN + passed : last;
-            if (level) __builtin_prefetch(&tree->sums[level - 1][at[i] * FAN]);
+            if (level) fetch_line(&tree->sums[level - 1][at[i] * FAN]);
         }
     }
     for (size_t i = 0; i < count; i++) slots[i] = (int64_t)at[i], points[i] = tree->sums[0][at[i]];
