@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from memmapdict.container.arguments import real, whole
 from memmapdict.container.finding import is_native
 from memmapdict.container.making import PathLike, absolute
 from memmapdict.engine.copier import Copier
 from memmapdict.engine.interface import Array
 from memmapdict.integrations._extras import needing
 from memmapdict.replay import ReplayBuffer
-from memmapdict.replay.arguments import real, whole
 from memmapdict.schema import Key, Schema
 
 with needing("sb3"):

@@ -12,6 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch.utils._pytree import tree_map
 
+from memmapdict.container.arguments import whole
 from memmapdict.container.finding import is_native
 from memmapdict.container.making import PathLike, absolute
 from memmapdict.container.tensor import to_tensor
@@ -22,7 +23,6 @@ from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
 from memmapdict.integrations._samples import ATTR, Samples, describe, leaves_of, stacked
 from memmapdict.integrations._slots import Slots
-from memmapdict.replay.arguments import whole
 from memmapdict.replay.attaching import attach
 from memmapdict.replay.ring import Ring
 

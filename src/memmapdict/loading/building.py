@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.container.arguments import whole
 from memmapdict.container.backends import BackendName, check_backend
 from memmapdict.container.columns import Columns
 from memmapdict.container.making import PathLike, absolute, handle
@@ -23,7 +24,6 @@ from memmapdict.engine.copier import Column
 from memmapdict.engine.ragged import Ragged
 from memmapdict.errors import SchemaError
 from memmapdict.loading import samples
-from memmapdict.loading.arguments import whole_number
 from memmapdict.loading.draft import Draft
 from memmapdict.loading.feeds import Iterated, feed_of
 from memmapdict.loading.samples import Fields, Sample
@@ -54,7 +54,7 @@ def build(
     `progress` is shown on a terminal.
     """
     check_backend(backend)
-    where, workers = absolute(path), whole_number("workers", workers, 0)
+    where, workers = absolute(path), whole("workers", workers, 0)
     given = None if schema is None else as_schema(schema)
     names = _names(keys, given)
     feed = feed_of(where, dataset, names, workers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 import os
 import sys
@@ -16,10 +17,10 @@ import numpy as np
 import xxhash
 
 from memmapdict.container import reading
+from memmapdict.container.arguments import whole
 from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.engine.rows import Rows
-from memmapdict.loading.arguments import whole_number
 from memmapdict.loading.devices import Mover
 from memmapdict.loading.order import Order, Share, cumulative
 from memmapdict.loading.pipeline import in_order, in_order_once_slow
@@ -93,10 +94,10 @@ class Loader:
         columns = store._leaves
         self._store, self._transform, self._pad = store, transform, pad
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._batch_size = whole_number("batch_size", batch_size, 1)
-        self._prefetch = whole_number("prefetch", prefetch, 0)
-        self._workers = whole_number("workers", workers, 0)
-        self._block = None if block is None else whole_number("block", block, 1)
+        self._batch_size = whole("batch_size", batch_size, 1)
+        self._prefetch = whole("prefetch", prefetch, 0)
+        self._workers = whole("workers", workers, 0)
+        self._block = None if block is None else whole("block", block, 1)
         self._rank, self._world_size = _ranks(rank, world_size)
         self._bounds = None if weights is None else cumulative(weights, len(store))
         self._weights_digest = None if self._bounds is None else xxhash.xxh3_64_hexdigest(self._bounds.data)
@@ -111,7 +112,7 @@ class Loader:
         if seed is None:
             random = self._shuffle or weights is not None or transform is not None
             seed = _fresh_seed(columns) if random and self._world_size == 1 else 0
-        self._seed = whole_number("seed", seed, None)
+        self._seed = whole("seed", seed, -math.inf, math.inf)
         self._place = _Place(0)
         self._loop: weakref.ref[_Loop] | None = None
 
@@ -149,7 +150,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A place within that epoch that was just loaded is kept."""
-        epoch = whole_number("epoch", epoch, 0)
+        epoch = whole("epoch", epoch, 0)
         if self._place.taken or self._place.epoch != epoch:
             self._place = _Place(epoch)
 
@@ -168,10 +169,10 @@ class Loader:
                     f"the state was saved with {name}={state[name]!r}, and this loader has {name}={value!r}, so its "
                     "batches are other ones. To start an epoch afresh, call set_epoch instead."
                 )
-        place = _Place(whole_number("epoch", state["epoch"], 0), whole_number("batch", state["batch"], 0))
+        place = _Place(whole("epoch", state["epoch"], 0), whole("batch", state["batch"], 0))
         if place.batch > len(self):
             raise ValueError(f"the state is at batch {place.batch:,}, and an epoch has {len(self):,}")
-        self._seed, self._place = whole_number("seed", state["seed"], None), place
+        self._seed, self._place = whole("seed", state["seed"], -math.inf, math.inf), place
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -256,7 +257,7 @@ def _unless_closed(loop: _Loop) -> Iterator[Any]:
 def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if world_size is not None:
-        world_size = whole_number("world_size", world_size, 1)
+        world_size = whole("world_size", world_size, 1)
     if distributed and distributed.is_available() and distributed.is_initialized():
         world_size = world_size or distributed.get_world_size()
         if rank is None and world_size == distributed.get_world_size():
@@ -265,7 +266,7 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
         return 0, 1
     if rank is None or world_size is None:
         raise ValueError("give both rank and world_size, or neither to use those of torch.distributed")
-    if whole_number("rank", rank, 0) >= world_size:
+    if whole("rank", rank, 0) >= world_size:
         raise ValueError(f"rank must be less than world_size, {world_size}, not {rank}")
     return operator.index(rank), world_size
 

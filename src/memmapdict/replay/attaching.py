@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from memmapdict.container.arguments import real, whole
 from memmapdict.container.finding import is_native
 from memmapdict.disk import changes, system
 from memmapdict.disk.creation import create_store
@@ -14,7 +15,6 @@ from memmapdict.disk.leaves import needing_space
 from memmapdict.disk.publish import is_store
 from memmapdict.disk.store import flush_at_exit
 from memmapdict.errors import SchemaError
-from memmapdict.replay.arguments import real, whole
 from memmapdict.replay.files import MOST_ENVS, Settings, create_files, fixed_arrays
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import check_same

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from memmapdict.container.arguments import real, whole
 from memmapdict.container.backends import BackendName, check_backend, get_backend, tree_of
 from memmapdict.container.making import PathLike, absolute
 from memmapdict.container.reading import Buffers, padded
@@ -22,7 +23,7 @@ from memmapdict.engine.index import Shape
 from memmapdict.engine.interface import Array
 from memmapdict.errors import FormatError
 from memmapdict.replay import snapshots
-from memmapdict.replay.arguments import integers, positions, real, whole
+from memmapdict.replay.arguments import integers, positions
 from memmapdict.replay.attaching import settle_schema
 from memmapdict.replay.drawing import EMPTY, TRIES, Draw
 from memmapdict.replay.encoding import Encoder

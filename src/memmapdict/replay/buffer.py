@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
+from memmapdict.container.arguments import whole
 from memmapdict.container.backends import BackendName
 from memmapdict.container.making import PathLike, absolute
 from memmapdict.engine.copier import Column
 from memmapdict.engine.interface import Array
 from memmapdict.replay import schemas
-from memmapdict.replay.arguments import whole
 from memmapdict.replay.attaching import attach
 from memmapdict.replay.base import Buffer, Sampler, endless
 from memmapdict.replay.readers import Reader

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.container.arguments import real, whole
 from memmapdict.container.backends import BackendName
 from memmapdict.container.casts import to_numpy
 from memmapdict.container.making import PathLike, absolute
 from memmapdict.engine.interface import Array
 from memmapdict.errors import SchemaError
 from memmapdict.replay import schemas
-from memmapdict.replay.arguments import integers, real, whole
+from memmapdict.replay.arguments import integers
 from memmapdict.replay.attaching import attach
 from memmapdict.replay.base import Buffer, Sampler, endless
 from memmapdict.replay.encoding import Encoder
