@@ -24,11 +24,14 @@ def is_tensor(value: object) -> bool:
 def tensor_to_numpy(tensor: Any) -> Array:
     """The values of any dense, sparse or quantized tensor, sharing its memory where NumPy can."""
     try:
-        return tensor.numpy()
+        if not (array := tensor.numpy()).flags.owndata or not tensor._is_zerotensor():
+            return array
     except (TypeError, RuntimeError):
         pass
     torch = sys.modules["torch"]
     tensor = tensor.detach()
+    if tensor._is_zerotensor():  # it has no memory, and torch 2.9 gives an array that was never filled
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     if tensor.layout != torch.strided:

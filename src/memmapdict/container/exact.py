@@ -49,6 +49,8 @@ def exact_copies(batch: Any, tree: Tree, fields: Sequence[Field], shape: Shape) 
                 value = value.numpy()
             except (TypeError, RuntimeError):  # it needs grad, or is not plain memory of this process
                 return None
+            if value.flags.owndata:  # the tensor has no memory; see `tensor_to_numpy`
+                return None
         field = fields[at]
         if type(value) is not np.ndarray or value.dtype != field.numpy or value.shape != shape + field.shape:
             return None

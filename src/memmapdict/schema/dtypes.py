@@ -73,6 +73,18 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype("uint8" if name in TEXT else name)
 
 
+_ABSTRACT = (
+    np.generic,
+    np.number,
+    np.integer,
+    np.signedinteger,
+    np.unsignedinteger,
+    np.inexact,
+    np.floating,
+    np.complexfloating,
+)
+
+
 def dtype_name(dtype: object) -> str:
     """The canonical name of a torch dtype, a NumPy dtype or scalar type, or a spelling such as `"fp32"`."""
     try:
@@ -87,6 +99,8 @@ def _name(dtype: object) -> str:
         return _from_spelling(dtype)
     if isinstance(dtype, type) and dtype in (bool, int, float, complex, str, bytes):
         return _from_spelling(dtype.__name__)
+    if isinstance(dtype, type) and dtype in _ABSTRACT:  # NumPy 1 would pick one of the kind
+        raise SchemaError(f"np.{dtype.__name__} stands for several dtypes. Name one, such as float32 or int64.")
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         found = np.dtype(dtype)
         name = {"U": "str", "T": "str", "S": "bytes"}.get(found.kind, found.name)
