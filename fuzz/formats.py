@@ -79,7 +79,9 @@ def _samples() -> dict[str, Any]:
         root, rows = Path(folder), [x, x[:1]]
         nested, jagged = (torch.nested.nested_tensor(rows, layout=layout) for layout in (torch.strided, torch.jagged))
         plain = {"x": x, "g": {1: x[:, ::2].to(torch.uint16), "t": ["a", "b"]}, "n": np.ones(2), "k": np.float32(1)}
+        lazy = TensorDict(s=lazy_stack([TensorDict(x=x[0])] * 2), t=NonTensorStack("a", "b"), batch_size=[2])
         torch.save(plain | {"v": nested, "j": jagged, "d": TensorDict(x=x, batch_size=[2])}, root / "a.pt")
+        torch.save(lazy, root / "lazy.pt")
         torch.save({"x": x, "t": x[:, ::2], "k": 1}, root / "legacy.pt", _use_new_zipfile_serialization=False)
         np.save(root / "a.npy", x.numpy().T.astype(">f4"))
         np.save(root / "records.npy", np.zeros(2, [("a", "f4", (2,)), ("b", "U2")]))
@@ -102,15 +104,17 @@ def _samples() -> dict[str, Any]:
 
 @functools.cache
 def _trees() -> dict[str, dict[str, bytes]]:
-    with zipfile.ZipFile(io.BytesIO(_samples()["a.pt"])) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
+    archives = {}
+    for file in ("a.pt", "lazy.pt"):
+        with zipfile.ZipFile(io.BytesIO(_samples()[file])) as archive:
+            archives[file] = {name: archive.read(name) for name in archive.namelist()}
     leaves = b'{"a.b": {"dtype": "torch.int16", "shape": [4, 2]}}'
     dump = {
         "storage/storage_metadata.json": b'{"metadata": %s, "is_pytree": true, "len": 4}' % leaves,
         "storage/a/b.memmap": bytes(16),
         "writer/metadata.json": b'{"cursor": 1, "write_count": 5}',
     }
-    return {"a.pt": members, "tree": _samples()["tree"], "dump": dump}
+    return {**archives, "tree": _samples()["tree"], "dump": dump}
 
 
 _FILES = {
@@ -124,6 +128,7 @@ _FILES = {
 }
 _MEMBERS = {
     "pt_pickle": ("a.pt", "a/data.pkl"),
+    "pt_lazy_stack": ("lazy.pt", "lazy/data.pkl"),
     "tensordict": ("tree", "meta.json"),
     "torchrl": ("dump", "storage/storage_metadata.json"),
 }
