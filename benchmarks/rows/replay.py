@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from pathlib import Path
 from typing import Any
@@ -113,3 +114,25 @@ def windows(folder: Path) -> Result:
     more = itertools.cycle(one_by_one(steps(EPISODE)))
     contenders = {OURS: lambda _: ours.sample_windows(8, 32), "TorchRL, cached": lambda _: torchrl.sample()}
     return compare(contenders, lambda: ours.add(next(more))).faster_than("TorchRL, cached", 8)
+
+
+def storage(call: str, folder: Path) -> Result:
+    """TorchRL's own buffer class, full, on our storage and on its own."""
+    from torchrl import data as rl
+
+    from memmapdict.integrations.torchrl import MemmapDictStorage, MemmapDictWriter
+
+    buffers = {
+        OURS: rl.TensorDictReplayBuffer(storage=MemmapDictStorage(folder / "ours", ROWS), writer=MemmapDictWriter()),
+        "LazyMemmapStorage": rl.TensorDictReplayBuffer(storage=rl.LazyMemmapStorage(ROWS, scratch_dir=folder / "rl")),
+    }
+    data = as_tensordict(steps(ROWS), [ROWS])
+    for buffer in buffers.values():
+        buffer.extend(data.clone(False))
+    argument = {"add": lambda: data[5], "extend": lambda: data[:BATCH], "sample": lambda: BATCH}[call]
+    contenders = {name: getattr(buffer, call) for name, buffer in buffers.items()}
+    return compare(contenders, argument).faster_than("LazyMemmapStorage", 1)
+
+
+for _call in ("add", "extend", "sample"):
+    row("torchrl", f"torchrl-{_call}")(functools.partial(storage, _call))
