@@ -1,6 +1,7 @@
 """A store on a real directory against a model, through any sequence of changes by two handles."""
 
 import contextlib
+import os
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from support import container as c
 
 import memmapdict as md
+from memmapdict.disk.leaves import LeafFile
 
 keys = st.sampled_from([*c.KEYS, ("A",), ("g", "e")])
 
@@ -166,3 +168,41 @@ def test_a_copy_of_a_store_that_is_being_written_warns_of_its_rows(tmp_path):
     assert md.open(tmp_path / "copy")["y"].tolist() == [1, 2, 3]
     store.path.rename(tmp_path / "moved")
     assert len(md.open(tmp_path / "moved")) == 4
+
+
+def test_a_flush_moves_the_times_that_a_backup_goes_by(tmp_path):
+    buffer = md.ReplayBuffer(tmp_path / "buffer", 4, prioritized=True)
+    buffer.extend({"x": np.arange(4)})
+    files = [buffer.path / name for name in ("state", "x.npy", "@replay/priorities.npy", "@replay/tree.npy")]
+    for file in files:
+        os.utime(file, (1, 1))
+    buffer.add({"x": 9}, priority=5)  # into pages that are dirty already
+    buffer.close()
+    assert all(file.stat().st_mtime > 1 for file in files)
+    os.utime(files[1], (1, 1))
+    md.open(buffer.path, "r+").flush()
+    assert files[1].stat().st_mtime == 1
+
+
+@pytest.mark.parametrize("step", [lambda store: store.flush(), lambda store: store.append(store[0].read())])
+def test_a_writer_learns_that_a_leafs_file_was_replaced_under_it(store, step):
+    shutil.copy(store.path / "n.npy", store.path / "other")
+    os.replace(store.path / "other", store.path / "n.npy")
+    store[[0]] = {"n": [77]}
+    with pytest.raises(md.FormatError, match=r"n\.npy was replaced or removed while the store was open"):
+        step(store)
+
+
+def test_a_leaf_can_be_mapped_while_another_thread_makes_it_grow(store, monkeypatch):
+    table, check = store._columns.source, LeafFile.open
+
+    def grow_after_opening(file, *arguments):
+        monkeypatch.undo()
+        opened = check(file, *arguments)
+        store.extend({"x": np.ones((50_000, 3), "float32"), "n": 0, "g": {"u": 0}})
+        return opened
+
+    store.append(store[0].read())
+    table.unmap()
+    monkeypatch.setattr(LeafFile, "open", grow_after_opening)
+    assert store[[1]]["x"].tolist() == [[3, 4, 5]] and store[[50_006]]["x"].tolist() == [[1, 1, 1]]

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 
 from memmapdict.disk import names, system
+from memmapdict.disk.checksums import companions
 from memmapdict.disk.leaves import LeafFiles, folders_of
 from memmapdict.disk.state import (
     CLEAN,
@@ -34,6 +35,10 @@ def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capac
     written = counters.words[DIRTY] != CLEAN
     if counters.words[DIRTY] == OVERWRITTEN:
         counters.store(DIRTY, FLUSHING)  # in-place writers take no lock: this makes them mark the store again
+    if counters.words[DIRTY] == FLUSHING:
+        _touch(
+            directory, [names.STATE, *(file.name for leaf in files.values() for file in leaf), *companions(directory)]
+        )
     for leaf in files.values():
         for file in leaf:
             file.sync(directory)
@@ -51,6 +56,13 @@ def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capac
         first = counters.live(capacity)[0] if capacity else 0
         if publish_length(directory, files, min(committed, capacity or committed), committed - first):
             counters.store(PUBLISHED, committed)
+
+
+def _touch(directory: str, files: list[str]) -> None:
+    """Writing to a mapped page that is dirty already leaves the file's time alone, and `rsync` goes by that."""
+    for name in files:
+        with contextlib.suppress(FileNotFoundError):  # syncing it says so better
+            os.utime(f"{directory}/{name}")
 
 
 def is_flushed(counters: State) -> bool:

@@ -29,6 +29,8 @@ def _append(store: Store, count: int, write: Callable[[int], None]) -> None:
         counters = store.state
         words = counters.words
         first = words[COMMITTED]
+        if first + count > store.reserved:
+            store.check_files()  # they are about to be mapped anew
         if first + count > words[RESERVED]:
             _reserve(store, first + count)
         store.set_reserved(words[RESERVED])

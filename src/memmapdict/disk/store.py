@@ -64,10 +64,8 @@ class Store(MappedTable):
             warnings.warn(doubt.message(path, counters, self.capacity is not None), RuntimeWarning, stacklevel=4)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._state and self._state.words[GENERATION] != self.stamp.generation:
-            for array in list(self._arrays.values()):  # a key may have another leaf by now
-                if (mapping := Mapping.behind(array)) and not mapping.is_in_place():
-                    raise SchemaError(f"{self.path}: another writer changed the keys. Call refresh() before pickling.")
+        if self._state and self._state.words[GENERATION] != self.stamp.generation and self._displaced():
+            raise SchemaError(f"{self.path}: another writer changed the keys. Call refresh() before pickling.")
         return _reopen, (self.path, self.read_write, self.stamp.id, self.first, self.stop)
 
     @property
@@ -203,6 +201,14 @@ class Store(MappedTable):
         """Raise if the path no longer leads to the store that was opened."""
         self._check_same(self.state)
 
+    def check_files(self) -> None:
+        """Raise if a mapped file was replaced behind the store's back, so that writes to it are lost. In a turn."""
+        if path := self._displaced():
+            raise FormatError(
+                f"{path} was replaced or removed while the store was open for writing, so what this handle wrote to "
+                "it may be lost. Open the store again."
+            )
+
     def before_write(self) -> None:
         words = (self._state or self.state).words
         if (
@@ -260,6 +266,7 @@ class Store(MappedTable):
         if self.state.words[SEALED]:
             return
         self.accept_doubted()
+        self.check_files()
         for array in list(self._arrays.values()):
             if mapping := Mapping.behind(array):
                 system.push_pages(mapping.address, mapping.size)
@@ -296,6 +303,11 @@ class Store(MappedTable):
             pass
         raise self._replaced()
 
+    def _displaced(self) -> str | None:
+        """The path of a mapped file that is no longer there, if there is one."""
+        mappings = filter(None, map(Mapping.behind, list(self._arrays.values())))
+        return next((mapping.path for mapping in mappings if not mapping.is_in_place()), None)
+
     def _is_current(self) -> bool:
         try:
             self._check_same(self.state)
@@ -317,9 +329,10 @@ class Store(MappedTable):
     def _map(self, key: Key, heap: bool) -> Array:
         field, leaf = self.schema.fields[key], self.files[key]
         file = leaf.values if heap and leaf.values else leaf.rows
+        rows = self.reserved  # before the file's size is taken: another thread may be making both grow
         try:
             with file.open(self.path, os.O_RDWR if self.read_write else os.O_RDONLY) as opened:
-                rows = file.whole_rows(opened.stat.st_size) if heap else self.reserved
+                rows = file.whole_rows(opened.stat.st_size) if heap else rows
                 file.check_size(opened, rows)
                 # The file is open, so if the store at the path is still ours, the file is too.
                 counters = self.state
