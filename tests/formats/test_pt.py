@@ -146,7 +146,7 @@ def test_what_cannot_be_mapped_says_why_and_converts(write, why, small_blocks):
     write("a.pt")
     with pytest.raises(md.FormatError, match=f"{why}.*memmapdict convert"):
         md.open("a.pt")
-    assert_holds(md.convert("a.pt", "a"), torch.load("a.pt"))
+    assert_holds(md.convert("a.pt", "a"), torch.load("a.pt", weights_only=False))
 
 
 class Hostile:
@@ -258,3 +258,10 @@ def test_verify_compares_the_archives_own_checksums():
     pathlib.Path("a.pt").write_bytes(data)
     with pytest.raises(md.FormatError, match="data/0' does not match its checksum"):
         md.verify("a.pt")
+
+
+@pytest.mark.parametrize("save", [torch.save, TensorDict.memmap, lambda data, path: data.consolidate(path)])
+def test_a_list_that_all_rows_share_is_not_dealt_out_among_them(save):
+    save(TensorDict(x=X, batch_size=[4]).set_non_tensor("classes", list("abcd")), "saved")
+    store = md.open("saved")
+    assert list(store.keys()) == ["x"] and store.attrs == {"classes": list("abcd")}

@@ -136,7 +136,7 @@ def repeated(value: Any, batch: Shape) -> Entry:
     if isinstance(value, bool | float) or (isinstance(value, int) and abs(value) < 1 << 63):
         return held(np.broadcast_to(np.array(value), batch))
     if not isinstance(value, str):
-        return Plain(value)
+        return Plain(value, shared=True)
     data, count = np.frombuffer(value.encode(), np.uint8), math.prod(batch)
     step = max(min(BLOCK_BYTES // max(len(data), 1), BLOCK_ROWS), 1)
 
@@ -238,6 +238,6 @@ def rotated(entry: Entry, start: int, count: int) -> Entry:
         if not entry.field.text:
             return Refused("is a nested tensor in a ring")
         entry = Plain(listed(entry, Scratch()))
-    if isinstance(entry, Plain) and isinstance(entry.value, list):
+    if isinstance(entry, Plain) and isinstance(entry.value, list) and not entry.shared:
         return Plain((entry.value[start:] + entry.value[:start])[:count])
     return entry

@@ -87,6 +87,8 @@ class Plain(NamedTuple):
     """Python numbers, strings and lists. They become a leaf if there is one for each row, and else attrs."""
 
     value: Any
+    #: Whether the source says that every row has all of it, so that a list is no column, whatever its length.
+    shared: bool = False
 
 
 class Refused(NamedTuple):

@@ -104,6 +104,8 @@ class Walker:
                 self._contents.add(key, repeated(data, self._contents.batch_size))
             else:
                 self.add(key, data, batch)
+                if isinstance(entry := self._contents.entries.get(key), Plain):
+                    self._contents.entries[key] = entry._replace(shared=True)
             return
         self.add(key, inner, batch)
         for name, value in others.pairs:
