@@ -187,15 +187,16 @@ print(all((leaf == rows // 2).all() for leaf in md.concat("s", backend="numpy")[
         assert (done.stdout, done.stderr, len(os.listdir(directory))) == ("True\n", "", 500)
 
 
-def test_stores_do_not_hide_the_files_that_were_not_converted(tmp_path):
-    for number in range(2):
-        np.save(tmp_path / f"part_{number}.npy", np.full(2, number))
-    md.convert(tmp_path / "part_0.npy", tmp_path / "part_0.store")
-    with pytest.raises(ValueError, match=r"part_1\.npy, which has no store"):
+@pytest.mark.parametrize("names", [("part_0", "part_1"), ("part_a", "part_b")])
+def test_stores_do_not_hide_the_files_that_were_not_converted(tmp_path, names):
+    for name in names:
+        np.save(tmp_path / f"{name}.npy", np.ones(2))
+    md.convert(tmp_path / f"{names[0]}.npy", tmp_path / f"{names[0]}.store")
+    with pytest.raises(ValueError, match=f"{names[1]}.npy, which has no store"):
         md.concat(tmp_path / "part_")
     assert len(md.concat(tmp_path / "part_*.npy")) == 4
-    md.convert(tmp_path / "part_1.npy", tmp_path / "part_1.store")
-    assert md.concat(tmp_path / "part_").paths == [tmp_path / "part_0.store", tmp_path / "part_1.store"]
+    md.convert(tmp_path / f"{names[1]}.npy", tmp_path / f"{names[1]}.store")
+    assert md.concat(tmp_path / "part_").paths == [tmp_path / f"{name}.store" for name in names]
 
 
 def test_links_neither_drop_a_member_nor_double_one(tmp_path):

@@ -166,3 +166,32 @@ def test_a_pickle_never_stands_for_a_leaf_that_took_its_key(store):
     with pytest.raises(md.SchemaError, match="refresh"):
         pickle.dumps(reader)
     assert pickle.loads(pickle.dumps(reader.refresh()))["n"][0] == 100
+
+
+def test_a_tensor_that_has_no_values_is_no_index_and_no_value(store):
+    batch, first = store[torch.tensor([1])], torch.tensor([0])
+
+    def write(value):
+        store[first] = {**batch.to_dict(), "x": value * 2}
+
+    with pytest.raises(md.SchemaError, match="functionalize"):
+        torch.func.functionalize(write)(torch.ones(1, 3))
+    with pytest.raises(IndexError):
+        torch.func.functionalize(lambda index: store[index + 1])(torch.tensor([0]))
+    assert store["x"][0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("workers", [None, 0, 1])
+def test_autograd_sees_that_a_buffer_was_filled_again(store, workers):
+    buffer = store[[0, 0]].share_memory_()
+    if workers is None:
+        batches = (store.read([row, row], out=buffer) for row in range(2))
+    else:
+        batches = iter(md.Loader(store, 2, buffers=[buffer], workers=workers))
+    weight = torch.ones(3, requires_grad=True)
+    (next(batches)["x"] * weight).sum().backward(retain_graph=True)
+    loss = (buffer["x"] * weight).sum()
+    next(batches)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    batches.close()

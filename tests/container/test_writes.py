@@ -1,5 +1,6 @@
 """What a write accepts, what it refuses, and what it leaves behind."""
 
+import operator
 import sys
 import threading
 import tracemalloc
@@ -253,8 +254,12 @@ def test_a_lazy_leaf_acts_as_a_tensor_but_never_writes_to_a_copy(store):
 def test_a_write_through_a_view_of_a_lazy_leaf_is_refused_and_not_lost(store, view):
     leaf = store[::-1]["x"]
     assert view(leaf).tolist() == view(store["x"].flip(0)).tolist()
-    with pytest.raises((TypeError, ValueError), match=r"view of a copy of 'x'|read-only"):
+    with pytest.raises((PermissionError, ValueError), match=r"view of a copy of 'x'|read-only"):
         view(leaf)[...] = 0
+    with pytest.raises((PermissionError, ValueError)):
+        operator.iadd(view(leaf), 1)
+    with pytest.raises(AttributeError):
+        leaf.requires_grad = True
     for own in (leaf.clone(), leaf.double(), leaf + 0, torch.abs(leaf), leaf[[0]]):
         assert type(own) is torch.Tensor and not own.zero_().any()
     assert store["x"].sum() == 153

@@ -121,6 +121,7 @@ def test_a_late_sample_of_another_size_widens_the_field_and_keeps_the_work(path,
     dataset = Samples(200, faults, tmp_path / "log")
     with pytest.warns(RuntimeWarning) as caught:
         store = build(path, dataset, way)
+    caught = [warning for warning in caught if warning.category is RuntimeWarning]  # Python 3.12 warns of each fork
     assert [str(warning.message)[:10] for warning in caught] == ["sample 100", "sample 150", "sample 170"]
     assert "'image' from uint8[2, 3] to uint8[null, 3]" in str(caught[0].message)
     assert all(logged(tmp_path / "log")[0].count(index) == 1 for index in range(100))

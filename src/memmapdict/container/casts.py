@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from memmapdict.engine.index import own_memory
 from memmapdict.engine.interface import Array
 from memmapdict.errors import SchemaError
 from memmapdict.schema import dtype_name
@@ -23,14 +24,13 @@ def is_tensor(value: object) -> bool:
 
 def tensor_to_numpy(tensor: Any) -> Array:
     """The values of any dense, sparse or quantized tensor, sharing its memory where NumPy can."""
-    try:
-        if not (array := tensor.numpy()).flags.owndata or not tensor._is_zerotensor():
-            return array
-    except (TypeError, RuntimeError):
-        pass
+    if (array := own_memory(tensor)) is not None:
+        return array
     torch = sys.modules["torch"]
+    if torch._is_functional_tensor(tensor):
+        raise TypeError("a tensor under torch.func.functionalize has no values to read")
     tensor = tensor.detach()
-    if tensor._is_zerotensor():  # it has no memory, and torch 2.9 gives an array that was never filled
+    if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.is_quantized:
         tensor = tensor.dequantize()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.container.backends import Tree
-from memmapdict.engine.index import Shape
+from memmapdict.engine.index import Shape, own_memory
 from memmapdict.schema import Field
 
 #: Up to this size, copying a value is quicker than finding out whether it overlaps its destination.
@@ -45,12 +45,7 @@ def exact_copies(batch: Any, tree: Tree, fields: Sequence[Field], shape: Shape) 
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     for at, value in enumerate(leaves or ()):
         if type(value) is tensor:
-            try:
-                value = value.numpy()
-            except (TypeError, RuntimeError):  # it needs grad, or is not plain memory of this process
-                return None
-            if value.flags.owndata:  # the tensor has no memory; see `tensor_to_numpy`
-                return None
+            value = own_memory(value)
         field = fields[at]
         if type(value) is not np.ndarray or value.dtype != field.numpy or value.shape != shape + field.shape:
             return None

@@ -41,9 +41,10 @@ def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_f
     """Where only some of `shard_0.pt`, `shard_1.pt`, ... were converted, the stores must not pass for all of them."""
     stems = {os.path.splitext(path)[0] for path in members}
     forms = set(map(_unnumbered, stems))
+    converted = {suffix for stem, suffix in map(os.path.splitext, others) if stem in stems}
     for path in sorted(others, key=natural):
-        stem = os.path.splitext(path)[0]
-        if stem not in stems and _unnumbered(stem) in forms and is_foreign(path):
+        stem, suffix = os.path.splitext(path)
+        if stem not in stems and (_unnumbered(stem) in forms or suffix in converted) and is_foreign(path):
             raise ValueError(
                 f"{pattern!r} matches stores, such as {members[0]}, and also {path}, which has no store. Convert it "
                 "too, or choose one kind with a glob."

@@ -33,7 +33,7 @@ class _Copy(Table):
         return self._array
 
     def before_write(self) -> None:
-        raise TypeError(
+        raise PermissionError(
             f"this is a view of a copy of {show(self._key)}, so a write would not reach the store. Assign to the leaf: "
             "leaf[index] = value. For a copy that you may change, use clone()."
         )

@@ -34,6 +34,7 @@ class Leaf(Stored):
     torch and NumPy functions, operators and tensor methods read all of it first.
     """
 
+    __slots__ = ("__weakref__", "_columns", "_field", "_name", "_rows")  # setting `requires_grad` must not seem to work
     __hash__ = object.__hash__
     __array_priority__ = 1
 
@@ -357,7 +358,21 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):
     setattr(Leaf, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"):
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+):
     _function = getattr(operator, f"__{_name}__")
     setattr(Leaf, f"__{_name}__", _operator(_function))
     setattr(Leaf, f"__r{_name}__", _operator(_function, reflected=True))

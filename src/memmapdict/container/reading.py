@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,7 @@ class Buffers:
         for name, field in wanted.items():
             if not field.text:
                 self._check(name, field)
+        mark_changed(self._given.values())
 
     def direct(self, names: Sequence[Key]) -> list[Array | None]:
         """For each of these leaves, the memory to gather into, if there is such."""
@@ -131,6 +133,12 @@ class Buffers:
         for part in name[:-1]:
             node = node.setdefault(part, {})
         node[name[-1]] = value
+
+
+def mark_changed(buffers: Iterable[Any]) -> None:
+    """Tell autograd, so that a graph that still holds one of these tensors raises in place of using its new values."""
+    if tensors := [buffer for buffer in buffers if is_tensor(buffer)]:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def _writable_array(buffer: Any) -> Array | None:

@@ -34,6 +34,8 @@ BLOCK_ROWS = 1 << 20
 class Stored(ABC):
     """A value that lies in stores: a `Leaf`."""
 
+    __slots__ = ()
+
     _field: Field
 
     @property

@@ -47,16 +47,23 @@ def expand(index: object, shape: Shape) -> list[Entry]:
     return entries + list(rest)
 
 
+def own_memory(tensor: Any) -> Array | None:
+    """A plain CPU tensor as an array on the same memory. None for any other."""
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):
+        return None
+    # For a tensor with no memory, as under `torch.func.functionalize`, torch gives an array that was never filled.
+    return None if array.flags.owndata and array.size else array
+
+
 def integer_array(item: Any) -> Array | None:
     """The item as an array, if it is plainly an array or a tensor of integers, with dims. The quick way in."""
     if type(item) is not np.ndarray:
         if type(item) is not getattr(sys.modules.get("torch"), "Tensor", None):
             return None
-        try:
-            item = item.numpy()
-        except (TypeError, RuntimeError):
-            return None
-    return item if item.ndim and item.dtype.kind in "iu" else None
+        item = own_memory(item)
+    return item if item is not None and item.ndim and item.dtype.kind in "iu" else None
 
 
 def takes_dim(entry: Entry) -> bool:
@@ -108,6 +115,8 @@ def _item(item: Any) -> Entry:
         item = item.item() if item.dtype.kind in "biu" else item
         return item if isinstance(item, int) else _refuse(item)
     if (torch := sys.modules.get("torch")) and isinstance(item, torch.Tensor):
+        if torch._is_functional_tensor(item):
+            raise IndexError("a tensor under torch.func.functionalize has no values to index with")
         if item.is_floating_point() or item.is_complex():
             _refuse(item)
         if not item.dim():  # to torch this is an integer, and gives a view

@@ -203,6 +203,8 @@ class Loader:
             mover = None if self._device is None else Mover(self._device)
 
             def make(job: Job) -> Any:
+                if self._workers and self._slots:
+                    self._slots.give_up(job.batch % len(self._slots))
                 batch = reader.finish(job, load(job))
                 return mover.send(batch) if mover else batch
 

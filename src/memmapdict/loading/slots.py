@@ -98,6 +98,10 @@ class Slots:
         leaves = {**own, **others}
         return get_backend(backend).assemble(tree_of(list(leaves)), list(leaves.values()), shape)
 
+    def give_up(self, slot: int) -> None:
+        """Before a worker process fills a slot, which autograd cannot see."""
+        reading.mark_changed(self._slots[slot].values())
+
     def _cut(self, slot: int, rows: int) -> Leaves:
         return {key: leaf if len(leaf) == rows else leaf[:rows] for key, leaf in self._slots[slot].items()}
 

@@ -63,7 +63,7 @@ bool is_plan(PyObject *object);
 typedef enum { GATHER, SCATTER, PREFETCH } Action;
 enum { FEW_LEAVES = 16 }; /* whose buffers are kept on the stack */
 
-/* The work of the three methods below, on one array a leaf that is known to fit. Of each, only `buf` and `len` count. */
+/* The work of the methods below, on one array a leaf that is known to fit. Of each, only `buf` and `len` count. */
 PyObject *copy_dense(Plan *plan, const Py_buffer *rows, const Py_buffer *arrays, Action action);
 
 PyObject *plan_gather(PyObject *self, PyObject *args, PyObject *keywords);

@@ -87,7 +87,8 @@ static bool take_index(const Tensors *self, PyObject *object, Py_ssize_t first, 
         if (!(given.buf = (void *)memory_of(self, object, false, &view))) return false;
         if (view.element.kind || view.element.bits != 64 || view.element.lanes != 1) return false;
         index->shape.dims = (size_t)view.dims;
-        for (int dim = 0; dim < view.dims && dim < MOST_DIMS; dim++) given.len *= index->shape.sizes[dim] = view.shape[dim];
+        for (int dim = 0; dim < view.dims && dim < MOST_DIMS; dim++)
+            given.len *= index->shape.sizes[dim] = view.shape[dim];
     }
     bool taken = index->shape.dims && index->shape.dims <= MOST_DIMS && copy_positions(index, &given, first, length);
     PyBuffer_Release(&given);
@@ -166,8 +167,8 @@ static PyObject *gather_rows_of(const Tensors *self, Plan *plan, const Index *in
 }
 
 /* All values are copied first: any of them may be the very rows that are written, through any mapping of them. */
-static PyObject *scatter_rows_of(const Tensors *self, Plan *plan, const Index *index, PyObject *values, PyObject *before,
-                                 Py_buffer *memory) {
+static PyObject *scatter_rows_of(const Tensors *self, Plan *plan, const Index *index, PyObject *values,
+                                 PyObject *before, Py_buffer *memory) {
     size_t rows = integer_count(&index->view), leaf = 0;
     char *copies = rows <= self->most_copied / plan->whole_row_bytes ? malloc(rows * plan->whole_row_bytes) : NULL;
     for (char *copy = copies; copies && leaf < self->count; copy += memory[leaf++].len) {
@@ -242,7 +243,8 @@ static const Exchange *read_forms(Tensors *self, PyObject *models) {
     if (!exchange || exchange->major != DLPACK_MAJOR || !exchange->describe || !self->count) return NULL;
     for (size_t leaf = 0; leaf < self->count; leaf++) {
         PyObject *model = PyTuple_GetItem(models, (Py_ssize_t)leaf);
-        if ((PyObject *)Py_TYPE(model) != self->tensor_type || !read_form(exchange, model, &self->forms[leaf])) return NULL;
+        if ((PyObject *)Py_TYPE(model) != self->tensor_type || !read_form(exchange, model, &self->forms[leaf]))
+            return NULL;
     }
     return exchange;
 }
@@ -259,7 +261,8 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     self->allocate = Py_NewRef(allocate);
     self->large_bytes = (size_t)large_bytes, self->most_copied = (size_t)most_copied;
     self->count = (size_t)PyTuple_Size(models);
-    if ((self->is_neg = PyUnicode_InternFromString("is_neg")) && (self->is_conj = PyUnicode_InternFromString("is_conj")) &&
+    if ((self->is_neg = PyUnicode_InternFromString("is_neg")) &&
+        (self->is_conj = PyUnicode_InternFromString("is_conj")) &&
         (self->forms = PyMem_Calloc(self->count, sizeof *self->forms)))
         self->exchange = read_forms(self, models);
     PyObject *survived = decline();
