@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.frozen import ATTRS, DATA, POWERS, step, transition
+from support.frozen import ATTRS, DATA, POWERS, record, step, transition
 
 import memmapdict as md
 
@@ -79,3 +79,18 @@ def test_a_torchrl_storage(stores):
     buffer = rl.TensorDictReplayBuffer(storage=MemmapDictStorage(stores / "torchrl"), writer=MemmapDictWriter())
     assert buffer.write_count == 8
     assert buffer[:]["id"].tolist() == [5, 6, 7, 3, 4]
+
+
+def test_a_sealed_buffer_is_checked_to_its_last_observations(stores):
+    md.verify(stores / "sealed")
+    tails = stores / "sealed/@replay/tails/obs.npy"
+    tails.write_bytes(tails.read_bytes()[:-1] + b"\x01")
+    with pytest.raises(md.FormatError, match="tails/obs"):
+        md.verify(stores / "sealed")
+
+
+def test_a_masked_recording_goes_on_masked(stores):
+    with pytest.raises(md.SchemaError, match="was masked"):
+        record(stores / "recorded", None)
+    record(stores / "recorded", [[0, 1]])
+    assert md.open(stores / "recorded").flatten(0, 1)["0"].tolist() == [[4, 8, 0], [16, 32, 0]]

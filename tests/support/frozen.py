@@ -55,6 +55,16 @@ def step(number):
     return {"obs": number, "reward": number / 2, "next_obs": following, "terminated": ended, "truncated": False}
 
 
+def record(path, mask):
+    """One pass of one row, whose activations are the last two rows of POWERS and a column of zeros."""
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.ZeroPad1d((0, 1)))
+    with md.record(model, path, ["0"]) as recorder:
+        recorder.attach(mask=mask)
+        model(torch.tensor(POWERS[None, 1:]))
+
+
 def write(folder):
     for name, data in DATA.items():
         with md.save(folder / name, data, attrs=ATTRS, backend="numpy") as store:
@@ -81,6 +91,8 @@ def write(folder):
     with md.EpisodeBuffer(folder / "episodes", 8, envs=2, backend="numpy") as buffer:
         for number in range(14):
             buffer.add(step(number), env=number % 2)
+        buffer.snapshot(folder / "sealed").close()
+    md.open(folder / "sealed", "r+", backend="numpy").seal()
 
     import torch
     from tensordict import TensorDict
@@ -92,6 +104,7 @@ def write(folder):
     for start in (0, 4):
         theirs.extend(TensorDict({"id": torch.arange(start, start + 4)}, [4]))
     theirs.storage.flush()
+    record(folder / "recorded", [[1, 0]])
 
 
 if __name__ == "__main__":
