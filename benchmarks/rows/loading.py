@@ -78,7 +78,7 @@ def training_step(folder: Path) -> Result:
     steps = -(-len(data["label"]) // BATCH)
     contenders = loaders(folder, data)
     contenders["no loading"] = [[leaf[:BATCH].clone() for leaf in data.values()]] * steps
-    epochs = compare({name: epoch_of(loader, step) for name, loader in contenders.items()}, rounds=3).seconds
+    epochs = compare({name: epoch_of(loader, step) for name, loader in contenders.items()}, rounds=21).seconds
     result = Result({name: seconds / steps for name, seconds in epochs.items()})
     return result.faster_than(min(BY_ROW, OVER_TENSORDICT, key=epochs.__getitem__), 1)
 
