@@ -28,11 +28,12 @@ def find_members(pattern: str, is_foreign: Callable[[str], bool]) -> list[str]:
     stores = {path for path in found if is_native(path)} or {path for path in found if is_foreign(path)}
     if not stores:
         raise FileNotFoundError(f"no store matches {pattern!r} as a path prefix, a folder of stores or a glob")
-    forms = {_unnumbered(path) for path in stores}
-    others = [path for path in found if path not in stores]
-    stores.update(path for path in others if not os.path.isfile(path) and _unnumbered(path) in forms)
+    if others := [path for path in found if path not in stores and not os.path.isfile(path)]:
+        forms = {_unnumbered(path) for path in stores}
+        stores.update(path for path in others if _unnumbered(path) in forms)
     members = sorted(stores, key=natural)
-    _check_none_hidden(pattern, members, [path for path in others if path not in stores], is_foreign)
+    if ignored := [path for path in found if path not in stores]:
+        _check_none_hidden(pattern, members, ignored, is_foreign)
     _check_distinct(pattern, members)
     return members
 
@@ -53,7 +54,7 @@ def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_f
 
 def _check_distinct(pattern: str, members: list[str]) -> None:
     """A link such as `ep_latest` would give a store's rows a second time."""
-    links = [path for path in members if os.path.islink(path)]
+    links = dict.fromkeys(filter(os.path.islink, members))
     seen = {os.path.realpath(path): path for path in members if path not in links} if links else {}
     for link in links:
         if (first := seen.setdefault(os.path.realpath(link), link)) != link:
