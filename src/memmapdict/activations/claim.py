@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 import weakref
 
-from memmapdict.disk import names, system
+from memmapdict.disk import lock, names, system
 
 _NAME = f"{names.OWN}record"
 _claims: weakref.WeakSet[Claim] = weakref.WeakSet()
@@ -22,7 +21,7 @@ class Claim:
     def take(self, directory: str) -> None:
         """Lock the store, or the directory that is about to replace it."""
         while True:
-            self._files.append(file := io.FileIO(f"{directory}/{_NAME}", "a", opener=_not_through_a_link))
+            self._files.append(file := io.FileIO(f"{directory}/{_NAME}", "a", opener=lock.opener))
             try:
                 system.lock_at_once(file.fileno())
             except BlockingIOError:
@@ -31,24 +30,16 @@ class Claim:
                     f"{self._path} is being recorded into. Give each recorder a store of its own, and read them with "
                     "md.concat."
                 ) from None
-            if _is_at(file, f"{directory}/{_NAME}"):  # or the recorder before this one has just removed it
+            if system.is_at(
+                file.fileno(), f"{directory}/{_NAME}"
+            ):  # or the recorder before this one has just removed it
                 return
 
     def release(self) -> None:
         while self._files:
             with self._files.pop() as file:
-                if _is_at(file, f"{self._path}/{_NAME}"):
+                if system.is_at(file.fileno(), f"{self._path}/{_NAME}"):
                     os.unlink(f"{self._path}/{_NAME}")
-
-
-def _not_through_a_link(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
-
-
-def _is_at(file: io.FileIO, path: str) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
-    return False
 
 
 def _close_in_child() -> None:

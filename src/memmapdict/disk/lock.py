@@ -38,7 +38,7 @@ def locked(path: str, work: Callable[..., T], *arguments: Any) -> T:
         system.lock(outer.fileno())  # a signal handler may have come in while this thread was still waiting
         return work(*arguments)
     turn = (path, threading.get_ident())
-    with Turn(path, "r+", opener=_open) as file:
+    with Turn(path, "r+", opener=opener) as file:
         try:
             _held[turn] = file
             system.lock(file.fileno())
@@ -63,7 +63,8 @@ def turn_at(path: str) -> Turn | None:
     return None
 
 
-def _open(path: str, flags: int) -> int:
+def opener(path: str, flags: int) -> int:
+    """Opens a lock file, making it if need be, and never through a link."""
     return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
 

@@ -93,7 +93,7 @@ def _beside(path: str) -> str:
 def _in_turn(
     mine: system.File, started: list[bool], path: str, build: Callable[[str], None], overwrite: bool, sync: bool
 ) -> None:
-    if not os.path.samestat(mine.stat, os.stat(mine.path)):
+    if not system.is_at(mine.fd, mine.path):
         return  # the maker before us has removed the folder
     started.append(True)
     stage = os.path.dirname(mine.path)

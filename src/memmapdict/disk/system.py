@@ -63,6 +63,14 @@ class File:
         os.close(self.fd)
 
 
+def is_at(fd: int, path: str) -> bool:
+    """Whether an open file is still the one at this path. Whoever held its lock before us may have removed it."""
+    try:
+        return os.path.samestat(os.fstat(fd), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
 def map_file(fd: int, offset: int, size: int, writable: bool, private: bool) -> int:
     """Map part of a file, keeping no descriptor. A private mapping is not counted against memory until written."""
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)

@@ -54,11 +54,7 @@ def _alone_in(stage: str) -> Iterator[None]:
         try:
             with contextlib.suppress(OSError):  # some network file systems cannot lock a directory
                 system.lock(fd)
-            try:
-                ours = os.path.samestat(os.fstat(fd), os.stat(stage))
-            except FileNotFoundError:
-                ours = False
-            if ours:
+            if system.is_at(fd, stage):
                 yield
                 return
         finally:

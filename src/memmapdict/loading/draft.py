@@ -5,7 +5,6 @@ Both are in one file in the store. A builder holds its `flock`, and it counts th
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 import struct
@@ -53,9 +52,8 @@ class Draft:
                 file = self._lock(self.path, 0)
             except FileNotFoundError:
                 return self._is_unfinished()  # `resume` reports it
-            with contextlib.suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)) and self._is_unfinished():
-                    return True
+            if system.is_at(file.fileno(), f"{self.path}/{_NAME}") and self._is_unfinished():
+                return True
             self.close()
         return False
 
