@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2
-NATIVE_SOURCES = setup.py pyproject.toml $(wildcard src/memmapdict/engine/csrc/*)
+NATIVE_SOURCES = setup.py pyproject.toml $(wildcard src/memmapdict/kernels/csrc/*)
 KILLS ?= 1000
 SECONDS ?= 60
 # The tests start many processes, each of which would compile the package again.
@@ -49,7 +49,7 @@ compatibility: .venv/test.done
 	.ci/compatibility
 
 clean:
-	rm -rf .venv .venv-bench build dist src/*.egg-info src/memmapdict/engine/*.so
+	rm -rf .venv .venv-bench build dist src/*.egg-info src/memmapdict/kernels/*.so
 
 .venv/pyvenv.cfg .venv-bench/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

@@ -5,7 +5,7 @@ from glob import glob
 
 from setuptools import Extension, find_packages, setup
 
-SOURCES = "src/memmapdict/engine/csrc"
+SOURCES = "src/memmapdict/kernels/csrc"
 
 compile_flags = ["-std=c11", "-O3", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"]
 link_flags = ["-pthread", "-lm"]
@@ -19,13 +19,13 @@ setup(
     package_dir={"": "src", "memmapdict.schemas": "schemas"},
     package_data={
         "memmapdict": ["py.typed"],
-        "memmapdict.engine": ["*.pyi"],
+        "memmapdict.kernels": ["*.pyi"],
         "memmapdict.schemas": ["*.yaml", "*.json"],
     },
     include_package_data=False,
     ext_modules=[
         Extension(
-            "memmapdict.engine._native",
+            "memmapdict.kernels._native",
             sources=sorted(glob(f"{SOURCES}/*.c")),
             depends=sorted(glob(f"{SOURCES}/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", "1"), ("_DARWIN_C_SOURCE", "1")],

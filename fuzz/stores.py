@@ -12,7 +12,6 @@ import numpy as np
 import xxhash
 
 import memmapdict as md
-from memmapdict import checking
 from memmapdict.disk import checksums, npy, state
 from memmapdict.schema import dump_schema, parse_schema
 
@@ -83,15 +82,15 @@ def _store(data: bytes) -> None:
         for name, held in ((name, held) for owner, name, held in _files() if owner == number):
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(data if name == chosen else held)
-        for look in (_read, checking.verify):
+        for look in (_read, md.verify):
             try:
                 look(folder)
             except (md.FormatError, md.SchemaError):
                 continue
-        checking.repair(folder)
+        md.repair(folder)
         try:
             _read(folder)
-            if checking.repair(folder):
+            if md.repair(folder):
                 raise AssertionError("a second repair found more to do")
         except (md.FormatError, md.SchemaError) as error:
             raise AssertionError("a repaired store cannot be read") from error

@@ -3,18 +3,18 @@
 import importlib as _importlib
 import typing as _typing
 
+from memmapdict.api.create import create, save
+from memmapdict.api.open import concat, open, stack
 from memmapdict.container.leaf import Leaf
-from memmapdict.container.making import create, save
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.engine.kernels import get_threads, native, set_threads
 from memmapdict.errors import FormatError, SchemaError
-from memmapdict.opening import concat, open, stack
+from memmapdict.kernels import get_threads, native, set_threads
 from memmapdict.schema import Schema
 
 if _typing.TYPE_CHECKING:
     from memmapdict.activations import offload, record, save_step
-    from memmapdict.checking import repair, verify
-    from memmapdict.converting import convert, export
+    from memmapdict.api.convert import convert, export
+    from memmapdict.api.verify import repair, verify
     from memmapdict.loading import Loader, build
     from memmapdict.replay import EpisodeBuffer, ReplayBuffer
 
@@ -24,13 +24,13 @@ _MODULES = {
     "Loader": "loading",
     "ReplayBuffer": "replay",
     "build": "loading",
-    "convert": "converting",
-    "export": "converting",
+    "convert": "api.convert",
+    "export": "api.convert",
     "offload": "activations",
     "record": "activations",
-    "repair": "checking",
+    "repair": "api.verify",
     "save_step": "activations",
-    "verify": "checking",
+    "verify": "api.verify",
 }
 
 __all__ = [

@@ -17,7 +17,7 @@ from support.activations import WIDTH, Model, tokens
 from torch import nn
 
 import memmapdict as md
-from memmapdict.disk import lock
+from memmapdict.system import lock
 
 BLOCKS = ["transformer.h.*"]
 FIRST = "transformer.h.0"

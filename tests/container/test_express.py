@@ -10,7 +10,7 @@ from support import container as c
 from tensordict import TensorDict
 
 import memmapdict as md
-from memmapdict.engine.pool import POOLED_BYTES
+from memmapdict.kernels.pool import POOLED_BYTES
 from memmapdict.schema.dtypes import EXTENDED, PLAIN
 
 SHAPES = {"scalar": [], "odd": [3, 5], "ones": [1, 1]}

@@ -12,7 +12,7 @@ import torch
 from support import container as c
 
 import memmapdict as md
-from memmapdict.disk import system
+from memmapdict import system
 
 
 def shard(path, number, rows=2):

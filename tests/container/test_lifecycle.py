@@ -109,7 +109,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.store.close()
         self.store = md.open(self.path, "r+", backend=self.backend)
         for key, field in self.schema.items():
-            if not field.varying and len(key) == 1 and key[0].islower():
+            if not field.varying_dims and len(key) == 1 and key[0].islower():
                 assert np.load(self.path / f"{key[0]}.npy").tobytes() == self.model[key].tobytes()
 
     @rule()

@@ -11,7 +11,8 @@ import torch
 from support import container as c
 
 import memmapdict as md
-from memmapdict.disk import mapping, system
+from memmapdict import system
+from memmapdict.system import memory_map
 
 
 @pytest.fixture
@@ -118,12 +119,12 @@ def test_a_read_only_leaf_follows_the_file(store):
 
 
 def test_read_only_leaves_do_not_use_up_mappings(frozen, monkeypatch):
-    before = len(mapping.Mapping._live)
+    before = len(memory_map.MemoryMap._live)
     assert sum(int(frozen[row % 6]["n"]) for row in range(300)) == 750
-    assert len(mapping.Mapping._live) <= before
+    assert len(memory_map.MemoryMap._live) <= before
     monkeypatch.setattr(system, "most_mappings", lambda: 2 * before + 100)
     held = [frozen[row % 6]["n"] for row in range(2 * before + 300)]
-    assert len(mapping.Mapping._live) < 2 * before + 100 and held[7] == 1
+    assert len(memory_map.MemoryMap._live) < 2 * before + 100 and held[7] == 1
 
 
 def test_a_store_that_cannot_be_written(mixed):

@@ -11,7 +11,8 @@ import torch
 from support import container as c
 
 import memmapdict as md
-from memmapdict.container import tensor, values
+from memmapdict.batch import values
+from memmapdict.container import tensor
 from memmapdict.schema.dtypes import EXTENDED, numpy_dtype
 
 

@@ -14,7 +14,8 @@ import pytest
 from support.disk import another_boot, load, make, numbers_in, picture, row, rows, stepping, stopped_at
 
 import memmapdict as md
-from memmapdict.disk import state, system
+from memmapdict import system
+from memmapdict.disk import state
 
 
 class Disk:

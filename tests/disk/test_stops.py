@@ -25,7 +25,7 @@ from support.disk import (
 )
 
 import memmapdict as md
-from memmapdict.disk import system
+from memmapdict import system
 
 CHANGES = {
     "append": lambda store: store.append(row(4)),
@@ -108,9 +108,10 @@ def test_a_killed_change_is_all_or_nothing(tmp_path, name):
 def test_ctrl_c_at_any_line_leaves_the_handle_usable_and_the_lock_free(tmp_path, thread, name):
     reset, before, after = prepared(tmp_path, name)
     # Leaf by leaf, the lines of these files are the same, so each is interrupted only the first time that it runs.
-    files = ("store", "growth", "lock", "state", "mapped", "leaves") if name in ("append", "growth") else ()
-    files += {"flush": ("flushing",), "streamed": ("growth",), "values": ("store",)}.get(name, ("changes", "sealing"))
-    watched = {os.path.join(os.path.dirname(system.__file__), f"{file}.py") for file in files}
+    files = ("store", "growth", "../system/lock", "state", "mapped_table", "leaves") * (name in ("append", "growth"))
+    own = {"flush": ("flush",), "streamed": ("growth",), "values": ("store",)}
+    files += own.get(name, ("changes", "integrity/seal"))
+    watched = {os.path.normpath(f"{system.__file__}/../../disk/{file}.py") for file in files}
     done = collections.Counter()
 
     def trace(frame, event, argument):

@@ -15,8 +15,8 @@ import pytest
 from support.disk import finish, load, lock_is_free, make, numbers_in, row, rows, start, without_syncs
 
 import memmapdict as md
-from memmapdict.disk import lock
 from memmapdict.engine.copier import Copier
+from memmapdict.system import lock
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def test_the_wheel_is_abi3_and_whole(dist):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     schemas = {f"memmapdict/schemas/{path.name}" for path in (ROOT / "schemas").iterdir() if path.is_file()}
-    assert {"memmapdict/py.typed", "memmapdict/engine/_native.abi3.so", *schemas} <= names
+    assert {"memmapdict/py.typed", "memmapdict/kernels/_native.abi3.so", *schemas} <= names
 
 
 @pytest.mark.parametrize(

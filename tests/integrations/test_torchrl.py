@@ -114,7 +114,7 @@ def die_at_line(number):
     seen = set()
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(("integrations/_slots.py", "replay/ring.py")):
+        if not frame.f_code.co_filename.endswith(("integrations/_journaled_ring.py", "replay/ring.py")):
             return None
         if event == "line" and frame.f_code.co_name in ("append", "empty", "fill", "_finish", "_evict_below_base"):
             seen.add((frame.f_code, frame.f_lineno))

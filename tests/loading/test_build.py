@@ -15,7 +15,7 @@ from support.loading import Samples, check_built, logged, run, sample, wait_unti
 from tensordict import TensorDict
 
 import memmapdict as md
-from memmapdict.disk import system
+from memmapdict import system
 from memmapdict.loading import draft, writer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")

@@ -12,13 +12,14 @@ import memmapdict
 PACKAGE = Path(memmapdict.__file__).parent
 LAYERS = [
     {"errors"},
-    {"schema"},
+    {"system", "schema"},
+    {"kernels"},
+    {"batch"},
     {"engine"},
     {"disk"},
     {"container"},
     {"replay", "loading", "activations", "formats"},
-    {"opening"},
-    {"checking", "converting"},
+    {"api"},
     {"__init__"},
     {"integrations", "cli"},
     {"__main__"},

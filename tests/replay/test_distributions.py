@@ -5,7 +5,9 @@ import pytest
 from scipy.stats import chisquare
 from support.replay import check_tree, episodes, replay
 
-from memmapdict.engine import chains, kernels, sumtree
+from memmapdict import kernels
+from memmapdict.kernels import links as numpy_links
+from memmapdict.kernels import sumtree
 from memmapdict.replay.transitions import Transitions
 
 
@@ -104,7 +106,7 @@ def test_follow_and_its_twin_agree_even_on_nonsense(behind):
     links[ids % 40, :3] = np.column_stack([ids - 2, ids + 2, ids])
     links.ravel()[rng.integers(200, size=30)] = rng.choice([-(2**62), -1, 0, 60, 70, 2**62], 30)
     results = []
-    for kernel in (kernels, chains):
+    for kernel in (kernels, numpy_links):
         places, found = np.empty((40, 9), np.int64), np.empty((4, 40), np.int64)
         kernel.follow(links, ids, 50, 90, behind, places, found)
         results.append([places.tolist(), found.tolist()])

@@ -17,8 +17,8 @@ from support.replay import check_counted, check_tree, counted, counting, episode
 
 import memmapdict as md
 
-WRITING = ("ring.py", "priorities.py", "stepping.py", "tails.py")
-READING = ("readers.py", "transitions.py", "drawing.py", "samplers.py", "snapshots.py")
+WRITING = ("ring.py", "priorities.py", "step_writer.py", "final_observations.py")
+READING = ("readers.py", "transitions.py", "draw.py", "samplers.py", "snapshots.py")
 
 
 def at_line(number, files, happen, work):
@@ -111,7 +111,9 @@ def test_a_first_write_killed_at_any_line(path):
         shutil.rmtree(path, ignore_errors=True)
         shutil.copytree(path.parent / "empty", path)
         waiting = episodes(path)
-        if not killed(start(at_line, line, ("tails.py", "changes.py"), die, lambda: episodes(path).add(counted(1)))):
+        if not killed(
+            start(at_line, line, ("final_observations.py", "changes.py"), die, lambda: episodes(path).add(counted(1)))
+        ):
             break
         waiting.add(counted(11))
         check_counted(waiting.sample(4, 2, 0.5))

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memmapdict import SchemaError
-from memmapdict.schema import Field, Schema, Stamp, dump_schema, parse_schema, reader
+from memmapdict.schema import Field, Schema, StoreIdentity, dump_schema, parse_schema, reader
 from memmapdict.schema.dtypes import EXTENDED, PLAIN
 
 AWKWARD = [
@@ -43,7 +43,9 @@ schemas = st.builds(
     st.none() | st.lists(st.integers(0, 1000), max_size=2),
     st.dictionaries(texts, values, max_size=3),
 )
-stamps = st.none() | st.builds(Stamp, st.just("1" * 32), st.integers(0, 9), st.none() | st.just(5), st.booleans())
+stamps = st.none() | st.builds(
+    StoreIdentity, st.just("1" * 32), st.integers(0, 9), st.none() | st.just(5), st.booleans()
+)
 
 
 def outcome(parse, data):
@@ -70,7 +72,9 @@ def test_any_schema_survives(schema, stamp):
 
 def test_the_written_text():
     fields = {"x": "u1[2, 3]", ("on", "dtype"): {"dtype": "str", "doc": "08"}, "none": {}}
-    assert dump_schema(Schema(fields, 4, {"lr": 1e-5, "id": "1e6", "nan": math.nan}), Stamp("f" * 32, 2, 4)) == (
+    assert dump_schema(
+        Schema(fields, 4, {"lr": 1e-5, "id": "1e6", "nan": math.nan}), StoreIdentity("f" * 32, 2, 4)
+    ) == (
         "format: memmapdict/1\n"
         f'store: {{id: "{"f" * 32}", generation: 2, capacity: 4}}\n'
         "batch_size: [4]\n"
@@ -88,7 +92,7 @@ def test_the_written_text():
 
 def test_stores_with_the_same_fields_share_them():
     attrs = [{}, {"seed": 1}, {"score": math.nan}, {"path": "a\\b\n"}]
-    written = [(Schema({"shared": "int8"}, n, item), Stamp(f"{n:032x}", n)) for n, item in enumerate(attrs)]
+    written = [(Schema({"shared": "int8"}, n, item), StoreIdentity(f"{n:032x}", n)) for n, item in enumerate(attrs)]
     read = [parse_schema(dump_schema(*pair).encode(), "s.yaml") for pair in written]
     assert read == written
     assert all(schema.fields is read[0][0].fields for schema, _ in read)
@@ -115,7 +119,7 @@ def test_the_short_cut_is_not_fooled_by_edits(first, second, section):
 def test_damaged_files_get_one_answer_from_every_parser(monkeypatch):
     fields = {"a": "int8[2]", "g": {"1": {"dtype": "f4", "shape": [None], "dims": ["n"], "doc": "why? a:b"}}}
     seeds = [
-        dump_schema(Schema(fields, 3, {"k": [1.5, "s", None]}), Stamp("a" * 32, 1, 3)),
+        dump_schema(Schema(fields, 3, {"k": [1.5, "s", None]}), StoreIdentity("a" * 32, 1, 3)),
         "fields:\n  a: &a\n    dtype: int8 # c\n    shape:\n    - 2\n  b: {<<: *a, doc: 'x y'}\nattrs: {k: [a b, 1]}\n",
     ]
     pieces = [*" \t\n\r:,-?[]{}#&*!|>'\"\\%@0a.\x85\u2028\ufeff", ": ", "- ", "\n  ", "---\n", "...\n", ""]

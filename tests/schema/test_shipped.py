@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from memmapdict import SchemaError
-from memmapdict.schema import Schema, Stamp, dump_schema, parse_schema
+from memmapdict.schema import Schema, StoreIdentity, dump_schema, parse_schema
 from memmapdict.schema.dtypes import NAMES
 
 FOLDER = Path(__file__).parents[2] / "schemas"
@@ -45,7 +45,7 @@ def test_ready_schemas(name, key, field):
     schema = Schema.from_yaml(path)
     assert str(schema[key]) == field
     VALIDATOR.validate(yaml.safe_load(path.read_bytes()))
-    VALIDATOR.validate(yaml.safe_load(dump_schema(schema, Stamp("0" * 32, 1, 2, True))))
+    VALIDATOR.validate(yaml.safe_load(dump_schema(schema, StoreIdentity("0" * 32, 1, 2, True))))
 
 
 def documents():

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from memmapdict import SchemaError
-from memmapdict.schema import Field, Schema, Stamp, as_schema, limits, parse_schema, read_schema
+from memmapdict.schema import Field, Schema, StoreIdentity, as_schema, limits, parse_schema, read_schema
 
 CLEAN = """\
 batch_size: [10]
@@ -231,7 +231,7 @@ def test_depth_at_the_limit_and_past_it():
 def test_reading_a_path(tmp_path):
     path = tmp_path / "schema.yaml"
     path.write_text(f'store: {{id: "{"0" * 32}", generation: 3, capacity: 9, sparse: true}}\n{CLEAN}', "utf-8")
-    assert read_schema(path) == (Schema(**PLAIN), Stamp("0" * 32, 3, 9, True))
+    assert read_schema(path) == (Schema(**PLAIN), StoreIdentity("0" * 32, 3, 9, True))
     assert as_schema(path) == as_schema(str(path)) == Schema.from_yaml(path) == Schema(**PLAIN)
     assert "store" not in Schema.from_yaml(path).to_yaml()
     os.truncate(path, limits.MAX_FILE_BYTES + 1)

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
 import memmapdict as md
-from memmapdict.container.casts import is_tensor, tensor_to_numpy
+from memmapdict.batch.casts import is_tensor, tensor_to_numpy
 from memmapdict.schema import Field
 from memmapdict.schema.dtypes import EXTENDED, PLAIN, TEXT
 from memmapdict.schema.keys import nest
@@ -78,7 +78,7 @@ def random_bits(rng, shape, dtype):
 
 
 def random_leaf(rng, field, batch):
-    if not field.varying:
+    if not field.varying_dims:
         return random_bits(rng, batch + field.shape, field.numpy)
     leaf = np.empty(batch, object)
     for place in np.ndindex(*batch):

@@ -16,7 +16,8 @@ from unittest import mock
 import numpy as np
 
 import memmapdict as md
-from memmapdict.disk import state, system
+from memmapdict import system
+from memmapdict.disk import state
 from memmapdict.engine.copier import Copier
 
 FIELDS = {"id": "int64", "obs": {"wide": "int32[300]", "odd": "bool"}, "boxes": "float32[null, 2]", "text": "str"}

@@ -6,7 +6,7 @@ import zipfile
 import h5py
 import numpy as np
 
-from memmapdict.container.casts import is_tensor, tensor_to_numpy
+from memmapdict.batch.casts import is_tensor, tensor_to_numpy
 
 _CLASSES = {"float64": "double", "float32": "single", "bool": "logical", "complex128": "double", "complex64": "single"}
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from memmapdict.activations.masking import Mask
-from memmapdict.container.casts import tensor_to_numpy, to_numpy
+from memmapdict.batch.casts import tensor_to_numpy, to_numpy
 from memmapdict.container.tensor import to_tensor
-from memmapdict.engine import pool
-from memmapdict.engine.interface import Array
 from memmapdict.errors import SchemaError
+from memmapdict.kernels import pool
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, dtype_name, flatten
 from memmapdict.schema.dtypes import numpy_dtype
 from memmapdict.schema.infer import describe
@@ -85,7 +85,7 @@ class Pass:
                 raise SchemaError(f"{show(key)} must have a value for each row: {why}") from None
             if field.text:
                 self._put(key, field, [bytes(item) if isinstance(item, bytearray) else item for item in value])
-            elif field.varying:
+            elif field.varying_dims:
                 self._put(key, field, [np.array(to_numpy(item, key), field.numpy) for item in value])
             else:
                 self.add(key, to_tensor(np.array(to_numpy(value, key), field.numpy)), extra=True)

@@ -6,7 +6,9 @@ import io
 import os
 import weakref
 
-from memmapdict.disk import lock, names, system
+from memmapdict import system
+from memmapdict.disk import names
+from memmapdict.system import lock
 
 _NAME = f"{names.OWN}record"
 _claims: weakref.WeakSet[Claim] = weakref.WeakSet()

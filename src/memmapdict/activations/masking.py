@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from memmapdict.activations.choosing import matches
-from memmapdict.container.casts import to_numpy
-from memmapdict.engine.index import Shape
+from memmapdict.batch.casts import to_numpy
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import KeyLike, as_key, show
 

@@ -18,10 +18,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
-from memmapdict.container.making import PathLike, absolute
-from memmapdict.disk import system
+from memmapdict import system
 from memmapdict.disk.leaves import needing_space
-from memmapdict.disk.mapping import Mapping, crowded
+from memmapdict.system.memory_map import MemoryMap, crowded
+from memmapdict.system.paths import PathLike, absolute
 
 #: How far ahead of the backward pass the disk is asked to read.
 _AHEAD_BYTES = 1 << 28
@@ -97,7 +97,7 @@ class _File:
                 # Not through numpy(), which would stop the storage from ever being resized.
                 memory = (ctypes.c_char * len(part)).from_address(part.data_ptr())
                 system.write(file, memoryview(memory).cast("B"), at - start)
-            self.mapping = Mapping(file, 0, stop - start, writable=True, private=True)
+            self.mapping = MemoryMap(file, 0, stop - start, writable=True, private=True)
         self._earlier, self._place, self._wanted = earlier, len(earlier), False
 
     def read_ahead(self) -> None:

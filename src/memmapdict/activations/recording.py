@@ -19,10 +19,10 @@ from memmapdict.activations.capture import Pass, tensors_in
 from memmapdict.activations.choosing import choose
 from memmapdict.activations.masking import Mask, patterns_of
 from memmapdict.activations.writer import Writer
-from memmapdict.container.making import PathLike, absolute
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.keys import KeyLike, show
+from memmapdict.system.paths import PathLike, absolute
 
 Transform = Callable[[Any, Any], Any]
 

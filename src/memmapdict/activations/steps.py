@@ -10,8 +10,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from memmapdict.container.making import PathLike, absolute, save_store
+from memmapdict.container.new_store import save_store
 from memmapdict.disk.publish import is_store
+from memmapdict.system.paths import PathLike, absolute
 
 _STEP = re.compile(r"step_([0-9]{8,})")
 _DROPPED = re.compile(r"\.step_[0-9]{8,}\.dropped")

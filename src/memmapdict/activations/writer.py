@@ -11,15 +11,15 @@ from typing import Any
 
 from memmapdict.activations.capture import Pass
 from memmapdict.activations.claim import Claim
+from memmapdict.batch.ragged import Column
+from memmapdict.batch.values import value_for
 from memmapdict.container.columns import Columns
-from memmapdict.container.making import handle
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.values import value_for
+from memmapdict.container.new_store import handle
 from memmapdict.disk import state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.publish import clear_up, is_store
 from memmapdict.disk.store import Store, flush_at_exit
-from memmapdict.engine.copier import Column
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show

@@ -11,16 +11,17 @@ from collections.abc import Sequence
 import click
 import numpy as np
 
-from memmapdict import opening
+from memmapdict.api.open import concat, open_table
+from memmapdict.api.open import stack as stack_stores
 from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.columns import Columns
-from memmapdict.container.finding import find_members, is_native
-from memmapdict.container.making import absolute
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.engine.interface import Array
+from memmapdict.disk.discovery import find_members, is_native
 from memmapdict.formats.registry import is_foreign
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Key
 from memmapdict.schema.keys import suggestion
+from memmapdict.system.paths import absolute
 
 PATH = click.Path(readable=False)
 
@@ -56,9 +57,9 @@ def open_source(source: str, stack: bool = False, keys: Sequence[str] = ()) -> M
 
 def open_paths(paths: list[str], stack: bool, keys: Sequence[str]) -> MemmapDict:
     if stack or len(paths) > 1:
-        store = (opening.stack if stack else opening.concat)(paths, backend="numpy")
+        store = (stack_stores if stack else concat)(paths, backend="numpy")
     else:  # unlike md.open, this maps a leaf only if it is read
-        store = MemmapDict(Columns(opening._open_table(paths[0], False), "numpy"))
+        store = MemmapDict(Columns(open_table(paths[0], False), "numpy"))
     return store.select(*(key for text in keys for key in find_keys(store, text))) if keys else store
 
 

@@ -14,9 +14,10 @@ from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH
 from memmapdict.cli.terminal import Note, say
 from memmapdict.container import display
-from memmapdict.container.finding import is_native
-from memmapdict.container.making import absolute, handle, save_store
-from memmapdict.disk import scanning
+from memmapdict.container.new_store import handle, save_store
+from memmapdict.disk import scan
+from memmapdict.disk.discovery import is_native
+from memmapdict.system.paths import absolute
 
 _Axis = int | dict[str, int] | None
 
@@ -110,7 +111,7 @@ def export(source: str, output: str, kind: Any, keys: tuple[str, ...], stack: bo
     paths = arguments.members(source)
     _check_apart(paths, output)
     if len(paths) == 1 and not stack and not (keys and is_native(paths[0])):  # it need not be one that can be mapped
-        from memmapdict.converting import export_keys
+        from memmapdict.api.convert import export_keys
 
         export_keys(paths[0], output, keys or None, kind, overwrite)
     else:
@@ -129,7 +130,7 @@ def merge(sources: tuple[str, ...], output: str, keys: tuple[str, ...], stack: b
     paths = [path for source in sources for path in arguments.members(source)]
     _check_apart(paths, output)
     joined = arguments.open_paths(paths, stack, keys)
-    with scanning.progress("merging", joined.nbytes) as advance:
+    with scan.progress("merging", joined.nbytes) as advance:
         store = save_store(absolute(output), joined, None, overwrite, True, None, advance)
     _report(output, handle(store, "numpy"))
 

@@ -19,7 +19,7 @@ from memmapdict.cli.pictures import choose_keys, tile_of
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.disk import scanning
+from memmapdict.disk import scan
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError
 from memmapdict.formats import registry
@@ -50,8 +50,8 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         warnings.warn(str(error), terminal.Note, stacklevel=1)
         return
     schema, leaves, tables = store.schema, store._lazy_leaves()[0], list(store._tables())
-    measure = math.prod(store.batch_size) * sum(bool(f.varying) for f in schema.fields.values()) <= _MOST_ENTRIES
-    sizes = {key: leaves[key]._nbytes() if measure or not f.varying else None for key, f in schema.fields.items()}
+    measure = math.prod(store.batch_size) * sum(bool(f.varying_dims) for f in schema.fields.values()) <= _MOST_ENTRIES
+    sizes = {key: leaves[key]._nbytes() if measure or not f.varying_dims else None for key, f in schema.fields.items()}
     known = sum(size or 0 for size in sizes.values())
     sealed = all(isinstance(table, Store) and table.checksummed for table in tables)
     capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
@@ -136,7 +136,7 @@ def show(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], ful
 def _show_row(row: MemmapDict, full: bool) -> None:
     for key, field in row.schema.fields.items():
         value, head = row[key], f"  {spelt(key)}:"
-        if field.varying and row.batch_size:  # several items, each of its own size
+        if field.varying_dims and row.batch_size:  # several items, each of its own size
             shown = itertools.islice(np.ndindex(row.batch_size), None if full else 6)
             for place in shown:
                 _show_value(f"  {spelt(key)}{list(place)}:", field, value[place], full)
@@ -182,7 +182,7 @@ def stats(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], st
     store = arguments.open_source(source, stack, keys)
     store = arguments.rows_of(store, rows) if rows else store
     leaves = store._lazy_leaves()[0]
-    with scanning.progress("reading", store.nbytes) as advance:
+    with scan.progress("reading", store.nbytes) as advance:
         found = [
             _named(key, field, store) | summarise(key, field, leaves[key], store.batch_size, advance)
             for key, field in store.schema.fields.items()

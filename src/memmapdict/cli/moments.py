@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.ragged import Ragged
+from memmapdict.batch.values import value_for
 from memmapdict.container.leaf import Leaf
-from memmapdict.container.values import value_for
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key
 
 #: Elements at a time: as float64 they stay in the processor's cache.

@@ -12,7 +12,7 @@ import numpy as np
 from memmapdict.cli.arguments import find_keys, spelt
 from memmapdict.cli.terminal import escaped
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.engine.interface import Array
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import EXTENDED
 

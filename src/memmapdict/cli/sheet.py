@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from memmapdict.cli.pictures import Tile
-from memmapdict.container.making import absolute
-from memmapdict.engine.interface import Array
+from memmapdict.kernels.types import Array
+from memmapdict.system.paths import absolute
 
 _GAP, _LINE = 8, 15
 _PAPER, _INK = (245, 245, 245), (20, 20, 20)

@@ -9,7 +9,7 @@ import click
 import memmapdict as md
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import PATH
-from memmapdict.container.finding import is_native
+from memmapdict.disk.discovery import is_native
 
 sources_argument = click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
 

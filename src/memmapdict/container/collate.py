@@ -10,8 +10,8 @@ import numpy as np
 
 from memmapdict.container.columns import Columns
 from memmapdict.container.members import member_of
-from memmapdict.engine.joined import Joined
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.join import Joined
+from memmapdict.engine.selection import Selection
 from memmapdict.schema.keys import is_key
 
 
@@ -60,12 +60,14 @@ def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:
     for place, row in enumerate(rows):
         places.setdefault(row._leaves, []).append(place)
     numbers = {
-        columns: np.stack([rows[place]._selection.numbers() for place in own]) for columns, own in places.items()
+        columns: np.stack([rows[place]._selection.row_numbers() for place in own]) for columns, own in places.items()
     }
     first = next(iter(places))
     if len(places) == 1:
         return first.gather(numbers[first])
-    members = [member_of(columns.source.path or "a store", columns, Rows.of(own)) for columns, own in numbers.items()]
+    members = [
+        member_of(columns.source.path or "a store", columns, Selection.of(own)) for columns, own in numbers.items()
+    ]
     joined = Joined(members, None)
     order = np.argsort(np.concatenate(list(places.values())))
-    return Columns(joined, first.backend_name).gather(joined.rows.view(order).numbers())
+    return Columns(joined, first.backend_name).gather(joined.rows.view(order).row_numbers())

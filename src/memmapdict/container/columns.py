@@ -6,19 +6,19 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from memmapdict.container.backends import Backend, Tree, get_backend, tree_of
+from memmapdict.batch.backends import Backend, Tree, get_backend, tree_of
 from memmapdict.engine.copier import Copier
-from memmapdict.engine.interface import Array
+from memmapdict.engine.flatten import unfold
 from memmapdict.engine.lanes import Lanes, copier_for
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
-from memmapdict.engine.unfolded import unfold
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.dtypes import PLAIN
 from memmapdict.schema.keys import show, suggestion
 
 _MOST_COPIERS = 256
-_EVERY_ROW = Rows.run((1 << 62,))
+_EVERY_ROW = Selection.run((1 << 62,))
 
 
 class Columns:
@@ -68,7 +68,7 @@ class Columns:
         if found is None:
             if len(self._unfolded) >= _MOST_COPIERS:
                 self._unfolded.clear()
-            source = unfold(self.source, [self.prefix + name], Rows.run(()), dims)[0]
+            source = unfold(self.source, [self.prefix + name], Selection.run(()), dims)[0]
             found = self._unfolded[name, dims] = Columns(source, self.backend_name, self.prefix)
         return found
 
@@ -116,12 +116,12 @@ class Columns:
     @cached_property
     def plain(self) -> bool:
         """Whether every leaf is dense, and of a dtype that NumPy and torch both have."""
-        return all(not field.varying and field.dtype in PLAIN for field in self.fields.values())
+        return all(not field.varying_dims and field.dtype in PLAIN for field in self.fields.values())
 
     @cached_property
     def row_bytes(self) -> int:
         """The size of a row of the dense leaves."""
-        return sum(field.fixed_items * field.numpy.itemsize for field in self.fields.values() if not field.varying)
+        return sum(field.fixed_items * field.numpy.itemsize for field in self.fields.values() if not field.varying_dims)
 
     @cached_property
     def copier(self) -> Copier | Lanes:
@@ -148,7 +148,7 @@ class Columns:
     def start_express(self) -> Any:
         if self.express is None:
             copier = self.copier
-            fits = isinstance(copier, Copier) and self.source.direct and not any(f.varying for f in copier.fields)
+            fits = isinstance(copier, Copier) and self.source.direct and not any(f.varying_dims for f in copier.fields)
             self.express = (fits and self.backend.express(copier, self.tree)) or False  # type: ignore[arg-type]
         return self.express
 

@@ -6,9 +6,9 @@ import html
 import itertools
 from collections.abc import Iterator
 
-from memmapdict.container.backends import Tree
+from memmapdict.batch.backends import Tree
 from memmapdict.container.columns import Columns
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.selection import Selection
 from memmapdict.schema import Field
 from memmapdict.schema.keys import printable
 
@@ -23,7 +23,7 @@ def human_bytes(count: float) -> str:
     return f"{count:,.1f} PiB"
 
 
-def as_text(columns: Columns, rows: Rows, most: int | None = _MOST_LINES) -> str:
+def as_text(columns: Columns, rows: Selection, most: int | None = _MOST_LINES) -> str:
     entries = list(itertools.islice(_entries(columns.tree, list(columns.fields.values()), rows, 1), most))
     names = ["  " * depth + name for depth, name, _, _ in entries]
     left = min(max(map(len, names), default=0), 40)
@@ -38,7 +38,7 @@ def as_text(columns: Columns, rows: Rows, most: int | None = _MOST_LINES) -> str
     return "\n".join([_title(columns, rows), *lines])
 
 
-def as_html(columns: Columns, rows: Rows) -> str:
+def as_html(columns: Columns, rows: Selection) -> str:
     entries = list(itertools.islice(_entries(columns.tree, list(columns.fields.values()), rows, 1), 10 * _MOST_LINES))
     parts, level = [f"<details open><summary><b>{html.escape(_title(columns, rows))}</b></summary>"], 1
     for depth, name, kind, size in entries:
@@ -55,22 +55,22 @@ def as_html(columns: Columns, rows: Rows) -> str:
     return "".join(parts) + "</details>" * (level - 1) + (f"... {hidden:,} more" if hidden else "") + "</details>"
 
 
-def _title(columns: Columns, rows: Rows) -> str:
+def _title(columns: Columns, rows: Selection) -> str:
     source = columns.source
     tables = {table.path: table.writable for table in source.tables()}
     where = repr(source.path) if source.path else f"{len(tables):,} store{'s' * (len(tables) != 1)}"
-    more = " besides variable leaves" if any(field.varying for field in columns.fields.values()) else ""
+    more = " besides variable leaves" if any(field.varying_dims for field in columns.fields.values()) else ""
     size = human_bytes(columns.row_bytes * rows.size) + more
     mode = "writable" if all(tables.values()) else "read-only"
     return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
 
 
-def _entries(tree: Tree, fields: list[Field], rows: Rows, depth: int) -> Iterator[tuple[int, str, str, str]]:
+def _entries(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Iterator[tuple[int, str, str, str]]:
     """The depth, name, type and size of each leaf and group. A group has no type."""
     for name, at in tree:
         if isinstance(at, int):
             field = fields[at]
-            size = "varies" if field.varying else human_bytes(rows.size * field.fixed_items * field._itemsize)
+            size = "varies" if field.varying_dims else human_bytes(rows.size * field.fixed_items * field._itemsize)
             yield depth, printable(name), str(Field(field.dtype, rows.shape + field.shape)), size
         else:
             yield depth, f"{printable(name)}/", "", ""

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.backends import Tree
-from memmapdict.engine.index import Shape, own_memory
+from memmapdict.batch.backends import Tree
+from memmapdict.batch.casts import own_memory
+from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field
 
 #: Up to this size, copying a value is quicker than finding out whether it overlaps its destination.

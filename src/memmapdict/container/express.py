@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from memmapdict.container.backends import Tree
+from memmapdict import kernels
+from memmapdict.batch.backends import Tree
+from memmapdict.batch.torch_compat import assemble
 from memmapdict.container.exact import SMALL_BYTES, exact_leaves
 from memmapdict.container.tensor import to_tensor
-from memmapdict.container.unchecked import assemble
-from memmapdict.engine import kernels, pool
 from memmapdict.engine.copier import Copier
-from memmapdict.engine.index import Shape
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.selection import Selection
+from memmapdict.kernels import pool
+from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field
 
 _RUN = (1,)
@@ -36,7 +37,7 @@ class Express:
         allocate = functools.partial(_pooled, copier.fields)
         self._kernel = kernels.Tensors(models, torch.Tensor, np.ndarray, allocate, pool.POOLED_BYTES, SMALL_BYTES)
 
-    def read(self, rows: Rows, index: Any) -> Any:
+    def read(self, rows: Selection, index: Any) -> Any:
         """The batch, or None."""
         binding = self._copier.binding
         if binding is None or binding.strided or rows.strides != _RUN or rows.base is not None:
@@ -46,7 +47,7 @@ class Express:
             return None
         return assemble(self._tree, found[0], torch.Size(found[1]))
 
-    def write(self, rows: Rows, index: Any, batch: Any) -> bool:
+    def write(self, rows: Selection, index: Any, batch: Any) -> bool:
         """Whether the batch was written."""
         binding = self._copier.binding
         if binding is None or len(binding.segments) > 1 or rows.strides != _RUN or rows.base is not None:

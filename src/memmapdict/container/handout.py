@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 
-from memmapdict.container.backends import Origin
-from memmapdict.disk.mapping import private_view
-from memmapdict.engine.interface import Array
+from memmapdict.batch.backends import Origin
 from memmapdict.engine.source import Table
 from memmapdict.errors import FormatError, SchemaError
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
+from memmapdict.system.memory_map import private_view
 
 
 def hand_out(table: Table, key: Key, heap: bool, view: Array, writable: bool = True) -> Origin:

@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.backends import in_lists, items_of
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
+from memmapdict.batch.casts import cast, is_tensor, to_numpy
+from memmapdict.batch.ragged import Ragged, element_counts, row_shape
+from memmapdict.batch.values import Stored
 from memmapdict.container import writing
-from memmapdict.container.backends import in_lists, items_of
-from memmapdict.container.casts import cast, is_tensor, to_numpy
 from memmapdict.container.columns import Columns
 from memmapdict.container.handout import copied, hand_out, in_torch_save
-from memmapdict.container.values import BLOCK_BYTES, BLOCK_ROWS, Stored
 from memmapdict.engine.copier import Copier, check_entries
-from memmapdict.engine.index import Shape, expand, pieces
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged, element_counts, row_shape
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.flatten import unfold_rows
+from memmapdict.engine.index import expand
+from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source, Table
-from memmapdict.engine.unfolded import unfold_rows
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import show
 
@@ -38,7 +39,7 @@ class Leaf(Stored):
     __hash__ = object.__hash__
     __array_priority__ = 1
 
-    def __init__(self, columns: Columns, name: Key, rows: Rows) -> None:
+    def __init__(self, columns: Columns, name: Key, rows: Selection) -> None:
         self._columns, self._name, self._rows = columns, name, rows
         self._field = columns.seen.fields[columns.prefix + name]
 
@@ -50,7 +51,7 @@ class Leaf(Stored):
 
     def __deepcopy__(self, memo: Any) -> Any:
         """The values, as for a leaf that is a tensor: changing the copy must not change the store."""
-        return self.tolist() if self._field.varying else self._load()
+        return self.tolist() if self._field.varying_dims else self._load()
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -83,7 +84,7 @@ class Leaf(Stored):
     def __getitem__(self, index: Any) -> Any:
         leaf, index, within = self._split(index)
         rows = leaf._rows.select(index)
-        found = leaf._at(rows)._resolve() if isinstance(rows, Rows) else leaf._column(rows)
+        found = leaf._at(rows)._resolve() if isinstance(rows, Selection) else leaf._column(rows)
         return found[within] if within else found
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -93,7 +94,7 @@ class Leaf(Stored):
             leaf._write(value)
             return
         array = cast(to_numpy(value, self._name), self._field.numpy, self._name).copy()
-        (table,) = leaf._copier.prepare(leaf._rows.numbers())
+        (table,) = leaf._copier.prepare(leaf._rows.row_numbers())
         if found := leaf._locate():
             found[2][tuple(expand(within, found[2].shape))] = array
         table.before_write()
@@ -120,7 +121,7 @@ class Leaf(Stored):
 
     def __dlpack__(self, **options: Any) -> Any:
         """A copy. Without this, `torch.as_tensor` would read one element at a time."""
-        if self._field.varying or options.get("copy") is False:
+        if self._field.varying_dims or options.get("copy") is False:
             raise BufferError(f"{self!r} is not one array. Index it, or read it with pad= if its rows differ in size.")
         return self._load().__dlpack__(**options)
 
@@ -148,7 +149,12 @@ class Leaf(Stored):
 
     def __getattr__(self, name: str) -> Any:
         writes = _writes(name) or name in _IN_PLACE
-        if name.startswith("_") or writes or self._field.varying or not hasattr(stand_in := self._stand_in(), name):
+        if (
+            name.startswith("_")
+            or writes
+            or self._field.varying_dims
+            or not hasattr(stand_in := self._stand_in(), name)
+        ):
             hint = ". To write, assign to it: leaf[...] = value" if writes else ""
             raise AttributeError(f"a Leaf has no attribute {name!r}{hint}")
         if name in _DESCRIBING:
@@ -157,7 +163,7 @@ class Leaf(Stored):
 
     def _load_guarded(self) -> Any:
         """`_load`, but unwritable, so that a write through `numpy()`, `T` or `view()` raises and is not lost."""
-        if self._field.varying:
+        if self._field.varying_dims:
             return self._load()
         return self._columns.backend.mapped(copied(self._name, self._gather_all()))
 
@@ -171,7 +177,7 @@ class Leaf(Stored):
     def _copier(self) -> Copier:
         return self._columns.copier_of_leaf(self._columns.prefix + self._name)
 
-    def _at(self, rows: Rows) -> Leaf:
+    def _at(self, rows: Selection) -> Leaf:
         return Leaf(self._columns, self._name, rows)
 
     def _in_torch(self) -> Leaf:
@@ -181,12 +187,12 @@ class Leaf(Stored):
         return self._copier.gather(numbers)[0]
 
     def _gather_all(self) -> Any:
-        if self._field.varying or self._rows.size <= BLOCK_ROWS:
-            return self._gather(self._rows.numbers())
+        if self._field.varying_dims or self._rows.size <= BLOCK_ROWS:
+            return self._gather(self._rows.row_numbers())
         shape: Shape = self.shape  # type: ignore[assignment]
         array = np.empty(shape, self._field.numpy)
         for piece in pieces(self._rows.shape, BLOCK_ROWS):  # the row numbers may be larger than the rows
-            self._copier.gather(self._rows.view(piece).numbers(), [array[piece]])
+            self._copier.gather(self._rows.view(piece).row_numbers(), [array[piece]])
         return array
 
     def _column(self, numbers: Array) -> Any:
@@ -206,7 +212,7 @@ class Leaf(Stored):
         batch = len(self._rows.shape)
         if not self._field.shape:
             return self, index, ()
-        if self._field.varying:
+        if self._field.varying_dims:
             items = index if isinstance(index, tuple) else (index,)
             if len(items) > batch and all(map(_is_integer, items[:batch])):
                 within = items[batch:]
@@ -225,14 +231,14 @@ class Leaf(Stored):
 
     def _locate(self) -> tuple[Table, Key, Array] | None:
         """The whole of this as one array on a file, if it can be, with the table and the key there."""
-        found = None if self._field.varying and self._rows.shape else self._copier.locate(self._rows)
+        found = None if self._field.varying_dims and self._rows.shape else self._copier.locate(self._rows)
         if found is None:
             return None
         table, key, rows = found
         view = rows.window(table.array(key))
-        if self._field.varying:
+        if self._field.varying_dims:
             entry = view[None].copy()
-            heap = check_entries(table, key, rows.numbers()[None], entry)
+            heap = check_entries(table, key, rows.row_numbers()[None], entry)
             values = heap[entry[0, 0] :][: element_counts(self._field, entry[:, 1:])[0]]
             view = values.reshape(row_shape(self._field, entry[0, 1:].tolist()))
         return table, key, view
@@ -245,12 +251,12 @@ class Leaf(Stored):
         if found is None:
             return self
         if not found[2].flags.aligned and self._columns.backend_name == "torch":  # its kernels assume alignment
-            return self._load() if self._field.varying else self
-        return self._columns.backend.mapped(hand_out(found[0], found[1], bool(self._field.varying), found[2]))
+            return self._load() if self._field.varying_dims else self
+        return self._columns.backend.mapped(hand_out(found[0], found[1], bool(self._field.varying_dims), found[2]))
 
     def _write(self, value: Any) -> None:
         """As for the tensor that this stands in for, the value of a dense leaf may be any that broadcasts."""
-        if not self._field.varying and tuple(getattr(value, "shape", (None,))) not in (self.shape, ()):
+        if not self._field.varying_dims and tuple(getattr(value, "shape", (None,))) not in (self.shape, ()):
             value = to_numpy(value, self._name)
             with contextlib.suppress(ValueError):  # `overwrite` says it better
                 value = np.broadcast_to(value, self.shape) if value.ndim else value  # type: ignore[arg-type]
@@ -266,7 +272,7 @@ class Leaf(Stored):
         block = leaf._window() if len(piece) > batch_dims else None
         return (np.asarray(leaf) if block is None else block)[*piece[batch_dims:], ...]
 
-    def _is_at(self, source: Source, key: Key, rows: Rows) -> bool:
+    def _is_at(self, source: Source, key: Key, rows: Selection) -> bool:
         own = self._rows
         return (
             self._columns.source is source
@@ -285,12 +291,12 @@ class Leaf(Stored):
         """Blocks of a variable leaf's row numbers, with the number of elements in each row."""
         key = self._copier.keys[0]
         for piece in pieces(self._rows.shape, BLOCK_ROWS):
-            numbers = self._rows.view(piece).numbers().ravel()
+            numbers = self._rows.view(piece).row_numbers().ravel()
             (entries,) = self._copier.gather_fixed(self._columns.source.place(key, numbers))
             yield numbers, element_counts(self._field, entries[:, 1:])
 
     def _nbytes(self) -> int:
-        if self._field.varying:
+        if self._field.varying_dims:
             return sum(int(counts.sum()) for _, counts in self._counts()) * self._field.numpy.itemsize
         shape: Shape = self.shape  # type: ignore[assignment]
         return math.prod(shape) * self._field._itemsize
@@ -299,7 +305,7 @@ class Leaf(Stored):
         return (table.path for table in self._columns.source.tables())
 
 
-def leaf_of(columns: Columns, name: Key, rows: Rows) -> Any:
+def leaf_of(columns: Columns, name: Key, rows: Selection) -> Any:
     return Leaf(columns, name, rows)._resolve()
 
 

@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any
-
 from memmapdict.container.columns import Columns
-from memmapdict.engine.joined import Joined, Member
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.join import Joined, Member
+from memmapdict.engine.selection import Selection
 from memmapdict.schema import Key, Schema
-from memmapdict.schema.keys import show
+from memmapdict.schema.keys import natural, show
 
 
-def natural(name: str) -> tuple[list[Any], str]:
-    """A sort key that puts `ep_2` before `ep_10`."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
-
-
-def member_of(name: str, columns: Columns, rows: Rows | None) -> Member:
+def member_of(name: str, columns: Columns, rows: Selection | None) -> Member:
     """`rows` is None for all the rows, however many they come to be."""
     rename = None if columns.whole else dict(zip(columns.fields, columns.keys, strict=True))
     return Member(name, columns.source, columns.schema, rename, rows or columns.source.rows, rows is None)
 
 
-def stack_siblings(columns: Columns, rows: Rows | None, prefix: Key, dim: int) -> Joined:
+def stack_siblings(columns: Columns, rows: Selection | None, prefix: Key, dim: int) -> Joined:
     """The groups, or the leaves, whose last name starts with that of `prefix`, along a new dim."""
     names = [
         name

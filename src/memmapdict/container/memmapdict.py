@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from memmapdict.batch.values import value_for
 from memmapdict.container import writing
 from memmapdict.container.attrs import Attrs
-from memmapdict.container.values import value_for
 from memmapdict.container.views import Closed, View
-from memmapdict.disk import changes, sealing
+from memmapdict.disk import changes
+from memmapdict.disk.integrity import seal
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Table
 from memmapdict.schema import Key
@@ -137,12 +138,12 @@ class MemmapDict(View):
     def seal(self) -> None:
         """Flush, record checksums for `md.verify`, and refuse writes until `unseal`."""
         for store in self._stores():
-            sealing.seal(store)
+            seal.seal(store)
 
     def unseal(self) -> None:
         """Allow writes again, and drop the checksums."""
         for store in self._stores():
-            sealing.unseal(store)
+            seal.unseal(store)
 
     def release(self) -> None:
         """Drop the store's pages from this process's resident memory. Nothing is lost."""

@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.backends import Backend, get_backend, tree_of
-from memmapdict.container.casts import cast, is_tensor, tensor_to_numpy, to_numpy
+from memmapdict.batch.backends import Backend, get_backend, tree_of
+from memmapdict.batch.casts import cast, is_tensor, tensor_to_numpy, to_numpy
+from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.container.columns import Columns
-from memmapdict.disk import mapping
-from memmapdict.engine import pool
-from memmapdict.engine.copier import Column
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
 from memmapdict.errors import SchemaError
+from memmapdict.kernels import pool
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key, dtype_name, is_tree
 from memmapdict.schema.keys import show
 from memmapdict.schema.tree import walk
+from memmapdict.system import memory_map
 
 SIZES = "sizes"
 
@@ -62,11 +60,11 @@ class Buffers:
         self._arrays: dict[Key, Array] = {}
         wanted = dict(fields)
         for name, field in fields.items():
-            if field.varying and not field.text:
+            if field.varying_dims and not field.text:
                 if pad is None:
                     raise SchemaError(f"{show(name)} varies in size, so reading it into `out` needs `pad`")
                 if _sizes_key(name, fields) in self._given:
-                    wanted[SIZES, *name] = Field("int64", (len(field.varying),))
+                    wanted[SIZES, *name] = Field("int64", (len(field.varying_dims),))
         if extra := self._given.keys() - wanted.keys():
             raise KeyError(f"`out` has {show(min(extra))}, which is not in the batch and would keep its old values")
         for name, field in wanted.items():
@@ -111,7 +109,7 @@ class Buffers:
             )
         if isinstance(buffer, np.ndarray) and not buffer.flags.writeable:
             raise ValueError(f"{show(name)} in `out` is read-only")
-        if not field.varying and (array := _writable_array(buffer)) is not None:
+        if not field.varying_dims and (array := _writable_array(buffer)) is not None:
             self._arrays[name] = array
 
     def _put(self, name: Key, array: Array, backend: Backend) -> None:
@@ -147,7 +145,9 @@ def _writable_array(buffer: Any) -> Array | None:
         if hasattr(buffer, "_origin") or not buffer.is_cpu or buffer.is_conj() or buffer.is_neg():
             return None
         buffer = tensor_to_numpy(buffer)
-    elif isinstance(buffer, np.memmap) or mapping.Mapping.behind(buffer):  # it may be the very rows that are being read
+    elif isinstance(buffer, np.memmap) or memory_map.MemoryMap.of_array(
+        buffer
+    ):  # it may be the very rows that are being read
         return None
     return buffer if buffer.flags.c_contiguous and buffer.dtype.isnative else None
 

@@ -12,19 +12,20 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from memmapdict.container.backends import Origin
-from memmapdict.container.casts import cast, tensor_to_numpy, to_numpy
+from memmapdict import kernels
+from memmapdict.batch.backends import Origin
+from memmapdict.batch.casts import cast, tensor_to_numpy, to_numpy
+from memmapdict.batch.values import may_lie_in
 from memmapdict.container.handout import hand_out, in_torch_save
-from memmapdict.container.values import may_lie_in
-from memmapdict.disk.mapping import Mapping, address_of
-from memmapdict.engine import kernels, pool
 from memmapdict.engine.index import positions
-from memmapdict.engine.interface import Array
 from memmapdict.engine.source import Table
 from memmapdict.errors import FormatError
+from memmapdict.kernels import pool
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.dtypes import numpy_dtype
 from memmapdict.schema.keys import show
+from memmapdict.system.memory_map import MemoryMap, address_of
 
 _plainly = torch._C.DisableTorchFunctionSubclass
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
@@ -122,7 +123,7 @@ class MappedTensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         origin = self._origin
-        mapping = Mapping.behind(origin.array)
+        mapping = MemoryMap.of_array(origin.array)
         with _plainly():
             start = self.data_ptr() - mapping.address if mapping and self.numel() else -1
             if mapping is None or not 0 <= start < mapping.size or self.is_conj() or self.is_neg() or in_torch_save():
@@ -243,7 +244,7 @@ def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = Tr
 
 
 def _file_span(tensor: MappedTensor) -> tuple[object, int, int] | None:
-    mapping = Mapping.behind(tensor._origin.array)
+    mapping = MemoryMap.of_array(tensor._origin.array)
     if mapping is None or not tensor.numel():
         return None
     start = tensor.data_ptr() - mapping.address + mapping.offset
@@ -303,7 +304,7 @@ def _remap(
     parameter: bool,
 ) -> torch.Tensor:
     leaf = table.heap(key) if heap else table.array(key)
-    view = np.ndarray(shape, numpy_dtype(dtype), np.asarray(Mapping.behind(leaf)), offset, strides)
+    view = np.ndarray(shape, numpy_dtype(dtype), np.asarray(MemoryMap.of_array(leaf)), offset, strides)
     return _in_role(MappedTensor.on(hand_out(table, key, heap, view, writable)), requires_grad, parameter)
 
 

@@ -8,17 +8,17 @@ from collections.abc import Iterator, KeysView, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+from memmapdict.batch.backends import Tree
+from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.container import collate, display, reading
-from memmapdict.container.backends import Tree
 from memmapdict.container.columns import Columns
 from memmapdict.container.leaf import Leaf, leaf_of
 from memmapdict.container.members import stack_siblings
-from memmapdict.container.values import BLOCK_BYTES
-from memmapdict.disk import mapping
-from memmapdict.engine.rows import Rows
-from memmapdict.engine.unfolded import unfold
+from memmapdict.engine.flatten import unfold
+from memmapdict.engine.selection import Selection
 from memmapdict.schema import Key, Schema, is_tree
 from memmapdict.schema.keys import KeyLike, as_key, is_key, nest, show
+from memmapdict.system import memory_map
 
 V = TypeVar("V", bound="View")
 _TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(), which does not."
@@ -39,7 +39,7 @@ class View:
 
     __slots__ = ("__weakref__", "_columns", "_rows")
 
-    def __init__(self, columns: Columns, rows: Rows | None = None) -> None:
+    def __init__(self, columns: Columns, rows: Selection | None = None) -> None:
         if not isinstance(columns, Columns):
             raise TypeError("a MemmapDict comes from md.open, md.create or md.save")
         self._columns, self._rows = columns, rows
@@ -52,7 +52,7 @@ class View:
         return self._columns.current()
 
     @property
-    def _selection(self) -> Rows:
+    def _selection(self) -> Selection:
         return self._rows or self._columns.source.rows
 
     @property
@@ -113,7 +113,7 @@ class View:
         if columns.express and (batch := columns.express.read(rows, index)) is not None:
             return batch
         rows = rows.select(index)
-        if isinstance(rows, Rows):
+        if isinstance(rows, Selection):
             collate.register(type(self))
             return type(self)(columns, rows)
         return columns.gather(rows)
@@ -159,7 +159,7 @@ class View:
         if not 0 <= start <= end or start >= max(dims, 1):
             raise IndexError(f"cannot flatten dims {start_dim} to {end_dim} of batch size {list(rows.shape)}")
         if end >= dims and end_dim >= 0:
-            if start and any(field.varying for field in columns.fields.values()):
+            if start and any(field.varying_dims for field in columns.fields.values()):
                 raise IndexError("flattening into a dim that varies must start at dim 0")
             source, rows = unfold(columns.source, columns.keys, rows, end + 1 - dims)
             columns = Columns(source, columns.backend_name, columns.prefix)
@@ -192,7 +192,7 @@ class View:
         with one for each key) to pad variable leaves with; their true sizes go under `("sizes", *key)`.
         """
         rows = self._selection.select(index)
-        return reading.read(self._leaves, rows.numbers() if isinstance(rows, Rows) else rows, out, pad)
+        return reading.read(self._leaves, rows.row_numbers() if isinstance(rows, Selection) else rows, out, pad)
 
     def to(self, device: Any) -> Any:
         """A copy of everything, on a device."""
@@ -264,8 +264,8 @@ def _not_a_tensordict() -> NoReturn:
 def _evicting(views: Iterator[V]) -> Iterator[V]:
     for view in views:
         yield view
-        for extent in view._leaves.copier.extents(view._selection.numbers()):
-            mapping.evict(extent)
+        for extent in view._leaves.copier.extents(view._selection.row_numbers()):
+            memory_map.evict(extent)
 
 
 def _names(tree: Tree, path: Key, nested: bool, leaves_only: bool) -> Iterator[Key]:

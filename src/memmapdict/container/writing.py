@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.casts import to_numpy
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
+from memmapdict.batch.casts import to_numpy
+from memmapdict.batch.ragged import Column
+from memmapdict.batch.values import Dense, Value, Varied, encode, leading_size, value_for
 from memmapdict.container.columns import Columns
 from memmapdict.container.exact import SMALL_BYTES, exact_copies
 from memmapdict.container.reading import SIZES
-from memmapdict.container.values import BLOCK_BYTES, BLOCK_ROWS, Dense, Value, Varied, encode, leading_size, value_for
 from memmapdict.disk import changes, growth
 from memmapdict.disk.store import Store
-from memmapdict.engine.copier import Column, Copier
-from memmapdict.engine.index import INT64, Shape, pieces
-from memmapdict.engine.interface import Array
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.copier import Copier
+from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, Key, Schema, flatten, is_tree
 from memmapdict.schema.keys import show
 
@@ -82,45 +83,49 @@ def count_rows(columns: Columns, given: Mapping[Key, Any], batch_dims: int) -> i
     return count
 
 
-def overwrite_exactly(columns: Columns, rows: Rows | Array, batch: Any) -> bool:
+def overwrite_exactly(columns: Columns, rows: Selection | Array, batch: Any) -> bool:
     """`overwrite`, quickly, if the batch is a small and exact one. If it is not, this does nothing."""
     small = columns.plain and 0 < rows.size * columns.row_bytes <= SMALL_BYTES
     arrays = exact_copies(batch, columns.tree, columns.field_list, rows.shape) if small else None
     if arrays is not None:
-        columns.copier.scatter(rows.numbers() if isinstance(rows, Rows) else rows.copy(), arrays)
+        columns.copier.scatter(rows.row_numbers() if isinstance(rows, Selection) else rows.copy(), arrays)
     return arrays is not None
 
 
-def overwrite(columns: Columns, rows: Rows | Array, given: Mapping[Key, Any]) -> None:
+def overwrite(columns: Columns, rows: Selection | Array, given: Mapping[Key, Any]) -> None:
     """Write some leaves in place."""
     names, written = tuple(given), columns.written
     if names != written[0]:
         check_names(columns, given, every=False)
         keys = tuple(columns.prefix + name for name in names)
         fields = [columns.seen.fields[key] for key in keys]
-        row_bytes = sum(math.inf if field.varying else field.fixed_items * field.numpy.itemsize for field in fields)
+        row_bytes = sum(
+            math.inf if field.varying_dims else field.fixed_items * field.numpy.itemsize for field in fields
+        )
         columns.written = written = (names, keys, fields, row_bytes)
     _, keys, fields, row_bytes = written
     if rows.size > BLOCK_ROWS or max(rows.size, 1) * row_bytes > BLOCK_BYTES:
         values = [value_for(name, field, given[name], rows.shape) for name, field in zip(given, fields, strict=True)]
-        _overwrite_in_blocks(columns, rows if isinstance(rows, Rows) else Rows.of(rows), keys, values)
+        _overwrite_in_blocks(columns, rows if isinstance(rows, Selection) else Selection.of(rows), keys, values)
         return
     arrays: list[Any] = [
         encode(name, field, given[name], rows.shape) for name, field in zip(given, fields, strict=True)
     ]
     # Whatever does not own its memory may be a view of the destination, through any mapping of it.
     arrays = [array if array.base is None else array.copy() for array in arrays]
-    columns.copier_of(keys).scatter(rows.numbers() if isinstance(rows, Rows) else rows.copy(), arrays)
+    columns.copier_of(keys).scatter(rows.row_numbers() if isinstance(rows, Selection) else rows.copy(), arrays)
 
 
-def prepare(columns: Columns, rows: Rows, keys: tuple[Key, ...]) -> list[str]:
+def prepare(columns: Columns, rows: Selection, keys: tuple[Key, ...]) -> list[str]:
     """Raise unless these rows can be overwritten, and return the paths of their stores."""
     copier = columns.copier_of(keys)
-    tables = (table for piece in pieces(rows.shape, BLOCK_ROWS) for table in copier.prepare(rows.view(piece).numbers()))
+    tables = (
+        table for piece in pieces(rows.shape, BLOCK_ROWS) for table in copier.prepare(rows.view(piece).row_numbers())
+    )
     return list(dict.fromkeys(table.path for table in tables))
 
 
-def _overwrite_in_blocks(columns: Columns, rows: Rows, keys: tuple[Key, ...], values: list[Value]) -> None:
+def _overwrite_in_blocks(columns: Columns, rows: Selection, keys: tuple[Key, ...], values: list[Value]) -> None:
     stores = prepare(columns, rows, keys)
     if not stores:
         return
@@ -130,7 +135,7 @@ def _overwrite_in_blocks(columns: Columns, rows: Rows, keys: tuple[Key, ...], va
     size += sum(part.values.nbytes * (1 if len(part) == rows.size else rows.size) for part in varied.values())
     if rows.size <= BLOCK_ROWS and size <= BLOCK_BYTES:
         columns.copier_of(keys).scatter(
-            rows.numbers(), [varied[key] if key in varied else dense[key].whole() for key in keys]
+            rows.row_numbers(), [varied[key] if key in varied else dense[key].whole() for key in keys]
         )
         return
     for key, value in list(dense.items()):
@@ -142,7 +147,7 @@ def _overwrite_in_blocks(columns: Columns, rows: Rows, keys: tuple[Key, ...], va
     for step in (Copier.prepare, Copier.scatter):  # every row is checked against its store's `max_shape` first
         for key, ragged in varied.items():
             for span, part in ragged.blocks(rows.size, BLOCK_ROWS, BLOCK_BYTES):
-                step(columns.copier_of_leaf(key), flat.view(span).numbers(), [part])
+                step(columns.copier_of_leaf(key), flat.view(span).row_numbers(), [part])
     for key, value in dense.items():
         table, window = _window(columns, key, rows)
         if table is not None and window is not None:
@@ -151,10 +156,10 @@ def _overwrite_in_blocks(columns: Columns, rows: Rows, keys: tuple[Key, ...], va
             table.before_write()
             continue
         for piece in pieces(rows.shape, min(BLOCK_BYTES * rows.size // max(value.nbytes, 1), BLOCK_ROWS)):
-            columns.copier_of_leaf(key).scatter(rows.view(piece).numbers(), [value.take(piece)])
+            columns.copier_of_leaf(key).scatter(rows.view(piece).row_numbers(), [value.take(piece)])
 
 
-def _window(columns: Columns, key: Key, rows: Rows) -> tuple[Table | None, Array | None]:
+def _window(columns: Columns, key: Key, rows: Selection) -> tuple[Table | None, Array | None]:
     """These rows of a dense leaf as one array on its file, and the table that it is in, if they can be."""
     found = columns.copier_of_leaf(key).locate(rows)
     return (found[0], found[2].window(found[0].array(found[1]))) if found else (None, None)
@@ -213,4 +218,4 @@ def zero(field: Field) -> Any:
     """The row that a new store has."""
     if field.text:
         return "" if field.dtype == "str" else b""
-    return np.zeros([size or 0 for size in field.shape] if field.varying else (), field.numpy)
+    return np.zeros([size or 0 for size in field.shape] if field.varying_dims else (), field.numpy)

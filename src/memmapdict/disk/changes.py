@@ -13,18 +13,19 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from memmapdict.disk import names, system
-from memmapdict.disk.flushing import replace_file, replace_schema, sync_folders
+from memmapdict import system
+from memmapdict.batch.ragged import Column
+from memmapdict.disk import names
+from memmapdict.disk.directory import read_own_schema
+from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
 from memmapdict.disk.leaves import LeafFiles, files_of, folders_of, needing_space, slot_values
-from memmapdict.disk.mapping import check_inside
 from memmapdict.disk.state import COMMITTED, GENERATION, RESERVED
 from memmapdict.disk.store import Store
-from memmapdict.disk.survey import read_own_schema
-from memmapdict.engine.copier import Column
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key
+from memmapdict.system.memory_map import check_inside
 
 Groups = Mapping[Key, str | None]
 

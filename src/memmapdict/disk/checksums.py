@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from memmapdict.disk import names, npy, scanning, system
+from memmapdict import system
+from memmapdict.disk import names, npy, scan
 from memmapdict.disk.leaves import LeafFile
-from memmapdict.disk.mapping import open_inside
-from memmapdict.engine.interface import Array
 from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array
+from memmapdict.system.memory_map import open_inside
 
 NAME = f"{names.OWN}checksums"
 _MAGIC, _VERSION = b"MMDCHECK", 1
@@ -81,9 +82,9 @@ def schema_digest(directory: str) -> int:
     return xxhash.xxh3_64_intdigest(_contents(directory, names.SCHEMA))
 
 
-def compute(directory: str, file: LeafFile, rows: int, advance: scanning.Advance) -> Sums:
+def compute(directory: str, file: LeafFile, rows: int, advance: scan.Advance) -> Sums:
     """Small files get small blocks, so that damage is placed closely."""
-    size = min(max(rows * file.row_bytes // 1024, 256), scanning.CHUNK_BYTES)
+    size = min(max(rows * file.row_bytes // 1024, 256), scan.CHUNK_BYTES)
     block = max(size // file.row_bytes if file.row_bytes else rows, 1)
     with file.open(directory) as opened:
         return Sums(rows, block, np.fromiter(_digests(opened, file.row_bytes, rows, block, advance), "<u8"))
@@ -103,18 +104,18 @@ def companions(directory: str) -> dict[str, int]:
     return dict(sorted(found.items()))
 
 
-def compute_whole(directory: str, name: str, advance: scanning.Advance) -> Sums:
+def compute_whole(directory: str, name: str, advance: scan.Advance) -> Sums:
     """One digest of all of a companion's bytes, each of which counts as a row."""
     digest = xxhash.xxh3_64()
     with open_inside(directory, name) as file:
         size = file.stat.st_size
-        for chunk in scanning.chunks(file, -npy.DATA_OFFSET, size - npy.DATA_OFFSET):
+        for chunk in scan.chunks(file, -npy.DATA_OFFSET, size - npy.DATA_OFFSET):
             digest.update(chunk)
             advance(len(chunk))
     return Sums(size, max(size, 1), np.array([digest.intdigest()], "<u8"))
 
 
-def mismatches(directory: str, file: LeafFile, sums: Sums, whole: int, advance: scanning.Advance) -> list[range]:
+def mismatches(directory: str, file: LeafFile, sums: Sums, whole: int, advance: scan.Advance) -> list[range]:
     """The runs of rows that have changed, among the blocks that lie in the first `whole` rows."""
     rows = sums.rows if whole >= sums.rows else whole - whole % sums.block
     runs: list[range] = []
@@ -127,10 +128,10 @@ def mismatches(directory: str, file: LeafFile, sums: Sums, whole: int, advance: 
     return runs
 
 
-def _digests(file: system.File, row_bytes: int, rows: int, block: int, advance: scanning.Advance) -> Iterator[int]:
+def _digests(file: system.File, row_bytes: int, rows: int, block: int, advance: scan.Advance) -> Iterator[int]:
     for first in range(0, rows, block):
         digest = xxhash.xxh3_64()
-        for chunk in scanning.chunks(file, first * row_bytes, min(first + block, rows) * row_bytes):
+        for chunk in scan.chunks(file, first * row_bytes, min(first + block, rows) * row_bytes):
             digest.update(chunk)
             advance(len(chunk))
         yield digest.intdigest()

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from memmapdict.disk import scanning, system
+from memmapdict import system
+from memmapdict.disk import scan
 from memmapdict.disk.leaves import LeafFiles, slot_values
-from memmapdict.engine.interface import Array
+from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
 
 #: Entries are checked this many at a time, and their values are read in one piece if they lie within this many bytes.
@@ -34,7 +35,7 @@ def faults(
             # NumPy refuses a shape whose other sizes overflow, even if one of them is 0.
             wrong |= np.maximum(entries[:, 1:], 1).prod(axis=1, dtype=float) * max(field.fixed_items, 1) >= 2.0**56
             if field.max_shape is not None:
-                wrong |= (entries[:, 1:] > [field.max_shape[dim] for dim in field.varying]).any(axis=1)
+                wrong |= (entries[:, 1:] > [field.max_shape[dim] for dim in field.varying_dims]).any(axis=1)
             if ring:
                 wrong |= (starts != (first + np.arange(len(entries))) * slot_values(field)) & (stops > starts)
             if wrong.any():
@@ -61,10 +62,10 @@ def first_outside(directory: str, field: Field, leaf: LeafFiles, slots: range) -
 
 def entry_blocks(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[int, Array]]:
     """The entries of these slots, some at a time, each time with the first slot."""
-    width = 1 + len(field.varying)
+    width = 1 + len(field.varying_dims)
     with leaf.rows.open(directory) as file:
         for first in slots[::_ENTRIES]:
-            data = scanning.read(file, first * width * 8, min(first + _ENTRIES, slots.stop) * width * 8)
+            data = scan.read(file, first * width * 8, min(first + _ENTRIES, slots.stop) * width * 8)
             yield first, np.frombuffer(data, "<i8").reshape(-1, width)
 
 
@@ -81,7 +82,7 @@ def _dense_bools(directory: str, field: Field, leaf: LeafFiles, slots: range) ->
     size = math.prod(size or 0 for size in field.shape)
     at = slots.start * size
     with leaf.rows.open(directory) as file:
-        for chunk in scanning.chunks(file, at, slots.stop * size):
+        for chunk in scan.chunks(file, at, slots.stop * size):
             if (found := np.frombuffer(chunk, np.uint8)).max() > 1:
                 yield NOT_BOOL, np.unique((at + np.flatnonzero(found > 1)) // size)
             at += len(chunk)
@@ -92,9 +93,9 @@ def _rows(heap: system.File, starts: Array, stops: Array) -> Iterator[bytes | It
     if not starts.size:
         return
     low, high = int(starts.min()), int(stops.max())
-    window = scanning.read(heap, low, high) if high - low <= _WINDOW_BYTES else None
+    window = scan.read(heap, low, high) if high - low <= _WINDOW_BYTES else None
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        yield scanning.chunks(heap, start, stop) if window is None else window[start - low : stop - low]
+        yield scan.chunks(heap, start, stop) if window is None else window[start - low : stop - low]
 
 
 def _is_text(row: bytes | Iterable[bytes]) -> bool:

@@ -6,14 +6,15 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from memmapdict.disk import names, state, system
-from memmapdict.disk.flushing import sync_folders
+from memmapdict import system
+from memmapdict.batch.ragged import Column
+from memmapdict.disk import names, state
+from memmapdict.disk.flush import sync_folders
 from memmapdict.disk.leaves import files_of, needing_space, slot_values
 from memmapdict.disk.publish import publish
 from memmapdict.disk.store import Store
-from memmapdict.engine.copier import Column
 from memmapdict.errors import SchemaError
-from memmapdict.schema import Schema, Stamp, dump_schema
+from memmapdict.schema import Schema, StoreIdentity, dump_schema
 from memmapdict.schema.keys import Key, show
 
 
@@ -37,7 +38,7 @@ def create_store(
     if any(field.file is not None for field in schema.fields.values()):
         fields = {key: replace(field, file=None, offset=0) for key, field in schema.fields.items()}
         schema = Schema._of(fields, schema.groups, schema.batch_size, schema.attrs)
-    stamp = Stamp(os.urandom(16).hex(), capacity=capacity, sparse=sparse)
+    stamp = StoreIdentity(os.urandom(16).hex(), capacity=capacity, sparse=sparse)
     length = schema.batch_size[0] if schema.batch_size else 1
     counters = state.Snapshot(
         bytes.fromhex(stamp.id),

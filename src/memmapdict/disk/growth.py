@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from memmapdict.disk import lock, system
+from memmapdict import system
 from memmapdict.disk.leaves import grow, needing_space
 from memmapdict.disk.state import APPENDED, CLEAN, COMMITTED, DIRTY, RESERVED
 from memmapdict.disk.store import Store
+from memmapdict.system import lock
 
 #: Files grow by a quarter, which keeps an append O(1), but by this many bytes in all at the least and at the most.
 _LEAST_SPARE, _MOST_SPARE = 1 << 16, 1 << 30

@@ -6,10 +6,11 @@ import os
 
 import numpy as np
 
-from memmapdict.disk import npy, system
+from memmapdict import system
+from memmapdict.disk import npy
 from memmapdict.disk.leaves import needing_space
-from memmapdict.disk.mapping import Mapping
-from memmapdict.engine.interface import Array
+from memmapdict.kernels.types import Array
+from memmapdict.system.memory_map import MemoryMap
 
 
 def missing_bytes(file: system.File) -> int:
@@ -25,7 +26,7 @@ def fill(file: system.File) -> None:
 
 def claim(array: Array, starts: Array, stops: Array) -> None:
     """Give these byte ranges of a mapped leaf their space."""
-    mapping = Mapping.behind(array)
+    mapping = MemoryMap.of_array(array)
     if mapping is None or not array.size or not starts.size:
         return
     order = starts.argsort()

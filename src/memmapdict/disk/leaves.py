@@ -10,16 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from memmapdict.disk import names, npy, system
-from memmapdict.disk.mapping import open_inside
-from memmapdict.engine.copier import Column
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
+from memmapdict import system
+from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.disk import names, npy
 from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
+from memmapdict.system.memory_map import open_inside
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,9 @@ class LeafFiles:
             return LeafFile(key, names.stem(key) + ending, descr, shape, leading, math.prod(shape) * int(descr[2:]))
 
         inner, leading = batch_size[1:], bool(batch_size)
-        if not field.varying:
+        if not field.varying_dims:
             return cls(file(".npy", field.dtype, inner + tuple(size or 0 for size in field.shape), leading), None)
-        entries = file("@entries.npy", "int64", (*inner, 1 + len(field.varying)), leading)
+        entries = file("@entries.npy", "int64", (*inner, 1 + len(field.varying_dims)), leading)
         return cls(entries, file("@values.npy", field.dtype, (), True))
 
     def __iter__(self) -> Iterator[LeafFile]:

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from memmapdict.disk import system
-from memmapdict.disk.mapping import Mapping, address_of
-from memmapdict.engine import kernels
-from memmapdict.engine.interface import Array
+from memmapdict import kernels, system
 from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array
+from memmapdict.system.memory_map import MemoryMap, address_of
 
 #: Asking for more at once could evict the first pages before they are read.
 _MOST_ANNOUNCED = 1 << 28
@@ -73,7 +72,7 @@ class PreadPlan:
 
 def _read(array: Array, starts: Array, sizes: Array, out: Array, places: Array) -> None:
     """Fill `out` at these byte places from the file behind `array`, whose first byte `starts` count from."""
-    mapping = Mapping.behind(array)
+    mapping = MemoryMap.of_array(array)
     if not sizes.any():
         return
     if mapping is None:  # it lies in memory: the strings of a checkpoint, say

@@ -11,10 +11,12 @@ import os
 import shutil
 from collections.abc import Callable
 
-from memmapdict.disk import lock, names, state, system
+from memmapdict import system
+from memmapdict.disk import names, state
 from memmapdict.disk.leaves import files_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import read_schema
+from memmapdict.system import lock
 
 #: The hidden folder's name when it lies inside an empty directory, which may be a mount point or someone's cwd.
 _INSIDE = ".partial"

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memmapdict.disk import names, system
-from memmapdict.disk.mapping import address_of, map_bytes, open_inside
-from memmapdict.engine import kernels
+from memmapdict import kernels, system
+from memmapdict.disk import names
 from memmapdict.errors import FormatError
+from memmapdict.system.memory_map import address_of, map_bytes, open_inside
 
 MAGIC = b"MMDSTATE"
 VERSION = 1

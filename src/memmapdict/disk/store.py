@@ -13,19 +13,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memmapdict.disk import doubt, exiting, flushing, holes, lock, names, npy, state, system
-from memmapdict.disk.exiting import unflushed
+from memmapdict import system
+from memmapdict.batch.ragged import Ragged
+from memmapdict.disk import exit_flush, flush, holes, names, npy, state, unclean_shutdown
+from memmapdict.disk.directory import read_own_schema, survey
+from memmapdict.disk.exit_flush import unflushed
 from memmapdict.disk.leaves import LeafFiles, slot_values
-from memmapdict.disk.mapped import MappedTable
-from memmapdict.disk.mapping import Mapping, map_bytes
+from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.state import COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED, RESERVED, SEALED, SYNCING, State
-from memmapdict.disk.survey import read_own_schema, survey
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
-from memmapdict.schema import Schema, Stamp
+from memmapdict.kernels.types import Array
+from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key
+from memmapdict.system import lock
+from memmapdict.system.memory_map import MemoryMap, map_bytes
 
 T = TypeVar("T")
 #: Held for the moment in which a handle's sizes change, so that a thread that refreshes cannot set them back.
@@ -37,7 +39,7 @@ class Store(MappedTable):
     """A directory in our own format. In a ring, a row's number is its id, and its slot is that modulo the capacity."""
 
     def __init__(
-        self, path: str, read_write: bool, known: tuple[Schema, Stamp] | None = None, unfinished: bool = False
+        self, path: str, read_write: bool, known: tuple[Schema, StoreIdentity] | None = None, unfinished: bool = False
     ) -> None:
         """`path` is absolute. `known` is its schema, if that was just read. `unfinished` lets a half-built one open."""
         super().__init__(path)
@@ -61,7 +63,9 @@ class Store(MappedTable):
         if read_write and not os.access(f"{path}/{names.STATE}", os.W_OK):
             raise PermissionError(f'{path} cannot be written. Open it with mode="r".')
         if self._doubted:
-            warnings.warn(doubt.message(path, counters, self.capacity is not None), RuntimeWarning, stacklevel=4)
+            warnings.warn(
+                unclean_shutdown.message(path, counters, self.capacity is not None), RuntimeWarning, stacklevel=4
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._state and self._state.words[GENERATION] != self.stamp.generation and self._displaced():
@@ -91,7 +95,7 @@ class Store(MappedTable):
     def set_rows(self, first: int, stop: int) -> None:
         """Show the rows with these ids."""
         first = min(first, stop)
-        rows = Rows.run(() if self.inner is None else (stop - first, *self.inner), first)
+        rows = Selection.run(() if self.inner is None else (stop - first, *self.inner), first)
         self.rows, self.first, self.stop = rows, first, stop  # one statement, which a Ctrl-C cannot split
 
     def advance(self, stop: int) -> None:
@@ -107,7 +111,7 @@ class Store(MappedTable):
                 self.reserved = max(reserved, self.reserved)
             self.remap()
 
-    def set_keys(self, schema: Schema, stamp: Stamp, files: abc.Mapping[Key, LeafFiles]) -> None:
+    def set_keys(self, schema: Schema, stamp: StoreIdentity, files: abc.Mapping[Key, LeafFiles]) -> None:
         """Take in a change of keys. A key that is still there may have another file by now."""
         self.recall()
         self.schema, self.stamp, self.files, self._arrays = schema, stamp, files, {}
@@ -189,7 +193,7 @@ class Store(MappedTable):
     def accept_doubted(self) -> None:
         """Keep the rows that were found after a power loss, unless another writer has. The lock must be held."""
         if self._doubted and state.read(self.path).in_doubt:
-            doubt.accept(self.path, self.state, self.files, self._doubted)
+            unclean_shutdown.accept(self.path, self.state, self.files, self._doubted)
             self.state.mark(self._doubted.dirty)
         self._doubted = None
 
@@ -245,7 +249,7 @@ class Store(MappedTable):
 
     def close(self) -> None:
         """A handle that has missed a change of keys still flushes. One whose store is gone has nothing to flush."""
-        if self.read_write and self._is_current() and (self._prepared or not flushing.is_flushed(self.state)):
+        if self.read_write and self._is_current() and (self._prepared or not flush.is_flushed(self.state)):
             while True:
                 try:
                     self.flush()
@@ -268,9 +272,9 @@ class Store(MappedTable):
         self.accept_doubted()
         self.check_files()
         for array in list(self._arrays.values()):
-            if mapping := Mapping.behind(array):
+            if mapping := MemoryMap.of_array(array):
                 system.push_pages(mapping.address, mapping.size)
-        flushing.flush(self.path, self.state, self.files, self.capacity)
+        flush.flush(self.path, self.state, self.files, self.capacity)
         unflushed.pop(self.path, None)
 
     def _in_turn(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
@@ -305,7 +309,7 @@ class Store(MappedTable):
 
     def _displaced(self) -> str | None:
         """The path of a mapped file that is no longer there, if there is one."""
-        mappings = filter(None, map(Mapping.behind, list(self._arrays.values())))
+        mappings = filter(None, map(MemoryMap.of_array, list(self._arrays.values())))
         return next((mapping.path for mapping in mappings if not mapping.is_in_place()), None)
 
     def _is_current(self) -> bool:
@@ -343,8 +347,8 @@ class Store(MappedTable):
         except FormatError:
             self._map_state(False)
             raise
-        shape: tuple[Any, ...] = (1 + len(field.varying),) if field.varying else field.shape
-        dtype = np.int64 if field.varying and not heap else field.numpy
+        shape: tuple[Any, ...] = (1 + len(field.varying_dims),) if field.varying_dims else field.shape
+        dtype = np.int64 if field.varying_dims and not heap else field.numpy
         return np.ndarray((rows,) if heap else (rows * self._per_row, *shape), dtype, memory, npy.DATA_OFFSET)
 
 
@@ -357,7 +361,7 @@ def _reopen(path: str, read_write: bool, identity: str, first: int, stop: int) -
 
 
 def flush_at_exit(store: Store) -> None:
-    exiting.register(store.path, functools.partial(_flush_by_path, store.path, store.stamp.id))
+    exit_flush.register(store.path, functools.partial(_flush_by_path, store.path, store.stamp.id))
 
 
 def _flush_by_path(path: str, identity: str) -> None:

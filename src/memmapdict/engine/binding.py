@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.engine import kernels
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
+from memmapdict import kernels
 from memmapdict.engine.source import Segment
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema.keys import Key
 
 #: Stands for all of some places.

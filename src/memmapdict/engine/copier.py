@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.engine import pool
+from memmapdict.batch.ragged import Column, Ragged, element_counts
 from memmapdict.engine.binding import EVERY, Binding
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged, element_counts
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Segment, Source, Table
 from memmapdict.errors import FormatError, SchemaError
+from memmapdict.kernels import pool
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 
-Column = Array | Ragged
 #: The most arrays that one call may need at once. Each is a mapping, of which a process can have only so many.
 MOST_ARRAYS = 8192
 #: Entries that ask for more bytes than this are checked against their heaps before the memory is allocated.
@@ -35,7 +33,7 @@ class Copier:
         self.keys = keys
         self.fields = [source.schema.fields[key] for key in keys]
         self._lane: Key = keys[0] if keys else ()
-        self._variable = [leaf for leaf, field in enumerate(self.fields) if field.varying]
+        self._variable = [leaf for leaf, field in enumerate(self.fields) if field.varying_dims]
         self._forms = [_form(field) for field in self.fields]
         self._row_bytes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._forms]
         #: The plan, from its first use until a table takes its memory back.
@@ -134,10 +132,10 @@ class Copier:
             ]
             binding.plan.scatter(places[which], parts)
 
-    def locate(self, rows: Rows) -> tuple[Table, Key, Rows] | None:
+    def locate(self, rows: Selection) -> tuple[Table, Key, Selection] | None:
         """Where these rows of the first leaf lie, if they lie in one table at even, forward steps."""
         if not rows.shape and (rows.base is not None or not self.source.direct):
-            rows = Rows.run((), int(self._place(rows.numbers())))
+            rows = Selection.run((), int(self._place(rows.row_numbers())))
         elif rows.base is not None or not self.source.direct or min(rows.strides, default=0) < 0:
             return None
         binding = self._bind()
@@ -149,7 +147,7 @@ class Copier:
                 return None
         segment = binding.segments[number]
         self._current_field(segment, 0)
-        shifted = Rows(rows.shape, rows.strides, rows.offset + binding.shift(number), None)
+        shifted = Selection(rows.shape, rows.strides, rows.offset + binding.shift(number), None)
         return segment.table, segment.key(self._lane), shifted
 
     def extents(self, numbers: Array) -> Iterator[Array]:
@@ -159,7 +157,7 @@ class Copier:
             segment = binding.segments[number]
             for key, field in zip(map(segment.key, self.keys), self.fields, strict=True):
                 rows = segment.table.array(key)[slots.min() : slots.max() + 1]
-                if field.varying:
+                if field.varying_dims:
                     stop = (rows[:, 0] + element_counts(field, rows[:, 1:])).max()
                     yield segment.table.heap(key)[rows[:, 0].min() : stop]
                 yield rows
@@ -327,8 +325,8 @@ def check_entries(table: Table, key: Key, slots: Array, entries: Array) -> Array
 
 def _form(field: Field) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and dtype of a row of `Table.array`."""
-    if field.varying:
-        return (1 + len(field.varying),), INT64
+    if field.varying_dims:
+        return (1 + len(field.varying_dims),), INT64
     return tuple(size or 0 for size in field.shape), field.numpy
 
 

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import sys
-from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
-from memmapdict.engine.interface import Array
-from memmapdict.engine.kernels import within
+from memmapdict.batch.casts import own_memory
+from memmapdict.kernels import within
+from memmapdict.kernels.types import INT64, Array, Shape
 
-Shape = tuple[int, ...]
 #: An int, a slice or an array stands for one dim. `None` and a bool add one. `...` stands for nothing, and is kept
 #: because it still parts the arrays on either side of it.
 Entry = int | slice | Array | EllipsisType | None
-INT64 = np.dtype(np.int64)
 
 
 def expand(index: object, shape: Shape) -> list[Entry]:
@@ -45,16 +42,6 @@ def expand(index: object, shape: Shape) -> list[Entry]:
             entries.append(item)
         dim += _dims_taken(item)
     return entries + list(rest)
-
-
-def own_memory(tensor: Any) -> Array | None:
-    """A plain CPU tensor as an array on the same memory. None for any other."""
-    try:
-        array = tensor.numpy()
-    except (TypeError, RuntimeError):
-        return None
-    # For a tensor with no memory, as under `torch.func.functionalize`, torch gives an array that was never filled.
-    return None if array.flags.owndata and array.size else array
 
 
 def integer_array(item: Any) -> Array | None:
@@ -94,18 +81,6 @@ def positions(array: Array, size: int, dim: int = 0) -> Array:
     array = array.astype(INT64)
     array[array < 0] += size
     return array
-
-
-def pieces(shape: Shape, most: int) -> Iterator[tuple[int | slice, ...]]:
-    """Basic indices that cover `shape` in C order, each with at most `most` elements (and at least one)."""
-    if math.prod(shape) <= max(most, 1):
-        yield ()
-        return
-    dim = next(dim for dim in range(len(shape)) if math.prod(shape[dim + 1 :]) <= max(most, 1))
-    step = max(most // math.prod(shape[dim + 1 :]), 1)
-    for outer in np.ndindex(*shape[:dim]):
-        for start in range(0, shape[dim], step):
-            yield (*outer, slice(start, min(start + step, shape[dim])))
 
 
 def _item(item: Any) -> Entry:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from memmapdict.engine.copier import MOST_ARRAYS, Column, Copier
-from memmapdict.engine.interface import Array
+from memmapdict.batch.ragged import Column
+from memmapdict.engine.copier import MOST_ARRAYS, Copier
 from memmapdict.engine.source import Source, Table
+from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import Key
 
 

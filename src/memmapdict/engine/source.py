@@ -9,9 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from memmapdict.engine.interface import Array, Plan
-from memmapdict.engine.ragged import Ragged
-from memmapdict.engine.rows import Rows
+from memmapdict.batch.ragged import Ragged
+from memmapdict.engine.selection import Selection
+from memmapdict.kernels.interface import Plan
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Schema
 from memmapdict.schema.keys import Key
 
@@ -38,7 +39,7 @@ class Source(ABC):
     #: The fields, groups and attrs. Replaced by a new object when they change. Its batch size is not kept current.
     schema: Schema
     #: Every row, in the batch shape.
-    rows: Rows
+    rows: Selection
     #: The directory or file, if there is just one.
     path: str | None = None
     #: Whether a row's number is its place.

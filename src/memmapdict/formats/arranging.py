@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from memmapdict.container import values
-from memmapdict.engine.index import Shape
+from memmapdict.batch import values
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats.blobs import Scratch, parsing
 from memmapdict.formats.combining import listed, permuted
 from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, Varying, held
+from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key, Schema, plain_attrs
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import KeyLike, as_key, show, suggestion

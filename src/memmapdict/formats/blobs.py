@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memmapdict.disk import system
+from memmapdict import system
 from memmapdict.disk.leaves import needing_space
-from memmapdict.disk.mapping import map_bytes
-from memmapdict.engine.interface import Array
 from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import printable
+from memmapdict.system.memory_map import map_bytes
 
 #: How much is inflated at a time.
 STEP = 1 << 22

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.backends import in_lists, items_of
-from memmapdict.container.values import BLOCK_BYTES, BLOCK_ROWS
-from memmapdict.engine.index import INT64, Shape
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
+from memmapdict.batch.backends import in_lists, items_of
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS
+from memmapdict.batch.ragged import Ragged
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, held
+from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import numpy_dtype
 
@@ -58,7 +57,7 @@ def of_items(
             data = item.encode() if isinstance(item, str) else item
             array = np.frombuffer(data, np.uint8) if field.text else np.asarray(data, field.numpy)
             parts.append(array.ravel())
-            sizes.append([array.shape[dim] for dim in field.varying])
+            sizes.append([array.shape[dim] for dim in field.varying_dims])
             size += array.nbytes
             if size >= BLOCK_BYTES or len(parts) >= _MOST_ITEMS:
                 yield Ragged(field, np.concatenate(parts), np.array(sizes, INT64))
@@ -101,15 +100,15 @@ def packed(values: Dense, starts: Array, shapes: Array, varying: Sequence[int] |
 
 def refitted(entry: Entry, known: Field) -> Entry:
     """A packed entry with the varying dims of `known`, if its items fit that. Their sizes may happen to agree."""
-    if not isinstance(entry, Varying) or not entry.packed or entry.field.text or not known.varying:
+    if not isinstance(entry, Varying) or not entry.packed or entry.field.text or not known.varying_dims:
         return entry
     (values, table), own = entry.packed, entry.field
     if len(own.shape) != len(known.shape):
         return entry
     shapes = np.tile(np.array([size or 0 for size in own.shape], INT64), (len(table), 1))
-    shapes[:, list(own.varying)] = table[:, 1:]
+    shapes[:, list(own.varying_dims)] = table[:, 1:]
     fits = all(size is None or (shapes[:, dim] == size).all() for dim, size in enumerate(known.shape))
-    return packed(values, table[:, 0], shapes, known.varying) if fits else entry
+    return packed(values, table[:, 0], shapes, known.varying_dims) if fits else entry
 
 
 def jagged(values: Dense, offsets: Array, lengths: Array | None) -> Entry:

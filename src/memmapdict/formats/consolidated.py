@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from memmapdict.engine.index import INT64
 from memmapdict.formats import notes
 from memmapdict.formats.blobs import Blob, Scratch
 from memmapdict.formats.combining import jagged, repeated
 from memmapdict.formats.entries import Contents, Dense, Entry, Refused, as_shape, located, strided, torch_dtype
+from memmapdict.kernels.types import INT64
 from memmapdict.schema import Key
 
 _OWN = ("cls", "non_tensors", "leaves", "cls_metadata")

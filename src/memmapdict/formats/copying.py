@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from memmapdict.container.values import BLOCK_BYTES
-from memmapdict.disk import system
-from memmapdict.disk.mapping import drop_pages, map_bytes
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
+from memmapdict import system
+from memmapdict.batch.blocks import BLOCK_BYTES
+from memmapdict.batch.ragged import Ragged
 from memmapdict.formats.blobs import STEP, Cursor, Scratch, parsing
 from memmapdict.formats.entries import Box, Dense, Varying, c_strides, order_of
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema.dtypes import numpy_dtype
+from memmapdict.system.memory_map import drop_pages, map_bytes
 
 #: A transposition goes in parts of this size, which stay in the processor's cache.
 _CACHED_BYTES = 1 << 18

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
+from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import FormatError
 from memmapdict.formats.blobs import Blob, Scratch, Seen
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import EXTENDED, PLAIN, numpy_dtype
 from memmapdict.schema.keys import show

@@ -6,14 +6,15 @@ import collections
 import contextlib
 import os
 
-from memmapdict.container.finding import is_native
-from memmapdict.container.members import natural
-from memmapdict.disk import names, system
+from memmapdict import system
+from memmapdict.disk import names
+from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError
 from memmapdict.formats import npy
 from memmapdict.formats.blobs import Blob, Seen
 from memmapdict.formats.entries import Contents, Refused
 from memmapdict.schema import Key
+from memmapdict.schema.keys import natural
 
 #: How many folders are looked into for a first array, so that opening the wrong directory fails at once.
 _MOST_SEARCHED = 200

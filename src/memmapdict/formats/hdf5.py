@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.backends import items_of
-from memmapdict.container.members import natural
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
+from memmapdict.batch.backends import items_of
 from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, npy
 from memmapdict.formats.arranging import Arranged
@@ -20,9 +17,10 @@ from memmapdict.formats.blobs import STEP, Scratch
 from memmapdict.formats.combining import of_items
 from memmapdict.formats.copying import Copying, boxes, tile_for
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, as_shape, is_number
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key, plain_attrs
 from memmapdict.schema.dtypes import EXTENDED
-from memmapdict.schema.keys import show
+from memmapdict.schema.keys import natural, show
 
 try:
     import h5py
@@ -196,7 +194,7 @@ def check(arranged: Arranged) -> dict[Key, str]:
             refused[key] = "has a name that is no name in HDF5"
         elif field and field.dtype in EXTENDED:
             refused[key] = f"is {field.dtype}"
-        elif field and field.varying and len(field.shape) > 1:
+        elif field and field.varying_dims and len(field.shape) > 1:
             refused[key] = "varies in size, and has more than one dim"
     return refused
 

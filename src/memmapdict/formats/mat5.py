@@ -13,12 +13,12 @@ from collections.abc import Generator
 
 import numpy as np
 
-from memmapdict.engine.index import Shape
 from memmapdict.errors import FormatError
 from memmapdict.formats import matlab
 from memmapdict.formats.blobs import STEP, Blob, Cursor, Seen
 from memmapdict.formats.entries import Contents, Dense, as_shape, f_strides, held, located, strided
 from memmapdict.formats.matlab import Value
+from memmapdict.kernels.types import Shape
 from memmapdict.schema.limits import MAX_DEPTH
 
 _MATRIX, _COMPRESSED, _UTF8 = 14, 15, 16

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
 from memmapdict.formats.blobs import STEP, Scratch
 from memmapdict.formats.combining import of_items, stacked
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Refused, Varying, held
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
 
 #: The dtype of each class of numbers.

@@ -6,13 +6,12 @@ import math
 
 import numpy as np
 
+from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.container.leaf import Leaf
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.values import BLOCK_BYTES
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.entries import Box, Contents, Dense, Varying, order_of
+from memmapdict.kernels.types import Array, Shape
 
 
 def contents_of(store: MemmapDict) -> Contents:
@@ -20,7 +19,7 @@ def contents_of(store: MemmapDict) -> Contents:
     contents = Contents(str(store.path or "the joined stores"), {}, dict(schema.groups), schema.attrs, batch)
     contents.fields = dict(schema.fields)
     for key, leaf in store._lazy_leaves()[0].items():
-        contents.entries[key] = _varying(leaf, batch) if schema.fields[key].varying else _dense(leaf, batch)
+        contents.entries[key] = _varying(leaf, batch) if schema.fields[key].varying_dims else _dense(leaf, batch)
     return contents
 
 

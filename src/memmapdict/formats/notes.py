@@ -23,7 +23,7 @@ def write_note(schema: Schema, without: Mapping[str, Any] | None = None) -> str 
     firsts = {(batch + field.shape)[:1] for field in schema.fields.values()}
     inferred = firsts.pop() if len(firsts) == 1 else ()
     fields = schema.fields.values()
-    if attrs or schema.groups or batch != inferred or any(one.doc or one.dims or one.varying for one in fields):
+    if attrs or schema.groups or batch != inferred or any(one.doc or one.dims or one.varying_dims for one in fields):
         return dump_schema(schema._with(batch, attrs))
     return None
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.blocks import pieces
 from memmapdict.disk import npy
-from memmapdict.engine.index import pieces
 from memmapdict.formats.blobs import STEP, Blob, Scratch
 from memmapdict.formats.combining import of_items
 from memmapdict.formats.entries import (

@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from memmapdict.container.backends import items_of
+from memmapdict.batch.backends import items_of
 from memmapdict.disk.npy import descr_of
 from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, npy
@@ -41,7 +41,7 @@ def check(arranged: Arranged) -> dict[Key, str]:
     """The leaves that this format cannot hold, and why."""
     _, refused = notes.flat_names(arranged.schema, "/")
     for key, field in arranged.schema.fields.items():
-        if field.varying and not field.text:
+        if field.varying_dims and not field.text:
             refused[key] = "varies in size"
         elif field.dtype in EXTENDED:
             refused[key] = f"is {field.dtype}"

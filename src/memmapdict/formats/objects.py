@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.engine.index import Shape
 from memmapdict.errors import FormatError
 from memmapdict.formats import npy
 from memmapdict.formats.combining import add_stacked, of_items, repeated
 from memmapdict.formats.entries import Contents, Entry, Plain, Refused, as_shape, held, is_number, torch_dtype
 from memmapdict.formats.pickles import DICT, Call, Name
+from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.limits import MAX_DEPTH
 

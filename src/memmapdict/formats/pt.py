@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.engine.index import INT64
 from memmapdict.errors import FormatError
 from memmapdict.formats import pickles
 from memmapdict.formats.blobs import Archive, Blob, Scratch
@@ -18,6 +17,7 @@ from memmapdict.formats.combining import computed, jagged, packed
 from memmapdict.formats.entries import Contents, Dense, Entry, Refused, as_shape, located, strided, torch_dtype
 from memmapdict.formats.objects import Walker
 from memmapdict.formats.pickles import PERSISTENT, Call
+from memmapdict.kernels.types import INT64
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
 

@@ -8,7 +8,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from memmapdict.disk.described import Described
+from memmapdict.disk.external_files import Described
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import show

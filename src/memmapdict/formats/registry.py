@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
-from memmapdict.disk import names, npy, system
+from memmapdict import system
+from memmapdict.disk import names, npy
 from memmapdict.errors import FormatError
 from memmapdict.formats import folder
 from memmapdict.formats.blobs import Seen, parsing

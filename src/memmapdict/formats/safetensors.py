@@ -6,7 +6,7 @@ import json
 import math
 import os
 
-from memmapdict.disk import system
+from memmapdict import system
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import notes
 from memmapdict.formats.arranging import Arranged
@@ -64,7 +64,7 @@ def check(arranged: Arranged) -> dict[Key, str]:
     """The leaves that this format cannot hold, and why."""
     _, refused = notes.flat_names(arranged.schema, ".")
     for key, field in arranged.schema.fields.items():
-        if field.varying:
+        if field.varying_dims:
             refused[key] = "is text" if field.text else "varies in size"
         elif field.dtype not in _CODES:
             refused[key] = f"is {field.dtype}"

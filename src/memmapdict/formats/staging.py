@@ -8,8 +8,8 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from memmapdict.container.finding import is_native
-from memmapdict.disk import system
+from memmapdict import system
+from memmapdict.disk.discovery import is_native
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def _alone_in(stage: str) -> Iterator[None]:
             continue
         try:
             with contextlib.suppress(OSError):  # some network file systems cannot lock a directory
-                system.lock(fd)
+                system.lock_file(fd)
             if system.is_at(fd, stage):
                 yield
                 return

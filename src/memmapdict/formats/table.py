@@ -13,11 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.disk.mapped import MappedTable
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
-from memmapdict.engine.joined import Joined, Member
-from memmapdict.engine.rows import Rows
+from memmapdict.disk.mapped_table import MappedTable
+from memmapdict.engine.join import Joined, Member
+from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import registry
@@ -25,6 +23,7 @@ from memmapdict.formats.arranging import Arranged, Unstorable, arrange, enumerat
 from memmapdict.formats.blobs import Archive, Blob, Scratch, Seen, parsing
 from memmapdict.formats.entries import Contents, Dense, Place, Varying
 from memmapdict.formats.watching import WatchingPlan, WatchingPreadPlan, watch
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
 
 #: What lies in no mappable form (texts, lists, NumPy arrays in a pickle) is held in memory, up to this much.
@@ -38,7 +37,7 @@ class Foreign(MappedTable):
     def __init__(self, contents: Contents, arranged: Arranged) -> None:
         super().__init__(contents.path)
         self.schema = arranged.schema
-        self.rows = Rows.run(self.schema.batch_size or ())
+        self.rows = Selection.run(self.schema.batch_size or ())
         self.slots = self.rows.size
         self._files = contents.files
         self._memory: dict[Seen, Array] = {}
@@ -179,7 +178,7 @@ def _part(leaf: Dense, dims: int) -> Place | Array:
 def _gathered(leaf: Varying) -> tuple[Array, Array]:
     blocks = list(leaf.blocks(Scratch()))
     values = np.concatenate([np.empty(0, leaf.field.numpy), *(block.values for block in blocks)])
-    sizes = np.concatenate([np.empty((0, len(leaf.field.varying)), INT64), *(block.sizes for block in blocks)])
+    sizes = np.concatenate([np.empty((0, len(leaf.field.varying_dims)), INT64), *(block.sizes for block in blocks)])
     counts = sizes.prod(axis=1) * leaf.field.fixed_items
     return values, np.column_stack([counts.cumsum() - counts, sizes])
 

@@ -12,10 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from memmapdict.container.backends import items_of
-from memmapdict.disk import system
-from memmapdict.disk.mapping import check_inside
-from memmapdict.engine.index import INT64, Shape
+from memmapdict import system
+from memmapdict.batch.backends import items_of
 from memmapdict.errors import FormatError
 from memmapdict.formats import notes
 from memmapdict.formats.arranging import Arranged
@@ -35,8 +33,10 @@ from memmapdict.formats.entries import (
     strided,
     torch_dtype,
 )
+from memmapdict.kernels.types import INT64, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
+from memmapdict.system.memory_map import check_inside
 
 META = "meta.json"
 _TENSORDICT = "<class 'tensordict._td.TensorDict'>"
@@ -184,13 +184,13 @@ def check(arranged: Arranged) -> dict[Key, str]:
     for key in (*schema.fields, *schema.groups):
         field, stem = schema.fields.get(key), escaped(key[-1])
         files = [stem] if field is None or field.text else [f"{stem}.memmap"]
-        if field and field.varying and not field.text:
+        if field and field.varying_dims and not field.text:
             files.append(f"{stem}.shape.memmap")
             if len(schema.batch_size or ()) != 1:
                 refused[key] = "varies in size, which needs exactly one batch dim"
         if field and field.dtype == "bytes":
             refused[key] = "is bytes, which only a pickle could hold"
-        elif field and field.varying and 0 in (schema.batch_size or ()):
+        elif field and field.varying_dims and 0 in (schema.batch_size or ()):
             refused[key] = "is text or varies in size, and has no rows"
         elif key[-1] in _RESERVED or files == [META] or len(files[-1].encode()) > 255:
             refused[key] = "has a name that is reserved or too long"
@@ -233,7 +233,11 @@ def _write_directory(arranged: Arranged, path: str, copying: Copying) -> None:
         levels[key[:-1]][key[-1]] = _write_leaf(leaf, place(key), copying)
     for key in schema.groups:
         levels[key[:-1]][key[-1]] = {"type": "TensorDict"}
-    if schema.attrs or any(schema.groups.values()) or any(f.doc or f.dims or f.varying for f in schema.fields.values()):
+    if (
+        schema.attrs
+        or any(schema.groups.values())
+        or any(f.doc or f.dims or f.varying_dims for f in schema.fields.values())
+    ):
         levels[()][_NOTE] = notes.write_note(schema)
     for key, meta in levels.items():
         with open(f"{place(key)}/{META}", "x", encoding="ascii") as file:
@@ -255,7 +259,7 @@ def _write_leaf(leaf: Dense | Varying, stem: str, copying: Copying) -> dict[str,
     with open(f"{stem}.memmap", "xb") as values, open(f"{stem}.shape.memmap", "xb") as table:
         for block in copying.blocks(leaf):
             shapes = np.tile(np.array([size or 0 for size in field.shape], INT64), (len(block), 1))
-            shapes[:, list(field.varying)] = block.sizes
+            shapes[:, list(field.varying_dims)] = block.sizes
             values.write(as_bytes(block.values).data)
             table.write(shapes.tobytes())
     shape = [*leaf.lead, len(field.shape)]

@@ -8,11 +8,11 @@ import os
 import warnings
 from typing import Any
 
-from memmapdict.engine.index import Shape
 from memmapdict.errors import FormatError
 from memmapdict.formats.combining import rotated
 from memmapdict.formats.entries import Contents, Dense, as_shape
 from memmapdict.formats.tensordict import Files, add_level
+from memmapdict.kernels.types import Shape
 from memmapdict.schema import Key
 
 _STORAGE = "storage_metadata.json"

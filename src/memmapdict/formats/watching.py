@@ -8,18 +8,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from memmapdict.disk.mapping import Mapping
+from memmapdict import kernels
 from memmapdict.disk.pread import PreadPlan
-from memmapdict.engine import kernels
-from memmapdict.engine.interface import Array, Plan
 from memmapdict.formats.blobs import Seen
+from memmapdict.kernels.interface import Plan
+from memmapdict.kernels.types import Array
+from memmapdict.system.memory_map import MemoryMap
 
-_watched: weakref.WeakKeyDictionary[Mapping, Seen] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakKeyDictionary[MemoryMap, Seen] = weakref.WeakKeyDictionary()
 
 
 def watch(memory: Array, file: Seen) -> None:
     """Have the plans check this file whenever they read from this mapping of it."""
-    if file.modified is not None and (mapping := Mapping.behind(memory)):
+    if file.modified is not None and (mapping := MemoryMap.of_array(memory)):
         _watched[mapping] = file
 
 
@@ -34,7 +35,7 @@ class WatchingPlan:
         self._files: dict[int, set[Seen]] = {}
 
     def attach(self, segment: int, leaves: Sequence[Array], heaps: Sequence[Array]) -> None:
-        mappings = filter(None, map(Mapping.behind, (*leaves, *heaps)))
+        mappings = filter(None, map(MemoryMap.of_array, (*leaves, *heaps)))
         self._files.setdefault(segment, {_watched[mapping] for mapping in mappings if mapping in _watched})
         self._plan.attach(segment, leaves, heaps)
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from ray.data.block import BlockAccessor
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray, ArrowVariableShapedTensorType
 
-from memmapdict.engine.interface import Array
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
 
@@ -20,7 +20,7 @@ def to_column(field: Field, leaf: Any) -> Any:
     """`leaf` is from a batch of the NumPy backend."""
     if field.text:
         return pa.array(leaf, pa.large_string() if field.dtype == "str" else pa.large_binary())
-    if field.varying:
+    if field.varying_dims:
         return ArrowVariableShapedTensorArray.from_numpy([_widened(field, row) for row in leaf])
     leaf = _widened(field, leaf)
     return pa.array(leaf) if leaf.ndim == 1 else ArrowTensorArray.from_numpy(leaf)

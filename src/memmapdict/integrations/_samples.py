@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
-from memmapdict.container.backends import Tree, tree_of
+from memmapdict.batch.backends import Tree, tree_of
+from memmapdict.batch.values import encode
 from memmapdict.container.tensor import to_tensor
-from memmapdict.container.values import encode
-from memmapdict.engine.interface import Array
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show, suggestion
 

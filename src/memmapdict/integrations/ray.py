@@ -10,15 +10,16 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from memmapdict.container.finding import is_native
-from memmapdict.container.making import PathLike, absolute, create
+from memmapdict import system
+from memmapdict.api.create import create
+from memmapdict.api.open import concat
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.disk import system
+from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.integrations._extras import needing
-from memmapdict.opening import concat
 from memmapdict.schema import Schema, as_schema
 from memmapdict.schema.keys import show
+from memmapdict.system.paths import PathLike, absolute
 
 with needing("ray"):
     import pyarrow as pa

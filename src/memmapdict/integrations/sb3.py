@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from memmapdict.container.arguments import real, whole
-from memmapdict.container.finding import is_native
-from memmapdict.container.making import PathLike, absolute
+from memmapdict.batch.arguments import check_float, check_int
+from memmapdict.disk.discovery import is_native
 from memmapdict.engine.copier import Copier
-from memmapdict.engine.interface import Array
 from memmapdict.integrations._extras import needing
+from memmapdict.kernels.types import Array
 from memmapdict.replay import ReplayBuffer
 from memmapdict.schema import Key, Schema
+from memmapdict.system.paths import PathLike, absolute
 
 with needing("sb3"):
     from stable_baselines3.common import buffers
@@ -56,11 +56,14 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             raise ValueError(
                 "the rows are on disk, so there is no memory to optimize. Leave optimize_memory_usage out."
             )
-        self.n_steps, self.gamma = whole("n_steps", n_steps), None if gamma is None else real("gamma", gamma, 1)
+        self.n_steps, self.gamma = (
+            check_int("n_steps", n_steps),
+            None if gamma is None else check_float("gamma", gamma, 1),
+        )
         if self.n_steps > 1 and gamma is None:
             raise ValueError("n_steps needs the model's gamma beside it in replay_buffer_kwargs")
-        self.n_envs = whole("n_envs", n_envs)
-        self.buffer_size = max(whole("buffer_size", buffer_size) // self.n_envs, 1)
+        self.n_envs = check_int("n_envs", n_envs)
+        self.buffer_size = max(check_int("buffer_size", buffer_size) // self.n_envs, 1)
         self.observation_space, self.action_space, self.device = observation_space, action_space, get_device(device)
         self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination

@@ -12,19 +12,19 @@ import torch
 from tensordict import TensorDictBase
 from torch.utils._pytree import tree_map
 
-from memmapdict.container.arguments import whole
-from memmapdict.container.finding import is_native
-from memmapdict.container.making import PathLike, absolute
+from memmapdict.batch.arguments import check_int
+from memmapdict.batch.values import encode
 from memmapdict.container.tensor import to_tensor
-from memmapdict.container.values import encode
+from memmapdict.disk.discovery import is_native
 from memmapdict.disk.publish import is_store
-from memmapdict.engine.interface import Array
 from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
+from memmapdict.integrations._journaled_ring import Slots
 from memmapdict.integrations._samples import ATTR, Samples, describe, leaves_of, stacked
-from memmapdict.integrations._slots import Slots
-from memmapdict.replay.attaching import attach
+from memmapdict.kernels.types import Array
+from memmapdict.replay.directory import attach
 from memmapdict.replay.ring import Ring
+from memmapdict.system.paths import PathLike, absolute
 
 with needing("torchrl"):
     from torchrl.data.replay_buffers.samplers import ConsumingSampler
@@ -52,8 +52,8 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
 
     def __init__(self, path: PathLike, max_size: int | None = None, *, ndim: int | None = None) -> None:
         self._path = absolute(path)
-        self._max_size = None if max_size is None else whole("max_size", max_size)
-        self._ndim = None if ndim is None else whole("ndim", ndim)
+        self._max_size = None if max_size is None else check_int("max_size", max_size)
+        self._ndim = None if ndim is None else check_int("ndim", ndim)
         self._open: tuple[Slots, Samples] | None = None
         self.ndim, self.device = self._ndim or 1, torch.device("cpu")
         Storage.__init__(self, self._max_size or 0)

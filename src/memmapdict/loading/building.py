@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.arguments import whole
-from memmapdict.container.backends import BackendName, check_backend
+from memmapdict.batch.arguments import check_int
+from memmapdict.batch.backends import BackendName, check_backend
+from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.container.columns import Columns
-from memmapdict.container.making import PathLike, absolute, handle
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_store import handle
 from memmapdict.disk.publish import is_store
 from memmapdict.disk.store import Store
-from memmapdict.engine.copier import Column
-from memmapdict.engine.ragged import Ragged
 from memmapdict.errors import SchemaError
 from memmapdict.loading import samples
 from memmapdict.loading.draft import Draft
@@ -30,6 +29,7 @@ from memmapdict.loading.samples import Fields, Sample
 from memmapdict.loading.writer import blaming, wider_fields
 from memmapdict.schema import Field, Key, Schema, as_schema
 from memmapdict.schema.keys import show
+from memmapdict.system.paths import PathLike, absolute
 
 #: A schema is inferred from this many samples; from up to the most, while some leaf has been empty in them all.
 _PROBED, _MOST_PROBED, _MOST_PROBED_BYTES = 16, 4096, 1 << 28
@@ -54,7 +54,7 @@ def build(
     `progress` is shown on a terminal.
     """
     check_backend(backend)
-    where, workers = absolute(path), whole("workers", workers, 0)
+    where, workers = absolute(path), check_int("workers", workers, 0)
     given = None if schema is None else as_schema(schema)
     names = _names(keys, given)
     feed = feed_of(where, dataset, names, workers)

@@ -8,8 +8,8 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from memmapdict.container.backends import get_backend
-from memmapdict.container.casts import is_tensor
+from memmapdict.batch.backends import get_backend
+from memmapdict.batch.casts import is_tensor
 from memmapdict.schema.tree import is_non_tensor
 
 

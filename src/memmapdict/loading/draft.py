@@ -12,15 +12,16 @@ import time
 import warnings
 from collections.abc import Iterable, Mapping
 
+from memmapdict import system
+from memmapdict.batch.ragged import Column
+from memmapdict.batch.values import value_for
 from memmapdict.container.columns import Columns
 from memmapdict.container.leaf import Leaf
-from memmapdict.container.values import value_for
-from memmapdict.disk import names, state, system
+from memmapdict.disk import names, state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.publish import is_store
 from memmapdict.disk.store import Store
-from memmapdict.engine.copier import Column
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.loading.samples import Fields
 from memmapdict.schema import Key, Schema
@@ -82,7 +83,7 @@ class Draft:
 
     def widen(self, fields: Fields) -> None:
         """Replace the store, all or nothing, by one of these fields that has the same complete rows."""
-        old, rows = self.store.schema, Rows.run((self.done,))
+        old, rows = self.store.schema, Selection.run((self.done,))
         columns = Columns(Store(self.path, False, unfinished=True), "numpy")
         contents = {
             key: value_for(key, field, Leaf(columns, key, rows), rows.shape).stream()
@@ -113,7 +114,7 @@ class Draft:
     def close(self) -> None:
         while self._files:
             with self._files.pop() as file:
-                system.unlock(file.fileno())  # a forked child may have a copy
+                system.unlock_file(file.fileno())  # a forked child may have a copy
 
     def _unmark(self) -> None:
         self.store.state.store(state.UNFINISHED, 0)
@@ -132,7 +133,7 @@ class Draft:
         )
         for file in self._files[:-1]:
             with file:
-                system.unlock(file.fileno())
+                system.unlock_file(file.fileno())
         del self._files[:-1]
 
     def _lock(self, directory: str, flags: int) -> io.FileIO:
@@ -140,7 +141,7 @@ class Draft:
             return os.open(path, usual | flags | os.O_NOFOLLOW, 0o666)
 
         self._files.append(io.FileIO(f"{directory}/{_NAME}", "r+", opener=opener))
-        system.lock(self._files[-1].fileno())
+        system.lock_file(self._files[-1].fileno())
         return self._files[-1]
 
     def _record(self) -> None:

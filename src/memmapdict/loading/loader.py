@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
+from memmapdict.batch.arguments import check_int
 from memmapdict.container import reading
-from memmapdict.container.arguments import whole
 from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.engine.rows import Rows
+from memmapdict.engine.selection import Selection
 from memmapdict.loading.devices import Mover
 from memmapdict.loading.order import Order, Share, cumulative
 from memmapdict.loading.pipeline import in_order, in_order_once_slow
@@ -94,10 +94,10 @@ class Loader:
         columns = store._leaves
         self._store, self._transform, self._pad = store, transform, pad
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._batch_size = whole("batch_size", batch_size, 1)
-        self._prefetch = whole("prefetch", prefetch, 0)
-        self._workers = whole("workers", workers, 0)
-        self._block = None if block is None else whole("block", block, 1)
+        self._batch_size = check_int("batch_size", batch_size, 1)
+        self._prefetch = check_int("prefetch", prefetch, 0)
+        self._workers = check_int("workers", workers, 0)
+        self._block = None if block is None else check_int("block", block, 1)
         self._rank, self._world_size = _ranks(rank, world_size)
         self._bounds = None if weights is None else cumulative(weights, len(store))
         self._weights_digest = None if self._bounds is None else xxhash.xxh3_64_hexdigest(self._bounds.data)
@@ -112,7 +112,7 @@ class Loader:
         if seed is None:
             random = self._shuffle or weights is not None or transform is not None
             seed = _fresh_seed(columns) if random and self._world_size == 1 else 0
-        self._seed = whole("seed", seed, -math.inf, math.inf)
+        self._seed = check_int("seed", seed, -math.inf, math.inf)
         self._place = _Place(0)
         self._loop: weakref.ref[_Loop] | None = None
 
@@ -150,7 +150,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A place within that epoch that was just loaded is kept."""
-        epoch = whole("epoch", epoch, 0)
+        epoch = check_int("epoch", epoch, 0)
         if self._place.taken or self._place.epoch != epoch:
             self._place = _Place(epoch)
 
@@ -169,10 +169,10 @@ class Loader:
                     f"the state was saved with {name}={state[name]!r}, and this loader has {name}={value!r}, so its "
                     "batches are other ones. To start an epoch afresh, call set_epoch instead."
                 )
-        place = _Place(whole("epoch", state["epoch"], 0), whole("batch", state["batch"], 0))
+        place = _Place(check_int("epoch", state["epoch"], 0), check_int("batch", state["batch"], 0))
         if place.batch > len(self):
             raise ValueError(f"the state is at batch {place.batch:,}, and an epoch has {len(self):,}")
-        self._seed, self._place = whole("seed", state["seed"], -math.inf, math.inf), place
+        self._seed, self._place = check_int("seed", state["seed"], -math.inf, math.inf), place
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -188,7 +188,7 @@ class Loader:
     def _share(self) -> Share:
         return Share(len(self._store), self._batch_size, self._drop_last, self._rank, self._world_size)
 
-    def _epoch(self, share: Share, place: _Place, seed: int, columns: Columns, rows: Rows) -> _Loop:
+    def _epoch(self, share: Share, place: _Place, seed: int, columns: Columns, rows: Selection) -> _Loop:
         key = derive(seed, place.epoch)
         order = Order(share, key, self._shuffle, self._block, self._bounds)
         reader = Reader(columns, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
@@ -244,7 +244,7 @@ def _as_store(given: Any) -> MemmapDict:
     raise TypeError(f"a Loader reads a MemmapDict, not a {type(given).__name__}. {hint}")
 
 
-def _jobs(order: Order, rows: Rows, batches: range, lead: int) -> Iterator[Job]:
+def _jobs(order: Order, rows: Selection, batches: range, lead: int) -> Iterator[Job]:
     numbers: Callable[[Any], Any] = rows.take if len(rows.shape) == 1 else rows.select
     for batch in batches:
         yield Job(batch, numbers(order.rows(batch)), numbers(order.wanted_soon(batch, lead, batch == batches.start)))
@@ -259,7 +259,7 @@ def _unless_closed(loop: _Loop) -> Iterator[Any]:
 def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")
     if world_size is not None:
-        world_size = whole("world_size", world_size, 1)
+        world_size = check_int("world_size", world_size, 1)
     if distributed and distributed.is_available() and distributed.is_initialized():
         world_size = world_size or distributed.get_world_size()
         if rank is None and world_size == distributed.get_world_size():
@@ -268,7 +268,7 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
         return 0, 1
     if rank is None or world_size is None:
         raise ValueError("give both rank and world_size, or neither to use those of torch.distributed")
-    if whole("rank", rank, 0) >= world_size:
+    if check_int("rank", rank, 0) >= world_size:
         raise ValueError(f"rank must be less than world_size, {world_size}, not {rank}")
     return operator.index(rank), world_size
 

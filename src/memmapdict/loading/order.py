@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.casts import to_numpy
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
+from memmapdict.batch.casts import to_numpy
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.loading.shuffle import derive, permute, uniform
 
 #: A block shuffle mixes the rows of this many blocks at a time.

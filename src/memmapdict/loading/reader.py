@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict.container import reading
 from memmapdict.container.columns import Columns
-from memmapdict.engine.interface import Array
+from memmapdict.kernels.types import Array
 from memmapdict.loading.shuffle import derive
 from memmapdict.loading.slots import Slots
 from memmapdict.loading.workers import seed_globals

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.casts import cast, is_tensor, to_numpy
+from memmapdict.batch.casts import cast, is_tensor, to_numpy
+from memmapdict.batch.ragged import Column
+from memmapdict.batch.values import Varied
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.values import Varied
-from memmapdict.engine.copier import Column
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Field, Key, flatten, is_tree
 from memmapdict.schema.infer import describe
@@ -107,7 +107,7 @@ def encode(fields: Fields, sample: Sample) -> list[Column]:
 
 
 def _encode(key: Key, field: Field, value: Any) -> Column:
-    if field.varying:
+    if field.varying_dims:
         try:
             return Varied(key, field, value, ()).whole()
         except SchemaError as error:  # the only item is the sample, which has a number of its own

@@ -9,8 +9,7 @@ import hashlib
 
 import numpy as np
 
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
+from memmapdict.kernels.types import INT64, Array
 
 #: A Feistel network on a few bits is visibly biased, so permutations up to this length are made by sorting.
 _SORTED = 4096

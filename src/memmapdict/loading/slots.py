@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.backends import get_backend, tree_of
+from memmapdict.batch.casts import is_tensor, tensor_to_numpy
 from memmapdict.container import reading
-from memmapdict.container.backends import get_backend, tree_of
-from memmapdict.container.casts import is_tensor, tensor_to_numpy
 from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.disk import mapping
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Key, dtype_name, is_tree
 from memmapdict.schema.keys import nest, show
 from memmapdict.schema.tree import walk
+from memmapdict.system import memory_map
 
 Leaves = dict[Key, Any]
 
@@ -127,7 +126,7 @@ def _leaves(number: int, buffer: Any, batch_size: int) -> Leaves:
     for key, leaf in leaves.items():
         if leaf.shape[:1] != (batch_size,):
             raise SchemaError(f"{show(key)} of buffers[{number}] is {_form(leaf)}, and batch_size is {batch_size}")
-        if hasattr(leaf, "_origin") or mapping.Mapping.behind(leaf):
+        if hasattr(leaf, "_origin") or memory_map.MemoryMap.of_array(leaf):
             raise ValueError(
                 f"{show(key)} of buffers[{number}] is a view of a store, whose rows each batch would overwrite. "
                 f"store.read(slice({batch_size})) gives a copy."
@@ -155,7 +154,7 @@ def _span(leaf: Any) -> tuple[str, int, int]:
         return str(leaf.device), leaf.data_ptr(), leaf.data_ptr() + 1
     array = _as_array(leaf)
     reach = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    start = mapping.address_of(array) + sum(step for step in reach if step < 0)
+    start = memory_map.address_of(array) + sum(step for step in reach if step < 0)
     return "cpu", start, start + sum(map(abs, reach)) + array.itemsize
 
 

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.backends import get_backend
-from memmapdict.container.casts import is_tensor, tensor_to_numpy
-from memmapdict.engine import pool
-from memmapdict.engine.interface import Array
+from memmapdict.batch.backends import get_backend
+from memmapdict.batch.casts import is_tensor, tensor_to_numpy
+from memmapdict.kernels import pool
+from memmapdict.kernels.types import Array
 
 
 def shared_file() -> int:

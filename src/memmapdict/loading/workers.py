@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.engine.kernels import set_threads
+from memmapdict.kernels import set_threads
 from memmapdict.loading import transport
 
 _WATCH_SECONDS = 0.2

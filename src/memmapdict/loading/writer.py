@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import growth
 from memmapdict.disk.state import OVERWRITTEN
 from memmapdict.disk.store import Store
-from memmapdict.engine.copier import Column
-from memmapdict.engine.ragged import Ragged
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.loading import samples
 from memmapdict.loading.samples import Sample

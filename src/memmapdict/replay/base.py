@@ -14,18 +14,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from memmapdict.container.arguments import real, whole
-from memmapdict.container.backends import BackendName, check_backend, get_backend, tree_of
-from memmapdict.container.making import PathLike, absolute
+from memmapdict.batch.arguments import check_float, check_int
+from memmapdict.batch.backends import BackendName, check_backend, get_backend, tree_of
+from memmapdict.batch.ragged import Column
 from memmapdict.container.reading import Buffers, padded
-from memmapdict.engine.copier import Column
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
 from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.replay import snapshots
 from memmapdict.replay.arguments import integers, positions
-from memmapdict.replay.attaching import settle_schema
-from memmapdict.replay.drawing import EMPTY, TRIES, Draw
+from memmapdict.replay.directory import settle_schema
+from memmapdict.replay.draw import EMPTY, TRIES, Draw
 from memmapdict.replay.encoding import Encoder
 from memmapdict.replay.priorities import Priorities
 from memmapdict.replay.readers import Form, Reader
@@ -33,6 +31,7 @@ from memmapdict.replay.ring import Ring
 from memmapdict.replay.samplers import Custom, Prioritized, Uniform
 from memmapdict.replay.schemas import inferred
 from memmapdict.schema import Schema
+from memmapdict.system.paths import PathLike, absolute
 
 Sampler = Callable[[range, int, np.random.Generator], Any]
 _handles: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -90,7 +89,7 @@ class Buffer(ABC):
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        self._beta = real("beta", beta)
+        self._beta = check_float("beta", beta)
 
     @property
     def schema(self) -> Schema | None:
@@ -147,9 +146,11 @@ class Buffer(ABC):
 
     def wait(self, min_size: int = 1, timeout: float | None = None) -> None:
         """Return once the buffer has `min_size` rows, or raise `TimeoutError` after `timeout` seconds."""
-        if (min_size := whole("min_size", min_size, least=0)) > self._capacity:
+        if (min_size := check_int("min_size", min_size, least=0)) > self._capacity:
             raise ValueError(f"{self._path} can never hold {min_size:,} rows: its capacity is {self._capacity:,}")
-        deadline = np.inf if timeout is None or timeout == np.inf else time.monotonic() + real("timeout", timeout)
+        deadline = (
+            np.inf if timeout is None or timeout == np.inf else time.monotonic() + check_float("timeout", timeout)
+        )
         ring, pause, first = self._ring, 0.0005, self.row_ids.start
         while len(self) < min_size:
             ring.store.check_current()
@@ -190,7 +191,7 @@ class Buffer(ABC):
             if not issubclass(generator, np.random.BitGenerator):
                 raise TypeError(f"{generator.__name__} is not a bit generator")
             bits = generator()
-            bits.state, beta = state["rng"], real("beta", state["beta"])
+            bits.state, beta = state["rng"], check_float("beta", state["beta"])
         except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
             raise ValueError(f"this is not what a buffer's state_dict() gives: {error!r}") from None
         choose: Any = getattr(self._sampler, "choose", None)
@@ -284,7 +285,7 @@ class Buffer(ABC):
         return ring
 
     def _sample(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
-        count = whole("batch_size", count)
+        count = check_int("batch_size", count)
         reader.ring.check_not_replaced()
         form, shape, backend = reader.form, (count, *reader.inner), get_backend(self._backend)
         draw = Draw(reader, self._sampler, self._rng, self._beta)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
-from memmapdict.container.arguments import whole
-from memmapdict.container.backends import BackendName
-from memmapdict.container.making import PathLike, absolute
-from memmapdict.engine.copier import Column
-from memmapdict.engine.interface import Array
+from memmapdict.batch.arguments import check_int
+from memmapdict.batch.backends import BackendName
+from memmapdict.batch.ragged import Column
+from memmapdict.kernels.types import Array
 from memmapdict.replay import schemas
-from memmapdict.replay.attaching import attach
 from memmapdict.replay.base import Buffer, Sampler, endless
+from memmapdict.replay.directory import attach
 from memmapdict.replay.readers import Reader
 from memmapdict.schema import Schema
+from memmapdict.system.paths import PathLike, absolute
 
 
 class ReplayBuffer(Buffer):
@@ -80,8 +80,10 @@ class ReplayBuffer(Buffer):
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, pad: Any = None
     ) -> Generator[Any, None, None]:
         """Call `sample` for ever, with a thread keeping `prefetch` batches ready."""
-        whole("batch_size", batch_size)
-        return endless(lambda: self.sample(batch_size, device=device, pad=pad), whole("prefetch", prefetch, 0, 1024))
+        check_int("batch_size", batch_size)
+        return endless(
+            lambda: self.sample(batch_size, device=device, pad=pad), check_int("prefetch", prefetch, 0, 1024)
+        )
 
     def _append(self, columns: list[Column], count: int, values: Array | None) -> int:
         ring = self._ring

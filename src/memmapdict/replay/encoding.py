@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from memmapdict.batch.ragged import Column
+from memmapdict.batch.values import encode, leading_size
 from memmapdict.container import writing
-from memmapdict.container.values import encode, leading_size
-from memmapdict.engine.copier import Column
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show, suggestion

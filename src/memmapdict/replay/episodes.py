@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.arguments import real, whole
-from memmapdict.container.backends import BackendName
-from memmapdict.container.casts import to_numpy
-from memmapdict.container.making import PathLike, absolute
-from memmapdict.engine.interface import Array
+from memmapdict.batch.arguments import check_float, check_int
+from memmapdict.batch.backends import BackendName
+from memmapdict.batch.casts import to_numpy
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
-from memmapdict.replay.attaching import attach
 from memmapdict.replay.base import Buffer, Sampler, endless
+from memmapdict.replay.directory import attach
 from memmapdict.replay.encoding import Encoder
+from memmapdict.replay.final_observations import Pool
 from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import take
-from memmapdict.replay.stepping import Stepper
-from memmapdict.replay.tails import Pool
+from memmapdict.replay.step_writer import Stepper
 from memmapdict.replay.transitions import Options, Transitions
 from memmapdict.schema import Schema
+from memmapdict.system.paths import PathLike, absolute
 
 _MOST_READERS = 32
 _MOST_FRAMES = 1 << 16
@@ -148,7 +148,7 @@ class EpisodeBuffer(Buffer):
         A window has the priority and the weight of its first step.
         """
         return self._sample(
-            self._reader(whole("length", length), n_step, gamma, frame_stack), batch_size, out, pad, device
+            self._reader(check_int("length", length), n_step, gamma, frame_stack), batch_size, out, pad, device
         )
 
     def batches(
@@ -164,11 +164,11 @@ class EpisodeBuffer(Buffer):
         pad: Any = None,
     ) -> Generator[Any, None, None]:
         """Call `sample`, or with a `length` `sample_windows`, for ever. A thread keeps `prefetch` batches ready."""
-        whole("batch_size", batch_size)
+        check_int("batch_size", batch_size)
         options = self._options(length, n_step, gamma, frame_stack)
         return endless(
             lambda: self._sample(self._reader(*options), batch_size, None, pad, device),
-            whole("prefetch", prefetch, 0, 1024),
+            check_int("prefetch", prefetch, 0, 1024),
         )
 
     def _as_added(self, stored: Schema) -> Schema:
@@ -223,16 +223,16 @@ class EpisodeBuffer(Buffer):
         return reader
 
     def _options(self, length: Any, n_step: Any, gamma: Any, frame_stack: Any) -> Options:
-        if length is not None and (length := whole("length", length)) > self._capacity:
+        if length is not None and (length := check_int("length", length)) > self._capacity:
             raise ValueError(
                 f"no episode can have {length:,} steps in a buffer of capacity {self._capacity:,}. Ask for a shorter "
                 "`length`."
             )
-        frames = whole("frame_stack", frame_stack, 1, _MOST_FRAMES)
-        return Options(length, whole("n_step", n_step, 1, _MOST_FRAMES), real("gamma", gamma, 1), frames)
+        frames = check_int("frame_stack", frame_stack, 1, _MOST_FRAMES)
+        return Options(length, check_int("n_step", n_step, 1, _MOST_FRAMES), check_float("gamma", gamma, 1), frames)
 
     def _env(self, env: Any) -> int:
-        if not 0 <= (number := whole("env", env, -(1 << 63), 1 << 63)) < self.envs:
+        if not 0 <= (number := check_int("env", env, -(1 << 63), 1 << 63)) < self.envs:
             raise IndexError(f"there is no env {number}: {self._path} was made with envs={self.envs}")
         return number
 

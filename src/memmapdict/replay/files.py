@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memmapdict.disk import names, npy, system
+from memmapdict import system
+from memmapdict.disk import names, npy
 from memmapdict.disk.leaves import LeafFile
-from memmapdict.disk.mapping import check_inside, map_bytes, open_inside
-from memmapdict.engine import sumtree
-from memmapdict.engine.chains import LINK_WORDS
-from memmapdict.engine.interface import Array
 from memmapdict.errors import FormatError
+from memmapdict.kernels import sumtree
+from memmapdict.kernels.links import LINK_WORDS
+from memmapdict.kernels.types import Array
+from memmapdict.system.memory_map import check_inside, map_bytes, open_inside
 
 FOLDER = f"{names.OWN}replay"
 SETTINGS = f"{FOLDER}/settings.json"

@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from memmapdict.container.backends import tree_of
-from memmapdict.engine.copier import Column
-from memmapdict.engine.index import Shape
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
+from memmapdict.batch.backends import tree_of
+from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import ROW_ID, WEIGHT
 from memmapdict.schema import Field, Key
@@ -26,7 +24,7 @@ class Form:
     def __init__(self, fields: Mapping[Key, Field], groups: Mapping[Key, object]) -> None:
         self.fields, self.groups = dict(fields), groups
         self.tree = tree_of(list(fields), groups)
-        self.plain = all(not field.varying and field.dtype in PLAIN for field in fields.values())
+        self.plain = all(not field.varying_dims and field.dtype in PLAIN for field in fields.values())
 
 
 class Reader:

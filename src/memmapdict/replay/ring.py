@@ -8,21 +8,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memmapdict.disk import lock, names, system
-from memmapdict.disk.exiting import unflushed
-from memmapdict.disk.mapping import Mapping
+from memmapdict import kernels, system
+from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.disk import names
+from memmapdict.disk.exit_flush import unflushed
 from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED, SEALED, SYNCING
 from memmapdict.disk.store import Store
-from memmapdict.engine import kernels
-from memmapdict.engine.copier import Column, Copier
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
-from memmapdict.engine.ragged import Ragged
-from memmapdict.engine.shortcut import Shortcut
+from memmapdict.engine.copier import Copier
+from memmapdict.kernels.shortcut import Shortcut
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.files import BUSY, FOLDER, Settings, map_arrays
 from memmapdict.replay.priorities import Priorities
 from memmapdict.schema.dtypes import PLAIN
 from memmapdict.schema.keys import nest
+from memmapdict.system import lock
+from memmapdict.system.memory_map import MemoryMap
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ class Ring:
     def push(self, others: Sequence[Array]) -> None:
         """What must come before the store's flush for it to cover our own arrays, and these."""
         for array in (*self.arrays.values(), *others):
-            if self.store.read_write and (mapping := Mapping.behind(array)):
+            if self.store.read_write and (mapping := MemoryMap.of_array(array)):
                 system.push_pages(mapping.address, mapping.size)
 
     def own_path(self, name: str) -> str:
@@ -188,7 +188,7 @@ class Ring:
     def _make_shortcut(self) -> Shortcut:
         store, tree = self.store, self.priorities
         fields = dict(zip(self.copier.keys, self.copier.fields, strict=True))
-        if self.settings.envs is not None or any(field.varying for field in fields.values()):
+        if self.settings.envs is not None or any(field.varying_dims for field in fields.values()):
             fields = {}
         return kernels.Shortcut(
             os.fsencode(store.lock_path),
@@ -215,7 +215,7 @@ def is_locked(path: str) -> bool:
     try:
         with system.File(path, os.O_RDONLY | os.O_NOFOLLOW) as file:
             system.lock_at_once(file.fd, shared=True)
-            system.unlock(file.fd)
+            system.unlock_file(file.fd)
     except BlockingIOError:
         return True
     except FileNotFoundError:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.casts import to_numpy
-from memmapdict.engine import kernels, sumtree
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
+from memmapdict import kernels
+from memmapdict.batch.casts import to_numpy
+from memmapdict.kernels import sumtree
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.files import BUSY
 from memmapdict.replay.priorities import Priorities
 from memmapdict.replay.ring import Ring

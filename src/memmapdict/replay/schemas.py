@@ -84,7 +84,7 @@ def for_rows(schema: Schema, reserved: tuple[Key, ...] = (ROW_ID, WEIGHT)) -> Sc
                 "or leave it out of the rows that you add."
             )
     for key, field in schema.fields.items():
-        if field.varying and field.max_shape is None:
+        if field.varying_dims and field.max_shape is None:
             example = "[256]" if field.text else str([size or 256 for size in field.shape])
             raise SchemaError(
                 f"{show(key)} varies in size, so a buffer needs a schema that gives its `max_shape`, such as {example}"
@@ -107,9 +107,9 @@ def for_steps(schema: Schema) -> Schema:
         raise SchemaError(f"next_obs must be like obs, as each observation is stored once: {difference} in next_obs")
     for key in (TERMINATED, TRUNCATED):
         field = schema.fields[key]
-        if field.varying or field.fixed_items != 1:
+        if field.varying_dims or field.fixed_items != 1:
             raise SchemaError(f"{show(key)} must be one flag a step, not {field}. Steps of many envs go to extend().")
-    if (reward := schema.fields[REWARD]).varying or reward.numpy.kind == "c":
+    if (reward := schema.fields[REWARD]).varying_dims or reward.numpy.kind == "c":
         raise SchemaError(f"'reward' must be real numbers of a fixed shape, not {reward}")
     fields = {key: field for key, field in schema.fields.items() if key[0] != NEXT_OBS}
     groups = {key: doc for key, doc in schema.groups.items() if key[0] != NEXT_OBS}

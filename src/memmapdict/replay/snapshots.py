@@ -9,9 +9,10 @@ from __future__ import annotations
 import os
 import shutil
 
-from memmapdict.disk import npy, state, system
+from memmapdict import system
+from memmapdict.disk import npy, state
 from memmapdict.disk.creation import create_store
-from memmapdict.disk.flushing import publish_length, sync_own_folders
+from memmapdict.disk.flush import publish_length, sync_own_folders
 from memmapdict.errors import SchemaError
 from memmapdict.replay.files import FOLDER
 from memmapdict.replay.ring import Ring

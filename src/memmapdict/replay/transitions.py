@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.engine import kernels
-from memmapdict.engine.chains import EPISODE, LAST_TAIL, OLDEST, PREVIOUS, STEPS, TAIL_OWNER
+from memmapdict import kernels
 from memmapdict.engine.copier import Copier
-from memmapdict.engine.index import INT64
-from memmapdict.engine.interface import Array
 from memmapdict.errors import FormatError, SchemaError
-from memmapdict.replay.drawing import NothingToDraw
+from memmapdict.kernels.links import EPISODE, LAST_TAIL, OLDEST, PREVIOUS, STEPS, TAIL_OWNER
+from memmapdict.kernels.types import INT64, Array
+from memmapdict.replay.draw import NothingToDraw
+from memmapdict.replay.final_observations import Pool
 from memmapdict.replay.readers import Copied, Reader
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import DISCOUNT, NEXT_OBS, OBS, REWARD, TERMINATED, TRUNCATED, under, with_next_obs
-from memmapdict.replay.tails import Pool
 from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import show
 
@@ -47,7 +46,7 @@ class Transitions(Reader):
         obs = under(stored, OBS)
         if self._stack:
             for key, field in obs.items():
-                if field.varying:
+                if field.varying_dims:
                     raise SchemaError(f"{show(key)} varies in size, so its frames cannot be stacked")
             obs = {key: Field(field.dtype, (frames, *field.shape)) for key, field in obs.items()}
         flags = (TERMINATED, TRUNCATED)

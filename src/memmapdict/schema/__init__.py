@@ -6,14 +6,14 @@ from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key
 from memmapdict.schema.schema import Schema, as_schema, dump_schema, parse_schema, read_schema
 from memmapdict.schema.sizes import as_batch_size
-from memmapdict.schema.stamp import Stamp
+from memmapdict.schema.stamp import StoreIdentity
 from memmapdict.schema.tree import flatten, is_tree
 
 __all__ = [
     "Field",
     "Key",
     "Schema",
-    "Stamp",
+    "StoreIdentity",
     "as_batch_size",
     "as_schema",
     "dtype_name",

@@ -47,7 +47,7 @@ class Field:
         return (None,) if self.text else self.shape
 
     @cached_property
-    def varying(self) -> tuple[int, ...]:
+    def varying_dims(self) -> tuple[int, ...]:
         """The dims of `stored_shape` whose size varies by row. Empty for a dense leaf."""
         return tuple(dim for dim, size in enumerate(self.stored_shape) if size is None)
 

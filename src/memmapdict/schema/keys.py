@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -62,3 +63,9 @@ def nest(items: Iterable[tuple[Key, T]], groups: Iterable[Key] = ()) -> dict[str
     for group in groups:
         descend(group)
     return root
+
+
+def natural(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts `ep_2` before `ep_10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name

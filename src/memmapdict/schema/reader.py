@@ -18,7 +18,7 @@ from memmapdict.schema.limits import MAX_FILE_BYTES
 from memmapdict.schema.nodes import LineError, brief, check_options, fault, is_null, within
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
-from memmapdict.schema.stamp import Stamp, parse_stamp
+from memmapdict.schema.stamp import StoreIdentity, parse_stamp
 from memmapdict.schema.writer import END, VERSION, flow
 
 _OPTIONS = ("format", "batch_size", "attrs", "fields", "store", "$schema")
@@ -43,7 +43,7 @@ class Parts(NamedTuple):
     layout: Layout
     batch_size: tuple[int, ...] | None
     attrs: dict[str, Any]
-    stamp: Stamp | None
+    stamp: StoreIdentity | None
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -117,7 +117,7 @@ def _from_head(head: re.Match[bytes], layout: Layout) -> Parts | None:
         return None
     stamp = None
     if identity:
-        stamp = Stamp(identity.decode(), int(generation), int(capacity) if capacity else None, bool(sparse))
+        stamp = StoreIdentity(identity.decode(), int(generation), int(capacity) if capacity else None, bool(sparse))
     return Parts(layout, batch_size, attrs, stamp)
 
 

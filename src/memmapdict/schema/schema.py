@@ -20,7 +20,7 @@ from memmapdict.schema.limits import MAX_DIMS
 from memmapdict.schema.nodes import brief
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
-from memmapdict.schema.stamp import Stamp
+from memmapdict.schema.stamp import StoreIdentity
 from memmapdict.schema.tree import is_tree, walk
 
 _SHOWN = 20
@@ -204,15 +204,15 @@ def as_schema(spec: object) -> Schema:
         raise
 
 
-def parse_schema(data: bytes, origin: str) -> tuple[Schema, Stamp | None]:
+def parse_schema(data: bytes, origin: str) -> tuple[Schema, StoreIdentity | None]:
     """The schema in a file's bytes, and its stamp if a store wrote it. `origin` names the file in errors."""
     layout, batch_size, attrs, stamp = reader.parse(data, origin)
     return _assemble(layout, batch_size, attrs), stamp
 
 
-def read_schema(path: str | os.PathLike[str]) -> tuple[Schema, Stamp | None]:
+def read_schema(path: str | os.PathLike[str]) -> tuple[Schema, StoreIdentity | None]:
     return parse_schema(reader.read_bytes(path), os.fspath(path))
 
 
-def dump_schema(schema: Schema, stamp: Stamp | None = None) -> str:
+def dump_schema(schema: Schema, stamp: StoreIdentity | None = None) -> str:
     return writer.write(schema._layout, schema._batch_size, schema._attrs, stamp)

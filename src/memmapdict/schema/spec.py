@@ -146,14 +146,14 @@ def _checked(field: Field) -> Field:
     if field.dims is not None and len(field.dims) != len(field.shape):
         raise SchemaError(f"dims has {len(field.dims)} names, and the shape of a row has {len(field.shape)} dims")
     if field.max_shape is not None:
-        if not field.varying:
+        if not field.varying_dims:
             raise SchemaError("max_shape is for a leaf whose size varies. Write null in its shape where it does.")
         if len(field.max_shape) != len(field.stored_shape) or any(
             fixed not in (None, most) for fixed, most in zip(field.stored_shape, field.max_shape, strict=True)
         ):
             wanted = ", ".join("n" if fixed is None else str(fixed) for fixed in field.stored_shape)
             raise SchemaError(f"max_shape {list(field.max_shape)} does not agree with {field}: expected [{wanted}]")
-    if field.file is not None and field.varying:
+    if field.file is not None and field.varying_dims:
         raise SchemaError("file is only for a leaf whose rows all have one size")
     if field.offset and field.file is None:
         raise SchemaError("offset needs a file")

@@ -11,7 +11,7 @@ from memmapdict.schema.sizes import size
 
 
 @dataclass(frozen=True)
-class Stamp:
+class StoreIdentity:
     """Which store this is, how often its keys have changed, and how its files are laid out.
 
     `capacity` is set for a ring. `sparse` says that space is not reserved up front.
@@ -23,7 +23,7 @@ class Stamp:
     sparse: bool = False
 
 
-def parse_stamp(node: object) -> Stamp:
+def parse_stamp(node: object) -> StoreIdentity:
     if not isinstance(node, Mapping):
         raise fault(node, f"expected the id and generation that the library wrote, found {brief(node)}")
     check_options(node, ("id", "generation", "capacity", "sparse"))
@@ -35,4 +35,4 @@ def parse_stamp(node: object) -> Stamp:
     capacity = size(node["capacity"]) if "capacity" in node else None
     if capacity == 0:
         raise fault(node["capacity"], "capacity must be 1 or more")
-    return Stamp(str(identity), size(node.get("generation", 0)), capacity, sparse == "true")
+    return StoreIdentity(str(identity), size(node.get("generation", 0)), capacity, sparse == "true")

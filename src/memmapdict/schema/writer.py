@@ -10,7 +10,7 @@ from memmapdict.schema.field import Field
 from memmapdict.schema.keys import nest
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_FILE_BYTES, MAX_NODES
-from memmapdict.schema.stamp import Stamp
+from memmapdict.schema.stamp import StoreIdentity
 
 VERSION = 1
 #: YAML's mark for the end of a document. A store's own file has it, because any whole lines of it would parse.
@@ -24,7 +24,9 @@ _NOT_FINITE = {"nan": ".nan", "inf": ".inf", "-inf": "-.inf"}
 _LONG_KEY = 250
 
 
-def write(layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any], stamp: Stamp | None) -> str:
+def write(
+    layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any], stamp: StoreIdentity | None
+) -> str:
     lines = [f"format: memmapdict/{VERSION}"]
     if stamp is not None:
         ring = "" if stamp.capacity is None else f", capacity: {stamp.capacity}"

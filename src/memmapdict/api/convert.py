@@ -1,0 +1,158 @@
+"""`convert` and `export`: copying any file that can be read into a store, and a store out to other formats."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+from memmapdict.api.open import open as open_store
+from memmapdict.batch.backends import BackendName, check_backend
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_store import handle, warn_of_lost_attrs
+from memmapdict.disk import npy
+from memmapdict.disk.creation import create_store
+from memmapdict.disk.discovery import is_native
+from memmapdict.disk.leaves import files_of, needing_space
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.formats import native, registry
+from memmapdict.formats.arranging import Unstorable, arrange, enumerated, some_of
+from memmapdict.formats.copying import Copying
+from memmapdict.formats.entries import Contents, Dense
+from memmapdict.formats.staging import staged
+from memmapdict.schema.keys import KeyLike, printable
+from memmapdict.system.paths import PathLike, absolute
+
+ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5"]
+_EXPORTS = {kind.module: kind for kind in (registry.TENSORDICT, registry.SAFETENSORS, registry.NPZ, registry.HDF5)}
+
+
+def convert(
+    source: PathLike | MemmapDict,
+    path: PathLike,
+    *,
+    keys: Iterable[KeyLike] | str | None = None,
+    axis: int | Mapping[Any, int] | None = None,
+    overwrite: bool = False,
+    backend: BackendName = "torch",
+) -> MemmapDict:
+    """Copy a file, a directory or a store into a new store, all or nothing, and return that open for writing.
+
+    `keys` lists the leaves and groups to take, as keys or as paths such as "a/b". `axis` says which axis holds the
+    rows: one for all the keys, or a dict by key, with 0 for those left out. An entry that cannot be stored is an
+    error that names it. `overwrite` replaces a store and nothing else.
+    """
+    check_backend(backend)
+    target = absolute(path)
+    if (named := registry.by_suffix(target)) and not os.path.exists(target):
+        advice = "To write that format, use md.export." if named in _EXPORTS.values() else "Leave the suffix out."
+        raise ValueError(f"{target} is named as {named.title}, and a store is a directory. {advice}")
+    with _reading(source) as contents:
+        try:
+            arranged = arrange(contents, keys, axis)
+        except Unstorable as error:
+            raise FormatError(f"{error}. Choose the keys to take, from {some_of(error.others)}.") from None
+
+        def fill(directory: str) -> None:
+            with _progress(target, arranged.nbytes) as progress:
+                copying = Copying(contents.path, directory, progress)
+                for key, files in files_of(arranged.schema).items():
+                    leaf = arranged.leaves[key]
+                    if isinstance(leaf, Dense):
+                        with files.rows.open(directory, os.O_RDWR) as file:
+                            copying.write(leaf, file, npy.DATA_OFFSET)
+                    else:
+                        files.write(directory, 0, copying.blocks(leaf))
+            _check_unchanged(contents)
+
+        return handle(create_store(target, arranged.schema, overwrite=overwrite, sync=True, finish=fill), backend)
+
+
+def export(
+    store_or_path: PathLike | MemmapDict, path: PathLike, *, format: ExportFormat | None = None, overwrite: bool = False
+) -> None:
+    """Write a store, a view, or anything that `convert` reads in another format, all or nothing.
+
+    By default the suffix gives the format: `.safetensors`, `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for
+    tensordict's archive or directory. A leaf that the format cannot hold is a `SchemaError` that names it.
+    """
+    export_keys(store_or_path, path, None, format, overwrite)
+
+
+def export_keys(
+    store_or_path: PathLike | MemmapDict,
+    path: PathLike,
+    keys: Iterable[KeyLike] | None,
+    format: str | None,
+    overwrite: bool,
+) -> None:
+    """`export`, of the keys chosen as in `convert`."""
+    target = os.path.realpath(absolute(path))
+    kind = _export_format(absolute(path), format)
+    module = kind.load()
+    with _reading(store_or_path) as contents:
+        try:
+            arranged = arrange(contents, keys)
+        except Unstorable as error:
+            raise FormatError(f"{error}. Convert the other keys to a store first.") from None
+        if refused := module.check(arranged):
+            raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
+        directory = kind is registry.TENSORDICT and registry.by_suffix(target) is not kind
+        with (
+            staged(target, directory, overwrite) as draft,
+            needing_space(os.path.dirname(target), arranged.nbytes),
+            _progress(target, arranged.nbytes) as progress,
+        ):
+            module.write(arranged, draft, Copying(contents.path, os.path.dirname(draft), progress))
+            _check_unchanged(contents)
+
+
+def _export_format(path: str, name: str | None) -> registry.Format:
+    named, suffix = registry.by_suffix(path), os.path.splitext(path)[1]
+    choices = ", ".join(map(repr, _EXPORTS))
+    if name is None:
+        if suffix and named not in _EXPORTS.values():
+            raise ValueError(f"the suffix {suffix!r} names no format that can be written. The formats are {choices}.")
+        return named or registry.TENSORDICT
+    if name not in _EXPORTS:
+        raise ValueError(f"format must be one of {choices}, not {name!r}")
+    if named not in (None, _EXPORTS[name]):
+        raise ValueError(f"the format is {name!r}, but the suffix {suffix!r} names another")
+    return _EXPORTS[name]
+
+
+@contextlib.contextmanager
+def _reading(source: PathLike | MemmapDict) -> Iterator[Contents]:
+    if isinstance(source, MemmapDict):
+        warn_of_lost_attrs(source)
+        yield native.contents_of(source)
+    elif not isinstance(source, str | bytes | os.PathLike):
+        raise TypeError(
+            f"the source is a path or a store, not a {type(source).__name__}. Join several files with md.concat, "
+            "and put data that is in memory in a store with md.save."
+        )
+    elif is_native(path := absolute(source)):
+        with open_store(path, backend="numpy") as store:
+            yield native.contents_of(store)
+    else:
+        with registry.reading(path, registry.detect(path)) as contents:
+            yield contents
+
+
+def _check_unchanged(contents: Contents) -> None:
+    for file in contents.files:
+        file.check_in_place()
+
+
+@contextlib.contextmanager
+def _progress(path: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives what to tell of each piece: a bar on a terminal, and nothing elsewhere."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield int
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=printable(os.path.basename(path)), total=total, unit="B", unit_scale=True) as bar:
+        yield bar.update

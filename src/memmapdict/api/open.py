@@ -1,0 +1,150 @@
+"""`open`, `stack` and `concat`: from paths, in whatever format, to handles."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from memmapdict.batch.backends import BackendName, check_backend
+from memmapdict.container.columns import Columns
+from memmapdict.container.members import member_of
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.disk import names, publish
+from memmapdict.disk.directory import read_stamped
+from memmapdict.disk.discovery import find_members, is_native
+from memmapdict.disk.external_files import Described
+from memmapdict.disk.mapped_table import MappedTable
+from memmapdict.disk.store import Store
+from memmapdict.engine.join import Joined, Member
+from memmapdict.engine.source import Source
+from memmapdict.errors import FormatError
+from memmapdict.schema import as_schema
+from memmapdict.system.paths import PathLike, absolute
+
+Mode = Literal["r", "r+"]
+Io = Literal["mmap", "pread"]
+Members = PathLike | Iterable[PathLike | MemmapDict]
+
+
+def open(
+    path: PathLike, mode: Mode = "r", *, backend: BackendName = "torch", io: Io = "mmap", schema: Any = None
+) -> MemmapDict:
+    """Open a store, read-only or with `mode="r+"` for writing. It is checked whole, and nothing on disk changes.
+
+    `.pt`, `.npy` and `.safetensors` files, folders of `.npy` and tensordict's directories and archives are mapped where
+    they lie, read-only. With a `schema`, `path` is raw bytes: one file, or a directory of the files that it names.
+
+    With `io="pread"` batches are read by system calls and not through the mapping, as suits a network file system.
+    """
+    check_backend(backend)
+    if schema is None:
+        source = open_table(absolute(path), _writes(mode))
+    else:
+        source = _open_raw(absolute(path), _writes(mode), schema)
+    for table in _mapped(_read_by(io, source)):
+        table.map_all()
+    return MemmapDict(Columns(source, backend))
+
+
+def stack(
+    source: Members, dim: int = 0, mode: Mode = "r", *, backend: BackendName | None = None, io: Io = "mmap"
+) -> MemmapDict:
+    """Stores of one batch size along a new batch dim. Nothing is copied.
+
+    `source` is a path prefix, a folder of stores, a glob, or a list of paths and handles. `mode` and `io` are for the
+    paths; a handle keeps its own. The backend is that of the first handle, or else torch.
+    """
+    return _join(source, dim, mode, backend, io)
+
+
+def concat(source: Members, mode: Mode = "r", *, backend: BackendName | None = None, io: Io = "mmap") -> MemmapDict:
+    """Stores end to end along their first dim. The arguments are those of `stack`."""
+    return _join(source, None, mode, backend, io)
+
+
+def _mapped(source: Source) -> list[MappedTable]:
+    return [table for table in source.tables() if isinstance(table, MappedTable)]
+
+
+def _read_by(io: str, source: Source) -> Source:
+    if io not in ("mmap", "pread"):
+        raise ValueError(f'io must be "mmap" or "pread", not {io!r}')
+    for table in _mapped(source) if io == "pread" else ():
+        table.use_pread()
+    return source
+
+
+def _writes(mode: str) -> bool:
+    if mode not in ("r", "r+"):
+        raise ValueError(f'mode must be "r" or "r+", not {mode!r}. A new store comes from md.create or md.save.')
+    return mode == "r+"
+
+
+def open_table(path: str, write: bool) -> Source:
+    if not is_native(path):
+        if publish.set_aside(path):
+            raise FormatError(f"{path} is being replaced, or a save over it was killed. md.repair puts it back.")
+        from memmapdict.formats.table import open_foreign
+
+        return open_foreign(path, write)
+    if not os.path.exists(f"{path}/{names.SCHEMA}"):
+        raise FormatError(f"{path}/{names.SCHEMA} is missing. Was the copy interrupted?")
+    schema, stamp = read_stamped(path)
+    if stamp is None and not os.path.isfile(f"{path}/{names.STATE}"):
+        return Described(path, write, schema)
+    return Store(path, write, None if stamp is None or schema.batch_size is None else (schema, stamp))
+
+
+def _open_raw(path: str, write: bool, schema: Any) -> Source:
+    from memmapdict.formats.raw import open_raw
+
+    if publish.is_store(path):
+        raise ValueError(f"{path} is a store, with a schema of its own. Open it without one.")
+    if isinstance(schema, str) and re.fullmatch(r"[a-z]+[0-9]\w*(\[.*\])?", schema) and not os.path.exists(schema):
+        raise ValueError(f'a schema gives each leaf a key, as in schema={{"data": "{schema}"}}')
+    return open_raw(path, write, as_schema(schema))
+
+
+def _is_foreign(path: str) -> bool:
+    from memmapdict.formats.registry import is_foreign
+
+    return is_foreign(path)
+
+
+def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: str) -> MemmapDict:
+    write = _writes(mode)
+    if backend is not None:
+        check_backend(backend)
+
+    def opened(path: str) -> Member:
+        table = _read_by(io, open_table(path, write))
+        return Member(path, table, table.schema, None, table.rows, True)
+
+    if isinstance(source, str | os.PathLike):
+        pattern = absolute(source)
+
+        def find(known: list[Member]) -> list[Member]:
+            by_path = {member.name: member for member in known}
+            paths = find_members(pattern, _is_foreign)
+            return [by_path[path].refreshed() if path in by_path else opened(path) for path in paths]
+
+        return MemmapDict(Columns(Joined(find([]), dim, find), backend or "torch"))
+    if isinstance(source, MemmapDict):
+        raise TypeError("give a list of stores to join, not one store")
+    if isinstance(source, set | frozenset):
+        raise TypeError("a set has no order. Give a list of the stores to join.")
+    members = []
+    for place, item in enumerate(source):
+        if isinstance(item, MemmapDict):
+            name = f"member {place} ({item.path or 'a join'})"
+            if write and not all(table.writable for table in item._tables()):
+                raise PermissionError(f'{name} cannot be written, and mode is "r+"')
+            members.append(member_of(name, item._leaves, item._rows))
+            backend = backend or item._leaves.backend_name
+        else:
+            members.append(opened(absolute(item)))
+    if not members:
+        raise ValueError("there are no stores to join: the list is empty")
+    return MemmapDict(Columns(Joined(members, dim), backend or "torch"))

@@ -1,0 +1,88 @@
+"""`verify` and `repair`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from memmapdict.api.open import open as open_store
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.disk import contents, names, publish, scan
+from memmapdict.disk.directory import read_stamped
+from memmapdict.disk.discovery import is_native
+from memmapdict.disk.integrity.repair import mend
+from memmapdict.disk.integrity.verify import findings
+from memmapdict.disk.store import Store
+from memmapdict.engine.source import Table
+from memmapdict.errors import FormatError
+from memmapdict.formats.table import Foreign
+from memmapdict.schema.keys import show
+from memmapdict.system.paths import PathLike, absolute
+
+_MOST_FINDINGS = 20
+
+
+def verify(path: PathLike | MemmapDict) -> None:
+    """Read a whole store, and raise `FormatError`, naming leaves and rows, if any of it is damaged.
+
+    A sealed store is checked against its checksums. In any store, entries must lie within their values, text must be
+    UTF-8 and bools 0 or 1. A handle stands for all of each store that it reads from. Nothing on disk changes.
+    """
+    tables = path._tables() if isinstance(path, MemmapDict) else open_store(path, backend="numpy")._tables()
+    if isinstance(path, MemmapDict):
+        tables = map(_reopened, tables)
+    found = list(itertools.islice(itertools.chain.from_iterable(map(_findings, tables)), _MOST_FINDINGS + 1))
+    if found:
+        raise FormatError("\n".join(found[:_MOST_FINDINGS] + ["and more"] * (len(found) > _MOST_FINDINGS)))
+
+
+def repair(path: PathLike, *, drop_unflushed: bool = False) -> list[str]:
+    """Make a damaged store open again, and return a sentence for each thing that was dropped or rebuilt.
+
+    The store is cut back to its last whole row; with `drop_unflushed`, to its last flush. A leaf whose file is missing
+    is dropped. Handles that were open can no longer write. Where a repair would be a guess, as with a wrong checksum
+    or a ring that has lost rows, this raises `FormatError` and changes nothing.
+    """
+    directory = absolute(path)
+    notes = []
+    if publish.restore(directory):
+        notes.append("Put back the store that an interrupted save was replacing.")
+    if is_native(directory) and (os.path.isfile(f"{directory}/{names.STATE}") or _is_stamped(directory)):
+        notes += mend(directory, drop_unflushed)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of rows in doubt: opening gives that
+        verify(directory)
+    return notes
+
+
+def _is_stamped(directory: str) -> bool:
+    return os.path.isfile(f"{directory}/{names.SCHEMA}") and read_stamped(directory)[1] is not None
+
+
+def _reopened(table: Table) -> Table:
+    """The table as it is on disk now, checked as opening checks it."""
+    if isinstance(table, Store):
+        table.check_current()
+        return Store(table.path, False)
+    open_store(table.path, backend="numpy")
+    return table
+
+
+def _findings(table: Table) -> Iterator[str]:
+    if isinstance(table, Store):
+        yield from findings(table)
+        return
+    for name in table.damaged_members() if isinstance(table, Foreign) else ():
+        yield f"{table.path}: the member {name!r:.200} does not match its checksum"
+    for key, field in table.schema.fields.items():
+        if field.dtype == "bool" and not field.varying_dims and field.fixed_items:
+            leaf, step = table.array(key).view(np.uint8), max(scan.CHUNK_BYTES // field.fixed_items, 1)
+            runs: list[range] = []
+            for first in range(0, len(leaf), step):
+                bad = np.flatnonzero(leaf[first : first + step].max(axis=tuple(range(1, leaf.ndim))) > 1)
+                runs += contents.runs_of(first + bad) if bad.size else []
+            if runs:
+                yield f"{table.path}: leaf {show(key)} has {contents.NOT_BOOL} in {contents.name_rows(runs)}"

@@ -1,0 +1,105 @@
+"""Rows of a variable-length leaf, in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import Array
+from memmapdict.schema.field import Field
+from memmapdict.schema.keys import Key, show
+
+
+def element_counts(field: Field, sizes: Array) -> Array:
+    """The number of elements in each row, from the sizes of its varying dims."""
+    return (sizes[:, 0] if sizes.shape[1] == 1 else sizes.prod(axis=1)) * field.fixed_items
+
+
+def row_shape(field: Field, sizes: list[int]) -> tuple[int, ...]:
+    """The shape of one row, from the sizes of its varying dims."""
+    varying = iter(sizes)
+    return tuple(next(varying) if size is None else size for size in field.stored_shape)
+
+
+@dataclass
+class Ragged:
+    """The rows' elements end to end, and int64 `[rows, varying dims]` sizes."""
+
+    field: Field
+    values: Array
+    sizes: Array
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def counts(self) -> Array:
+        return element_counts(self.field, self.sizes)
+
+    def check_fits(self, field: Field, key: Key) -> None:
+        """Raise if a row is larger than the field's `max_shape`."""
+        if field.max_shape is not None:
+            over = np.flatnonzero((self.sizes > [field.max_shape[dim] for dim in field.varying_dims]).any(axis=1))
+            if over.size:
+                shape = list(row_shape(field, self.sizes[over[0]].tolist()))
+                raise SchemaError(f"{show(key)}: a row of shape {shape} is past its max_shape, {list(field.max_shape)}")
+
+    def rows(self) -> list[Array]:
+        """Each row, as a view of `values`."""
+        rows, start = [], 0
+        for stop, sizes in zip(self.counts().cumsum().tolist(), self.sizes.tolist(), strict=True):
+            rows.append(self.values[start:stop].reshape(row_shape(self.field, sizes)))
+            start = stop
+        return rows
+
+    @cached_property
+    def _bounds(self) -> Array:
+        """Where each row starts in `values`, and where the last one ends."""
+        return np.concatenate([[0], self.counts().cumsum()])
+
+    def take(self, chosen: Array) -> Ragged:
+        """A copy of the rows at these positions."""
+        starts, stops = self._bounds[chosen], self._bounds[chosen + 1]
+        counts = stops - starts
+        total = int(counts.sum())
+        if total <= 64 * len(chosen):  # for short rows, a loop costs more than a position for every element
+            values = self.values[np.repeat(stops - counts.cumsum(), counts) + np.arange(total)]
+        else:
+            values = np.concatenate([self.values[start:stop] for start, stop in zip(starts, stops, strict=True)])
+        return Ragged(self.field, values, self.sizes[chosen])
+
+    def blocks(self, count: int, most_rows: int, most_bytes: int) -> Iterator[tuple[slice, Ragged]]:
+        """As the value of `count` rows, in parts of bounded size: which of those rows, and their value."""
+        most, first = most_bytes // self.values.itemsize, 0
+        while first < count:
+            stop = min(first + most_rows, count)
+            if len(self) == count:
+                fitting = int(self._bounds.searchsorted(self._bounds[first] + most, side="right")) - 1
+                stop = max(min(stop, fitting), first + 1)
+                part = Ragged(self.field, self.values[self._bounds[first] : self._bounds[stop]], self.sizes[first:stop])
+            else:
+                stop, part = min(stop, first + max(most // max(len(self.values), 1), 1)), self
+            yield slice(first, stop), part
+            first = stop
+
+    def padded_shape(self) -> tuple[int, ...]:
+        """The smallest row shape that holds every row."""
+        return row_shape(self.field, self.sizes.max(axis=0, initial=0).tolist())
+
+    def pad_into(self, out: Array, fill: Array) -> None:
+        """Put each row in the leading corner of its row of `out`, and `fill` elsewhere."""
+        out[...] = fill
+        if self.field.varying_dims == (0,) and out.size <= 256 * len(
+            out
+        ):  # for short rows, a loop costs more than a mask
+            out[np.arange(out.shape[1]) < self.sizes] = self.values.reshape(int(self.sizes.sum()), *out.shape[2:])
+            return
+        for target, row in zip(out, self.rows(), strict=True):
+            target[tuple(map(slice, row.shape))] = row
+
+
+#: The rows of one leaf of a batch.
+Column = Array | Ragged

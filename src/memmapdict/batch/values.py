@@ -1,0 +1,346 @@
+"""Values on their way into a leaf: checked against its field, and read a bounded piece at a time."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from memmapdict import system
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
+from memmapdict.batch.casts import cast, cast_number, is_tensor, to_numpy
+from memmapdict.batch.ragged import Ragged
+from memmapdict.disk.leaves import needing_space
+from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Source
+from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import INT64, Array, Shape
+from memmapdict.schema import Field, Key
+from memmapdict.schema.keys import show
+from memmapdict.schema.tree import is_non_tensor
+from memmapdict.system.memory_map import address_of
+
+
+class Stored(ABC):
+    """A value that lies in stores: a `Leaf`."""
+
+    __slots__ = ()
+
+    _field: Field
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int | None, ...]: ...
+
+    @abstractmethod
+    def tolist(self) -> Any: ...
+
+    @abstractmethod
+    def _window(self) -> Array | None:
+        """The whole of a dense value as one array on its file, if it can be. For reading only."""
+
+    @abstractmethod
+    def _read(self, piece: tuple[Any, ...]) -> Array:
+        """A part of a dense value."""
+
+    @abstractmethod
+    def _ragged_blocks(self) -> Iterator[Ragged]:
+        """The rows of a variable value, in order."""
+
+    @abstractmethod
+    def _is_at(self, source: Source, key: Key, rows: Selection) -> bool:
+        """Whether it is these very rows of that leaf."""
+
+    @abstractmethod
+    def _paths(self) -> Iterable[str]:
+        """The stores that it lies in."""
+
+
+class Dense:
+    """A value for some rows of a dense leaf: of the exact shape, one row, or a scalar."""
+
+    def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
+        self.key, self.dtype = key, field.numpy
+        self.row: Shape = field.shape  # type: ignore[assignment]
+        self.shape = batch + self.row
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        data = _indexable(value, key)
+        given = tuple(data.shape)
+        self._repeated = given != self.shape
+        if self._repeated:
+            if given == (0,) and not self.nbytes:
+                data = np.zeros((), self.dtype)
+            elif given not in (self.row, ()):
+                others = f", one row ({list(self.row)})" if batch and self.row else ""
+                raise SchemaError(
+                    f"{show(key)}: the value has shape {list(given)}, not {list(self.shape)}{others} or a scalar"
+                )
+            data = cast(_part(data, (), key), self.dtype, key).copy()
+        self._data = data
+
+    def whole(self) -> Array:
+        """Every row, or else the one row that they all get. Nothing that is written later changes it."""
+        if self._repeated:
+            return np.asarray(np.broadcast_to(self._data, self.row), order="C")
+        array = self.take(())
+        return array if array.base is None else array.copy()
+
+    def take(self, piece: tuple[Any, ...]) -> Array:
+        data = np.broadcast_to(self._data, self.shape) if self._repeated else self._data
+        return cast(_part(data, piece, self.key), self.dtype, self.key)
+
+    def pieces(self) -> Iterator[tuple[Any, ...]]:
+        most = min(BLOCK_BYTES // self.dtype.itemsize, BLOCK_ROWS * max(math.prod(self.row), 1))
+        return pieces(self.shape, most)
+
+    def stream(self) -> Iterator[Array]:
+        """The elements in C order."""
+        return map(self.take, self.pieces())
+
+    def check(self) -> None:
+        """Raise if any element does not fit."""
+        if not self._repeated and not (isinstance(self._data, np.ndarray) and self._data.dtype == self.dtype):
+            for _ in self.stream():
+                pass
+
+    def settle(self, stores: list[str]) -> None:
+        """Check every element, and move the value aside if writing to these stores could change it."""
+        if not self._repeated and self.nbytes and may_lie_in(self._data, stores):
+            self._data = _set_aside(self.stream(), self.dtype, stores[0]).reshape(self.shape)
+        else:
+            self.check()
+
+    def is_at(self, source: Source, key: Key, rows: Selection, window: Array | None) -> bool:
+        """Whether the value is its own destination, as at the end of `store[key] += 1`."""
+        data = self._data
+        if isinstance(data, Stored):
+            return data._is_at(source, key, rows)
+        if window is None or not isinstance(data, np.ndarray) or address_of(data) != address_of(window):
+            return False
+        return (data.dtype, data.shape, data.strides) == (window.dtype, window.shape, window.strides)
+
+
+class Varied:
+    """A value for some rows of a variable leaf: an item for each row, or one for them all."""
+
+    def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
+        self.key, self.field, self._count = key, field, math.prod(batch)
+        self._stored: Stored | None = None
+        self._items: list[Any] = []
+        if isinstance(value, Stored) and value._field.varying_dims:
+            theirs = value._field
+            if value.shape == batch + field.shape and theirs.shape == field.shape and theirs.text == field.text:
+                if field.text and theirs.dtype != field.dtype:
+                    raise SchemaError(f"{show(key)} holds {field.dtype}, and the value is {theirs.dtype}")
+                self._stored = value
+                return
+            value = value.tolist()
+        value = value.tolist() if is_non_tensor(value) else value
+        if batch and leading_size(value, field, len(batch)) is not None:
+            self._items = list(self._rows(value, batch))
+        else:
+            self._items = [value]
+
+    def whole(self, directory: str | None = None) -> Ragged:
+        """Every row, or else the one row that they all get. A large stored value is set aside in `directory`."""
+        if self._stored is None:
+            return self._encode(self._items, 0)
+        sizes = [np.empty((0, len(self.field.varying_dims)), INT64)]
+
+        def values() -> Iterator[Array]:
+            for block in self.stream():
+                sizes.append(block.sizes)
+                yield block.values
+
+        return Ragged(self.field, _set_aside(values(), self.field.numpy, directory), np.concatenate(sizes))
+
+    def stream(self) -> Iterator[Ragged]:
+        if self._stored is not None:
+            for block in self._stored._ragged_blocks():
+                block.check_fits(self.field, self.key)
+                yield Ragged(self.field, cast(block.values, self.field.numpy, self.key), block.sizes)
+            return
+        done, step = 0, 16
+        while done < self._count:
+            step = min(step, self._count - done)
+            items = self._items[done : done + step] if len(self._items) == self._count else self._items * step
+            block = self._encode(items, done)
+            yield block
+            done += step
+            step = max(min(step * 4, step * BLOCK_BYTES // max(block.values.nbytes, 1), BLOCK_ROWS), 1)
+
+    def check(self) -> None:
+        """Raise if any row does not fit."""
+        for _ in self.stream():
+            pass
+
+    def _rows(self, value: Any, batch: Shape) -> Iterator[Any]:
+        if not batch:
+            yield value
+            return
+        items = _items(value)
+        if items is None or len(items) != batch[0]:
+            found = "is one item" if items is None else f"has {len(items):,} rows"
+            raise SchemaError(f"{show(self.key)}: the value {found} where {batch[0]:,} rows are needed")
+        for item in items:
+            yield from self._rows(item, batch[1:])
+
+    def _encode(self, items: list[Any], first: int) -> Ragged:
+        field = self.field
+        if field.text:
+            parts = [self._text(item, first + row) for row, item in enumerate(items)]
+            values = np.frombuffer(b"".join(parts), np.uint8)
+            sizes: list[Any] = [len(part) for part in parts]
+        else:
+            arrays = [self._array(item, first + row) for row, item in enumerate(items)]
+            values = np.concatenate([np.empty(0, field.numpy), *(array.ravel() for array in arrays)])
+            sizes = [[array.shape[dim] for dim in field.varying_dims] for array in arrays]
+        rows = Ragged(field, values, np.array(sizes, INT64).reshape(len(items), len(field.varying_dims)))
+        rows.check_fits(field, self.key)
+        return rows
+
+    def _text(self, item: Any, row: int) -> bytes:
+        item = item.item() if isinstance(item, np.ndarray) and not item.ndim else item
+        if self.field.dtype == "bytes" and isinstance(item, bytes | bytearray | memoryview):
+            return bytes(item)
+        if self.field.dtype == "str" and isinstance(item, str):
+            try:
+                return item.encode()
+            except UnicodeEncodeError as error:
+                raise SchemaError(f"{show(self.key)}: item {row} is not valid Unicode: {error.reason}") from None
+        raise SchemaError(f"{show(self.key)} holds {self.field.dtype}, and item {row} is {item!r:.40}")
+
+    def _array(self, item: Any, row: int) -> Array:
+        shape = self.field.shape
+        array = to_numpy(item, self.key)
+        if array.shape == (0,) and shape[0] is None:  # an empty list cannot show its other dims
+            return np.empty([size or 0 for size in shape], self.field.numpy)
+        if array.ndim != len(shape) or any(
+            size not in (None, given) for size, given in zip(shape, array.shape, strict=True)
+        ):
+            raise SchemaError(f"{show(self.key)} is {self.field}, and item {row} has shape {list(array.shape)}")
+        return cast(array, self.field.numpy, self.key)
+
+
+Value = Dense | Varied
+
+
+def value_for(key: Key, field: Field, value: Any, batch: Shape) -> Value:
+    return (Varied if field.varying_dims else Dense)(key, field, value, batch)
+
+
+def encode(key: Key, field: Field, value: Any, batch: Shape) -> Array | Ragged:
+    """What `Copier.scatter` takes. It may share memory with `value`."""
+    if not field.varying_dims:
+        if type(value) in (float, int, bool):
+            if field.fixed_items == 1:
+                return cast_number(value, field.numpy, key)
+        elif isinstance(value, np.generic) or (is_tensor(value) and not value.is_nested) or type(value) is np.ndarray:
+            array = value if type(value) is np.ndarray else to_numpy(value, key)
+            if array.shape == batch + field.shape or (not array.shape and field.fixed_items == 1):
+                return (
+                    array if array.dtype == field.numpy and array.flags.c_contiguous else cast(array, field.numpy, key)
+                )
+    return value_for(key, field, value, batch).whole()
+
+
+def leading_size(value: Any, field: Field, batch_dims: int) -> int | None:
+    """The size of the first dim, if the value has `batch_dims` more dims than a row of the field."""
+    value = value.tolist() if is_non_tensor(value) else value
+    dims, bare = _depth(value)
+    wanted = batch_dims + len(field.shape)
+    if dims == wanted or (bare and dims < wanted):
+        return value.size(0) if is_tensor(value) else len(value)
+    return None
+
+
+def _depth(value: Any) -> tuple[int, bool]:
+    """How many dims a value shows, and whether it has only empty lists at the bottom, which may stand for more."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    if is_tensor(value):
+        return value.dim(), False
+    if hasattr(value, "shape"):
+        return len(value.shape), False
+    if not isinstance(value, list | tuple | range):
+        return (np.ndim(value) if hasattr(value, "__array_interface__") else 0), False
+    deepest = 0
+    for item in value:
+        dims, bare = _depth(item)
+        if not bare:
+            return dims + 1, False
+        deepest = max(deepest, dims)
+    return deepest + 1, True
+
+
+def _items(value: Any) -> Any:
+    if is_tensor(value):
+        return value.unbind() if value.dim() else None
+    if (
+        isinstance(value, str | bytes | bytearray)
+        or not hasattr(value, "__len__")
+        or getattr(value, "shape", None) == ()
+    ):
+        return None
+    return value
+
+
+def _indexable(value: Any, key: Key) -> Any:
+    """An array, or something with a shape that is worth reading only a piece at a time."""
+    if isinstance(value, Stored):
+        if value._field.varying_dims:
+            return to_numpy(value.tolist(), key)
+        window = value._window()
+        return value if window is None else window
+    if is_tensor(value):
+        if value.is_nested:
+            return to_numpy(value.unbind(), key)
+        return value if value.device.type != "cpu" and not value.is_sparse else to_numpy(value, key)
+    if is_non_tensor(value):
+        return to_numpy(value.tolist(), key)
+    if not isinstance(value, np.ndarray | np.generic) and all(
+        hasattr(value, name) for name in ("shape", "dtype", "chunks")
+    ):
+        return value  # an HDF5 or Zarr array, or the like
+    return to_numpy(value, key)
+
+
+def _part(data: Any, piece: tuple[Any, ...], key: Key) -> Array:
+    if isinstance(data, Stored):
+        return data._read(piece)
+    return data[*piece, ...] if isinstance(data, np.ndarray) else to_numpy(data[piece], key)
+
+
+def may_lie_in(data: Any, stores: list[str]) -> bool:
+    """Whether a value's memory may be a file of one of these stores, through any mapping."""
+    if isinstance(data, Stored):
+        paths: Iterable[str | None] = {f"{os.path.realpath(path)}/" for path in set(data._paths())}
+    elif isinstance(data, np.ndarray):
+        paths = [system.file_at(address_of(data))]
+    elif is_tensor(data) and data.is_cpu:
+        paths = [system.file_at(data.data_ptr())]
+    else:
+        return False
+    folders = tuple(f"{os.path.realpath(store)}/" for store in stores)
+    return any(path is None or path.startswith(folders) for path in paths)
+
+
+def _set_aside(parts: Iterator[Array], dtype: np.dtype[Any], directory: str | None) -> Array:
+    """The elements of `parts` as one flat array: in memory, or if they are many in a file that has no name."""
+    held, size = [np.empty(0, dtype)], 0
+    for part in parts:
+        held.append(part.ravel())
+        size += part.nbytes
+        if size > BLOCK_BYTES and directory is not None:
+            with needing_space(directory, size), tempfile.TemporaryFile(dir=directory) as file:
+                for source in (held, parts):
+                    for part in source:
+                        file.write(part.reshape(-1).view(np.uint8).data)
+                file.flush()
+                return np.asarray(np.memmap(file, np.uint8, "r")).view(dtype)
+    return np.concatenate(held)

@@ -1,0 +1,99 @@
+"""A new store from data in memory, or from a view."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+from memmapdict.batch.casts import is_tensor, to_numpy
+from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.batch.values import value_for
+from memmapdict.container import writing
+from memmapdict.container.columns import Columns
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.disk.creation import create_store
+from memmapdict.disk.store import Store
+from memmapdict.errors import SchemaError
+from memmapdict.schema import Key, Schema, as_batch_size
+
+
+def save_store(
+    path: str,
+    data: Any,
+    batch_size: Any,
+    overwrite: bool,
+    sync: bool,
+    attrs: Mapping[str, Any] | None,
+    progress: Callable[[int], object] | None = None,
+) -> Store:
+    """`progress` is told the size of each piece as it is written."""
+    if isinstance(data, MemmapDict):
+        warn_of_lost_attrs(data, attrs or ())
+    leaves, groups = writing.leaves_of(data if writing.holds_keys(data) else {"data": data})
+    leaves = {key: _with_dtype(key, value) for key, value in leaves.items()}
+    schema = _schema_of(data, leaves, groups, None if batch_size is None else as_batch_size(batch_size))
+    schema = schema._with(schema.batch_size or (), {**schema.attrs, **(attrs or {})})
+    values = {key: value_for(key, field, leaves[key], schema.batch_size or ()) for key, field in schema.fields.items()}
+
+    def pieces(key: Key) -> Iterator[Column]:
+        for piece in values[key].stream():
+            yield piece
+            if progress:
+                progress((piece.values if isinstance(piece, Ragged) else piece).nbytes)
+
+    return create_store(path, schema, {key: pieces(key) for key in values}, overwrite=overwrite, sync=sync)
+
+
+def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
+    """A foreign file's attrs may be data: a list with an item for each row that no leaf can hold."""
+    if lost := [repr(name) for name in store._leaves.source.odd_attrs() if name not in given]:
+        message = f"the members differ in the attrs {', '.join(lost[:8])}. The copy has only those of the first."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def handle(store: Store, backend: str) -> MemmapDict:
+    store.map_all()
+    return MemmapDict(Columns(store, backend))
+
+
+def _with_dtype(key: Key, value: Any) -> Any:
+    """The value, or an array of it where it does not show its dtype: an image, or a quantized tensor."""
+    hidden = is_tensor(value) and value.is_quantized
+    return (
+        to_numpy(value, key)
+        if hidden or (hasattr(value, "__array_interface__") and not hasattr(value, "dtype"))
+        else value
+    )
+
+
+def _needs_batch_dim(value: Any) -> bool:
+    try:
+        field = Schema.infer({"data": value}, 1)["data"]
+    except SchemaError:
+        return False
+    return bool(field.varying_dims)
+
+
+def _schema_of(data: Any, leaves: dict[Key, Any], groups: list[Key], batch_size: tuple[int, ...] | None) -> Schema:
+    own = getattr(data, "batch_size", None)
+    if isinstance(data, MemmapDict) and batch_size in (None, own):
+        return data.schema
+    if batch_size is None and own is not None:
+        batch_size = tuple(own)
+    # A TensorDict knows more than its leaves do: that a NonTensorStack varies in size, whatever it holds now.
+    tree = data if own is not None and not isinstance(data, MemmapDict) else {**leaves, **{key: {} for key in groups}}
+    if batch_size is None:
+        try:
+            return Schema.infer(tree, 1)
+        except SchemaError:
+            # With no batch dim a leaf is one array or one text, so a list of texts or of uneven rows cannot be one.
+            if any(_needs_batch_dim(value) for value in leaves.values()):
+                raise
+            batch_size = ()
+    schema = Schema.infer(tree, len(batch_size))
+    if schema.fields and (schema.batch_size or ()) != batch_size:
+        raise SchemaError(
+            f"batch_size is {list(batch_size)}, but the leaves start with {list(schema.batch_size or ())}"
+        )
+    return schema._with(batch_size, data.attrs if isinstance(data, MemmapDict) else None)

@@ -1,0 +1,154 @@
+"""Reads and checks a store's directory, changing nothing."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from memmapdict.disk import contents, names, state
+from memmapdict.disk.holes import missing_bytes
+from memmapdict.disk.leaves import LeafFiles, files_of, folders_of, slot_values
+from memmapdict.errors import FormatError, SchemaError
+from memmapdict.schema import Schema, StoreIdentity, parse_schema
+from memmapdict.schema.keys import Key, show
+from memmapdict.schema.limits import MAX_BYTES
+from memmapdict.schema.reader import has_end, read_bytes
+from memmapdict.system.memory_map import check_inside
+
+
+class Survey(NamedTuple):
+    """A whole store. After a power loss, `counters` has the rows that the files do hold."""
+
+    schema: Schema
+    stamp: StoreIdentity
+    counters: state.Snapshot
+    files: Mapping[Key, LeafFiles]
+    #: Whether some file has less disk space than length.
+    holes: bool
+
+
+def read_stamped(directory: str) -> tuple[Schema, StoreIdentity | None]:
+    """The directory's schema. Beside a state file, one that does not parse is damage and not a typing mistake."""
+    path = f"{directory}/{names.SCHEMA}"
+    try:
+        data = read_bytes(path)
+        schema, stamp = parse_schema(data, path)
+    except (SchemaError, FileNotFoundError) as error:
+        if not os.path.isfile(f"{directory}/{names.STATE}"):
+            raise
+        raise FormatError(str(error) if isinstance(error, SchemaError) else f"{path} is missing") from None
+    if stamp is not None and not has_end(data):
+        _check_names_all(directory, schema)
+    return schema, stamp
+
+
+def _check_names_all(directory: str, schema: Schema) -> None:
+    """A schema without its last line was edited or cut short. The files tell which."""
+    named = {file.name for leaf in files_of(schema).values() for file in leaf}
+    for folder, inner, found in os.walk(directory):
+        inner[:] = [name for name in inner if name[0] not in f".{names.OWN}"]
+        if folder != directory and names.SCHEMA in found:  # another store
+            inner.clear()
+            continue
+        for name in sorted(os.path.relpath(f"{folder}/{name}", directory) for name in found):
+            if name.endswith(".npy") and name not in named:
+                raise FormatError(
+                    f"{directory}/{names.SCHEMA} is cut short: it has no field for {name}, and no last line of `...`. "
+                    "Was the copy interrupted? Copy the file again, or type its end back in."
+                )
+
+
+def read_own_schema(directory: str) -> tuple[Schema, StoreIdentity]:
+    schema, stamp = read_stamped(directory)
+    if stamp is None or schema.batch_size is None:
+        raise FormatError(f"{directory}/{names.SCHEMA} has lost its `{'batch_size' if stamp else 'store'}:` line")
+    return schema, stamp
+
+
+def survey(directory: str, known: tuple[Schema, StoreIdentity] | None = None) -> Survey:
+    """Takes no lock, so a writer may change the store in mid-look: only a fault that is seen twice running counts."""
+    seen = None
+    while True:
+        try:
+            schema, stamp = known or read_own_schema(directory)
+            return _survey(directory, schema, stamp)
+        except FormatError as error:
+            now = (str(error), _version(directory))
+            if now == seen:
+                raise
+            seen, known = now, None
+
+
+def _version(directory: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(f"{directory}/{names.SCHEMA}")
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+def _survey(directory: str, schema: Schema, stamp: StoreIdentity) -> Survey:
+    counters = state.read(directory)
+    check_agreement(directory, schema, stamp, counters)
+    files = files_of(schema)
+    for folder in folders_of(files.values()):
+        if os.path.islink(f"{directory}/{folder}"):
+            check_inside(directory, folder)
+    # After a power loss, files may have lost what was not flushed, and headers may be ahead of the counters.
+    doubt = counters.in_doubt and stamp.capacity is None and bool(schema.batch_size)
+    reserved, holes = counters.reserved, False
+    stated, ahead = (schema.batch_size or (0,))[0], f"{directory}/{names.SCHEMA}"
+    for key, leaf in files.items():
+        with leaf.rows.open(directory) as file:
+            leaf.rows.check_size(file, counters.durable if doubt else counters.reserved)
+            if (rows := leaf.rows.rows_in_header(file)) > stated:
+                stated, ahead = rows, file.path
+            if rows < counters.published and stamp.capacity is None and not counters.in_doubt:
+                raise FormatError(
+                    f"{file.path}: leaf {show(key)} has {rows:,} rows, but the store had {counters.published:,} at its "
+                    "last flush. Were the files copied at different times? md.repair keeps the rows that are whole."
+                )
+            reserved = min(reserved, leaf.rows.whole_rows(file.stat.st_size))
+            holes = holes or missing_bytes(file) > 0
+        if leaf.values:
+            with leaf.values.open(directory) as file:
+                count = leaf.values.rows_in_header(file)
+                if stamp.capacity is not None:
+                    count = stamp.capacity * slot_values(schema.fields[key])
+                file.stat = os.fstat(file.fd)  # after the header: the values are written before it
+                leaf.values.check_size(file, 0 if counters.in_doubt and stamp.capacity is None else count)
+                holes = holes or missing_bytes(file) > 0
+    if stated > counters.committed and not counters.in_doubt and stated > state.read(directory).committed:
+        raise FormatError(
+            f"{ahead} has {stated:,} rows, but {directory}/{names.STATE} has {counters.committed:,}. "
+            "Were they copied at different times?"
+        )
+    if doubt:
+        committed, per_row = min(counters.committed, reserved), math.prod((schema.batch_size or ())[1:])
+        for key, leaf in files.items():
+            slots = range(counters.durable * per_row, committed * per_row)
+            if (slot := contents.first_outside(directory, schema.fields[key], leaf, slots)) is not None:
+                committed = slot // per_row
+        counters = counters._replace(reserved=reserved, committed=committed)
+    return Survey(schema, stamp, counters, files, holes)
+
+
+def check_agreement(directory: str, schema: Schema, stamp: StoreIdentity, counters: state.Snapshot) -> None:
+    if counters.id.hex() != stamp.id:
+        raise FormatError(f"{directory}: {names.STATE} and {names.SCHEMA} belong to different stores")
+    if stamp.capacity is None:
+        sound = counters.committed <= counters.reserved and (bool(schema.batch_size) or counters.committed == 1)
+    else:
+        sound = (
+            counters.reserved == stamp.capacity
+            and counters.committed <= counters.claimed
+            and len(schema.batch_size or ()) == 1
+            and all(field.max_shape is not None for field in schema.fields.values() if field.varying_dims)
+        )
+    slots = counters.reserved * math.prod(size or 1 for size in (schema.batch_size or ())[1:])
+    if not sound or slots > MAX_BYTES:
+        raise FormatError(f"{directory}/{names.STATE} is damaged: it contradicts the schema. md.repair rebuilds it.")
+    if any(field.file is not None for field in schema.fields.values()):
+        raise FormatError(f"{directory}/{names.SCHEMA}: `file:` belongs in a hand-written schema, not in a store's own")

@@ -1,0 +1,79 @@
+"""Which paths a prefix, a folder or a glob stands for."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Callable
+
+from memmapdict.disk import names
+from memmapdict.schema.keys import natural
+
+
+def is_native(path: str) -> bool:
+    """Whether this is a store's directory, or what is left of one."""
+    return any(os.path.isfile(f"{path}/{name}") for name in (names.SCHEMA, names.STATE, names.LOCK))
+
+
+def find_members(pattern: str, is_foreign: Callable[[str], bool]) -> list[str]:
+    """The stores that an absolute pattern matches, in natural order; failing any, the files of other formats.
+
+    A directory or a link that is numbered like the stores counts as one, so that opening it reports what is wrong.
+    """
+    if os.path.isdir(pattern) and not is_native(pattern):
+        found = _starting(pattern, "")
+    else:
+        found = _starting(*os.path.split(pattern)) or glob.glob(pattern)
+    stores = {path for path in found if is_native(path)} or {path for path in found if is_foreign(path)}
+    if not stores:
+        raise FileNotFoundError(f"no store matches {pattern!r} as a path prefix, a folder of stores or a glob")
+    if others := [path for path in found if path not in stores and not os.path.isfile(path)]:
+        forms = {_unnumbered(path) for path in stores}
+        stores.update(path for path in others if _unnumbered(path) in forms)
+    members = sorted(stores, key=natural)
+    if ignored := [path for path in found if path not in stores]:
+        _check_none_hidden(pattern, members, ignored, is_foreign)
+    _check_distinct(pattern, members)
+    return members
+
+
+def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_foreign: Callable[[str], bool]) -> None:
+    """Where only some of `shard_0.pt`, `shard_1.pt`, ... were converted, the stores must not pass for all of them."""
+    stems = {os.path.splitext(path)[0] for path in members}
+    forms = set(map(_unnumbered, stems))
+    converted = {suffix for stem, suffix in map(os.path.splitext, others) if stem in stems}
+    for path in sorted(others, key=natural):
+        stem, suffix = os.path.splitext(path)
+        if stem not in stems and (_unnumbered(stem) in forms or suffix in converted) and is_foreign(path):
+            raise ValueError(
+                f"{pattern!r} matches stores, such as {members[0]}, and also {path}, which has no store. Convert it "
+                "too, or choose one kind with a glob."
+            )
+
+
+def _check_distinct(pattern: str, members: list[str]) -> None:
+    """A link such as `ep_latest` would give a store's rows a second time."""
+    links = dict.fromkeys(filter(os.path.islink, members))
+    seen = {os.path.realpath(path): path for path in members if path not in links} if links else {}
+    for link in links:
+        if (first := seen.setdefault(os.path.realpath(link), link)) != link:
+            raise ValueError(
+                f"{pattern!r} matches one store twice, as {first} and through the link {link}. Use a narrower glob, "
+                "or a list."
+            )
+
+
+def _starting(folder: str, start: str) -> list[str]:
+    try:
+        entries = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    shown = (entry for entry in entries if entry.startswith(start) and (start or not entry.startswith(".")))
+    return [
+        os.path.join(folder, entry) for entry in shown if not (entry.startswith(".") and entry.endswith(".partial"))
+    ]
+
+
+def _unnumbered(path: str) -> str:
+    return re.sub(r"[0-9]+", "0", path)

@@ -1,0 +1,52 @@
+"""Sealing: checksums go to disk first, and then the mark that refuses writes. Unmarked checksums mean nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from memmapdict.disk import checksums, scan
+from memmapdict.disk.flush import replace_file
+from memmapdict.disk.leaves import LeafFile
+from memmapdict.disk.state import CLAIMED, COMMITTED, SEALED
+from memmapdict.disk.store import Store
+
+
+def seal(store: Store) -> None:
+    """A store that is sealed keeps its checksums, so that sealing it again cannot bless damage."""
+    store.locked(_seal, store)
+
+
+def unseal(store: Store) -> None:
+    store.locked(_unseal, store)
+
+
+def _seal(store: Store) -> None:
+    counters = store.state
+    if counters.words[SEALED]:
+        counters.sync()
+        return
+    store.flush()  # from here on, a write in place has to mark the store, and so waits for the lock
+    committed = counters.words[COMMITTED]
+    rows: dict[LeafFile, int] = {}
+    for leaf in store.files.values():
+        rows[leaf.rows] = min(committed, store.capacity or committed)
+        if leaf.values:
+            with leaf.values.open(store.path) as file:
+                rows[leaf.values] = leaf.values.rows_in_header(file)
+    companions = checksums.companions(store.path)
+    total = sum(count * file.row_bytes for file, count in rows.items()) + sum(companions.values())
+    with scan.progress("sealing", total) as advance:
+        sums = {file.name: checksums.compute(store.path, file, count, advance) for file, count in rows.items()}
+        sums |= {name: checksums.compute_whole(store.path, name, advance) for name in companions}
+    record = checksums.Checksums(committed, counters.words[CLAIMED], checksums.schema_digest(store.path), sums)
+    replace_file(store.path, checksums.NAME, record.pack())
+    counters.store(SEALED, 1)
+    counters.sync()
+
+
+def _unseal(store: Store) -> None:
+    store.state.store(SEALED, 0)
+    store.state.sync()
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{store.path}/{checksums.NAME}")

@@ -1,0 +1,94 @@
+"""Tables whose leaves are mapped when first touched, and the cap on how many mappings they keep between them."""
+
+from __future__ import annotations
+
+import weakref
+from abc import abstractmethod
+from typing import Any, ClassVar, SupportsIndex
+
+from memmapdict import system
+from memmapdict.disk.pread import PreadPlan
+from memmapdict.engine.source import Table
+from memmapdict.kernels.types import Array
+from memmapdict.schema.keys import Key
+from memmapdict.system import memory_map
+
+#: A table opened on its own maps this many leaves at once, so that it keeps reading them if its files are replaced.
+EAGER_LEAVES = 1024
+
+
+class MappedTable(Table):
+    """A table on files. When the tables of the process have half of the mappings it may have, the oldest let go."""
+
+    #: Each table that has mappings, oldest first, by id; and how many mappings were made since the last count.
+    _holders: ClassVar[dict[int, weakref.ref[MappedTable]]] = {}
+    _count: ClassVar[int] = 0
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._arrays: dict[tuple[Key, bool], Array] = {}
+
+    @abstractmethod
+    def _map(self, key: Key, heap: bool) -> Array:
+        """What `array` or `heap` is to return. Raises if the file is no longer the one that was opened."""
+
+    def array(self, key: Key) -> Array:
+        return self._mapped(key, False)
+
+    def heap(self, key: Key) -> Array:
+        return self._mapped(key, True)
+
+    def map_all(self) -> None:
+        if len(self.schema.fields) <= EAGER_LEAVES:
+            for key, field in self.schema.fields.items():
+                self.array(key)
+                if field.varying_dims:
+                    self.heap(key)
+
+    def refresh_heap(self, key: Key) -> Array:
+        heap = self._arrays[key, True] = self._map(key, True)
+        self.recall()
+        return heap
+
+    def use_pread(self) -> None:
+        self.plan_type = PreadPlan
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return (*self.__reduce__()[:2], {"plan_type": self.plan_type} if self.plan_type else None)
+
+    def release(self) -> None:
+        for array in list(self._arrays.values()):
+            memory_map.drop_pages(array)
+
+    def unmap(self) -> None:
+        self._arrays = {}
+        self._holders.pop(id(self), None)
+        self.recall()
+
+    def _mapped(self, key: Key, heap: bool) -> Array:
+        array = self._arrays.get((key, heap))
+        if array is None:
+            self._count_mapping()
+            arrays = self._arrays  # not the new dict, should another thread unmap meanwhile
+            array = arrays[key, heap] = self._map(key, heap)
+        return array
+
+    def _count_mapping(self) -> None:
+        MappedTable._count += 1
+        if MappedTable._count > system.most_mappings() // 2:
+            MappedTable._count = _evict(self._holders, system.most_mappings() // 4)
+        if id(self) not in self._holders:
+            holders, number = self._holders, id(self)
+            holders[number] = weakref.ref(self, lambda _: holders.pop(number, None))
+
+
+def _evict(holders: dict[int, weakref.ref[MappedTable]], most: int) -> int:
+    """Unmap the oldest tables until at most `most` mappings are kept, and return how many are."""
+    tables = [table for reference in list(holders.values()) if (table := reference())]
+    kept = sum(len(table._arrays) + 1 for table in tables)
+    for table in tables:
+        if kept <= most:
+            break
+        kept -= len(table._arrays) + 1
+        table.unmap()
+    return kept

@@ -1,0 +1,42 @@
+"""Passes over whole files. They read and do not map, so memory stays bounded and a bad sector is an `OSError`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from memmapdict import system
+from memmapdict.disk import npy
+from memmapdict.errors import FormatError
+
+CHUNK_BYTES = 1 << 20
+#: Told how many more bytes were read.
+Advance = Callable[[int], object]
+
+
+def chunks(file: system.File, start: int, stop: int) -> Iterator[bytes]:
+    """Bytes `start` to `stop` of a leaf's data, in pieces of at most `CHUNK_BYTES`."""
+    while start < stop:
+        data = os.pread(file.fd, min(stop - start, CHUNK_BYTES), npy.DATA_OFFSET + start)
+        if not data:
+            raise FormatError(f"{file.path} ends before byte {npy.DATA_OFFSET + stop:,}. Was the copy interrupted?")
+        yield data
+        start += len(data)
+
+
+def read(file: system.File, start: int, stop: int) -> bytes:
+    return b"".join(chunks(file, start, stop))
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Advance]:
+    """A bar that shows only on a terminal, and only once a pass has taken two seconds."""
+    if total < CHUNK_BYTES or not (sys.stderr and sys.stderr.isatty()):
+        yield lambda done: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=2, leave=False) as bar:
+        yield bar.update

@@ -1,0 +1,175 @@
+"""Selections of several sources as one source: what `stack`, `concat` and `stack_keys` make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Segment, Source, Table
+from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import INT64, Array
+from memmapdict.schema import Schema
+from memmapdict.schema.keys import Key, show
+
+
+class Member(NamedTuple):
+    """Some rows of some leaves of a source. `rename` gives the source's key for each key of `schema`."""
+
+    name: str
+    source: Source
+    schema: Schema
+    rename: Mapping[Key, Key] | None
+    rows: Selection
+    #: Whether it stands for all of its source's rows, and so grows on a refresh.
+    whole: bool
+
+    def key(self, key: Key) -> Key:
+        return key if self.rename is None else self.rename.get(key, key)
+
+    def refreshed(self) -> Member:
+        source = self.source.refreshed() if self.whole else self.source
+        schema = source.schema if self.rename is None else self.schema
+        return self._replace(source=source, schema=schema, rows=source.rows if self.whole else self.rows)
+
+
+class Joined(Source):
+    """Members end to end (`dim` is None) or along a new dim. Row numbers run through one member after another.
+
+    `find` gives the members there are now, refreshed, from those known so far.
+    """
+
+    def __init__(
+        self, members: list[Member], dim: int | None, find: Callable[[list[Member]], list[Member]] | None = None
+    ) -> None:
+        for member in members[1:]:
+            _check_fields(members[0], member)
+        self._members, self._dim, self._find = members, dim, find
+        self.schema = _widest(members)
+        self.rows = _end_to_end(members) if dim is None else _side_by_side(members, dim)
+        self._bounds = np.cumsum([0, *(member.rows.size for member in members)], dtype=INT64)
+        self._plain = np.array([member.source.direct and member.rows.consecutive for member in members])
+        self.aligned = all(member.source.aligned for member in members)
+        self.direct = self.aligned and bool(self._plain.all())
+        self.volatile = any(member.source.volatile for member in members)
+        self._layouts: dict[Key, tuple[list[Segment], Array]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Joined, (self._members, self._dim)
+
+    def segments(self, key: Key) -> Sequence[Segment]:
+        return self._layout(key)[0]
+
+    def tables(self) -> Iterable[Table]:
+        return (table for member in self._members for table in member.source.tables())
+
+    def place(self, key: Key, numbers: Array) -> Array:
+        if self.direct:
+            return numbers
+        owners = self._bounds.searchsorted(numbers, side="right") - 1
+        places = numbers - self._bounds[owners]
+        for number in np.unique(owners[~self._plain[owners]]).tolist():
+            member, which = self._members[number], owners == number
+            places[which] = member.source.place(member.key(key), member.rows.take(places[which]))
+        return places + self._layout(key)[1][owners]
+
+    def refreshed(self) -> Joined:
+        members = self._find(self._members) if self._find else [member.refreshed() for member in self._members]
+        return Joined(members, self._dim, self._find)
+
+    def odd_attrs(self) -> list[str]:
+        """The names of the attrs in which some member differs from the first, whose attrs are the join's."""
+        first, odd = self.schema.attrs, dict[str, None]()
+        for member in self._members:
+            own = member.schema.attrs
+            odd |= {name: None for name in own if ascii(own[name]) != ascii(first.get(name, ...))}
+            odd |= dict.fromkeys(member.source.odd_attrs())
+        return list(odd)
+
+    def _layout(self, key: Key) -> tuple[list[Segment], Array]:
+        """The segments, and the first place of each member. Worked out once, since tables may grow."""
+        lane = () if self.aligned else key
+        if lane not in self._layouts:
+            segments: list[Segment] = []
+            firsts, first = [], 0
+            for member, plain in zip(self._members, self._plain.tolist(), strict=True):
+                own = member.source.segments(member.key(key))
+                firsts.append(first)
+                for segment in _cut(own, member.rows.offset, member.rows.size) if plain else own:
+                    if member.rename is not None:
+                        segment = segment._replace(rename={new: segment.key(old) for new, old in member.rename.items()})
+                    segments.append(segment)
+                    first += segment.length
+            self._layouts.setdefault(lane, (segments, np.array(firsts, INT64)))
+        return self._layouts[lane]
+
+
+def _cut(segments: Sequence[Segment], start: int, count: int) -> list[Segment]:
+    """The parts of `segments` that hold `count` places from `start` on. Never none, so that a table can be asked."""
+    parts = []
+    for table, rename, first, length in segments:
+        taken = min(length, start + count) - max(start, 0)
+        if taken > 0:
+            parts.append(Segment(table, rename, first + max(start, 0), taken))
+        start -= length
+    return parts or [segments[0]._replace(length=0)]
+
+
+def _check_fields(first: Member, other: Member) -> None:
+    ours, theirs = first.schema.fields, other.schema.fields
+    if ours is theirs:
+        return
+    for key in {**ours, **theirs}:
+        if key not in ours or key not in theirs:
+            has, lacks = (first, other) if key in ours else (other, first)
+            raise SchemaError(f"{lacks.name} has no leaf {show(key)}, and {has.name} has. Members need the same keys.")
+        if (ours[key].dtype, ours[key].shape) != (theirs[key].dtype, theirs[key].shape):
+            raise SchemaError(f"{other.name}: {show(key)} is {theirs[key]}, but in {first.name} it is {ours[key]}")
+
+
+def _widest(members: list[Member]) -> Schema:
+    """The first member's schema, with each `max_shape` large enough for the rows of all."""
+    schema, widened = members[0].schema, {}
+    for key, field in schema.fields.items():
+        if field.max_shape is not None:
+            limits = [member.schema.fields[key].max_shape for member in members]
+            known = [limit for limit in limits if limit is not None]
+            widest = tuple(map(max, zip(*known, strict=True))) if len(known) == len(limits) else None
+            if widest != field.max_shape:
+                widened[key] = replace(field, max_shape=widest)
+    return Schema._of({**schema.fields, **widened}, schema.groups, None, schema.attrs) if widened else schema
+
+
+def _end_to_end(members: list[Member]) -> Selection:
+    first = members[0]
+    for member in members:
+        if not member.rows.shape:
+            raise SchemaError(f"{member.name} has no batch dim to join along. Use md.stack.")
+        if member.rows.shape[1:] != first.rows.shape[1:]:
+            raise SchemaError(f"{_sizes(member, first)}. Only the first batch dim may differ.")
+    return Selection.run((sum(member.rows.shape[0] for member in members), *first.rows.shape[1:]))
+
+
+def _side_by_side(members: list[Member], dim: int) -> Selection:
+    first = members[0]
+    for member in members:
+        if member.rows.shape != first.rows.shape:
+            raise SchemaError(
+                f"{_sizes(member, first)}. Stacking needs equal batch sizes; md.concat takes any lengths."
+            )
+    inner = Selection.run(first.rows.shape)
+    dims = len(inner.shape) + 1
+    if not hasattr(dim, "__index__"):
+        raise TypeError(f'dim must be an integer, not {dim!r}. The mode comes after it: mode="r+".')
+    if not -dims <= dim < dims:
+        raise IndexError(f"dim {dim} is out of range for a stack with {dims} batch dims")
+    dim %= dims
+    shape = (*inner.shape[:dim], len(members), *inner.shape[dim:])
+    return Selection(shape, (*inner.strides[:dim], inner.size, *inner.strides[dim:]), 0, None)
+
+
+def _sizes(member: Member, first: Member) -> str:
+    return f"{member.name} has batch size {list(member.rows.shape)}, but {first.name} has {list(first.rows.shape)}"

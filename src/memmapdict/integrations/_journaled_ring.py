@@ -1,0 +1,171 @@
+"""A ring as TorchRL sees one: the slots below the length all hold whole rows, at every moment.
+
+A plain ring that is full lets a killed write leave a gap, which TorchRL's samplers cannot step around. So rows that
+will replace others go to a journal first, and whoever takes the next turn finishes a write that was cut short.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from memmapdict import kernels, system
+from memmapdict.disk.state import CLAIMED, COMMITTED, OVERWRITTEN
+from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array
+from memmapdict.replay import snapshots
+from memmapdict.replay.ring import Ring
+from memmapdict.system.memory_map import map_bytes
+
+T = TypeVar("T")
+#: The words of `torchrl-counters`. BASE is the id of the first row since the ring was emptied, a multiple of the
+#: capacity. CARRIED counts the writes before it. The journal holds the ids from START to STOP, unless STOP is 0.
+BASE, CARRIED, REVISION, START, STOP = range(5)
+_COUNTER_BYTES = 64
+#: Up to this size, joining the columns costs less than a system call for each.
+_JOINED_BYTES = 1 << 15
+
+
+class Slots:
+    """Dense rows. A column here is a contiguous array that holds every row."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring, self.capacity = ring, ring.capacity
+        self.fields = dict(ring.store.schema.fields)
+        self._journal = ring.own_path("torchrl-journal")
+        self._words = ring.store.locked(self._map_counters)
+        self.in_turn(tuple)
+
+    @property
+    def written(self) -> int:
+        """The rows added since the ring was emptied."""
+        return max(self.ring.state.load(COMMITTED) - kernels.load(self._words, BASE), 0)
+
+    @property
+    def length(self) -> int:
+        return min(self.written, self.capacity)
+
+    @property
+    def write_count(self) -> int:
+        return self.written + int(self._words[CARRIED])
+
+    @write_count.setter
+    def write_count(self, count: int) -> None:
+        self.write(lambda: self._words.put(CARRIED, count - self.written))
+
+    @property
+    def revision(self) -> int:
+        """Goes up by one with each change, in any process."""
+        return kernels.load(self._words, REVISION)
+
+    def changed(self) -> None:
+        """Only in a turn."""
+        kernels.store(self._words, REVISION, self.revision + 1)
+
+    def in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` while no other writer does, with every slot whole."""
+        return self.ring.store.locked(self._mended, work, arguments)
+
+    def write(self, work: Callable[..., T], *arguments: Any) -> T:
+        """As `in_turn`, for work that changes the ring."""
+        return self.ring.write(self._mended, work, arguments)
+
+    def read(self, copy: Callable[..., T], *arguments: Any) -> T:
+        """What `copy` gives, unless a writer may have torn that: then it runs again, in a turn."""
+        first, stop = self.ring.live()
+        if stop - first == self.length:
+            result = copy(*arguments)
+            if self.ring.oldest_intact() <= first:
+                return result
+        return self.in_turn(copy, *arguments)
+
+    def settle(self) -> None:
+        """Wait for a write that is replacing rows, or finish it if its process died."""
+        if kernels.load(self._words, STOP):
+            self.in_turn(tuple)
+
+    def append(self, columns: Sequence[Array], count: int) -> None:
+        """Only inside `write`."""
+        start = self.ring.next_id()
+        if self.written + count > self.capacity:
+            columns = [  # the new rows may be views of those that they replace
+                column.copy() if np.may_share_memory(column, self.ring.store.array(key)) else column
+                for key, column in zip(self.fields, columns, strict=True)
+            ]
+            with system.File(self._journal, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as file:
+                parts: list[Any] = [column.reshape(-1).view(np.uint8).data for column in columns]
+                offset = 0
+                for part in [b"".join(parts)] if sum(map(len, parts)) <= _JOINED_BYTES else parts:
+                    system.write(file, part, offset)
+                    offset += len(part)
+            kernels.store(self._words, START, start)
+            kernels.store(self._words, STOP, start + count)
+        self._finish(start, count, columns)
+
+    def empty(self) -> None:
+        """Only inside `write`."""
+        count = self.write_count
+        kernels.store(self._words, BASE, -(-self.ring.next_id() // self.capacity) * self.capacity)
+        self._words[CARRIED] = count
+        self._evict_below_base()
+        self.changed()
+
+    def snapshot(self, path: str) -> None:
+        self.settle()
+        snapshots.snapshot(self.ring, path, True)
+
+    def flush(self) -> None:
+        self.settle()
+        self.ring.push([self._words])
+        self.ring.store.flush()
+
+    def _map_counters(self) -> Array:
+        with system.File(self.ring.own_path("torchrl-counters"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as file:
+            if (size := file.stat.st_size) < _COUNTER_BYTES:
+                system.write(file, bytes(_COUNTER_BYTES - size), size)
+            return map_bytes(file, _COUNTER_BYTES, True).view(np.int64)
+
+    def _finish(self, start: int, count: int, columns: Sequence[Array]) -> None:
+        self.ring.fill(start, count, columns, None)
+        self.ring.commit(start + count)
+        self.changed()
+        kernels.store(self._words, STOP, 0)
+
+    def _evict_below_base(self) -> None:
+        base = kernels.load(self._words, BASE)
+        if base and self.ring.state.load(CLAIMED) < base + self.capacity:
+            self.ring.store.mark(OVERWRITTEN)
+            self.ring.state.store(CLAIMED, base + self.capacity)
+
+    def _mended(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        if stop := kernels.load(self._words, STOP):
+            if self.ring.state.load(COMMITTED) < stop:
+                self._redo(kernels.load(self._words, START), stop)
+            else:
+                self.changed()
+                kernels.store(self._words, STOP, 0)
+        first, stop = self.ring.live()
+        if stop - first != self.length:
+            self._evict_below_base()  # an `empty` was cut short
+            first, stop = self.ring.live()
+            if stop - first != self.length:
+                raise FormatError(
+                    f"{self.ring.path} has a gap among its rows, from a power loss or from a writer that is no "
+                    "MemmapDictStorage. md.open still reads the rows."
+                )
+        return work(*arguments)
+
+    def _redo(self, start: int, stop: int) -> None:
+        sizes = [(stop - start) * field.fixed_items * field.numpy.itemsize for field in self.fields.values()]
+        if not os.path.isfile(self._journal) or os.path.getsize(self._journal) < sum(sizes):
+            raise FormatError(f"{self._journal} is cut short or missing. md.open still reads the rows.")
+        parts = np.split(np.fromfile(self._journal, np.uint8, sum(sizes)), np.cumsum(sizes)[:-1])
+        columns = [
+            part.copy().view(field.numpy).reshape(stop - start, *(size or 0 for size in field.shape))
+            for part, field in zip(parts, self.fields.values(), strict=True)
+        ]
+        self.ring.store.mark(OVERWRITTEN)
+        self._finish(start, stop - start, columns)

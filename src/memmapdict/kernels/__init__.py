@@ -1,0 +1,66 @@
+"""Chooses who moves the bytes: the C extension, or its NumPy twin where that was not built.
+
+`MEMMAPDICT_NATIVE=0` forces the twin, and `MEMMAPDICT_NATIVE=1` makes a missing extension an `ImportError`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from memmapdict.kernels import interface, links, numpy_kernels, shortcut, sumtree, tensors
+from memmapdict.kernels.threads import get_threads, set_threads
+
+__all__ = [
+    "Plan",
+    "Shortcut",
+    "Tensors",
+    "arrange",
+    "even_draw",
+    "follow",
+    "get_threads",
+    "load",
+    "native",
+    "set_threads",
+    "store",
+    "tree_draw",
+    "tree_set",
+    "tree_values",
+    "within",
+]
+
+
+def _choose() -> ModuleType:
+    wish = os.environ.get("MEMMAPDICT_NATIVE", "").strip()
+    if wish not in ("", "0", "1"):
+        raise ValueError(f"MEMMAPDICT_NATIVE must be 0 or 1; got {wish!r}")
+    if wish == "0":
+        return numpy_kernels
+    try:
+        return importlib.import_module("memmapdict.kernels._native")
+    except ImportError as error:
+        if wish == "1":
+            raise ImportError(
+                f"MEMMAPDICT_NATIVE=1, but the C extension did not load: {error}. Was there a compiler at install?"
+            ) from error
+        return numpy_kernels
+
+
+_chosen = _choose()
+
+native: bool = _chosen is not numpy_kernels
+Plan: type[interface.Plan] = _chosen.Plan
+load: Callable[[Any, int], int] = _chosen.load
+store: Callable[[Any, int, int], None] = _chosen.store
+within: Callable[[Any, int], bool] = _chosen.within
+even_draw = _chosen.even_draw if native else sumtree.even_draw
+tree_set = _chosen.tree_set if native else sumtree.tree_set
+tree_draw = _chosen.tree_draw if native else sumtree.tree_draw
+tree_values = _chosen.tree_values if native else sumtree.tree_values
+Shortcut: type[shortcut.Shortcut] = _chosen.Shortcut if native else shortcut.Shortcut
+Tensors: type[tensors.Tensors] = _chosen.Tensors if native else tensors.Tensors
+arrange = _chosen.arrange if native else links.arrange
+follow = _chosen.follow if native else links.follow

@@ -1,0 +1,292 @@
+"""The C extension again, in NumPy: the same results and errors, on one thread, where there is no compiler."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import operator
+import resource
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memmapdict.kernels.threads import get_threads, set_threads
+from memmapdict.kernels.types import Array
+
+__all__ = ["Plan", "get_threads", "load", "set_threads", "store", "within"]
+
+_COLD_BATCHES = 4  # batches in a row that read nothing from disk before the data counts as warm again
+_WATCHED_ROWS = 8  # smaller batches are not worth watching
+_ADVICE_BYTES = 128 << 10  # the kernel caps one request at the device's read-ahead, which is seldom less than this
+_MOST_ADVISED = 256 << 20  # asking for more at once could evict the first pages before they are copied
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_Part = tuple[int, Any, Array]  # a segment, where its rows stand in the batch, and their numbers within it
+_Ranges = Iterator[tuple[Array, Any]]  # addresses, and their sizes
+
+
+class _Segment(NamedTuple):
+    leaves: tuple[Array, ...]
+    heaps: tuple[Array, ...]
+
+
+class _Heat:
+    """Whether recent batches waited for the disk, and so whether the next should announce its ranges first."""
+
+    def __init__(self) -> None:
+        self.cold = 1  # nothing is known yet, so the first batch assumes the worst
+
+    @contextlib.contextmanager
+    def watch(self, ranges: Callable[[], _Ranges]) -> Iterator[None]:
+        before = resource.getrusage(_THIS_THREAD).ru_inblock
+        if self.cold:
+            _advise(ranges())
+        yield
+        waited = resource.getrusage(_THIS_THREAD).ru_inblock != before
+        self.cold = _COLD_BATCHES if waited else max(self.cold - 1, 0)
+
+
+def _advise(ranges: _Ranges) -> None:
+    budget = _MOST_ADVISED
+    for addresses, sizes in ranges:
+        order = np.argsort(addresses)
+        starts = addresses[order] & -mmap.PAGESIZE
+        ends = np.maximum.accumulate((addresses + sizes)[order])
+        breaks = np.flatnonzero(starts[1:] > ends[:-1])
+        firsts, lasts = [*starts[:1].tolist(), *starts[breaks + 1].tolist()], [*ends[breaks].tolist(), *ends[-1:]]
+        for start, end in zip(firsts, map(int, lasts), strict=True):
+            for at in range(start, end, _ADVICE_BYTES):
+                size = min(end - at, _ADVICE_BYTES)
+                _madvise(at, size, mmap.MADV_WILLNEED)
+                budget -= max(size, mmap.PAGESIZE)
+                if budget < 0:
+                    return
+
+
+def _count(value: int, name: str) -> int:
+    value = operator.index(value)
+    if abs(value) > sys.maxsize:
+        raise OverflowError(f"{name} is too large: {value}")
+    if value < 0:
+        raise ValueError(f"{name} cannot be negative: {value}")
+    return value
+
+
+def _array(value: Array) -> Array:
+    return np.asarray(value if isinstance(value, np.ndarray | np.generic) else memoryview(value))
+
+
+def _integers(value: Array, name: str) -> Array:
+    array = _array(value)
+    if array.dtype != np.int64:
+        raise TypeError(f"{name} must be int64")
+    if not array.flags.c_contiguous:
+        raise ValueError(f"{name} must be C-contiguous")
+    return array.reshape(-1)
+
+
+def _bytes(value: Array, *, writable: bool = False) -> Array:
+    array = _array(value)
+    if not array.flags.c_contiguous:
+        raise ValueError("the array is not C-contiguous")
+    if writable and not array.flags.writeable:
+        raise ValueError("the array is read-only")
+    return array.reshape(-1).view(np.uint8)
+
+
+def _expect(items: Sequence[Array], count: int, name: str) -> None:
+    if len(items) != count:
+        raise ValueError(f"expected {count} {name}, got {len(items)}")
+
+
+class Plan:
+    """See `interface.Plan`."""
+
+    def __init__(self, row_bytes: Sequence[int], lengths: Sequence[int], heaps: int) -> None:
+        self._row_bytes = [_count(size, "a row size") for size in row_bytes]
+        self._lengths = [_count(length, "a length") for length in lengths]
+        self._heaps = _count(heaps, "the number of heaps")
+        _count(sum(self._row_bytes), "the size of a row")
+        self._total = _count(sum(self._lengths), "the total length")
+        self._starts = np.cumsum([0, *self._lengths], dtype=np.int64)
+        self._segments: dict[int, _Segment] = {}
+        self._heat = [_Heat() for _ in range(self._heaps + 1)]  # the last is the leaves'
+
+    def attach(self, segment: int, leaves: Sequence[Array], heaps: Sequence[Array]) -> None:
+        segment = operator.index(segment)
+        if not 0 <= segment < len(self._lengths):
+            raise IndexError(f"segment {segment} is out of range for {len(self._lengths)} segments")
+        if segment in self._segments:
+            return
+        _expect(leaves, len(self._row_bytes), "leaves")
+        _expect(heaps, self._heaps, "heaps")
+        length = self._lengths[segment]
+        arrays = tuple(_array(leaf).view() for leaf in leaves)
+        for number, (leaf, size) in enumerate(zip(arrays, self._row_bytes, strict=True)):
+            if leaf.itemsize != 1 or leaf.shape != (length, size) or (length and size > 1 and leaf.strides[1] != 1):
+                raise ValueError(f"leaf {number} must be uint8 [{length}, {size}] with contiguous rows")
+        attached = _Segment(tuple(leaf.view(np.uint8) for leaf in arrays), tuple(_bytes(heap) for heap in heaps))
+        self._segments.setdefault(segment, attached)
+
+    def gather(self, rows: Array, outs: Sequence[Array]) -> bool:
+        rows = _integers(rows, "rows")
+        tables = self._tables(len(rows), outs, gathering=True)
+        parts = self._split(rows)
+        if parts is None:
+            return False
+        with self._watch(rows, parts):
+            for segment, where, local in parts:
+                for leaf, table in zip(self._segments[segment].leaves, tables, strict=True):
+                    if len(parts) == 1 and leaf.flags.c_contiguous:  # `take` would copy all of any other leaf first
+                        leaf.take(local, axis=0, out=table, mode="clip")
+                    else:
+                        table[where] = leaf[local]
+        return True
+
+    def scatter(self, rows: Array, values: Sequence[Array]) -> bool:
+        rows = _integers(rows, "rows")
+        tables = self._tables(len(rows), values, gathering=False)
+        parts = self._split(rows)
+        if parts is None:
+            return False
+        if not all(leaf.flags.writeable for segment, _, _ in parts for leaf in self._segments[segment].leaves):
+            raise ValueError("a leaf is read-only")
+        with self._watch(rows, parts):
+            for segment, where, local in parts:
+                for leaf, table in zip(self._segments[segment].leaves, tables, strict=True):
+                    leaf[local] = table if len(table) == 1 else table[where]
+        return True
+
+    def gather_spans(self, heap: int, rows: Array, starts: Array, sizes: Array, out: Array, places: Array) -> bool:
+        heap = operator.index(heap)
+        if not 0 <= heap < self._heaps:
+            raise IndexError(f"heap {heap} is out of range for {self._heaps} heaps")
+        rows = _integers(rows, "rows")
+        starts, sizes = _integers(starts, "starts").copy(), _integers(sizes, "sizes").copy()
+        places = _integers(places, "places").copy()
+        target = _bytes(out, writable=True)
+        if not len(rows) == len(starts) == len(sizes) == len(places):
+            raise ValueError("rows, starts, sizes and places must be equally long")
+        parts = self._split(rows)
+        if parts is None:
+            return False
+        sources = [(self._segments[segment].heaps[heap], where) for segment, where, _ in parts]
+        for source, where in sources:
+            if _outside(starts[where], sizes[where], len(source)):
+                raise OverflowError("a span lies outside its heap")
+        if _outside(places, sizes, len(target)):
+            raise ValueError("a span lies outside the output")
+        owners = np.empty(len(rows), np.intp)
+        for number, (_, where) in enumerate(sources):
+            owners[where] = number
+        with self._heat[heap].watch(lambda: ((s.ctypes.data + starts[w], sizes[w]) for s, w in sources)):
+            for owner, start, size, place in np.stack([owners, starts, sizes, places], axis=1).tolist():
+                target[place : place + size] = sources[owner][0][start : start + size]
+        return True
+
+    def prefetch(self, rows: Array) -> bool:
+        rows = _integers(rows, "rows")
+        parts = self._split(rows)
+        if parts is not None and self._heat[-1].cold:
+            with self._watch(rows, parts):
+                pass
+        return parts is not None
+
+    def _tables(self, count: int, arrays: Sequence[Array], *, gathering: bool) -> list[Array]:
+        _expect(arrays, len(self._row_bytes), "arrays")
+        tables = []
+        for number, (array, size) in enumerate(zip(arrays, self._row_bytes, strict=True)):
+            flat = _bytes(array, writable=gathering)
+            if len(flat) == count * size:
+                tables.append(flat.reshape(count, size))
+            elif len(flat) == size and not gathering:
+                tables.append(flat.reshape(1, size))
+            else:
+                raise ValueError(f"array {number} has {len(flat)} bytes, not {count} rows of {size}")
+        return tables
+
+    def _split(self, rows: Array) -> list[_Part] | None:
+        """The rows by segment, each segment's in their given order; `None` if one of those is not attached."""
+        if not len(rows):
+            return []
+        rows = rows.copy()  # what was checked is what is used, whatever other threads do to the caller's array
+        lowest = rows.min()
+        if lowest < -self._total or rows.max() >= self._total:
+            bad = rows[(rows < -self._total) | (rows >= self._total)][0]
+            raise IndexError(f"index {bad} is out of range for {self._total} rows")
+        if lowest < 0:
+            rows[rows < 0] += self._total
+        parts: list[_Part] = [(0, slice(None), rows)]
+        if len(self._lengths) > 1:
+            owners = np.searchsorted(self._starts, rows, side="right") - 1
+            rows -= self._starts[owners]
+            order = np.argsort(owners, kind="stable")
+            groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
+            parts = [(int(owners[where[0]]), where, rows[where]) for where in groups]
+        return parts if all(segment in self._segments for segment, _, _ in parts) else None
+
+    def _watch(self, rows: Array, parts: list[_Part]) -> contextlib.AbstractContextManager[None]:
+        def ranges() -> _Ranges:
+            for segment, _, local in parts:
+                for leaf in self._segments[segment].leaves:
+                    if leaf.size:
+                        yield leaf.ctypes.data + local * leaf.strides[0], leaf.shape[1]
+
+        if len(rows) < _WATCHED_ROWS or (int(rows[-1]) - int(rows[0]) == len(rows) - 1 and (np.diff(rows) == 1).all()):
+            return contextlib.nullcontext()  # a sequential batch is left to the kernel's read-ahead
+        return self._heat[-1].watch(ranges)
+
+
+def _outside(starts: Array, sizes: Array, limit: int) -> bool:
+    return bool(((starts < 0) | (sizes < 0) | (starts > limit - sizes)).any())
+
+
+def within(positions: Array, size: int) -> bool:
+    """Whether all of a contiguous int64 array lies in `[0, size)`. Read as unsigned, a negative position is huge."""
+    flat = _integers(positions, "positions")
+    return not flat.size or bool(flat.view(np.uint64).max() < size)
+
+
+def _fence() -> None:
+    """Python has no fence, but neither loads nor stores pass a release that is followed by an acquire."""
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
+
+
+def _counter(counters: Any, slot: int, *, writable: bool) -> Array:
+    slot = operator.index(slot)
+    flat = _bytes(counters, writable=writable)
+    if len(flat) % 8 or not flat.view(np.uint64).flags.aligned:
+        raise ValueError("counters must be whole uint64s, aligned to 8 bytes")
+    if not 0 <= slot < len(flat) // 8:
+        raise IndexError(f"slot {slot} is out of range for {len(flat) // 8} counters")
+    return flat.view(np.uint64)[slot : slot + 1]
+
+
+def load(counters: Any, slot: int) -> int:
+    """Read one uint64 of a shared buffer, after all earlier reads and before all later ones."""
+    counter = _counter(counters, slot, writable=False)
+    _fence()
+    value = counter.item()
+    _fence()
+    return value
+
+
+def store(counters: Any, slot: int, value: int) -> None:
+    """Write one uint64 of a shared buffer, after all earlier writes and before all later ones."""
+    value = operator.index(value)
+    if not 0 <= value < 1 << 64:
+        raise OverflowError(f"{value} does not fit in a uint64")
+    counter = _counter(counters, slot, writable=True)
+    _fence()
+    counter[0] = value
+    _fence()

@@ -1,0 +1,109 @@
+"""Making a buffer's directory, or checking the one that is there against the arguments."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from memmapdict import system
+from memmapdict.batch.arguments import check_float, check_int
+from memmapdict.disk import changes
+from memmapdict.disk.creation import create_store
+from memmapdict.disk.discovery import is_native
+from memmapdict.disk.leaves import needing_space
+from memmapdict.disk.publish import is_store
+from memmapdict.disk.store import flush_at_exit
+from memmapdict.errors import SchemaError
+from memmapdict.replay.files import MOST_ENVS, Settings, create_files, fixed_arrays
+from memmapdict.replay.final_observations import create_tails
+from memmapdict.replay.ring import Ring
+from memmapdict.replay.schemas import check_same
+from memmapdict.schema import Schema
+
+_DEFAULT_ALPHA = 0.6
+
+
+def attach(
+    path: str,
+    episodes: bool,
+    capacity: Any,
+    schema: Schema | None,
+    prioritized: Any,
+    alpha: Any,
+    envs: Any,
+    default_envs: int = 1,
+) -> Ring:
+    """`schema` is the ring's own. Any argument that is None is taken as stored."""
+    capacity = None if capacity is None else check_int("capacity", capacity)
+    envs = None if envs is None else check_int("envs", envs, most=MOST_ENVS)
+    alpha = None if alpha is None else check_float("alpha", alpha)
+    if prioritized not in (None, True, False):
+        raise TypeError(f"prioritized must be True, False or None, not {prioritized!r:.40}")
+    if capacity is None and not is_native(path):
+        raise FileNotFoundError(errno.ENOENT, "there is no buffer here, and making one needs a `capacity`", path)
+    if capacity is not None and not is_store(path):
+        if alpha is not None and not prioritized:
+            raise ValueError("alpha has no meaning in a uniform buffer. Pass prioritized=True, or leave alpha out.")
+        exponent = _DEFAULT_ALPHA if alpha is None else alpha
+        count = (envs or check_int("num_envs", default_envs, most=MOST_ENVS)) if episodes else None
+        _create(path, capacity, schema, Settings(exponent if prioritized else None, count))
+    ring = Ring(path)
+    stored = ring.settings
+    if episodes != (stored.envs is not None):
+        raise ValueError(f"{path} is {'a ReplayBuffer' if episodes else 'an EpisodeBuffer'}. Open it with that class.")
+    for name, given, found in (
+        ("capacity", capacity, ring.capacity),
+        ("prioritized", prioritized, stored.alpha is not None),
+        ("alpha", alpha, stored.alpha),
+        ("envs", envs, stored.envs),
+    ):
+        if given is not None and given != found:
+            raise ValueError(f"{path} has {name}={found}, not {given}. Leave {name} out, or choose another path.")
+    if schema is not None:
+        settle_schema(ring, lambda: schema)
+        check_same(path, ring.store.schema, schema)
+    return ring
+
+
+def settle_schema(ring: Ring, make: Callable[[], Schema]) -> None:
+    """Give a buffer that has no schema this one, unless another process is quicker."""
+
+    def in_turn(schema: Schema) -> None:
+        if not ring.store.schema.fields:
+            if ring.settings.envs is not None:
+                create_tails(ring.path, schema)
+            changes.set_ring_fields(ring.store, schema)
+
+    if not ring.look_for_fields():
+        schema = make()
+        try:
+            ring.write(in_turn, schema)
+        except SchemaError:
+            if not ring.look_for_fields():
+                raise
+        ring.look_for_fields()
+
+
+def _create(path: str, capacity: int, schema: Schema | None, settings: Settings) -> None:
+    needed = 0
+
+    def finish(directory: str) -> None:
+        nonlocal needed
+        own = sum(file.size(rows) for file, rows in fixed_arrays(settings, capacity).values())
+        needed = own + sum(file.stat().st_size for file in Path(directory).rglob("*.npy"))
+        with needing_space(directory, own):
+            create_files(directory, settings, capacity)
+        if schema is not None and settings.envs is not None:
+            create_tails(directory, schema)
+
+    try:
+        flush_at_exit(create_store(path, schema or Schema._of({}, {}, (0,)), capacity=capacity, finish=finish))
+    except FileExistsError:
+        if not is_store(path):
+            raise
+    except OSError as error:
+        if needed and error.errno in system.NO_SPACE:  # the store counted only its rows
+            raise system.no_space(path, needed, error.errno) from None
+        raise

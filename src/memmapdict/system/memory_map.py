@@ -1,0 +1,154 @@
+"""Files as NumPy arrays. A mapping holds no descriptor, and lasts exactly as long as some array refers to it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memmapdict import system
+from memmapdict.errors import FormatError
+
+Array = NDArray[Any]
+#: The largest read-only view that is served as a copy when it cannot have a mapping of its own.
+_MOST_COPIED = 1 << 28
+
+
+class MemoryMap:
+    """Bytes `offset` to `offset + size` of a file. `np.asarray` of it keeps it alive."""
+
+    _live: ClassVar[set[int]] = set()
+    address = 0
+
+    def __init__(self, file: system.File, offset: int, size: int, writable: bool, private: bool = False) -> None:
+        self.path, self.identity = file.path, (file.stat.st_dev, file.stat.st_ino)
+        self.offset, self.size = offset, size
+        try:
+            self.address = system.map_file(file.fd, offset, size, writable, private)
+        except OSError as error:
+            raise OSError(error.errno, f"cannot map {size:,} bytes: {error.strerror}", file.path) from None
+        self._live.add(self.address)
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (self.address, not writable),
+        }
+
+    def __del__(self, unmap: Any = system.unmap) -> None:  # bound early: modules may be gone at exit
+        if self.address:
+            self._live.discard(self.address)
+            unmap(self.address, self.size)
+
+    def reopen(self) -> system.File:
+        """The mapped file, if it is still at its path."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            file = system.File(self.path)
+            if (file.stat.st_dev, file.stat.st_ino) == self.identity:
+                return file
+            os.close(file.fd)
+        raise FormatError(f"{self.path} was replaced or removed after it was opened. Open it again.")
+
+    def is_in_place(self) -> bool:
+        with contextlib.suppress(FormatError), self.reopen():
+            return True
+        return False
+
+    @classmethod
+    def of_array(cls, array: Any) -> MemoryMap | None:
+        """The mapping that an array is a view of."""
+        while array is not None and not isinstance(array, MemoryMap):
+            array = getattr(array, "base", None)
+        return array
+
+
+def map_bytes(file: system.File, size: int, writable: bool) -> Array:
+    """The first `size` bytes of a file, which the caller has found to be there, shared with all who map it."""
+    return np.asarray(MemoryMap(file, 0, size, writable)) if size else np.empty(0, np.uint8)
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def crowded() -> bool:
+    """Whether so many mappings are live that no more should be made for single tensors."""
+    return len(MemoryMap._live) > system.most_mappings() * 3 // 4
+
+
+def _span(view: Array) -> int:
+    """The bytes from the first element of a view to the end of its last."""
+    return view.itemsize + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
+
+
+def private_view(view: Array) -> Array:
+    """A view like this one (which has no negative strides) on a throwaway mapping of the same bytes.
+
+    It follows the file, and a stray write to it reaches neither the file nor any other view. torch has no read-only
+    tensors, so a write to a read-only mapping would kill the process.
+    """
+    shared = MemoryMap.of_array(view)
+    if shared is None or not view.size:
+        return view.copy()
+    if crowded() and view.nbytes <= _MOST_COPIED:
+        return view.copy()
+    first = address_of(view) - shared.address + shared.offset
+    span = _span(view)
+    skip = first % system.PAGE
+    try:
+        file = shared.reopen()
+    except FormatError:
+        if view.nbytes > _MOST_COPIED:
+            raise
+        return view.copy()
+    with file:
+        if file.stat.st_size < first + span:
+            raise FormatError(f"{shared.path} was cut to {file.stat.st_size:,} bytes after it was opened")
+        memory = np.asarray(MemoryMap(file, first - skip, skip + span, writable=True, private=True))
+    return np.ndarray(view.shape, view.dtype, memory, skip, view.strides)
+
+
+def drop_pages(array: Array) -> None:
+    """Take the pages of the shared mapping behind an array out of this process."""
+    if mapping := MemoryMap.of_array(array):
+        system.drop_pages(mapping.address, mapping.size)
+
+
+def evict(view: Array) -> None:
+    """Take the pages under a view out of this process and out of the page cache, with the 2 MiB before them.
+
+    The cache holds pages in runs of up to that size, and drops only whole runs: the last view may have left one.
+    """
+    if (mapping := MemoryMap.of_array(view)) and view.size:
+        first = address_of(view) - mapping.address
+        stop = first + _span(view)
+        first -= first % (2 << 20)
+        system.drop_pages(mapping.address + first, stop - first)
+        with contextlib.suppress(FormatError), mapping.reopen() as file:
+            system.uncache(file, mapping.offset + first, stop - first)
+
+
+def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.File:
+    """Open a file of a store, following a link only if it stays in the directory. Check its folders separately."""
+    path = f"{directory}/{name}"
+    try:
+        return system.File(path, flags | os.O_NOFOLLOW)
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise FileNotFoundError(errno.ENOENT, "no file can have so long a name", path) from None
+        if not os.path.islink(path):
+            raise
+    check_inside(directory, name)
+    if not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, "the link leads nowhere", path)
+    return system.File(path, flags)
+
+
+def check_inside(directory: str, name: str) -> None:
+    root, target = os.path.realpath(directory), os.path.realpath(f"{directory}/{name}")
+    if os.path.commonpath([root, target]) != root:
+        raise FormatError(f"{directory}/{name} is a link that leads out of the directory, to {target!r}")

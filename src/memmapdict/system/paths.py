@@ -1,0 +1,20 @@
+"""Paths as users give them."""
+
+from __future__ import annotations
+
+import os
+import re
+
+PathLike = str | os.PathLike[str]
+
+
+def absolute(path: PathLike) -> str:
+    """The path that a handle keeps, so that it does not depend on the working directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a path is a str or a Path, not {type(path).__name__}")
+    text = os.path.expanduser(os.fspath(path))
+    if not text:
+        raise FileNotFoundError("the path is empty")
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
+        raise ValueError(f"{text!r} is a URL, and files can be mapped only from a file system. Give a path.")
+    return os.path.realpath(text) if ".." in text else os.path.abspath(text)
