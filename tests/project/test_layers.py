@@ -11,7 +11,7 @@ import memmapdict
 
 PACKAGE = Path(memmapdict.__file__).parent
 LAYERS = [
-    {"errors"},
+    {"errors", "lazy"},
     {"system", "schema"},
     {"kernels"},
     {"batch"},
