@@ -372,7 +372,7 @@ def test_passes_go_on_while_the_disk_is_busy_until_the_buffer_is_full(path):
     with md.record(model, path, "", buffer_bytes=800) as recorder:
         model(torch.full((1, 100), -1.0))
         recorder.flush()
-        assert lock.locked(str(path / "lock"), while_locked) == 2
+        assert lock.run(str(path / "lock"), while_locked) == 2
         passes.join()
     assert md.open(path)[""][:, 0].tolist() == [-1, 0, 1, 2, 3]
 

@@ -170,7 +170,7 @@ def test_a_signal_handler_may_not_append_in_the_middle_of_an_append(path):
     assert numbers_in(load(path)) == [0, 1, 2, 3]
 
 
-def test_a_child_forked_during_a_turn_does_not_keep_the_lock(path):
+def test_a_child_forked_under_the_lock_does_not_keep_the_lock(path):
     make(path)
     report, ready = os.pipe()
     wait, release = os.pipe()
@@ -182,7 +182,7 @@ def test_a_child_forked_during_a_turn_does_not_keep_the_lock(path):
     def parent():
         holding = threading.Event()
         hold = lambda: (holding.set(), threading.Event().wait())  # noqa: E731
-        threading.Thread(target=lock.locked, args=(f"{path}/lock", hold)).start()
+        threading.Thread(target=lock.run, args=(f"{path}/lock", hold)).start()
         holding.wait()
         start(child)
 

@@ -21,11 +21,11 @@ def append(store: Store, count: int, write: Callable[[int], None]) -> None:
 
 
 def _append(store: Store, count: int, write: Callable[[int], None]) -> None:
-    turn = lock.turn_at(store.lock_path)
-    if turn is None or turn.appending:
+    held = lock.held_here(store.lock_path)
+    if held is None or held.appending:
         raise RuntimeError(f"{store.path}: rows cannot be added in the middle of adding others, as by a signal handler")
     try:
-        turn.appending = True
+        held.appending = True
         store.mark(APPENDED)
         counters = store.state
         words = counters.words
@@ -46,7 +46,7 @@ def _append(store: Store, count: int, write: Callable[[int], None]) -> None:
             store.mark(APPENDED)
         store.advance(first + count)
     finally:
-        turn.appending = False
+        held.appending = False
 
 
 def _write_or_undo(store: Store, first: int, write: Callable[[int], None]) -> None:

@@ -52,7 +52,7 @@ def publish(path: str, build: Callable[[str], None], overwrite: bool, sync: bool
         started: list[bool] = []
         try:
             with mine:
-                lock.locked(mine.path, _in_turn, mine, started, path, build, overwrite, sync)
+                lock.run(mine.path, _in_turn, mine, started, path, build, overwrite, sync)
         except FileNotFoundError:
             if started:
                 raise
@@ -111,7 +111,7 @@ def _in_turn(
             _move_up(stage, path, sync)
         elif is_store(path):
             _check_free(path, overwrite)
-            lock.locked(f"{path}/{names.LOCK}", _replace, stage, path)
+            lock.run(f"{path}/{names.LOCK}", _replace, stage, path)
         else:
             system.rename(draft, path)
         if sync:

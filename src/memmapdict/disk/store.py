@@ -175,7 +175,7 @@ class Store(MappedTable):
             raise PermissionError(f'{self.path} is open read-only. Open it with mode="r+" to write.')
         counters = self._state or self.state
         try:
-            return lock.locked(self.lock_path, self._in_turn, counters, work, arguments)
+            return lock.run(self.lock_path, self._in_turn, counters, work, arguments)
         except FileNotFoundError:
             self._check_same(counters)
             raise

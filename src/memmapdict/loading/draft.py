@@ -5,7 +5,6 @@ Both are in one file in the store. A builder holds its `flock`, and it counts th
 
 from __future__ import annotations
 
-import io
 import os
 import struct
 import time
@@ -25,6 +24,7 @@ from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.loading.samples import Fields
 from memmapdict.schema import Key, Schema
+from memmapdict.system import lock
 
 _NAME = names.BUILD
 #: The dataset's length or -1, whether the schema was inferred, the rows written, the rows flushed, and the boot.
@@ -44,16 +44,16 @@ class Draft:
         self.path = path
         self.done = self._durable = 0
         self._flushed_at = time.monotonic()
-        self._files: list[io.FileIO] = []
+        self._files: list[lock.HeldLock] = []
 
     def claim(self) -> bool:
         """Wait for whoever is building at the path. Returns whether an unfinished store is there, and now ours."""
         while self._is_unfinished():
             try:
-                file = self._lock(self.path, 0)
+                self._files.append(lock.hold(f"{self.path}/{_NAME}", create=False))
             except FileNotFoundError:
                 return self._is_unfinished()  # `resume` reports it
-            if system.is_at(file.fileno(), f"{self.path}/{_NAME}") and self._is_unfinished():
+            if self._is_unfinished():
                 return True
             self.close()
         return False
@@ -113,8 +113,7 @@ class Draft:
 
     def close(self) -> None:
         while self._files:
-            with self._files.pop() as file:
-                system.unlock_file(file.fileno())  # a forked child may have a copy
+            self._files.pop().release()
 
     def _unmark(self) -> None:
         self.store.state.store(state.UNFINISHED, 0)
@@ -123,7 +122,7 @@ class Draft:
 
     def _publish(self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool) -> None:
         def take(directory: str) -> None:
-            self._lock(directory, os.O_CREAT | os.O_EXCL)  # before the store appears, so that no one else gets it
+            self._files.append(lock.hold(f"{directory}/{_NAME}"))  # before the store appears, so no one else gets it
             self._record()
             os.fsync(self._files[-1].fileno())
 
@@ -131,18 +130,8 @@ class Draft:
         self.store = create_store(
             self.path, schema, contents, overwrite=overwrite, sync=True, unfinished=True, finish=take
         )
-        for file in self._files[:-1]:
-            with file:
-                system.unlock_file(file.fileno())
-        del self._files[:-1]
-
-    def _lock(self, directory: str, flags: int) -> io.FileIO:
-        def opener(path: str, usual: int) -> int:
-            return os.open(path, usual | flags | os.O_NOFOLLOW, 0o666)
-
-        self._files.append(io.FileIO(f"{directory}/{_NAME}", "r+", opener=opener))
-        system.lock_file(self._files[-1].fileno())
-        return self._files[-1]
+        while len(self._files) > 1:
+            self._files.pop(0).release()
 
     def _record(self) -> None:
         length = -1 if self.length is None else self.length

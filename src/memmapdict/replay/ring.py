@@ -84,7 +84,7 @@ class Ring:
 
     def mend_if_abandoned(self) -> None:
         """Repair the tree if a writer died while changing it. A live writer is not waited for."""
-        if self.priorities and self.priorities.words[BUSY] and not is_locked(f"{self.path}/{names.LOCK}"):
+        if self.priorities and self.priorities.words[BUSY] and not lock.is_held(f"{self.path}/{names.LOCK}"):
             self.undisturbed(tuple)
 
     def write(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -161,11 +161,11 @@ class Ring:
         return f"{self.path}/{FOLDER}/{name}"
 
     def _write(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        turn = lock.turn_at(self.store.lock_path)
-        if turn is None or turn.appending:
+        held = lock.held_here(self.store.lock_path)
+        if held is None or held.appending:
             raise RuntimeError(f"{self.path} cannot be changed in the middle of another change, as by a signal handler")
         try:
-            turn.appending = True
+            held.appending = True
             self.store.mark(OVERWRITTEN)
             if self.priorities and self.priorities.words[BUSY]:
                 self.priorities.repair(*self.live())
@@ -173,15 +173,15 @@ class Ring:
             if self._words[DIRTY] == CLEAN:  # a signal handler has flushed
                 self.store.mark(OVERWRITTEN)
         finally:
-            turn.appending = False
+            held.appending = False
         if self._shortcut is None and self.copier.keys:
             self._shortcut = self._make_shortcut()
         return result
 
     def _mended(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         if self.priorities and self.priorities.words[BUSY] and self.store.writable:
-            turn = lock.turn_at(self.store.lock_path)
-            if turn and not turn.appending:
+            held = lock.held_here(self.store.lock_path)
+            if held and not held.appending:
                 self._write(tuple, ())
         return work(*arguments)
 
@@ -208,19 +208,6 @@ class Ring:
             np.ndarray,
             np.generic,
         )
-
-
-def is_locked(path: str) -> bool:
-    """Whether someone holds this lock file now."""
-    try:
-        with system.File(path, os.O_RDONLY | os.O_NOFOLLOW) as file:
-            system.lock_at_once(file.fd, shared=True)
-            system.unlock_file(file.fd)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
 
 
 def take(column: Column, row_shape: tuple[Any, ...], count: int, chosen: Array) -> Column:

@@ -6,21 +6,20 @@ All of a step is written before it is committed, and until then no link to it co
 from __future__ import annotations
 
 import itertools
-import os
 import warnings
-import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
-from memmapdict import kernels, system
+from memmapdict import kernels
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.kernels.links import ENV, EPISODE, LINK_WORDS, NEXT, PREVIOUS, TAIL, successors
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.final_observations import Pool
-from memmapdict.replay.ring import Ring, is_locked, take
+from memmapdict.replay.ring import Ring, take
 from memmapdict.replay.schemas import NEXT_OBS, TERMINATED, TRUNCATED
 from memmapdict.schema import Field, Key
+from memmapdict.system import lock
 
 #: The columns of `envs`: the number of the env's writer (from 1), its latest step, and its latest that is sure to have
 #: been committed.
@@ -50,13 +49,13 @@ class Stepper:
         #: The last observations of the episodes that the previous steps ended, by env, while resets are watched for.
         self._finals: dict[int, bytes] = {}
         self._number = 0
-        self._release: weakref.finalize | None = None  # type: ignore[type-arg]
+        self._lock: lock.HeldLock | None = None
 
     def resign(self) -> None:
         """Let others write our envs. In a forked child, this leaves them the parent's."""
-        if self._release:
-            self._release()
-        self._heads, self._number, self._release = {}, 0, None
+        if self._lock:
+            self._lock.release()
+        self._heads, self._number, self._lock = {}, 0, None
 
     def append(
         self, columns: Sequence[Column], envs: list[int], values: Array | None, may_be_resets: bool = False
@@ -201,7 +200,7 @@ class Stepper:
             self._enrol()
         writers = {int(table[env, WRITER]): env for env in reversed(envs)}
         for writer, env in writers.items():
-            if writer not in (0, self._number) and is_locked(ring.own_path(f"writer-{writer}")):
+            if writer not in (0, self._number) and lock.is_held(ring.own_path(f"writer-{writer}")):
                 raise PermissionError(
                     f"{ring.path}: env {env} has a live writer already. Give each actor its own `env`, or close the "
                     "other handle."
@@ -219,16 +218,13 @@ class Stepper:
     def _enrol(self) -> None:
         """Hold the first lock file that nobody holds. The kernel frees it if this process dies."""
         for number in itertools.count(1):
-            fd = os.open(self._ring.own_path(f"writer-{number}"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            release = weakref.finalize(self, _let_go, fd, os.getpid())
             try:
-                system.lock_at_once(fd)
+                held = lock.hold(self._ring.own_path(f"writer-{number}"), wait=False)
             except BlockingIOError:
-                release()
                 continue
             writers = self._ring.arrays["envs"][:, WRITER]
             writers[writers == number] = 0
-            self._number, self._release = number, release
+            self._number, self._lock = number, held
             return
 
     def _as_bytes(self, columns: Sequence[Column], chosen: list[int], count: int) -> list[bytes]:
@@ -243,9 +239,3 @@ class Stepper:
                 rows = [data] if len(data) == size else [data[at : at + size] for at in range(0, len(data), size)]
             leaves.append(rows if len(rows) == count else rows * count)
         return leaves[0] if len(leaves) == 1 else [b"".join(parts) for parts in zip(*leaves, strict=True)]
-
-
-def _let_go(fd: int, process: int) -> None:
-    if os.getpid() == process:
-        system.unlock_file(fd)  # a child forked just now may not have closed its copy yet
-    os.close(fd)

@@ -15,7 +15,7 @@ import os
 import stat
 import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from memmapdict.errors import FormatError
@@ -201,13 +201,9 @@ def lock_file(fd: int) -> None:
     fcntl.flock(fd, fcntl.LOCK_EX)
 
 
-def lock_at_once(fd: int, shared: bool = False) -> None:
-    """Raises `BlockingIOError` in place of waiting."""
-    fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-
-
-def unlock_file(fd: int) -> None:
-    fcntl.flock(fd, fcntl.LOCK_UN)
+def after_fork(work: Callable[[], object]) -> None:
+    """Have every forked child run `work` first. Those that were registered earlier run earlier."""
+    os.register_at_fork(after_in_child=work)
 
 
 def free_bytes(path: str) -> int:

@@ -1,15 +1,17 @@
-"""The lock that writers take turns through.
+"""Lock files: `run` a function under one, `hold` one for longer, or ask whether one `is_held`.
 
-Each turn opens the lock file anew. That makes `flock` exclude threads and forked children too, leaves no descriptor
-open between turns, and lets the kernel free the lock of a process that is killed.
+Each use opens the file anew. That makes `flock` exclude threads and forked children too, leaves no descriptor open
+between uses, and lets the kernel free the lock of a process that is killed. A forked child keeps no lock.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import io
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,60 +20,118 @@ from memmapdict import system
 T = TypeVar("T")
 
 
-class Turn(io.FileIO):
-    """The open lock file."""
+class FileLock(io.FileIO):
+    """An open lock file."""
 
-    #: Whether rows are being added in this turn. Only a signal handler can find it so.
+    #: Whether rows are being added under this lock. Only a signal handler can find it so.
     appending = False
 
+    def is_at(self, path: str) -> bool:
+        """Whether this is open, and still the file at `path`. Whoever held the lock before us may have removed it."""
+        try:
+            return not self.closed and os.path.samestat(os.fstat(self.fileno()), os.stat(path))
+        except FileNotFoundError:
+            return False
 
-_held: dict[tuple[str, int], Turn] = {}
+
+class HeldLock(FileLock):
+    """A lock that is held until `release`, the end of a `with` block, or the end of this object."""
+
+    def __init__(self, path: str, create: bool) -> None:
+        self._process = os.getpid()
+        super().__init__(path, "r+", opener=_open_or_create if create else _open)
+        _held.add(self)
+
+    def release(self) -> None:
+        try:
+            if not self.closed and self._process == os.getpid():  # a child's unlock would free its parent's lock
+                fcntl.flock(self, fcntl.LOCK_UN)  # a child forked just now may not have closed its copy yet
+        finally:
+            super().close()
+
+    close = __del__ = release
 
 
-def locked(path: str, work: Callable[..., T], *arguments: Any) -> T:
+#: The locks of the calls of `run` that are under way, by path and thread.
+_running: dict[tuple[str, int], FileLock] = {}
+_held: weakref.WeakSet[HeldLock] = weakref.WeakSet()
+
+
+def run(path: str, work: Callable[..., T], *arguments: Any) -> T:
     """Run `work` with the lock file at `path` held. A thread may take a lock that it holds.
 
     This is not a context manager, because a Ctrl-C can land on entry to an `__exit__` written in Python. That of a
     file is not, so the file is closed, and the lock freed, wherever the interrupt lands.
     """
-    if _held and (outer := turn_at(path)):
-        system.lock_file(outer.fileno())  # a signal handler may have come in while this thread was still waiting
+    if _running and (outer := held_here(path)):
+        fcntl.flock(outer, fcntl.LOCK_EX)  # a signal handler may have come in while this thread was still waiting
         return work(*arguments)
-    turn = (path, threading.get_ident())
-    with Turn(path, "r+", opener=opener) as file:
+    key = (path, threading.get_ident())
+    with FileLock(path, "r+", opener=_open_or_create) as file:
         try:
-            _held[turn] = file
-            system.lock_file(file.fileno())
+            _running[key] = file
+            fcntl.flock(file, fcntl.LOCK_EX)
             return work(*arguments)
         finally:
             if not file.closed:
-                system.unlock_file(file.fileno())  # a child forked meanwhile may not have closed its copy yet
-            _held.pop(turn, None)
+                fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile may not have closed its copy yet
+            _running.pop(key, None)
 
 
-def turn_at(path: str) -> Turn | None:
-    """This thread's turn at a lock file, by whichever path it was taken."""
+def held_here(path: str) -> FileLock | None:
+    """The lock on this file that this thread is running under, by whichever path it was taken."""
     thread = threading.get_ident()
-    found = _held.get((path, thread))
+    found = _running.get((path, thread))
     if found and not found.closed:
         return found
-    for (_, holder), file in _held.copy().items():
-        if holder == thread and not file.closed:
-            with contextlib.suppress(OSError):
-                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                    return file
+    for (_, holder), file in _running.copy().items():
+        with contextlib.suppress(OSError):
+            if holder == thread and file.is_at(path):
+                return file
     return None
 
 
-def opener(path: str, flags: int) -> int:
-    """Opens a lock file, making it if need be, and never through a link."""
+def hold(path: str, *, wait: bool = True, create: bool = True) -> HeldLock:
+    """Lock the file that is at `path` once the lock is free. Its holder may remove it, or replace it.
+
+    Without `wait` this raises `BlockingIOError` if the lock is held, by this process too. Without `create` it raises
+    `FileNotFoundError` if there is no such file.
+    """
+    while True:
+        with contextlib.ExitStack() as failure:
+            file = failure.enter_context(HeldLock(path, create))
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if file.is_at(path):
+                failure.pop_all()
+                return file
+
+
+def is_held(path: str) -> bool:
+    """Whether someone holds this lock file now. Asking needs no right to write."""
+    try:
+        with system.File(path, os.O_RDONLY | os.O_NOFOLLOW) as file:
+            fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.flock(file.fd, fcntl.LOCK_UN)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW)
+
+
+def _open_or_create(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
 
 def _close_in_child() -> None:
-    """A child that kept its copy would hold the lock for ever if its parent were killed."""
-    while _held:
-        _held.popitem()[1].close()
+    """A child that kept its copy, such as a data loader's worker, would hold the lock if its parent were killed."""
+    for file in [*_running.values(), *_held]:
+        file.close()
+    _running.clear()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+system.after_fork(_close_in_child)

@@ -26,7 +26,7 @@ def mend(path: str, drop_unflushed: bool) -> list[str]:
         if Diagnosis(path, drop_unflushed).notes:
             raise PermissionError(f"{path} needs repair, and cannot be written")
         return []
-    return lock.locked(f"{path}/{names.LOCK}", _mend, path, drop_unflushed)
+    return lock.run(f"{path}/{names.LOCK}", _mend, path, drop_unflushed)
 
 
 def _mend(path: str, drop_unflushed: bool) -> list[str]:
