@@ -16,7 +16,7 @@ from tensordict import TensorDict
 
 import memmapdict as md
 from memmapdict import system
-from memmapdict.loading import draft, writer
+from memmapdict.loading import draft, sample_writer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 WAYS = pytest.mark.parametrize("way", [0, 2, "iterable"])
@@ -210,8 +210,8 @@ def test_a_dead_worker_is_reported(path):
 @pytest.mark.parametrize(("workers", "fault"), [(0, "die"), (2, "kill parent")])
 def test_a_killed_build_resumes_and_leaves_no_worker(path, tmp_path, workers, fault):
     code = """
-        import memmapdict.loading.writer
-        memmapdict.loading.writer.PIECE_SECONDS = 0.002
+        import memmapdict.loading.sample_writer
+        memmapdict.loading.sample_writer.PIECE_SECONDS = 0.002
         md.build(sys.argv[1], Samples(1000, {800: sys.argv[3]}, sys.argv[4]), int(sys.argv[2]), backend="numpy")
     """
     run(code, path, workers, fault, tmp_path / "first", status=-signal.SIGKILL)
@@ -224,7 +224,7 @@ def test_a_killed_build_resumes_and_leaves_no_worker(path, tmp_path, workers, fa
 
 @pytest.mark.parametrize("way", [0, "iterable"])
 def test_after_a_power_loss_only_flushed_rows_count(path, monkeypatch, way):
-    monkeypatch.setattr(writer, "PIECE_SECONDS", -1)
+    monkeypatch.setattr(sample_writer, "PIECE_SECONDS", -1)
     monkeypatch.setattr(draft, "_FLUSH_SECONDS", -1)
     with pytest.raises(OSError, match="stop"):
         build(path, Samples(100, {30: OSError("stop")}), way)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.loading import flat
 
-from memmapdict.loading.order import MIXED_BLOCKS, Order, Share, cumulative
+from memmapdict.loading.order import MIXED_BLOCKS, Order, RankShare, cumulative
 from memmapdict.loading.shuffle import derive, permute
 
 
@@ -22,7 +22,7 @@ def check_even(counts, expected=None):
 
 
 def epoch(length, batch_size, world_size=1, drop_last=False, key=1, shuffle=True, block=None, bounds=None):
-    shares = [Share(length, batch_size, drop_last, rank, world_size) for rank in range(world_size)]
+    shares = [RankShare(length, batch_size, drop_last, rank, world_size) for rank in range(world_size)]
     orders = [Order(share, key, shuffle, block, bounds) for share in shares]
     return [[order.rows(batch).tolist() for batch in range(shares[0].batches)] for order in orders]
 
@@ -83,7 +83,7 @@ def test_seed_and_epoch_are_mixed_not_added():
 def test_ranks_get_disjoint_rows_and_equally_many_batches(length, batch_size, world_size, drop_last, block):
     ranks = epoch(length, batch_size, world_size, drop_last, block=block)
     sizes, rows = [len(batch) for batch in flat(ranks)], flat(flat(ranks))
-    assert len(rows) == len(set(rows)) == length - Share(length, batch_size, drop_last, 0, world_size).left_out
+    assert len(rows) == len(set(rows)) == length - RankShare(length, batch_size, drop_last, 0, world_size).left_out
     assert set(rows) <= set(range(length))
     assert all(size == batch_size if drop_last else 1 <= size <= batch_size for size in sizes)
     if drop_last:
@@ -97,7 +97,7 @@ def test_any_batch_can_be_worked_out_alone(block):
     whole = epoch(70_001, 300, 2, block=block)
     assert sorted(flat(flat(whole))) == list(range(70_001))
     for batch in (116, 0, 55):
-        assert Order(Share(70_001, 300, False, 1, 2), 1, True, block, None).rows(batch).tolist() == whole[1][batch]
+        assert Order(RankShare(70_001, 300, False, 1, 2), 1, True, block, None).rows(batch).tolist() == whole[1][batch]
 
 
 def test_a_block_shuffle_reads_few_runs_and_mixes_them():
@@ -111,7 +111,7 @@ def test_a_block_shuffle_reads_few_runs_and_mixes_them():
 @pytest.mark.parametrize("block", [None, 4])
 @pytest.mark.parametrize("first", [0, 17])
 def test_the_disk_is_asked_for_every_row_before_it_is_read(block, first):
-    share = Share(1003, 10, False, 1, 2)
+    share = RankShare(1003, 10, False, 1, 2)
     order, asked = Order(share, 1, True, block, None), []
     for batch in range(first, share.batches):
         assert batch == first or set(order.rows(batch).tolist()) <= set(asked)

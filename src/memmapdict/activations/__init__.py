@@ -6,13 +6,13 @@ import typing
 from memmapdict.activations.steps import save_step
 
 if typing.TYPE_CHECKING:
-    from memmapdict.activations.offloading import offload
-    from memmapdict.activations.recording import record
+    from memmapdict.activations.offloader import offload
+    from memmapdict.activations.recorder import record
 
 __all__ = ["offload", "record", "save_step"]
 
 #: These need torch, and `save_step` does not.
-_MODULES = {"offload": "offloading", "record": "recording"}
+_MODULES = {"offload": "offloader", "record": "recorder"}
 
 if not typing.TYPE_CHECKING:
 

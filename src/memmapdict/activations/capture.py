@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memmapdict.activations.masking import Mask
+from memmapdict.activations.mask import Mask
 from memmapdict.batch.casts import tensor_to_numpy, to_numpy
 from memmapdict.container.tensor import to_tensor
 from memmapdict.errors import SchemaError

@@ -13,7 +13,7 @@ from memmapdict.batch.casts import is_tensor
 from memmapdict.schema.tree import is_non_tensor
 
 
-class Mover:
+class DeviceCopier:
     """`send` may run in any thread. The thread that will use the batch then calls `receive`."""
 
     def __init__(self, device: Any) -> None:

@@ -11,13 +11,13 @@ from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from types import FunctionType, MethodType
 from typing import Any
 
-from memmapdict.loading import writer
+from memmapdict.loading import sample_writer
 from memmapdict.loading.draft import Draft
 from memmapdict.loading.loader import Loader
-from memmapdict.loading.pipeline import in_order
+from memmapdict.loading.prefetch import in_order
+from memmapdict.loading.sample_writer import SampleWriter, Stretch, Written
 from memmapdict.loading.samples import Sample
 from memmapdict.loading.workers import Workers
-from memmapdict.loading.writer import Stretch, Writer, Written
 
 #: The most samples in one job of a worker. A kill loses the jobs under way, about two for each worker.
 _MOST_ROWS = 2048
@@ -31,7 +31,7 @@ class Iterated:
     def __init__(self, dataset: Any, names: Sequence[str] | None) -> None:
         self._names = names
         self._raw = iter(dataset)
-        self._samples: Iterator[Sample] = writer.iterated(self._raw, names, 0)
+        self._samples: Iterator[Sample] = sample_writer.iterated(self._raw, names, 0)
         #: Samples that were taken and are not written yet, from index `_first` on.
         self._held: deque[Sample] = deque()
         self._first = 0
@@ -46,7 +46,7 @@ class Iterated:
         """Write until the samples end. The caller stops at the first result that has a reason."""
         self._skip_to(draft)
         while True:
-            written = writer.write(draft.store, self._first, self._rest(), draft.inferred, once=True)
+            written = sample_writer.write(draft.store, self._first, self._rest(), draft.inferred, once=True)
             empty, self._first = written.stop == self._first, written.stop
             if written.misfit is not None:
                 self._held.appendleft(written.misfit)
@@ -74,7 +74,7 @@ class Iterated:
 
     def _skip(self, count: int) -> None:
         self._first += sum(1 for _ in itertools.islice(self._raw, count))
-        self._samples = writer.iterated(self._raw, self._names, self._first)
+        self._samples = sample_writer.iterated(self._raw, self._names, self._first)
 
 
 class Indexed(Iterated):
@@ -84,7 +84,7 @@ class Indexed(Iterated):
 
     def __init__(self, path: str, dataset: Any, names: Sequence[str] | None, workers: int) -> None:
         self.length = len(dataset)
-        self._writer = Writer(path, dataset, names)
+        self._writer = SampleWriter(path, dataset, names)
         self._count = min(workers, self.length)
         self._workers: Workers | None = None
         self._held, self._first = deque(), 0
@@ -118,7 +118,7 @@ class Indexed(Iterated):
             began = time.monotonic()
             written = workers(job)
             pace = (job.stop - job.start) / max(time.monotonic() - began, 1e-6)
-            step = min(int(pace * writer.PIECE_SECONDS), 4 * (job.stop - job.start), _MOST_ROWS)
+            step = min(int(pace * sample_writer.PIECE_SECONDS), 4 * (job.stop - job.start), _MOST_ROWS)
             return written
 
         try:

@@ -21,12 +21,12 @@ from memmapdict.container import reading
 from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.engine.selection import Selection
-from memmapdict.loading.devices import Mover
-from memmapdict.loading.order import Order, Share, cumulative
-from memmapdict.loading.pipeline import in_order, in_order_once_slow
-from memmapdict.loading.reader import Job, Reader
+from memmapdict.loading.batch_reader import BatchReader, Job
+from memmapdict.loading.buffers import OutputBuffers
+from memmapdict.loading.devices import DeviceCopier
+from memmapdict.loading.order import Order, RankShare, cumulative
+from memmapdict.loading.prefetch import in_order, in_order_once_slow
 from memmapdict.loading.shuffle import derive
-from memmapdict.loading.slots import Slots
 from memmapdict.loading.workers import Workers, start_method
 from memmapdict.schema import is_tree
 
@@ -102,7 +102,7 @@ class Loader:
         self._bounds = None if weights is None else cumulative(weights, len(store))
         self._weights_digest = None if self._bounds is None else xxhash.xxh3_64_hexdigest(self._bounds.data)
         self._device = _checked_device(device, columns)
-        self._slots = None if buffers is None else Slots(buffers, self._batch_size)
+        self._slots = None if buffers is None else OutputBuffers(buffers, self._batch_size)
         if self._slots and transform is None:
             self._slots.check_fit(columns, (self._batch_size, *store.batch_size[1:]), pad)
         if self._slots and self._workers:
@@ -185,13 +185,13 @@ class Loader:
             "weights": self._weights_digest,
         }
 
-    def _share(self) -> Share:
-        return Share(len(self._store), self._batch_size, self._drop_last, self._rank, self._world_size)
+    def _share(self) -> RankShare:
+        return RankShare(len(self._store), self._batch_size, self._drop_last, self._rank, self._world_size)
 
-    def _epoch(self, share: Share, place: _Place, seed: int, columns: Columns, rows: Selection) -> _Loop:
+    def _epoch(self, share: RankShare, place: _Place, seed: int, columns: Columns, rows: Selection) -> _Loop:
         key = derive(seed, place.epoch)
         order = Order(share, key, self._shuffle, self._block, self._bounds)
-        reader = Reader(columns, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
+        reader = BatchReader(columns, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
         threads, ahead = self._concurrency()
         jobs = _jobs(order, rows, range(place.batch, share.batches), max(threads, 1))
         with contextlib.ExitStack() as stack:
@@ -200,20 +200,20 @@ class Loader:
             if self._workers:
                 workers = stack.enter_context(contextlib.closing(Workers(reader.load_in_worker, threads)))
                 load, interrupt = workers, workers.kill
-            mover = None if self._device is None else Mover(self._device)
+            copier = None if self._device is None else DeviceCopier(self._device)
 
             def make(job: Job) -> Any:
                 if self._workers and self._slots:
                     self._slots.give_up(job.batch % len(self._slots))
                 batch = reader.finish(job, load(job))
-                return mover.send(batch) if mover else batch
+                return copier.send(batch) if copier else batch
 
             batches = (
                 in_order(make, jobs, threads, ahead, interrupt) if threads else in_order_once_slow(make, jobs, ahead)
             )
             for batch in stack.enter_context(contextlib.closing(batches)):
                 place.batch += 1
-                yield mover.receive(batch) if mover else batch
+                yield copier.receive(batch) if copier else batch
         place.epoch, place.batch, place.taken = place.epoch + 1, 0, False
         return True
 

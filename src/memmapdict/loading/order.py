@@ -22,7 +22,7 @@ _AT_ONCE = 16384
 
 
 @dataclass(frozen=True)
-class Share:
+class RankShare:
     """One rank's part of an epoch of `length` rows."""
 
     length: int
@@ -58,7 +58,7 @@ class Share:
 class Order:
     """The batches of one epoch on one rank. `bounds` are cumulative weights."""
 
-    def __init__(self, share: Share, key: int, shuffle: bool, block: int | None, bounds: Array | None) -> None:
+    def __init__(self, share: RankShare, key: int, shuffle: bool, block: int | None, bounds: Array | None) -> None:
         self._key, self._shuffle, self._block, self._bounds = key, shuffle, block, bounds
         self._length, self._first, self._size = share.length, share.first, share.size
         self._batch_size, self._batches = share.batch_size, share.batches

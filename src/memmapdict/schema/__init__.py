@@ -3,10 +3,10 @@
 from memmapdict.schema.attrs import plain_attrs
 from memmapdict.schema.dtypes import dtype_name
 from memmapdict.schema.field import Field
+from memmapdict.schema.identity import StoreIdentity
 from memmapdict.schema.keys import Key
 from memmapdict.schema.schema import Schema, as_schema, dump_schema, parse_schema, read_schema
 from memmapdict.schema.sizes import as_batch_size
-from memmapdict.schema.stamp import StoreIdentity
 from memmapdict.schema.tree import flatten, is_tree
 
 __all__ = [

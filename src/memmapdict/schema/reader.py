@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from memmapdict.errors import SchemaError
 from memmapdict.schema import syntax
 from memmapdict.schema.attrs import plain_attrs
+from memmapdict.schema.identity import StoreIdentity, parse_identity
 from memmapdict.schema.keys import printable
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_FILE_BYTES
 from memmapdict.schema.nodes import LineError, brief, check_options, fault, is_null, within
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
-from memmapdict.schema.stamp import StoreIdentity, parse_stamp
 from memmapdict.schema.writer import END, VERSION, flow
 
 _OPTIONS = ("format", "batch_size", "attrs", "fields", "store", "$schema")
@@ -43,7 +43,7 @@ class Parts(NamedTuple):
     layout: Layout
     batch_size: tuple[int, ...] | None
     attrs: dict[str, Any]
-    stamp: StoreIdentity | None
+    identity: StoreIdentity | None
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -103,7 +103,7 @@ def _separable(head: re.Match[bytes], section: bytes, parts: Parts) -> bool:
 
 def _from_head(head: re.Match[bytes], layout: Layout) -> Parts | None:
     """The parts of a file whose fields are known, or None if the full parser has to look at it."""
-    identity, generation, capacity, sparse, sizes, line = head.groups()
+    store_id, generation, capacity, sparse, sizes, line = head.groups()
     batch_size = None if sizes is None else tuple(map(int, sizes.split(b","))) if sizes else ()
     attrs = {}
     try:
@@ -115,10 +115,10 @@ def _from_head(head: re.Match[bytes], layout: Layout) -> Parts | None:
                 return None
     except (ValueError, RecursionError):
         return None
-    stamp = None
-    if identity:
-        stamp = StoreIdentity(identity.decode(), int(generation), int(capacity) if capacity else None, bool(sparse))
-    return Parts(layout, batch_size, attrs, stamp)
+    identity = None
+    if store_id:
+        identity = StoreIdentity(store_id.decode(), int(generation), int(capacity) if capacity else None, bool(sparse))
+    return Parts(layout, batch_size, attrs, identity)
 
 
 def parse_in_full(data: bytes, origin: str) -> Parts:
@@ -154,10 +154,10 @@ def _document(root: object) -> Parts:
     check_options(options, _OPTIONS, "A field goes under `fields:`, indented, and your own data under `attrs:`.")
     if "fields" not in root:
         raise fault(root, "a schema needs `fields:`")
-    stamp = None
+    identity = None
     if "store" in root:
         try:
-            stamp = parse_stamp(root["store"])
+            identity = parse_identity(root["store"])
         except SchemaError as error:
             raise within(error, root["store"], "store") from None
     sizes = root.get("batch_size")
@@ -167,4 +167,4 @@ def _document(root: object) -> Parts:
         layout.check_batch(batch_size)
     except SchemaError as error:
         raise fault(root["fields"] if sizes is None else sizes, str(error)) from None
-    return Parts(layout, batch_size, plain_attrs(root.get("attrs")), stamp)
+    return Parts(layout, batch_size, plain_attrs(root.get("attrs")), identity)

@@ -13,6 +13,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema import reader, writer
 from memmapdict.schema.attrs import plain_attrs, same_attrs
 from memmapdict.schema.field import Field
+from memmapdict.schema.identity import StoreIdentity
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import Key, KeyLike, as_key, is_key, show, suggestion
 from memmapdict.schema.layout import Layout
@@ -20,7 +21,6 @@ from memmapdict.schema.limits import MAX_DIMS
 from memmapdict.schema.nodes import brief
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
-from memmapdict.schema.stamp import StoreIdentity
 from memmapdict.schema.tree import is_tree, walk
 
 _SHOWN = 20
@@ -205,14 +205,14 @@ def as_schema(spec: object) -> Schema:
 
 
 def parse_schema(data: bytes, origin: str) -> tuple[Schema, StoreIdentity | None]:
-    """The schema in a file's bytes, and its stamp if a store wrote it. `origin` names the file in errors."""
-    layout, batch_size, attrs, stamp = reader.parse(data, origin)
-    return _assemble(layout, batch_size, attrs), stamp
+    """The schema in a file's bytes, and its identity if a store wrote it. `origin` names the file in errors."""
+    layout, batch_size, attrs, identity = reader.parse(data, origin)
+    return _assemble(layout, batch_size, attrs), identity
 
 
 def read_schema(path: str | os.PathLike[str]) -> tuple[Schema, StoreIdentity | None]:
     return parse_schema(reader.read_bytes(path), os.fspath(path))
 
 
-def dump_schema(schema: Schema, stamp: StoreIdentity | None = None) -> str:
-    return writer.write(schema._layout, schema._batch_size, schema._attrs, stamp)
+def dump_schema(schema: Schema, identity: StoreIdentity | None = None) -> str:
+    return writer.write(schema._layout, schema._batch_size, schema._attrs, identity)

@@ -7,10 +7,10 @@ from typing import Any
 
 from memmapdict.errors import SchemaError
 from memmapdict.schema.field import Field
+from memmapdict.schema.identity import StoreIdentity
 from memmapdict.schema.keys import nest
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_FILE_BYTES, MAX_NODES
-from memmapdict.schema.stamp import StoreIdentity
 
 VERSION = 1
 #: YAML's mark for the end of a document. A store's own file has it, because any whole lines of it would parse.
@@ -25,19 +25,19 @@ _LONG_KEY = 250
 
 
 def write(
-    layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any], stamp: StoreIdentity | None
+    layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any], identity: StoreIdentity | None
 ) -> str:
     lines = [f"format: memmapdict/{VERSION}"]
-    if stamp is not None:
-        ring = "" if stamp.capacity is None else f", capacity: {stamp.capacity}"
-        sparse = ", sparse: true" if stamp.sparse else ""
-        lines.append(f'store: {{id: "{stamp.id}", generation: {stamp.generation}{ring}{sparse}}}')
+    if identity is not None:
+        ring = "" if identity.capacity is None else f", capacity: {identity.capacity}"
+        sparse = ", sparse: true" if identity.sparse else ""
+        lines.append(f'store: {{id: "{identity.id}", generation: {identity.generation}{ring}{sparse}}}')
     if batch_size is not None:
         lines.append(f"batch_size: {flow(batch_size)}")
     if attrs:
         lines.append(f"attrs: {flow(attrs)}")
     _members(layout, nest(layout.fields.items(), layout.groups), (), lines)
-    text = "\n".join(lines) + "\n" + (END if stamp is not None else "")
+    text = "\n".join(lines) + "\n" + (END if identity is not None else "")
     # Never write what the reader would refuse. A value takes at least two bytes, and a comma or a colon goes with it.
     if len(text) > MAX_NODES and (len(text.encode()) > MAX_FILE_BYTES or _most_values(text) > MAX_NODES):
         raise SchemaError(f"the schema is past the limit of {MAX_FILE_BYTES >> 20} MiB or {MAX_NODES:,} values")

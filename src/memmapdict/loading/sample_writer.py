@@ -42,7 +42,7 @@ class Stretch(NamedTuple):
     inferred: bool
 
 
-class Writer:
+class SampleWriter:
     """The work of a worker process: an index asks for that sample, and a `Stretch` for those to be written."""
 
     def __init__(self, path: str, dataset: Any, names: Sequence[str] | None) -> None:

@@ -1,4 +1,4 @@
-"""The stamp: the line that makes a schema file a store's own."""
+"""A store's identity: the line that makes a schema file a store's own."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ class StoreIdentity:
     sparse: bool = False
 
 
-def parse_stamp(node: object) -> StoreIdentity:
+def parse_identity(node: object) -> StoreIdentity:
     if not isinstance(node, Mapping):
         raise fault(node, f"expected the id and generation that the library wrote, found {brief(node)}")
     check_options(node, ("id", "generation", "capacity", "sparse"))
-    identity, sparse = node.get("id"), node.get("sparse", "false")
-    if not isinstance(identity, str) or not re.fullmatch("[0-9a-f]{32}", identity):
-        raise fault(node, f"id must be 32 hexadecimal digits, found {brief(identity)}")
+    store_id, sparse = node.get("id"), node.get("sparse", "false")
+    if not isinstance(store_id, str) or not re.fullmatch("[0-9a-f]{32}", store_id):
+        raise fault(node, f"id must be 32 hexadecimal digits, found {brief(store_id)}")
     if sparse not in ("true", "false"):
         raise fault(sparse, f"sparse must be true or false, found {brief(sparse)}")
     capacity = size(node["capacity"]) if "capacity" in node else None
     if capacity == 0:
         raise fault(node["capacity"], "capacity must be 1 or more")
-    return StoreIdentity(str(identity), size(node.get("generation", 0)), capacity, sparse == "true")
+    return StoreIdentity(str(store_id), size(node.get("generation", 0)), capacity, sparse == "true")

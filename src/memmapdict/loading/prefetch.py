@@ -34,21 +34,21 @@ def in_order(
 
     Closing the generator ends the threads. Before the end, it calls `interrupt` to make the jobs under way return.
     """
-    jobs, crew = iter(jobs), _Crew(work, interrupt)
+    jobs, runner = iter(jobs), PrefetchThreads(work, interrupt)
     pending: deque[_Reply] = deque()
     try:
-        crew.start(threads)
+        runner.start(threads)
         while True:
-            pending.extend(map(crew.submit, itertools.islice(jobs, ahead + 1 - len(pending))))
+            pending.extend(map(runner.submit, itertools.islice(jobs, ahead + 1 - len(pending))))
             if not pending:
-                crew.interrupt = None
+                runner.interrupt = None
                 return
             result, error = pending.popleft().get()
             if error is not None:
                 raise error
             yield result
     finally:
-        crew.stop()
+        runner.stop()
 
 
 def in_order_once_slow(work: Callable[[Job], Result], jobs: Iterable[Job], ahead: int) -> Generator[Result, None, None]:
@@ -64,7 +64,7 @@ def in_order_once_slow(work: Callable[[Job], Result], jobs: Iterable[Job], ahead
             yield from in_order(work, jobs, 1, ahead)
 
 
-class _Crew:
+class PrefetchThreads:
     def __init__(self, work: Callable[[Any], Any], interrupt: Callable[[], None] | None) -> None:
         self._work, self.interrupt, self._owner = work, interrupt, os.getpid()
         self._queue: SimpleQueue[tuple[Any, _Reply] | None] = SimpleQueue()
@@ -108,11 +108,11 @@ class _Crew:
         self._queue.put(None)  # for the next thread
 
 
-_running: set[_Crew] = set()
+_running: set[PrefetchThreads] = set()
 
 
 @atexit.register
 def _stop_all() -> None:
     """A daemon thread that is inside torch when the interpreter goes would abort the process."""
-    for crew in list(_running):
-        crew.stop()
+    for runner in list(_running):
+        runner.stop()

@@ -11,8 +11,8 @@ import numpy as np
 from memmapdict.container import reading
 from memmapdict.container.columns import Columns
 from memmapdict.kernels.types import Array
+from memmapdict.loading.buffers import OutputBuffers
 from memmapdict.loading.shuffle import derive
-from memmapdict.loading.slots import Slots
 from memmapdict.loading.workers import seed_globals
 
 
@@ -24,11 +24,11 @@ class Job(NamedTuple):
     soon: Array
 
 
-class Reader:
+class BatchReader:
     """`key` stands for the seed, the epoch and the rank."""
 
     def __init__(
-        self, columns: Columns, pad: Any, transform: Callable[..., Any] | None, slots: Slots | None, key: int
+        self, columns: Columns, pad: Any, transform: Callable[..., Any] | None, slots: OutputBuffers | None, key: int
     ) -> None:
         self._columns, self._pad, self._transform, self._slots, self._key = columns, pad, transform, slots, key
         self._takes_rng = transform is not None and _takes_rng(transform)

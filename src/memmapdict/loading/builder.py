@@ -25,8 +25,8 @@ from memmapdict.errors import SchemaError
 from memmapdict.loading import samples
 from memmapdict.loading.draft import Draft
 from memmapdict.loading.feeds import Iterated, feed_of
+from memmapdict.loading.sample_writer import blaming, wider_fields
 from memmapdict.loading.samples import Fields, Sample
-from memmapdict.loading.writer import blaming, wider_fields
 from memmapdict.schema import Field, Key, Schema, as_schema
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute

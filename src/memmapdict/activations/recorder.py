@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from memmapdict.activations.capture import Pass, tensors_in
-from memmapdict.activations.choosing import choose
-from memmapdict.activations.masking import Mask, patterns_of
-from memmapdict.activations.writer import Writer
+from memmapdict.activations.mask import Mask, patterns_of
+from memmapdict.activations.module_names import choose
+from memmapdict.activations.pass_writer import PassWriter
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.keys import KeyLike, show
@@ -63,7 +63,7 @@ def record(
     where, patterns = absolute(path), patterns_of(masked)
 
     def start() -> Recorder:
-        return Recorder(Writer(where, overwrite, buffer_bytes), list(chosen), floats, transform, patterns)
+        return Recorder(PassWriter(where, overwrite, buffer_bytes), list(chosen), floats, transform, patterns)
 
     return _MustEnter(_recording(start, model, chosen), where)
 
@@ -119,7 +119,7 @@ class Recorder:
 
     def __init__(
         self,
-        writer: Writer,
+        writer: PassWriter,
         keys: list[Key],
         dtype: torch.dtype | None,
         transform: Transform | None,

@@ -31,7 +31,7 @@ _FLUSH_SECONDS = 1.0
 _MASKED = "masked_keys"
 
 
-class Writer:
+class PassWriter:
     """Used by one thread at a time. After a failed write it writes nothing more, so the store has no gap."""
 
     def __init__(self, path: str, overwrite: bool, buffer_bytes: int) -> None:

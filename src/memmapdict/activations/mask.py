@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memmapdict.activations.choosing import matches
+from memmapdict.activations.module_names import matches
 from memmapdict.batch.casts import to_numpy
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import Shape

@@ -24,7 +24,7 @@ from memmapdict.system import memory_map
 Leaves = dict[Key, Any]
 
 
-class Slots:
+class OutputBuffers:
     """Only the buffers' leaves are kept, so what the caller does to the keys of a batch does not affect later ones.
 
     Filling a slot returns the leaves that no buffer can hold, such as text.
