@@ -37,7 +37,8 @@ def verify(path: PathLike | MemmapDict) -> None:
         tables = map(_reopened, tables)
     found = list(itertools.islice(itertools.chain.from_iterable(map(_findings, tables)), _MOST_FINDINGS + 1))
     if found:
-        raise FormatError("\n".join(found[:_MOST_FINDINGS] + ["and more"] * (len(found) > _MOST_FINDINGS)))
+        shown = found[:_MOST_FINDINGS] + ["and more"] * (len(found) > _MOST_FINDINGS)
+        raise FormatError("\n".join(shown), findings=shown)
 
 
 def repair(path: PathLike, *, drop_unflushed: bool = False) -> list[str]:

@@ -130,6 +130,7 @@ class Varied:
 
     def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
         self.key, self.field, self._count = key, field, math.prod(batch)
+        self._batched = bool(batch)
         self._stored: Stored | None = None
         self._items: list[Any] = []
         if isinstance(value, Stored) and value._field.varying_dims:
@@ -204,6 +205,9 @@ class Varied:
         rows.check_fits(field, self.key)
         return rows
 
+    def _name(self, row: int) -> str:
+        return f"item {row}" if self._batched else "the value"
+
     def _text(self, item: Any, row: int) -> bytes:
         item = item.item() if isinstance(item, np.ndarray) and not item.ndim else item
         if self.field.dtype == "bytes" and isinstance(item, bytes | bytearray | memoryview):
@@ -213,7 +217,7 @@ class Varied:
                 return item.encode()
             except UnicodeEncodeError as error:
                 raise SchemaError(f"{show(self.key)}: item {row} is not valid Unicode: {error.reason}") from None
-        raise SchemaError(f"{show(self.key)} holds {self.field.dtype}, and item {row} is {item!r:.40}")
+        raise SchemaError(f"{show(self.key)} holds {self.field.dtype}, and {self._name(row)} is {item!r:.40}")
 
     def _array(self, item: Any, row: int) -> Array:
         shape = self.field.shape
@@ -223,7 +227,7 @@ class Varied:
         if array.ndim != len(shape) or any(
             size not in (None, given) for size, given in zip(shape, array.shape, strict=True)
         ):
-            raise SchemaError(f"{show(self.key)} is {self.field}, and item {row} has shape {list(array.shape)}")
+            raise SchemaError(f"{show(self.key)} is {self.field}, and {self._name(row)} has shape {list(array.shape)}")
         return cast(array, self.field.numpy, self.key)
 
 

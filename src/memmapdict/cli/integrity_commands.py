@@ -22,8 +22,7 @@ def _each(paths: Sequence[str], work: Callable[[str], Sequence[str]]) -> None:
             lines = work(path)
         except (OSError, ValueError, md.FormatError) as error:
             failed = True
-            findings = str(error).split(f"\n{path}")
-            terminal.complain(error if len(findings) == 1 else md.FormatError(f"; {path}".join(findings)))
+            terminal.complain(error)
         else:
             for line in lines:
                 terminal.say(f"{path}: {line}")

@@ -21,7 +21,7 @@ from memmapdict.container import display
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk import scan
 from memmapdict.disk.store import Store
-from memmapdict.errors import FormatError
+from memmapdict.errors import UnmappableError
 from memmapdict.formats import registry
 from memmapdict.formats.arranging import chosen_entries
 from memmapdict.formats.entries import Dense, Refused, Varying
@@ -43,8 +43,8 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     paths = arguments.members(source)
     try:
         store = arguments.open_paths(paths, stack, keys)
-    except FormatError as error:
-        if len(paths) > 1 or stack or as_json or " memmapdict convert " not in str(error):
+    except UnmappableError as error:
+        if len(paths) > 1 or stack or as_json:
             raise
         _list_unmapped(source, paths[0], keys)
         warnings.warn(str(error), terminal.Note, stacklevel=1)

@@ -80,6 +80,8 @@ def complain(error: Exception) -> None:
             text = f"{text if text.endswith(('.', '?', ')')) else text + '.'} See `{error.ctx.command_path} --help`."
     elif isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    elif isinstance(error, FormatError) and error.findings:
+        text = "; ".join(error.findings)
     elif isinstance(error, KeyError) and error.args:
         text = str(error.args[0])
     elif isinstance(error, MemoryError):

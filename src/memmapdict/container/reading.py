@@ -49,12 +49,14 @@ def padded(found: Mapping[Key, Column], batch: Shape, pad: Any) -> dict[Key, Col
 class Buffers:
     """A caller's `out`, checked against the fields of a batch before anything is written to it."""
 
-    def __init__(self, out: Any, fields: Mapping[Key, Field], batch: Shape, pad: Any = None) -> None:
+    def __init__(
+        self, out: Any, fields: Mapping[Key, Field], batch: Shape, pad: Any = None, called: str = "`out`"
+    ) -> None:
         if not is_tree(out):
             raise TypeError(f"out must be a TensorDict or a dict of tensors or arrays, not {type(out).__name__}")
         if hasattr(out, "tensordicts"):
             raise TypeError("out is a lazy stack, whose leaves are copies. Use out.contiguous().")
-        self._out, self._batch, self._pad = out, batch, pad
+        self._out, self._batch, self._pad, self._called = out, batch, pad, called
         self._given = walk(out, unwrap=False)[0]
         #: The memory of each buffer that can be written to as it is.
         self._arrays: dict[Key, Array] = {}
@@ -62,11 +64,11 @@ class Buffers:
         for name, field in fields.items():
             if field.varying_dims and not field.text:
                 if pad is None:
-                    raise SchemaError(f"{show(name)} varies in size, so reading it into `out` needs `pad`")
+                    raise SchemaError(f"{show(name)} varies in size, so reading it into {called} needs `pad`")
                 if _sizes_key(name, fields) in self._given:
                     wanted[SIZES, *name] = Field("int64", (len(field.varying_dims),))
         if extra := self._given.keys() - wanted.keys():
-            raise KeyError(f"`out` has {show(min(extra))}, which is not in the batch and would keep its old values")
+            raise KeyError(f"{called} has {show(min(extra))}, which is not in the batch and would keep its old values")
         for name, field in wanted.items():
             if not field.text:
                 self._check(name, field)
@@ -95,20 +97,20 @@ class Buffers:
     def _check(self, name: Key, field: Field) -> None:
         buffer = self._given.get(name)
         if buffer is None:
-            raise KeyError(f"`out` has no {show(name)}. To read only some leaves, select() them.")
+            raise KeyError(f"{self._called} has no {show(name)}. To read only some leaves, select() them.")
         shape = self._batch + field.shape
         if not (isinstance(buffer, np.ndarray) or (is_tensor(buffer) and not buffer.is_nested)):
-            raise SchemaError(f"{show(name)} in `out` must be a dense tensor or array, not {type(buffer).__name__}")
+            found = type(buffer).__name__
+            raise SchemaError(f"{show(name)} in {self._called} must be a dense tensor or array, not {found}")
         given = tuple(buffer.shape)
         fits = given == shape or (
             len(given) == len(shape) and all(a in (None, b) for a, b in zip(shape, given, strict=True))
         )
         if not fits or dtype_name(buffer.dtype) != field.dtype:
-            raise SchemaError(
-                f"{show(name)} in `out` is {dtype_name(buffer.dtype)}{list(given)}, not {Field(field.dtype, shape)}"
-            )
+            found = f"{dtype_name(buffer.dtype)}{list(given)}"
+            raise SchemaError(f"{show(name)} in {self._called} is {found}, not {Field(field.dtype, shape)}")
         if isinstance(buffer, np.ndarray) and not buffer.flags.writeable:
-            raise ValueError(f"{show(name)} in `out` is read-only")
+            raise ValueError(f"{show(name)} in {self._called} is read-only")
         if not field.varying_dims and (array := _writable_array(buffer)) is not None:
             self._arrays[name] = array
 

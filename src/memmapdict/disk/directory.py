@@ -38,7 +38,9 @@ def read_stamped(directory: str) -> tuple[Schema, StoreIdentity | None]:
     except (SchemaError, FileNotFoundError) as error:
         if not os.path.isfile(f"{directory}/{names.STATE}"):
             raise
-        raise FormatError(str(error) if isinstance(error, SchemaError) else f"{path} is missing") from None
+        if isinstance(error, SchemaError):
+            raise FormatError(error.problem, place=error.place, advice=error.advice) from None
+        raise FormatError(f"{path} is missing") from None
     if stamp is not None and not has_end(data):
         _check_names_all(directory, schema)
     return schema, stamp

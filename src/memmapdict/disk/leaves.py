@@ -13,7 +13,7 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names, npy
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, NoSpaceError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
@@ -204,6 +204,6 @@ def needing_space(path: str, needed: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in system.NO_SPACE or "are needed" in str(error.strerror):
+        if error.errno not in system.NO_SPACE or isinstance(error, NoSpaceError):
             raise
         raise system.no_space(path, needed, error.errno) from None

@@ -125,7 +125,8 @@ def _check_fields(first: Member, other: Member) -> None:
     for key in {**ours, **theirs}:
         if key not in ours or key not in theirs:
             has, lacks = (first, other) if key in ours else (other, first)
-            raise SchemaError(f"{lacks.name} has no leaf {show(key)}, and {has.name} has. Members need the same keys.")
+            problem = f"{lacks.name} has no leaf {show(key)}, and {has.name} has"
+            raise SchemaError(problem, advice="Members need the same keys.")
         if (ours[key].dtype, ours[key].shape) != (theirs[key].dtype, theirs[key].shape):
             raise SchemaError(f"{other.name}: {show(key)} is {theirs[key]}, but in {first.name} it is {ours[key]}")
 
@@ -157,9 +158,8 @@ def _side_by_side(members: list[Member], dim: int) -> Selection:
     first = members[0]
     for member in members:
         if member.rows.shape != first.rows.shape:
-            raise SchemaError(
-                f"{_sizes(member, first)}. Stacking needs equal batch sizes; md.concat takes any lengths."
-            )
+            advice = "Stacking needs equal batch sizes; md.concat takes any lengths."
+            raise SchemaError(_sizes(member, first), advice=advice)
     inner = Selection.run(first.rows.shape)
     dims = len(inner.shape) + 1
     if not hasattr(dim, "__index__"):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memmapdict.batch import values
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.errors import FormatError, SchemaError, reworded
 from memmapdict.formats.blobs import Scratch, parsing
 from memmapdict.formats.combining import listed, permuted
 from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, Varying, held
@@ -230,7 +230,7 @@ def _keep(attrs: dict[str, Any], key: Key, value: Any) -> Refused | None:
     try:
         value = plain_attrs({"": value})[""]
     except SchemaError as error:
-        return Refused(f"is neither one value for each row nor fit for attrs ({str(error).partition(': ')[2]})")
+        return Refused(f"is neither one value for each row nor fit for attrs ({reworded(error, place='')})")
     for name in key[:-1]:
         attrs = attrs.setdefault(name, {})
         if not isinstance(attrs, dict):

@@ -17,7 +17,7 @@ from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.errors import FormatError, SchemaError, UnmappableError, reworded
 from memmapdict.formats import registry
 from memmapdict.formats.arranging import Arranged, Unstorable, arrange, enumerated
 from memmapdict.formats.blobs import Archive, Blob, Scratch, Seen, parsing
@@ -103,7 +103,7 @@ def open_foreign(path: str, write: bool = False) -> Source:
     if write:
         raise read_only(path)
     if kind.obstacle:
-        raise FormatError(f"{path} cannot be mapped: {kind.obstacle}. Convert it: {command(path)}")
+        raise _unmappable(path, kind.obstacle)
     with registry.reading(path, kind) as contents:
         if contents.stacked:
             return _stack(path, *contents.stacked)
@@ -111,9 +111,10 @@ def open_foreign(path: str, write: bool = False) -> Source:
             arranged = arrange(contents)
         except Unstorable as error:
             keys = ["/".join(key) for key in error.others] if len(error.others) <= _MOST_KEYS_SHOWN else ["KEY"]
-            raise FormatError(f"{error}. Choose the other keys when you convert it: {command(path, keys)}") from None
+            advice = f"Choose the other keys when you convert it: {command(path, keys)}"
+            raise UnmappableError(error.problem, place=error.place, advice=advice) from None
         if obstacles := contents.obstacle or enumerated(_obstacles(arranged)):
-            raise FormatError(f"{path} cannot be mapped: {obstacles}. Convert it: {command(path)}")
+            raise _unmappable(path, obstacles)
         with parsing(path):
             return Foreign(contents, arranged)
 
@@ -134,8 +135,11 @@ def _stack(path: str, dim: int, paths: list[str]) -> Source:
             raise FormatError("its members hold different Python values")
         return Joined([Member(name, one, one.schema, None, one.rows, False) for name, one in sources.items()], dim)
     except (SchemaError, FormatError) as error:
-        cause = str(error).partition(". ")[0]
-        raise FormatError(f"{path} cannot be mapped: {cause}. Convert it: {command(path)}") from None
+        raise _unmappable(path, str(reworded(error, advice=""))) from None
+
+
+def _unmappable(path: str, cause: str) -> UnmappableError:
+    return UnmappableError(f"{path} cannot be mapped: {cause}", advice=f"Convert it: {command(path)}")
 
 
 def _obstacles(arranged: Arranged) -> dict[Key, str]:

@@ -44,10 +44,7 @@ class OutputBuffers:
     def check_fit(self, columns: Columns, shape: Shape, pad: Any) -> None:
         """Raise unless rows can be read into every slot."""
         for slot in range(len(self)):
-            try:
-                reading.Buffers(nest(self._cut(slot, shape[0]).items()), columns.fields, shape, pad)
-            except (KeyError, ValueError) as error:
-                raise type(error)(error.args[0].replace("`out`", f"buffers[{slot}]")) from None
+            reading.Buffers(nest(self._cut(slot, shape[0]).items()), columns.fields, shape, pad, f"buffers[{slot}]")
 
     def check_shared(self, forked: bool) -> None:
         """Raise unless what a worker process writes will be seen here."""

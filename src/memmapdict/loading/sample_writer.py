@@ -13,7 +13,7 @@ from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import growth
 from memmapdict.disk.state import OVERWRITTEN
 from memmapdict.disk.store import Store
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.errors import FormatError, SchemaError, inside
 from memmapdict.loading import samples
 from memmapdict.loading.samples import Sample
 from memmapdict.loading.transport import portable
@@ -80,7 +80,7 @@ def iterated(dataset: Iterator[Any], names: Sequence[str] | None, first: int) ->
 def _blame(error: Exception, index: int) -> NoReturn:
     """Raise the error, saying which sample it is about. The dataset's own errors keep their type."""
     if isinstance(error, SchemaError):
-        raise SchemaError(f"sample {index}: {error}") from None
+        raise inside(f"sample {index}", error) from None
     if isinstance(error, StopIteration):  # it would pass for the end of the samples
         raise RuntimeError(f"sample {index}: the dataset raised StopIteration") from error
     error.add_note(f"This happened at sample {index} of the dataset.")

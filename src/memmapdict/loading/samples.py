@@ -13,7 +13,7 @@ from memmapdict.batch.casts import cast, is_tensor, to_numpy
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import Varied
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, inside
 from memmapdict.schema import Field, Key, flatten, is_tree
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import show
@@ -52,7 +52,7 @@ def field_of(key: Key, value: Any) -> Field | None:
     try:
         return describe(value, 0)[0]
     except SchemaError as error:
-        raise SchemaError(f"{show(key)}: {error}") from None
+        raise inside(show(key), error) from None
 
 
 def is_empty(value: Any) -> bool:
@@ -108,10 +108,7 @@ def encode(fields: Fields, sample: Sample) -> list[Column]:
 
 def _encode(key: Key, field: Field, value: Any) -> Column:
     if field.varying_dims:
-        try:
-            return Varied(key, field, value, ()).whole()
-        except SchemaError as error:  # the only item is the sample, which has a number of its own
-            raise SchemaError(str(error).replace(", and item 0 ", ", and the value ")) from None
+        return Varied(key, field, value, ()).whole()
     array = None if value is None or isinstance(value, str | bytes) else to_numpy(value, key)
     if array is None or array.shape != field.shape:
         found = f"is {value!r:.40}" if array is None else f"has shape {list(array.shape)}"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.container.writing import leaves_of
-from memmapdict.errors import SchemaError
+from memmapdict.errors import BatchDimsError, SchemaError, reworded
 from memmapdict.schema import Field, Key, Schema, as_schema, dtype_name
 from memmapdict.schema.keys import show
 from memmapdict.schema.limits import MAX_DEPTH
@@ -58,8 +58,8 @@ def inferred(data: Any, batch_dims: int) -> Schema:
     """The schema of a first write. As in any later one, a number in a batch stands for all its rows."""
     try:
         return _inferred(data, batch_dims)
-    except SchemaError as error:  # a buffer has no `batch_dims` to advise on
-        raise SchemaError(str(error).replace("One row has batch_dims=0.", "One row goes to add().")) from None
+    except BatchDimsError as error:  # a buffer has no `batch_dims` to advise on
+        raise reworded(error, advice="One row goes to add().") from None
 
 
 def _inferred(data: Any, batch_dims: int) -> Schema:

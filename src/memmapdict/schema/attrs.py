@@ -43,7 +43,8 @@ class _Copier:
     def copy(self, value: Any, path: tuple[str | int, ...]) -> Any:
         self.count += 1
         if self.count > MAX_ATTRS or (isinstance(value, np.ndarray) and value.size > MAX_ATTRS):
-            raise _refuse(value, path, f"attrs are past the limit of {MAX_ATTRS:,} values. Store large data as a leaf.")
+            advice = "Store large data as a leaf."
+            raise _refuse(value, path, f"attrs are past the limit of {MAX_ATTRS:,} values", advice)
         if isinstance(value, str):
             return _resolve(value, path) if isinstance(value, Bare) else valid_text(value)
         if value is None or isinstance(value, bool):
@@ -60,7 +61,7 @@ class _Copier:
             for name, item in value.items():
                 if isinstance(name, Bare) and isinstance(item, Bare) and not item and _CUT.fullmatch(name):
                     advice = "Put a space after each colon, and no thousands separator in a number."
-                    raise _refuse(name, path, f"{brief(name)} is a key with no value. {advice}")
+                    raise _refuse(name, path, f"{brief(name)} is a key with no value", advice)
                 if not isinstance(name, str):
                     raise _refuse(value, path, f"keys must be strings, found {brief(name)}")
             return {valid_text(name): self.copy(item, (*path, name)) for name, item in value.items()}
@@ -70,11 +71,11 @@ class _Copier:
         if isinstance(value, np.generic | np.ndarray) and value.dtype.char not in "mMgGV":
             return self.copy(value.tolist(), (*path, 0) if value.dtype.kind == "O" and not value.ndim else path)
         advice = "Use strings, numbers, bools, None, lists and dicts."
-        raise _refuse(value, path, f"a {type(value).__name__} cannot be stored. {advice}")
+        raise _refuse(value, path, f"a {type(value).__name__} cannot be stored", advice)
 
 
-def _refuse(value: object, path: tuple[str | int, ...], message: str) -> SchemaError:
-    return fault(value, f"attrs{''.join(f'[{brief(step)}]' for step in path)}: {message}")
+def _refuse(value: object, path: tuple[str | int, ...], problem: str, advice: str = "") -> SchemaError:
+    return fault(value, problem, advice, "attrs" + "".join(f"[{brief(step)}]" for step in path))
 
 
 def _resolve(text: Bare, path: tuple[str | int, ...]) -> Any:

@@ -100,7 +100,8 @@ def _name(dtype: object) -> str:
     if isinstance(dtype, type) and dtype in (bool, int, float, complex, str, bytes):
         return _from_spelling(dtype.__name__)
     if isinstance(dtype, type) and dtype in _ABSTRACT:  # NumPy 1 would pick one of the kind
-        raise SchemaError(f"np.{dtype.__name__} stands for several dtypes. Name one, such as float32 or int64.")
+        advice = "Name one, such as float32 or int64."
+        raise SchemaError(f"np.{dtype.__name__} stands for several dtypes", advice=advice)
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         found = np.dtype(dtype)
         name = {"U": "str", "T": "str", "S": "bytes"}.get(found.kind, found.name)
@@ -109,7 +110,7 @@ def _name(dtype: object) -> str:
     else:
         raise TypeError
     if name not in NAMES:
-        raise SchemaError(f"the dtype {dtype} cannot be stored. The dtypes are {', '.join(NAMES)}.")
+        raise SchemaError(f"the dtype {dtype} cannot be stored", advice=f"The dtypes are {', '.join(NAMES)}.")
     return name
 
 
@@ -123,9 +124,9 @@ def _from_spelling(spelling: str) -> str:
     if name:
         return name
     if bare in _AMBIGUOUS:
-        raise SchemaError(f"the dtype {spelling.strip()!r} is ambiguous. Write {_AMBIGUOUS[bare]}.")
+        raise SchemaError(f"the dtype {spelling.strip()!r} is ambiguous", advice=f"Write {_AMBIGUOUS[bare]}.")
     if re.fullmatch(r">[biufc]\d+", typed):
         raise SchemaError(f"the dtype {typed[:60]!r} is big-endian, and leaves are little-endian")
     nearest = difflib.get_close_matches(bare[:60], NAMES, n=1)
     advice = f"Did you mean {nearest[0]}?" if nearest else f"The dtypes are {', '.join(NAMES)}."
-    raise SchemaError(f"unknown dtype {spelling[:60]!r}. {advice}")
+    raise SchemaError(f"unknown dtype {spelling[:60]!r}", advice=advice)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.errors import SchemaError
+from memmapdict.errors import BatchDimsError, SchemaError
 from memmapdict.schema.dtypes import TEXT, dtype_name
 from memmapdict.schema.field import Field
 from memmapdict.schema.limits import MAX_DIMS
 from memmapdict.schema.tree import is_non_tensor
 
 Shape = tuple[int | None, ...]
+ONE_ROW = "One row has batch_dims=0."
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _WIDTH = list(_NUMBERS.values())
 
@@ -31,10 +32,10 @@ def describe(value: Any, batch_dims: int) -> tuple[Field, tuple[int, ...]]:
     """The field of one leaf, and its batch size."""
     form = _form(value, 0)
     if form.dtype is None:
-        raise SchemaError("an empty list has no dtype. Give an empty array, or a schema.")
+        raise SchemaError("an empty list has no dtype", advice="Give an empty array, or a schema.")
     batch, row = form.shape[:batch_dims], form.shape[batch_dims:]
     if len(batch) < batch_dims:
-        raise SchemaError(f"its shape {list(batch)} has fewer than {batch_dims} batch dims. One row has batch_dims=0.")
+        raise BatchDimsError(f"its shape {list(batch)} has fewer than {batch_dims} batch dims", advice=ONE_ROW)
     if None in batch:
         raise SchemaError(f"its size varies in dim {batch.index(None)}, which is a batch dim")
     if form.dtype in TEXT and row:
@@ -67,7 +68,7 @@ def _form(value: Any, depth: int) -> _Form:
         if isinstance(value, kind):
             return _Form(name, (), loose=True)
     found = "None" if value is None else f"a {type(value).__name__}"
-    raise SchemaError(f"{found} cannot be stored. A leaf holds arrays, numbers, str or bytes.")
+    raise SchemaError(f"{found} cannot be stored", advice="A leaf holds arrays, numbers, str or bytes.")
 
 
 def _stacked(items: Sequence[Any], depth: int) -> _Form:

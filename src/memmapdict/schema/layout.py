@@ -74,7 +74,7 @@ def check_name(name: object) -> str:
 
 def _check_depth(key: Key) -> None:
     if not 0 < len(key) <= MAX_DEPTH:
-        raise SchemaError(f"a key has {len(key):,} names. It needs one, and the limit is {MAX_DEPTH} levels.")
+        raise SchemaError(f"a key has {len(key):,} names", advice=f"It needs one, and the limit is {MAX_DEPTH} levels.")
 
 
 def _extent(shape: Iterable[int | None]) -> int:

@@ -39,20 +39,26 @@ class Pairs(dict[Text, Any]):
 class LineError(SchemaError):
     """A mistake on a known line. The reader turns it into a plain SchemaError that names the file too."""
 
-    def __init__(self, message: str, line: int) -> None:
-        super().__init__(message)
-        self.line = line
+    line: int
 
 
-def fault(node: object, message: str) -> SchemaError:
+def on_line(line: int, problem: str, advice: str = "", place: str = "") -> LineError:
+    error = LineError(problem, place=place, advice=advice)
+    error.line = line
+    return error
+
+
+def fault(node: object, problem: str, advice: str = "", place: str = "") -> SchemaError:
     """The error for a mistake in `node`, with its line if it came from a file."""
-    return LineError(message, node.line) if isinstance(node, Text | Items | Pairs) else SchemaError(message)
+    if isinstance(node, Text | Items | Pairs):
+        return on_line(node.line, problem, advice, place)
+    return SchemaError(problem, place=place, advice=advice)
 
 
-def within(error: SchemaError, node: object, subject: str) -> SchemaError:
+def within(error: SchemaError, node: object, subject: str = "") -> SchemaError:
     """The same error, saying what it is about. It takes the line of `node` if it has none."""
-    message = f"{subject}: {error}"
-    return LineError(message, error.line) if isinstance(error, LineError) else fault(node, message)
+    parts = error.problem, error.advice, ": ".join(filter(None, (subject, error.place)))
+    return on_line(error.line, *parts) if isinstance(error, LineError) else fault(node, *parts)
 
 
 def is_null(node: object) -> bool:
@@ -89,7 +95,7 @@ def check_options(node: Mapping[Any, Any], known: Iterable[str], otherwise: str 
             advice = "Inside {...} a comma ends a value: put sizes in [...] and text in quotes."
         else:
             advice = f"The options are {', '.join(known)}. {otherwise}".strip()
-        raise fault(name, f"unknown option {brief(name)}. {advice}")
+        raise fault(name, f"unknown option {brief(name)}", advice)
 
 
 def valid_text(text: str) -> str:

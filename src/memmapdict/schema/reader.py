@@ -9,14 +9,14 @@ import stat
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, inside
 from memmapdict.schema import syntax
 from memmapdict.schema.attrs import plain_attrs
 from memmapdict.schema.identity import StoreIdentity, parse_identity
 from memmapdict.schema.keys import printable
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_FILE_BYTES
-from memmapdict.schema.nodes import LineError, brief, check_options, fault, is_null, within
+from memmapdict.schema.nodes import LineError, brief, check_options, fault, is_null, on_line, within
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
 from memmapdict.schema.writer import END, VERSION, flow
@@ -123,15 +123,16 @@ def _from_head(head: re.Match[bytes], layout: Layout) -> Parts | None:
 
 def parse_in_full(data: bytes, origin: str) -> Parts:
     try:
-        if line := _FORMAT_LINE.match(data):  # A newer format need not be YAML that we can read.
+        if first := _FORMAT_LINE.match(data):  # A newer format need not be YAML that we can read.
             try:
-                _check_format(line[1].decode())
+                _check_format(first[1].decode())
             except SchemaError as error:
-                raise LineError(str(error), 1) from None
+                raise on_line(1, error.problem, error.advice) from None
         return _document(syntax.load(data))
     except SchemaError as error:
-        place = f", line {error.line}" if isinstance(error, LineError) else ""
-        raise SchemaError(f"{printable(origin)}{place}: {error}") from None
+        line = f", line {error.line}" if isinstance(error, LineError) else ""
+        plain = SchemaError(error.problem, place=error.place, advice=error.advice)
+        raise inside(printable(origin) + line, plain) from None
 
 
 def _check_format(node: object) -> None:
@@ -139,12 +140,12 @@ def _check_format(node: object) -> None:
     if match is None:
         raise fault(node, f"format must be memmapdict/{VERSION}, found {brief(node)}")
     if int(match[1]) > VERSION:
-        raise fault(node, f"the format {node} is newer than this library's memmapdict/{VERSION}. Upgrade memmapdict.")
+        raise fault(node, f"the format {node} is newer than this library's memmapdict/{VERSION}", "Upgrade memmapdict.")
 
 
 def _document(root: object) -> Parts:
     if root is None:
-        raise LineError("the file is empty. A schema needs `fields:`.", 1)
+        raise on_line(1, "the file is empty", "A schema needs `fields:`.")
     if not isinstance(root, Mapping):
         raise fault(root, f"a schema is a mapping with `fields:`, found {brief(root)}")
     if "format" in root:
@@ -166,5 +167,5 @@ def _document(root: object) -> Parts:
     try:
         layout.check_batch(batch_size)
     except SchemaError as error:
-        raise fault(root["fields"] if sizes is None else sizes, str(error)) from None
+        raise within(error, root["fields"] if sizes is None else sizes) from None
     return Parts(layout, batch_size, plain_attrs(root.get("attrs")), identity)

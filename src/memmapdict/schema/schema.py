@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from memmapdict.errors import SchemaError
+from memmapdict.errors import BatchDimsError, SchemaError, inside, reworded
 from memmapdict.schema import reader, writer
 from memmapdict.schema.attrs import plain_attrs, same_attrs
 from memmapdict.schema.field import Field
 from memmapdict.schema.identity import StoreIdentity
-from memmapdict.schema.infer import describe
+from memmapdict.schema.infer import ONE_ROW, describe
 from memmapdict.schema.keys import Key, KeyLike, as_key, is_key, show, suggestion
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_DIMS
@@ -95,11 +95,11 @@ class Schema:
                     fields.update({key + name: field for name, field in inner.fields.items()})
                     groups.update({key: None} | {key + name: doc for name, doc in inner.groups.items()})
             except SchemaError as error:
-                raise SchemaError(f"key {show(key)}: {error}") from None
+                raise inside(f"key {show(key)}", error) from None
             batches.setdefault(batch, key)
             if len(batches) > 1:
                 sizes = " and ".join(f"{show(name)} has {list(size)}" for size, name in batches.items())
-                raise SchemaError(f"the leaves disagree on the batch size: {sizes}. One row has batch_dims=0.")
+                raise BatchDimsError(f"the leaves disagree on the batch size: {sizes}", advice=ONE_ROW)
         own = tuple(getattr(data, "batch_size", ()))[:batch_dims]
         batch_size = next(iter(batches), own if len(own) == batch_dims else None)
         return Schema._of(fields, groups, batch_size or None)
@@ -190,7 +190,8 @@ def as_schema(spec: object) -> Schema:
     if isinstance(spec, Schema):
         return spec
     if isinstance(spec, str) and "\n" in spec:
-        raise SchemaError("a string is the path of a YAML file, and this one looks like its text. Save it to a file.")
+        advice = "Save it to a file."
+        raise SchemaError("a string is the path of a YAML file, and this one looks like its text", advice=advice)
     if isinstance(spec, str | os.PathLike):
         return Schema.from_yaml(spec)
     if not isinstance(spec, Mapping):
@@ -200,7 +201,7 @@ def as_schema(spec: object) -> Schema:
     except SchemaError as error:
         if "fields" in spec and spec.keys() & {"format", "batch_size", "attrs"}:
             advice = "A dict holds only what is under `fields:`. Use Schema(fields, batch_size, attrs) for the rest."
-            raise SchemaError(f"{str(error).rstrip('.')}. {advice}") from None
+            raise reworded(error, advice=f"{error.advice} {advice}".lstrip()) from None
         raise
 
 

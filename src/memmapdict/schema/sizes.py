@@ -29,7 +29,7 @@ def as_batch_size(value: object) -> tuple[int, ...]:
         parts = split(value)
         if len(parts) and _varies(parts[0]):
             advice = "For a store that grows, leave the batch size out, or start it with 0."
-            raise fault(parts[0], f"expected a whole number, 0 or more, found {brief(parts[0])}. {advice}")
+            raise fault(parts[0], f"expected a whole number, 0 or more, found {brief(parts[0])}", advice)
         return tuple(map(size, parts))
     except SchemaError as error:
         raise within(error, value, "batch_size") from None
@@ -46,7 +46,7 @@ def row_shape(value: object) -> tuple[int | None, ...]:
 
 def _row_size(part: object) -> int:
     if isinstance(part, Mapping) or (isinstance(part, str) and _PLACEHOLDER.fullmatch(part)):  # YAML reads ? as a key
-        raise fault(part, f"expected a whole number, found {brief(part)}. For a size that varies by row, write null.")
+        raise fault(part, f"expected a whole number, found {brief(part)}", "For a size that varies by row, write null.")
     return size(part)
 
 
@@ -110,12 +110,12 @@ def _from_text(value: str) -> int | None:
     if _THOUSANDS.fullmatch(text):
         digits = re.findall("[0-9]+", text)
         advice = f"Write {''.join(digits)} for one number, and put commas and [...] around several."
-        raise fault(value, f"{brief(value)} seems to have a thousands separator. {advice}")
+        raise fault(value, f"{brief(value)} seems to have a thousands separator", advice)
     if re.fullmatch("0[0-9]+", text):
         advice = "If a comma before it is a thousands separator, leave it out: write 1000000 or 1_000_000."
-        raise fault(value, f"{brief(value)} has a leading zero. {advice}")
+        raise fault(value, f"{brief(value)} has a leading zero", advice)
     if re.fullmatch(r"[0-9]+([\s;:]+[0-9]+)+", text):
-        raise fault(value, f"{brief(value)} is not one number. Separate sizes with commas, as in [3, 64, 64].")
+        raise fault(value, f"{brief(value)} is not one number", "Separate sizes with commas, as in [3, 64, 64].")
     if not _NUMBER.fullmatch(text):
         return None
     numerator, denominator = Decimal(text).as_integer_ratio()

@@ -63,7 +63,7 @@ class _Walker:
         if "fields" in node:
             check_options(node, ("fields", "doc"), "The members of this group go under `fields:`.")
             if is_null(node["fields"]):
-                raise fault(node["fields"], "nothing is under `fields:`. Indent its members, or write `fields: {}`.")
+                raise fault(node["fields"], "nothing is under `fields:`", "Indent its members, or write `fields: {}`.")
             self.groups[key] = _option(node, "doc", _text)
             return node["fields"]
         _check_not_a_leaf(node)
@@ -76,14 +76,14 @@ def _check_not_a_leaf(node: Mapping[Any, Any]) -> None:
     for name, value in node.items():
         if isinstance(name, str) and not isinstance(value, Mapping) and _DTYPE_SLIP.fullmatch(name):
             advice = "Did you mean `dtype: `? If this is a group, put its members under `fields:`."
-            raise fault(name, f"unknown option {brief(name)}. {advice}")
+            raise fault(name, f"unknown option {brief(name)}", advice)
     if "shape" in node and not isinstance(node["shape"], Mapping):
         try:
             row_shape(node["shape"])
         except SchemaError:
             return
         check_options(node, _LEAF_OPTIONS)
-        raise fault(node, "it has a shape and no dtype. Add one, such as `dtype: float32`.")
+        raise fault(node, "it has a shape and no dtype", "Add one, such as `dtype: float32`.")
 
 
 def _leaf(node: Any) -> Field:
@@ -93,7 +93,7 @@ def _leaf(node: Any) -> Field:
         return _long_form(node)
     if is_null(node) or isinstance(node, list | tuple):
         advice = "Write a dtype, as in float32 or uint8[3, 64, 64], or indent the members of a group under it."
-        raise fault(node, f"expected a field, found {brief(node)}. {advice}")
+        raise fault(node, f"expected a field, found {brief(node)}", advice)
     return _spelt(node)
 
 
@@ -111,9 +111,9 @@ def _long_form(node: Mapping[Any, Any]) -> Field:
     check_options(node, _LEAF_OPTIONS, "For a group with a member named dtype, put the members under `fields:`.")
     short = _option(node, "dtype", _spelt)
     if short is None:
-        raise fault(node["dtype"], "the dtype is empty. Write one such as float32.")
+        raise fault(node["dtype"], "the dtype is empty", "Write one such as float32.")
     if "shape" in node and is_null(node["shape"]):
-        raise fault(node["shape"], "the shape is empty. Write [] for a scalar, or [null] for a length that varies.")
+        raise fault(node["shape"], "the shape is empty", "Write [] for a scalar, or [null] for a length that varies.")
     shape = _option(node, "shape", row_shape)
     if short.shape and shape is not None:
         raise fault(node["shape"], "the shape is given twice: after the dtype, and as `shape`")
@@ -136,18 +136,20 @@ def _option(node: Mapping[Any, Any], name: str, parse: Callable[[Any], T]) -> T 
     try:
         return None if is_null(value) else parse(value)
     except SchemaError as error:
-        raise (fault(value, str(error)) if name == "dtype" else within(error, value, name)) from None
+        raise within(error, value, "" if name == "dtype" else name) from None
 
 
 def _checked(field: Field) -> Field:
     """Refuse options that contradict one another."""
     if field.dtype in TEXT and field.shape:
-        raise SchemaError(f"a {field.dtype} leaf has one value a row and no shape. `max_shape: [n]` bounds its bytes.")
+        advice = "`max_shape: [n]` bounds its bytes."
+        raise SchemaError(f"a {field.dtype} leaf has one value a row and no shape", advice=advice)
     if field.dims is not None and len(field.dims) != len(field.shape):
         raise SchemaError(f"dims has {len(field.dims)} names, and the shape of a row has {len(field.shape)} dims")
     if field.max_shape is not None:
         if not field.varying_dims:
-            raise SchemaError("max_shape is for a leaf whose size varies. Write null in its shape where it does.")
+            advice = "Write null in its shape where it does."
+            raise SchemaError("max_shape is for a leaf whose size varies", advice=advice)
         if len(field.max_shape) != len(field.stored_shape) or any(
             fixed not in (None, most) for fixed, most in zip(field.stored_shape, field.max_shape, strict=True)
         ):
@@ -180,7 +182,7 @@ def _file(value: object) -> str:
     text = _text(str(value) if isinstance(value, PurePosixPath) else value)
     path = PureWindowsPath(text)  # It splits at both kinds of slash.
     if path.anchor or ".." in path.parts:
-        raise SchemaError(f"{brief(text)} leaves the store's directory. Give a relative path without `..`.")
+        raise SchemaError(f"{brief(text)} leaves the store's directory", advice="Give a relative path without `..`.")
     if not path.parts or "\0" in text:
         raise SchemaError(f"{brief(text)} is not a file name")
     return text

@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 from memmapdict.schema.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_NODES
-from memmapdict.schema.nodes import Bare, Items, LineError, Pairs, Text, brief, fault, is_null
+from memmapdict.schema.nodes import Bare, Items, LineError, Pairs, Text, brief, fault, is_null, on_line
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -65,7 +65,7 @@ def load(data: bytes) -> Any:
         raise _explain(error, text) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise LineError(f"the character {text[error.position]!r} is not allowed in YAML", line) from None
+        raise on_line(line, f"the character {text[error.position]!r} is not allowed in YAML") from None
 
 
 def _undisputed(text: str) -> bool:
@@ -85,7 +85,7 @@ def _decode(data: bytes) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise LineError("this is not UTF-8 or UTF-16 text. Save the file as UTF-8.", line) from None
+        raise on_line(line, "this is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     fenced = _FENCED.fullmatch(text)
     return fenced[1] + fenced[2] if fenced else text
@@ -115,7 +115,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> LineError:
         advice = "Check that the quote is closed. Inside double quotes a backslash is written twice."
     else:
         advice = "Check the indentation, that each key ends in a colon and a space, and that text with ': ' is quoted."
-    return LineError(f"this is not valid YAML ({error.problem}). {advice}", mark.line + 1 if mark else 1)
+    return on_line(mark.line + 1 if mark else 1, f"this is not valid YAML ({error.problem})", advice)
 
 
 class _Composer:
@@ -149,16 +149,16 @@ class _Composer:
         if isinstance(event, yaml.AliasEvent):
             return self.alias(str(event.anchor), line)
         if event.tag is not None and event.tag not in _TAGS:
-            raise LineError(f"the tag {brief(event.tag)} is not allowed: a schema is plain data", line)
+            raise on_line(line, f"the tag {brief(event.tag)} is not allowed: a schema is plain data")
         self.nodes += 1
         if self.nodes > MAX_NODES:
-            raise LineError(f"the file has more than {MAX_NODES:,} values, which is the limit", line)
+            raise on_line(line, f"the file has more than {MAX_NODES:,} values, which is the limit")
         if isinstance(event, yaml.ScalarEvent):
             node = _scalar(event, line)
             self.characters += len(node)
         else:
             if depth > _MAX_NESTING:
-                raise LineError(f"this is nested too deeply: the limit is {MAX_DEPTH} levels", line)
+                raise on_line(line, f"this is nested too deeply: the limit is {MAX_DEPTH} levels")
             self.anchors.pop(event.anchor, None)
             children = Items()
             while not isinstance(child := self.event(), yaml.CollectionEndEvent):
@@ -171,13 +171,13 @@ class _Composer:
 
     def alias(self, name: str, line: int) -> Any:
         if name not in self.anchors:
-            raise LineError(f"the alias {brief(name)} needs an anchor that ends before it", line)
+            raise on_line(line, f"the alias {brief(name)} needs an anchor that ends before it")
         node, nodes, characters = self.anchors[name]
         self.nodes += nodes
         self.characters += characters
         if self.nodes > MAX_NODES or self.characters > MAX_FILE_BYTES:
             limit = f"{MAX_NODES:,} values or {MAX_FILE_BYTES >> 20} MiB"
-            raise LineError(f"the aliases expand past the limit of {limit}", line)
+            raise on_line(line, f"the aliases expand past the limit of {limit}")
         return node
 
 
@@ -188,9 +188,9 @@ def _scalar(event: Any, line: int) -> Text:
         if not bare:  # JSON spells an emoji as two escaped surrogates.
             value = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
         elif _FALSE_SPACE.search(value):
-            raise LineError(f"{brief(value)} has a no-break or invisible space. Type a plain one, or use quotes.", line)
+            raise on_line(line, f"{brief(value)} has a no-break or invisible space", "Type a plain one, or use quotes.")
         elif _CURLY.fullmatch(value):
-            raise LineError(f"{brief(value)} is in curly quotes, which YAML takes as text. Use straight ones.", line)
+            raise on_line(line, f"{brief(value)} is in curly quotes, which YAML takes as text", "Use straight ones.")
     return Bare(value) if bare else Text(value)
 
 
@@ -203,11 +203,11 @@ def _mapping(children: list[Any], flow: bool | None) -> Pairs:
         if name in found:
             first = next(other for other in found if other == name)
             advice = "Put sizes in [...]." if flow and value == "" else "Rename or remove one."
-            raise fault(name, f"duplicate key {brief(name)}, first on line {first.line}. {advice}")
+            raise fault(name, f"duplicate key {brief(name)}, first on line {first.line}", advice)
         if name == "<<" and isinstance(name, Bare):
             sources = value if isinstance(value, Items) else [value]
             if not all(isinstance(source, Pairs) for source in sources):
-                raise fault(name, "<< merges mappings. Put it in quotes to use it as a name.")
+                raise fault(name, "<< merges mappings", "Put it in quotes to use it as a name.")
             return _merged(pairs, flow)
         found[name] = value
     return found

@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, NoSpaceError
 
 PAGE = mmap.PAGESIZE
 _MACOS = sys.platform == "darwin"
@@ -215,7 +215,7 @@ def no_space(path: str, needed: int, cause: int | None = errno.ENOSPC) -> OSErro
     """The error for a write to `path` that did not fit."""
     cause = cause or errno.ENOSPC
     free = free_bytes(path if os.path.exists(path) else os.path.dirname(path))
-    return OSError(cause, f"{os.strerror(cause)}: {needed:,} bytes are needed and {free:,} are free", path)
+    return NoSpaceError(cause, f"{os.strerror(cause)}: {needed:,} bytes are needed and {free:,} are free", path)
 
 
 @functools.cache
