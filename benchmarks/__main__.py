@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import itertools
 import multiprocessing
 import pkgutil
 import tempfile
@@ -12,6 +13,9 @@ from pathlib import Path
 
 from benchmarks import report, rows
 from benchmarks.harness import ROWS, Result
+
+#: The rows of these tables take less time than importing torch does, so they share a process.
+ONE_PROCESS = {"calls"}
 
 
 def load_rows() -> None:
@@ -38,15 +42,18 @@ def main() -> None:
     if unknown := set(options.names) - {*ROWS, *tables}:
         parser.error(f"no row or table is called {', '.join(sorted(unknown))}; --help lists them")
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name, (table, _) in ROWS.items():
-        if not options.names or {name, table} & set(options.names):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    chosen = [
+        (table, name) for name, (table, _) in ROWS.items() if not options.names or {name, table} & {*options.names}
+    ]
+    for _, group in itertools.groupby(chosen, lambda row: row[0] if row[0] in ONE_PROCESS else row):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            for table, name in group:
                 result = process.submit(
                     importlib.import_module("benchmarks.__main__").measure, name, options.folder
                 ).result()
-            print(report.as_text(name, result), flush=True)
-            if options.save:
-                report.save(table, name, result)
+                print(report.as_text(name, result), flush=True)
+                if options.save:
+                    report.save(table, name, result)
 
 
 if __name__ == "__main__":
