@@ -10,7 +10,7 @@ from support.frozen import ATTRS, DATA, POWERS, record, step, transition
 import memmapdict as md
 
 
-@pytest.fixture(params=sorted((Path(__file__).parents[1] / "stores").iterdir()), ids=lambda path: path.name)
+@pytest.fixture(params=sorted((Path(__file__).parents[1] / "stores").glob("v*")), ids=lambda path: path.name)
 def stores(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stores")
 
