@@ -18,8 +18,8 @@ from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle
 from memmapdict.disk import state
 from memmapdict.disk.creation import create_store
-from memmapdict.disk.publish import clear_up, is_store
 from memmapdict.disk.store import Store, flush_at_exit
+from memmapdict.disk.store_stage import clear_up, is_store
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show

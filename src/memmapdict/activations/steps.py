@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from memmapdict.container.new_store import save_store
-from memmapdict.disk.publish import is_store
+from memmapdict.disk.store_stage import is_store
 from memmapdict.system.paths import PathLike, absolute
 
 _STEP = re.compile(r"step_([0-9]{8,})")

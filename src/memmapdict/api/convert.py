@@ -21,9 +21,9 @@ from memmapdict.formats import native, registry
 from memmapdict.formats.arranging import Unstorable, arrange, enumerated, some_of
 from memmapdict.formats.copying import Copying
 from memmapdict.formats.entries import Contents, Dense
-from memmapdict.formats.staging import staged
 from memmapdict.schema.keys import KeyLike, printable
 from memmapdict.system.paths import PathLike, absolute
+from memmapdict.system.publish import publish
 
 ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5"]
 _EXPORTS = {kind.module: kind for kind in (registry.TENSORDICT, registry.SAFETENSORS, registry.NPZ, registry.HDF5)}
@@ -100,13 +100,39 @@ def export_keys(
         if refused := module.check(arranged):
             raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
         directory = kind is registry.TENSORDICT and registry.by_suffix(target) is not kind
-        with (
-            staged(target, directory, overwrite) as draft,
-            needing_space(os.path.dirname(target), arranged.nbytes),
-            _progress(target, arranged.nbytes) as progress,
-        ):
-            module.write(arranged, draft, Copying(contents.path, os.path.dirname(draft), progress))
+
+        def write(draft: str) -> None:
+            with (
+                needing_space(os.path.dirname(target), arranged.nbytes),
+                _progress(target, arranged.nbytes) as progress,
+            ):
+                module.write(arranged, draft, Copying(contents.path, os.path.dirname(draft), bar))
             _check_unchanged(contents)
+
+        publish(target, write, lambda: _check_free(target, directory, overwrite))
+
+
+def _check_free(path: str, directory: bool, overwrite: bool) -> bool:
+    """Raise unless an export may be put at `path`. Returns whether it replaces another."""
+    if not os.path.lexists(path) or (directory and os.path.isdir(path) and not os.listdir(path)):
+        return False
+    if not (_is_only_tensordict(path) if directory else os.path.isfile(path)):
+        kind = "tensordict directory" if directory else "file"
+        raise FileExistsError(f"{path} exists and is not a {kind}, so it is left alone. Choose another path.")
+    if not overwrite:
+        raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    return True
+
+
+def _is_only_tensordict(path: str) -> bool:
+    """Whether replacing this directory would lose nothing but a tensordict."""
+    if not os.path.isfile(f"{path}/meta.json") or is_native(path):
+        return False
+    own = ("meta.json", "other.pickle", "pickle.pkl")
+    if not all(name in own or name.endswith(".memmap") for _, _, files in os.walk(path) for name in files):
+        return False
+    with open(f"{path}/meta.json", "rb") as file:
+        return b'"_type"' in file.read()
 
 
 def _export_format(path: str, name: str | None) -> registry.Format:

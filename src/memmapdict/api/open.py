@@ -11,7 +11,7 @@ from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.columns import Columns
 from memmapdict.container.members import member_of
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.disk import names, publish
+from memmapdict.disk import names, store_stage
 from memmapdict.disk.directory import read_stamped
 from memmapdict.disk.discovery import find_members, is_native
 from memmapdict.disk.external_files import Described
@@ -84,7 +84,7 @@ def _writes(mode: str) -> bool:
 
 def open_table(path: str, write: bool) -> Source:
     if not is_native(path):
-        if publish.set_aside(path):
+        if store_stage.set_aside(path):
             raise FormatError(f"{path} is being replaced, or a save over it was killed. md.repair puts it back.")
         from memmapdict.formats.table import open_foreign
 
@@ -100,7 +100,7 @@ def open_table(path: str, write: bool) -> Source:
 def _open_raw(path: str, write: bool, schema: Any) -> Source:
     from memmapdict.formats.raw import open_raw
 
-    if publish.is_store(path):
+    if store_stage.is_store(path):
         raise ValueError(f"{path} is a store, with a schema of its own. Open it without one.")
     if isinstance(schema, str) and re.fullmatch(r"[a-z]+[0-9]\w*(\[.*\])?", schema) and not os.path.exists(schema):
         raise ValueError(f'a schema gives each leaf a key, as in schema={{"data": "{schema}"}}')

@@ -11,7 +11,7 @@ import numpy as np
 
 from memmapdict.api.open import open as open_store
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.disk import contents, names, publish, scan
+from memmapdict.disk import contents, names, scan, store_stage
 from memmapdict.disk.directory import read_stamped
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.integrity.repair import mend
@@ -50,7 +50,7 @@ def repair(path: PathLike, *, drop_unflushed: bool = False) -> list[str]:
     """
     directory = absolute(path)
     notes = []
-    if publish.restore(directory):
+    if store_stage.restore(directory):
         notes.append("Put back the store that an interrupted save was replacing.")
     if is_native(directory) and (os.path.isfile(f"{directory}/{names.STATE}") or _is_stamped(directory)):
         notes += mend(directory, drop_unflushed)

@@ -232,7 +232,7 @@ def preview(
         sheet = importlib.import_module("memmapdict.cli.sheet")
     except ImportError as error:
         raise ImportError(f'preview needs Pillow: pip install "memmapdict[images]" ({error})') from None
-    target = sheet.check_output(output, overwrite)
+    sheet.check_output(output, overwrite)
     store = arguments.open_source(source, stack)
     flat = store.flatten()
     chosen = arguments.ranges(rows, len(flat))
@@ -244,7 +244,7 @@ def preview(
     for number in itertools.chain.from_iterable(chosen):
         place = ", ".join(map(str, np.unravel_index(number, store.batch_size or (1,))))
         grid.add(tile_of(flat[number], place, keys, size))
-    grid.save(target)
+    grid.save(output, overwrite)
     drawn = [spelt(key) for key in (keys.image, keys.mask, *keys.labels) if key]
     say(f"{output}: {counted(count, 'row')} of {', '.join(drawn)}")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import colorsys
-import contextlib
 import errno
 import math
 import os
@@ -14,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from memmapdict.cli.pictures import Tile
 from memmapdict.kernels.types import Array
 from memmapdict.system.paths import absolute
+from memmapdict.system.publish import publish
 
 _GAP, _LINE = 8, 15
 _PAPER, _INK = (245, 245, 245), (20, 20, 20)
@@ -22,7 +22,8 @@ _MOST_PIXELS = 1 << 26
 _PALETTE = np.array([colorsys.hsv_to_rgb((number - 1) * 0.381966 % 1, 0.9, 1) for number in range(251)]) * 255
 
 
-def check_output(output: str, overwrite: bool) -> str:
+def check_output(output: str, overwrite: bool) -> bool:
+    """Raise unless a sheet may be put at this path. Returns whether it replaces a file."""
     path = absolute(output)
     if not path.lower().endswith(".png"):
         raise ValueError(f"{output}: the sheet is a PNG file, so its name must end in .png")
@@ -31,7 +32,7 @@ def check_output(output: str, overwrite: bool) -> str:
         raise FileExistsError(f"{output} exists. {advice}")
     if not os.path.isdir(os.path.dirname(path)):
         raise FileNotFoundError(errno.ENOENT, "no such directory", os.path.dirname(path))
-    return path
+    return os.path.lexists(path)
 
 
 class Sheet:
@@ -63,17 +64,16 @@ class Sheet:
         for line, caption in enumerate(tile.captions):
             self._draw.text((left, top + size + 1 + line * _LINE), self._fitting(caption), _INK, self._font)
 
-    def save(self, path: str) -> None:
+    def save(self, output: str, overwrite: bool) -> None:
         """All or nothing."""
-        draft = os.path.join(os.path.dirname(path), f".preview-{os.getpid()}.partial")
-        try:
-            self._image.save(draft, "PNG", compress_level=3)
-            os.replace(draft, path)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror or str(error), path) from None
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(draft)
+
+        def write(draft: str) -> None:
+            try:
+                self._image.save(draft, "PNG", compress_level=3)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror or str(error), absolute(output)) from None
+
+        publish(absolute(output), write, lambda: check_output(output, overwrite))
 
     def _fitting(self, caption: str) -> str:
         room, length = self._width - _GAP, self._font.getlength(caption)

@@ -11,8 +11,8 @@ from memmapdict.batch.ragged import Column
 from memmapdict.disk import names, state
 from memmapdict.disk.flush import sync_folders
 from memmapdict.disk.leaves import files_of, needing_space, slot_values
-from memmapdict.disk.publish import publish
 from memmapdict.disk.store import Store
+from memmapdict.disk.store_stage import publish_store
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema, StoreIdentity, dump_schema
 from memmapdict.schema.keys import Key, show
@@ -75,7 +75,7 @@ def create_store(
             sync_folders(directory, files)
 
     try:
-        publish(path, build, overwrite, sync)
+        publish_store(path, build, overwrite, sync)
     except OSError as error:
         if error.errno not in system.NO_SPACE:
             raise

@@ -25,6 +25,7 @@ from memmapdict.disk.state import (
 )
 from memmapdict.schema import Schema, StoreIdentity, dump_schema
 from memmapdict.schema.keys import Key
+from memmapdict.system import publish
 
 
 def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capacity: int | None) -> None:
@@ -120,18 +121,8 @@ def replace_schema(directory: str, schema: Schema, stamp: StoreIdentity) -> None
 
 
 def replace_file(directory: str, name: str, data: bytes) -> None:
-    """Give a small file new contents, all or nothing, durably."""
-    draft = f"{directory}/{names.OWN}draft"
-    try:
-        with system.File(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW) as file:
-            system.write(file, data, 0)
-        system.sync(draft)
-        system.rename(draft, f"{directory}/{name}")
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise system.no_space(directory, len(data), error.errno) if error.errno in system.NO_SPACE else error from None
-    system.sync(directory)
+    """Give a small file of a store new contents, all or nothing, and durably."""
+    publish.replace_file(f"{directory}/{name}", data, f"{directory}/{names.OWN}draft")
 
 
 def sync_folders(directory: str, files: Mapping[Key, LeafFiles]) -> None:

@@ -20,6 +20,7 @@ from memmapdict.integrations._extras import needing
 from memmapdict.schema import Schema, as_schema
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
+from memmapdict.system.publish import publish
 
 with needing("ray"):
     import pyarrow as pa
@@ -116,8 +117,16 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
         return None if store is None else shard
 
     def on_write_complete(self, write_result: Any) -> None:
-        shards, draft = sorted(filter(None, write_result.write_returns)), f"{self._stage}/accepted"
-        os.makedirs(draft)
+        publish(self._path, functools.partial(self._collect, write_result), self._check_free)
+        self._drop_attempts()
+
+    def on_write_failed(self, error: Exception) -> None:
+        self._drop_attempts()
+
+    def _collect(self, write_result: Any, draft: str) -> None:
+        """Move the stores of the accepted attempts into `draft`, and check that they add up."""
+        shards = sorted(filter(None, write_result.write_returns))
+        os.mkdir(draft)
         for number, shard in enumerate(shards):
             if not os.path.isdir(f"{self._stage}/{shard.name}"):
                 raise FormatError(f"{self._path}: the shard of task {shard.task} is not here. Do all nodes share it?")
@@ -132,21 +141,14 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
             raise SchemaError(f"{self._path}: the tasks differ in their columns. Give the sink a schema.") from error
         if length != write_result.num_rows:
             raise FormatError(f"{self._path}: Ray wrote {write_result.num_rows:,} rows, the shards have {length:,}")
-        system.sync(draft)
-        self._check_free()
-        os.rename(draft, self._path)
-        system.sync(os.path.dirname(self._path))
-        self._drop_attempts()
-
-    def on_write_failed(self, error: Exception) -> None:
-        self._drop_attempts()
 
     def _drop_attempts(self) -> None:
         shutil.rmtree(self._stage, ignore_errors=True)  # a task that Ray gave up on may still be writing there
 
-    def _check_free(self) -> None:
+    def _check_free(self) -> bool:
         if os.path.lexists(self._path) and (not os.path.isdir(self._path) or os.listdir(self._path)):
             raise FileExistsError(f"{self._path} exists, so it is left alone. Choose another path.")
+        return False
 
 
 def _checked(separator: str) -> str:

@@ -16,7 +16,7 @@ from memmapdict.batch.arguments import check_int
 from memmapdict.batch.values import encode
 from memmapdict.container.tensor import to_tensor
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.publish import is_store
+from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
 from memmapdict.integrations._journaled_ring import Slots

@@ -19,8 +19,8 @@ from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle
-from memmapdict.disk.publish import is_store
 from memmapdict.disk.store import Store
+from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import SchemaError
 from memmapdict.loading import samples
 from memmapdict.loading.draft import Draft

@@ -18,8 +18,8 @@ from memmapdict.container.columns import Columns
 from memmapdict.container.leaf import Leaf
 from memmapdict.disk import names, state
 from memmapdict.disk.creation import create_store
-from memmapdict.disk.publish import is_store
 from memmapdict.disk.store import Store
+from memmapdict.disk.store_stage import is_store
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.loading.samples import Fields

@@ -13,8 +13,8 @@ from memmapdict.disk import changes
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.leaves import needing_space
-from memmapdict.disk.publish import is_store
 from memmapdict.disk.store import flush_at_exit
+from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import SchemaError
 from memmapdict.replay.files import MOST_ENVS, Settings, create_files, fixed_arrays
 from memmapdict.replay.final_observations import create_tails

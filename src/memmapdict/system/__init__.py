@@ -29,6 +29,7 @@ _MADV_POPULATE_WRITE = 23
 _F_PREALLOCATE, _F_FULLFSYNC = 42, 51
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_LOCKS = (errno.ENOLCK, *_UNSUPPORTED)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -61,14 +62,6 @@ class File:
 
     def __exit__(self, *error: object) -> None:
         os.close(self.fd)
-
-
-def is_at(fd: int, path: str) -> bool:
-    """Whether an open file is still the one at this path. Whoever held its lock before us may have removed it."""
-    try:
-        return os.path.samestat(os.fstat(fd), os.stat(path))
-    except FileNotFoundError:
-        return False
 
 
 def map_file(fd: int, offset: int, size: int, writable: bool, private: bool) -> int:
@@ -195,10 +188,6 @@ def exchange(first: str, second: str) -> bool:
     if failed and ctypes.get_errno() not in _UNSUPPORTED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), second)
     return not failed
-
-
-def lock_file(fd: int) -> None:
-    fcntl.flock(fd, fcntl.LOCK_EX)
 
 
 def after_fork(work: Callable[[], object]) -> None:
