@@ -106,7 +106,7 @@ def export_keys(
                 needing_space(os.path.dirname(target), arranged.nbytes),
                 _progress(target, arranged.nbytes) as progress,
             ):
-                module.write(arranged, draft, Copying(contents.path, os.path.dirname(draft), bar))
+                module.write(arranged, draft, Copying(contents.path, os.path.dirname(draft), progress))
             _check_unchanged(contents)
 
         publish(target, write, lambda: _check_free(target, directory, overwrite))
