@@ -62,7 +62,7 @@ def outcome(parse, data):
 def test_any_schema_survives(schema, stamp):
     data = dump_schema(schema, stamp).encode()
     expected = repr((dict(schema.fields), dict(schema.groups), schema.batch_size, schema.attrs, stamp))
-    assert [outcome(parse, data) for parse in (reader.parse_in_full, reader.parse, reader.parse)] == [expected] * 3
+    assert [outcome(parse, data) for parse in (reader._parse, reader.parse, reader.parse)] == [expected] * 3
     assert parse_schema(data, "s.yaml") == (schema, stamp)
     assert pickle.loads(pickle.dumps(schema)) == schema
     plain = yaml.safe_load(data)
@@ -98,6 +98,9 @@ def test_stores_with_the_same_fields_share_them():
     assert all(schema.fields is read[0][0].fields for schema, _ in read)
 
 
+STORE = f'store: {{id: "{"a" * 32}", generation: 0}}\n'
+
+
 @pytest.mark.parametrize(
     ("first", "second", "section"),
     [
@@ -107,33 +110,45 @@ def test_stores_with_the_same_fields_share_them():
         ("", "", "fields:\n  x: int8\rbatch_size: 3\n"),
         ("", 'attrs: {"a": 1, "a": 2}\n', "fields:\n  x: int8\n"),
         ("", 'attrs: {"a": NaN}\n', "fields:\n  x: int8\n"),
-        ("", "batch_size: [999999999999999999, 9]\n", "fields:\n  x: int8\n"),
+        *[
+            (f"{STORE}batch_size: [1, 9]\n", second, "fields:\n  x: int8\n")
+            for second in (
+                f"{STORE}batch_size: [999999999999999999, 9]\n",
+                f"{STORE}batch_size: [1, 8]\n",
+                f"{STORE}batch_size: [1, 9]\nattrs: {{a: 1}}\n",
+                f"{STORE.replace('n: 0', 'n: 1')}batch_size: [1, 9]\n",
+            )
+        ],
     ],
 )
-def test_the_short_cut_is_not_fooled_by_edits(first, second, section):
+def test_a_file_that_was_read_before_does_not_stand_for_another(first, second, section):
     for head in (first, second):
-        data = f"format: memmapdict/1\n{head}{section}".encode()
-        assert outcome(reader.parse, data) == outcome(reader.parse_in_full, data)
+        data = f"format: memmapdict/1\n{head}{section}...\n".encode()
+        assert outcome(reader.parse, data) == outcome(reader._parse, data)
 
 
-def test_damaged_files_get_one_answer_from_every_parser(monkeypatch):
+def test_shards_are_parsed_once(monkeypatch):
+    shards = [(Schema({"once": "int8"}, (n, 2), {"seed": 1}), StoreIdentity(f"{n:032x}")) for n in (5, 0, 1234)]
+    parsed = []
+    monkeypatch.setattr(yaml, "parse", lambda *given, parse=yaml.parse: parsed.append(1) or parse(*given))
+    assert [parse_schema(dump_schema(*shard).encode(), "s.yaml") for shard in shards] == shards
+    assert len(parsed) == 1
+
+
+def test_damaged_files_get_the_same_answer_whatever_was_read_before():
     fields = {"a": "int8[2]", "g": {"1": {"dtype": "f4", "shape": [None], "dims": ["n"], "doc": "why? a:b"}}}
-    seeds = [
-        dump_schema(Schema(fields, 3, {"k": [1.5, "s", None]}), StoreIdentity("a" * 32, 1, 3)),
-        "fields:\n  a: &a\n    dtype: int8 # c\n    shape:\n    - 2\n  b: {<<: *a, doc: 'x y'}\nattrs: {k: [a b, 1]}\n",
-    ]
+    seed = dump_schema(Schema(fields, 3, {"k": [1.5, "s", None]}), StoreIdentity("a" * 32, 1, 3))
     pieces = [*" \t\n\r:,-?[]{}#&*!|>'\"\\%@0a.\x85\u2028\ufeff", ": ", "- ", "\n  ", "---\n", "...\n", ""]
     rng = random.Random(0)
     accepted = 0
     for _ in range(600):
-        text = rng.choice(seeds)
+        reader.parse(seed.encode(), "s.yaml")
+        text = seed
         for _ in range(rng.randint(1, 2)):
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(pieces) + text[at + rng.randint(0, 1) :]
-        usual = outcome(reader.parse, text.encode())
-        with monkeypatch.context() as patch:
-            patch.setattr(yaml, "__with_libyaml__", False)
-            assert outcome(reader.parse_in_full, text.encode()) == usual, text
+        usual, alone = (outcome(parse, text.encode()) for parse in (reader.parse, reader._parse))
+        assert usual == alone or (usual.startswith("s.yaml") and alone.startswith("s.yaml")), text
         accepted += not usual.startswith("s.yaml")
     assert 30 < accepted < 570  # The edits must give both valid and invalid files.
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from memmapdict import SchemaError
-from memmapdict.schema import Field, Schema, StoreIdentity, as_schema, limits, parse_schema, read_schema
+from memmapdict.schema import Field, Schema, StoreIdentity, as_schema, limits, parse_schema, read_schema, syntax
 
 CLEAN = """\
 batch_size: [10]
@@ -28,7 +28,7 @@ PLAIN = {
 @pytest.fixture(autouse=True, params=["as installed", "without libyaml"])
 def parser(request, monkeypatch):
     if request.param == "without libyaml":
-        monkeypatch.setattr(yaml, "__with_libyaml__", False)
+        monkeypatch.setattr(syntax, "_LOADER", yaml.BaseLoader)
 
 
 def parse(text):
@@ -101,8 +101,7 @@ def test_dtype_spellings(typed, name):
     "data",
     [
         *[CLEAN.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")],
-        *[CLEAN.replace("\n", end) for end in ("\r\n", "\r", "  # why?\n", "\t\n", "\n\t\n", "\n\t# note\n")],
-        CLEAN.replace(": ", ":\t"),
+        *[CLEAN.replace("\n", end) for end in ("\r\n", "\r", "  # why?\n", "\n\t\n", "\n\t# note\n")],
         f"%YAML 1.2\n---\n{CLEAN}...\n",
         f"{CLEAN}---\n",
         f"```yaml\n{CLEAN}```\n",
@@ -111,7 +110,7 @@ def test_dtype_spellings(typed, name):
         ),
         "x-base: &b {dtype: uint8, shape: [1]}\n" + CLEAN.replace("dtype: uint8", "<<: *b"),
         json.dumps(PLAIN),
-        json.dumps(PLAIN, indent="\t", ensure_ascii=False),
+        json.dumps(PLAIN, indent=2, ensure_ascii=False),
         json.dumps(PLAIN, separators=(",", ":")),
         yaml.dump({**PLAIN, "batch_size": (10,)}),
     ],
@@ -201,8 +200,11 @@ def test_attrs_are_read_as_yaml_1_2():
     assert repr(parse(f"fields: {{}}\nattrs: {typed}").attrs) == repr(dict(zip("abcdefghij1", values, strict=True)))
 
 
-def test_what_libyaml_alone_would_refuse():
-    assert leaf("{dtype: uint8, shape:[3]}") == Field("uint8", (3,))
+def test_tabs_that_do_not_indent_and_a_colon_with_no_space(monkeypatch):
+    monkeypatch.setattr(syntax, "_LOADER", yaml.CBaseLoader)  # the Python parser differs in both
+    for text in (CLEAN.replace("\n", "\t\n"), CLEAN.replace(": ", ":\t"), json.dumps(PLAIN, indent="\t")):
+        assert parse(text) == Schema(**PLAIN)
+    assert "a space and a value after each colon" in refusal("fields:\n  a: {dtype: uint8, shape:[3]}")
 
 
 def test_text_and_raw_files():

@@ -1,12 +1,13 @@
-"""A schema file to its parts, with a short cut for the files that the library wrote."""
+"""A schema file to its parts."""
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
 import re
 import stat
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memmapdict.errors import SchemaError, inside
@@ -19,22 +20,17 @@ from memmapdict.schema.limits import MAX_FILE_BYTES
 from memmapdict.schema.nodes import LineError, brief, check_options, fault, is_null, on_line, within
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
-from memmapdict.schema.writer import END, VERSION, flow
+from memmapdict.schema.writer import END, VERSION, fields_section
 
 _OPTIONS = ("format", "batch_size", "attrs", "fields", "store", "$schema")
 _FORMAT = re.compile(r"memmapdict/([1-9][0-9]{0,8})")
-_FORMAT_LINE = re.compile(rb"format: (memmapdict/[0-9]+)\r?\n")
-#: Exactly what the writer puts before `fields:`.
-_HEAD = re.compile(
-    rb"format: memmapdict/%d\n"
-    rb'(?:store: \{id: "([0-9a-f]{32})", generation: (N)(?:, capacity: ((?!0)N))?(, sparse: true)?\}\n)?'
-    rb"(?:batch_size: \[((?:N(?:, N){0,30})?)\]\n)?"
-    rb"(?:attrs: (\{.*\})\n)?"
-    rb"(?=fields:)".replace(b"N", rb"(?:0|[1-9][0-9]{0,17})")
-    % VERSION
-)
-#: Layouts by the text of their `fields:` section. Emptied when full, which is safe among threads.
-_layouts: dict[bytes, Layout] = {}
+_OTHER_FORMAT = re.compile(rb"format: memmapdict/(?!%d\b)[0-9]+\r?\n" % VERSION)
+#: The id and the length in a store's own file, which as a rule are all that the shards of a data set differ in.
+_OWN = re.compile(rb'format: \S+\nstore: \{id: "([0-9a-f]{32})"[a-z0-9:, ]*\}\nbatch_size: \[(0|[1-9][0-9]{0,17})[,\]]')
+#: By a `fields:` section: what came before it in a file that was read, less those two, and that file's parts.
+#: Parsing even the three lines before `fields:` makes opening a store 80% slower.
+#: Emptied when full, which is safe among threads.
+_seen: dict[bytes, tuple[bytes | None, Parts]] = {}
 _CACHE_ENTRIES = 64
 _CACHE_BYTES = 16 << 20
 
@@ -74,61 +70,42 @@ def has_end(data: bytes) -> bool:
 
 
 def parse(data: bytes, origin: str) -> Parts:
+    """The parts of a file. What it shares with a store's file that was read before is not parsed again."""
     _check_size(len(data), origin)
-    head = _HEAD.match(data)
-    if head is None:
-        return parse_in_full(data, origin)
-    section = data[head.end() : -len(END) if has_end(data) else None]
-    layout = _layouts.get(section)
-    if layout is not None and (parts := _from_head(head, layout)):
+    head, _, section = data.partition(b"\nfields:")
+    own = _OWN.match(head)
+    shared = head[: own.start(1)] + head[own.end(1) : own.start(2)] + head[own.end(2) :] if own else None
+    earlier, parts = _seen.get(section, (None, None))
+    if parts is None:
+        parts = _parse(data, origin)
+        # Only the writer's own spelling is sure to hold the fields alone, and to mean the same after any other lines.
+        if has_end(data) and b"fields:" + section == (fields_section(parts.layout) + END).encode():
+            _remember(section, shared, parts)
         return parts
-    parts = parse_in_full(data, origin)
-    if not _separable(head, section, parts):
-        return parts
-    if layout is not None:
-        return parts._replace(layout=layout)
-    if len(section) <= _CACHE_BYTES:
-        known = list(_layouts)
-        if len(known) >= _CACHE_ENTRIES or sum(map(len, known)) + len(section) > _CACHE_BYTES:
-            _layouts.clear()
-        _layouts[section] = parts.layout
+    if own and shared == earlier and parts.identity and parts.batch_size:
+        batch_size = (int(own[2]), *parts.batch_size[1:])
+        with contextlib.suppress(SchemaError):  # the parser adds the line
+            parts.layout.check_batch(batch_size)
+            return Parts(parts.layout, batch_size, parts.attrs, replace(parts.identity, id=own[1].decode()))
+    parts = _parse(head + b"\nfields: {}", origin, parts.layout)
+    _remember(section, shared, parts)
     return parts
 
 
-def _separable(head: re.Match[bytes], section: bytes, parts: Parts) -> bool:
-    """Whether a valid file's `section` is its fields and no more, and so means the same under any other head."""
-    as_written = head[6] is None or head[6] == flow(parts.attrs).encode()
-    return as_written and not re.search(rb"\n[^ ]|\r|\xc2\x85|\xe2\x80[\xa8\xa9]", section)
+def _remember(section: bytes, shared: bytes | None, parts: Parts) -> None:
+    if len(section) + len(shared or b"") <= _CACHE_BYTES:
+        held = [len(key) + len(before or b"") for key, (before, _) in _seen.copy().items()]
+        if len(held) >= _CACHE_ENTRIES or sum(held) > _CACHE_BYTES:
+            _seen.clear()
+        _seen[section] = shared, parts
 
 
-def _from_head(head: re.Match[bytes], layout: Layout) -> Parts | None:
-    """The parts of a file whose fields are known, or None if the full parser has to look at it."""
-    store_id, generation, capacity, sparse, sizes, line = head.groups()
-    batch_size = None if sizes is None else tuple(map(int, sizes.split(b","))) if sizes else ()
-    attrs = {}
+def _parse(data: bytes, origin: str, layout: Layout | None = None) -> Parts:
+    """A `layout` stands for the file's fields."""
     try:
-        layout.check_batch(batch_size)
-        if line:
-            text = line.decode()
-            attrs = plain_attrs(json.loads(text))
-            if flow(attrs) != text:  # JSON and YAML are known to agree only on the writer's own spelling.
-                return None
-    except (ValueError, RecursionError):
-        return None
-    identity = None
-    if store_id:
-        identity = StoreIdentity(store_id.decode(), int(generation), int(capacity) if capacity else None, bool(sparse))
-    return Parts(layout, batch_size, attrs, identity)
-
-
-def parse_in_full(data: bytes, origin: str) -> Parts:
-    try:
-        if first := _FORMAT_LINE.match(data):  # A newer format need not be YAML that we can read.
-            try:
-                _check_format(first[1].decode())
-            except SchemaError as error:
-                raise on_line(1, error.problem, error.advice) from None
-        return _document(syntax.load(data))
+        if first := _OTHER_FORMAT.match(data):  # A newer format need not be YAML that we can read.
+            _check_format(syntax.load(first[0])["format"])
+        return _document(syntax.load(data), layout)
     except SchemaError as error:
         line = f", line {error.line}" if isinstance(error, LineError) else ""
         plain = SchemaError(error.problem, place=error.place, advice=error.advice)
@@ -143,7 +120,7 @@ def _check_format(node: object) -> None:
         raise fault(node, f"the format {node} is newer than this library's memmapdict/{VERSION}", "Upgrade memmapdict.")
 
 
-def _document(root: object) -> Parts:
+def _document(root: object, layout: Layout | None) -> Parts:
     if root is None:
         raise on_line(1, "the file is empty", "A schema needs `fields:`.")
     if not isinstance(root, Mapping):
@@ -163,7 +140,7 @@ def _document(root: object) -> Parts:
             raise within(error, root["store"], "store") from None
     sizes = root.get("batch_size")
     batch_size = None if is_null(sizes) else as_batch_size(sizes)
-    layout = parse_fields(root["fields"])
+    layout = layout or parse_fields(root["fields"])
     try:
         layout.check_batch(batch_size)
     except SchemaError as error:

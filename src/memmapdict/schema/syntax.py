@@ -1,14 +1,14 @@
 """YAML bytes to nodes. Scalars stay text, so `on` and `1.10` can be keys and `[1,000]` is not `[1, 0]`.
 
-Only PyYAML's event parser is used. It does not recurse, and it is stopped at our own limit on nesting.
+Only PyYAML's event parser is used, which is libyaml's where it has that. It does not recurse, and it is
+stopped at our own limit on nesting.
 """
 
 from __future__ import annotations
 
-import codecs
-import contextlib
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -16,79 +16,40 @@ import yaml
 from memmapdict.schema.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_NODES
 from memmapdict.schema.nodes import Bare, Items, LineError, Pairs, Text, brief, fault, is_null, on_line
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")}
-#: PyYAML's two parsers disagree about text with these in it. Its Python parser, which every machine has, decides.
-_DISPUTED = re.compile(r"[\t?!%|>\\\x85\u2028\u2029\ufeff]|:[^ \n]|[^ \n]#|[&*][\w-]*+[^ \n,\]}]")
-#: Double-quoted text on one line, where a key or a value starts. The parsers agree about whatever is in it.
-_QUOTED = re.compile(
-    r'(?:(?<=[:,] )|(?<=[\[{]))"Q"|^ *+"Q"(?=: |:$)'.replace("Q", r'(?:[^"\\\n]++|\\.)*+'), re.MULTILINE
-)
 _INVISIBLE = "\xa0\u2000-\u200b\u202f\u2060\u3000\ufeff"
 _FALSE_SPACE = re.compile(f"^[{_INVISIBLE}]|[{_INVISIBLE}]$|:[{_INVISIBLE}]")
 _CURLY = re.compile("[\u201c\u201e\u2018].*[\u201c\u201d\u2019]")
 #: A file pasted from Markdown with its code fence. What is kept has the same line numbers.
-_FENCED = re.compile(r"(\s*+)```[A-Za-z ]*+(\n.*\n)```\s*+", re.DOTALL)
+_FENCED = re.compile(r"\A(\s*+)```[A-Za-z ]*+(\n.*\n)```\s*+\Z", re.DOTALL)
+#: Two things that libyaml refuses: a tab on a line with no data, and an emoji as JSON escapes it.
+_IDLE_TAB = re.compile(r"\n\t[ \t]*+(?![^#\n])")
+_SURROGATES = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 #: A group written with `fields:` takes two levels.
 _MAX_NESTING = 2 * MAX_DEPTH + 4
 
 
-class _PythonParser(yaml.BaseLoader):
-    """PyYAML's Python parser, taking tabs wherever they do not indent, as the YAML standard and JSON do."""
-
-    def scan_to_next_token(self) -> None:
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            width = 1
-            while self.peek(width) in " \t":
-                width += 1
-            if self.allow_simple_key and not self.flow_level and self.peek(width) not in "#\n\0":
-                return
-            self.forward(width)
-            super().scan_to_next_token()
-
-
 def load(data: bytes) -> Any:
     """The one document in `data`, or None if there is none."""
-    text = _decode(data)
-    if yaml.__with_libyaml__ and _undisputed(text):
-        with contextlib.suppress(yaml.YAMLError, LineError):
-            return _Composer(yaml.CBaseLoader(text).get_event).document()
+    text = _text_of(data)
     try:
-        return _Composer(_PythonParser(text).get_event).document()
+        return _Composer(yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:
         raise _explain(error, text) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise on_line(line, f"the character {text[error.position]!r} is not allowed in YAML") from None
+        line = text.count("\n", 0, text.find(chr(error.character))) + 1
+        raise on_line(line, f"the character {chr(error.character)!r} is not allowed in YAML") from None
 
 
-def _undisputed(text: str) -> bool:
-    if not _DISPUTED.search(text):
-        return True
-    if re.search("[\t\x85\u2028\u2029\ufeff]", text):
-        return False
-    rest = _QUOTED.sub("x", text)
-    return "'" not in rest and '"' not in rest and not _DISPUTED.search(rest)
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+def _text_of(data: bytes) -> str:
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise on_line(line, "this is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    fenced = _FENCED.fullmatch(text)
-    return fenced[1] + fenced[2] if fenced else text
+    text = _IDLE_TAB.sub("\n", _FENCED.sub(r"\1\2", text))
+    return _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> LineError:
@@ -98,15 +59,23 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> LineError:
         mark = error.context_mark
     at = mark.index if mark else 0
     before, after = text[text.rfind("\n", 0, at) + 1 : at], text[at : at + 200].partition("\n")[0]
-    context = error.context or ""
+    context, problem = error.context or "", error.problem or ""
     if after.startswith("\t"):
         advice = "YAML does not allow a tab here. Indent with spaces."
     elif re.search(f"[{_INVISIBLE}]", before + after):
         advice = "The line has a no-break or invisible space. Type a plain one."
     elif "flow" in context and after.startswith("[") and before[-1:].isalnum():
         advice = 'Inside {...} the short form needs quotes: "float32[3, 64]".'
+    elif "nesting" in problem:  # libyaml looks ahead, and so may meet its own limit first
+        advice = f"Here the limit is {MAX_DEPTH} levels."
+    elif re.search(r"[\[,] *\? *[,\]]", before + after):
+        advice = "For a size that varies by row, write null."
     elif "alias" in context:
         advice = "Write null for a size that varies, and put text that starts with * in quotes."
+    elif problem == "found unexpected ':'":
+        advice = "Put a space and a value after each colon."
+    elif "Unicode" in problem:
+        advice = "The escape is a lone surrogate, or is past the last character."
     elif "block scalar" in context:
         advice = "Put text that starts with > or | in quotes."
     elif "flow" in context and error.context_mark:
@@ -115,14 +84,14 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> LineError:
         advice = "Check that the quote is closed. Inside double quotes a backslash is written twice."
     else:
         advice = "Check the indentation, that each key ends in a colon and a space, and that text with ': ' is quoted."
-    return on_line(mark.line + 1 if mark else 1, f"this is not valid YAML ({error.problem})", advice)
+    return on_line(mark.line + 1 if mark else 1, f"this is not valid YAML ({problem})", advice)
 
 
 class _Composer:
     """Builds nodes from events, counting what the aliases stand for without expanding them."""
 
-    def __init__(self, next_event: Callable[[], Any]) -> None:
-        self.next_event = next_event
+    def __init__(self, events: Iterator[Any]) -> None:
+        self.events = events
         self.anchors: dict[str, tuple[Any, int, int]] = {}
         self.nodes = 0
         self.characters = 0
@@ -138,7 +107,7 @@ class _Composer:
 
     def event(self) -> Any:
         try:
-            return self.next_event()
+            return next(self.events)
         except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape such as \UFFFFFFFF.
             raise yaml.MarkedYAMLError(problem=str(error)) from None
 
@@ -184,12 +153,10 @@ class _Composer:
 def _scalar(event: Any, line: int) -> Text:
     value = event.value
     bare = not (event.style or event.tag == "tag:yaml.org,2002:str")
-    if not value.isascii():
-        if not bare:  # JSON spells an emoji as two escaped surrogates.
-            value = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
-        elif _FALSE_SPACE.search(value):
+    if bare and not value.isascii():
+        if _FALSE_SPACE.search(value):
             raise on_line(line, f"{brief(value)} has a no-break or invisible space", "Type a plain one, or use quotes.")
-        elif _CURLY.fullmatch(value):
+        if _CURLY.fullmatch(value):
             raise on_line(line, f"{brief(value)} is in curly quotes, which YAML takes as text", "Use straight ones.")
     return Bare(value) if bare else Text(value)
 

@@ -36,12 +36,17 @@ def write(
         lines.append(f"batch_size: {flow(batch_size)}")
     if attrs:
         lines.append(f"attrs: {flow(attrs)}")
-    _members(layout, nest(layout.fields.items(), layout.groups), (), lines)
-    text = "\n".join(lines) + "\n" + (END if identity is not None else "")
+    text = "\n".join(lines) + "\n" + fields_section(layout) + (END if identity is not None else "")
     # Never write what the reader would refuse. A value takes at least two bytes, and a comma or a colon goes with it.
     if len(text) > MAX_NODES and (len(text.encode()) > MAX_FILE_BYTES or _most_values(text) > MAX_NODES):
         raise SchemaError(f"the schema is past the limit of {MAX_FILE_BYTES >> 20} MiB or {MAX_NODES:,} values")
     return text
+
+
+def fields_section(layout: Layout) -> str:
+    lines: list[str] = []
+    _members(layout, nest(layout.fields.items(), layout.groups), (), lines)
+    return "\n".join(lines) + "\n"
 
 
 def _most_values(text: str) -> int:
