@@ -158,7 +158,7 @@ MAKERS = {
 @pytest.mark.parametrize("target", ["new path", "empty directory", "store", "store without exchange"])
 def test_a_killed_maker_is_all_or_nothing_and_the_next_clears_up(tmp_path, monkeypatch, maker, target):
     if target == "store without exchange":
-        monkeypatch.setattr(system, "exchange", lambda first, second: False)
+        monkeypatch.setattr(system.FileSystem, "exchange", lambda first, second: False)
     parent = tmp_path / "parent"
     path = parent / "store"
     MAKERS[maker](tmp_path / "model")

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+from memmapdict import system
 from memmapdict.kernels import _native, numpy_kernels, threads
 
 both = pytest.mark.parametrize("kernels", [_native, numpy_kernels], ids=["native", "twin"])
@@ -173,7 +174,7 @@ def test_the_number_of_threads_is_set_or_follows_the_affinity(kernels):
     assert kernels.get_threads() == 3
     kernels.set_threads(None)
     cpus = os.sched_getaffinity(0)
-    assert kernels.get_threads() == max(1, int(min(len(cpus), 8, threads.cpu_quota())))
+    assert kernels.get_threads() == max(1, int(min(len(cpus), 8, system.cpu_quota())))
     os.sched_setaffinity(0, {min(cpus)})
     try:
         assert kernels.get_threads() == 1
@@ -202,4 +203,4 @@ def test_the_tightest_cpu_quota_counts(tmp_path, membership, files, quota):
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert threads.cpu_quota(tmp_path / "membership", tmp_path) == quota
+    assert system.cpu_quota(tmp_path / "membership", tmp_path) == quota

@@ -167,7 +167,7 @@ def stepping(step):
         return real(path, flags, *arguments, **options)
 
     calls = [(os, name) for name in ("ftruncate", "replace", "link", "unlink", "mkdir", "rmdir")]
-    calls += [(system, "allocate"), (system, "exchange"), (state.State, "store"), (Copier, "scatter_places")]
+    calls += [(system, "allocate"), (system.FileSystem, "exchange"), (state.State, "store"), (Copier, "scatter_places")]
     with contextlib.ExitStack() as stack:
         for owner, name in calls:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))

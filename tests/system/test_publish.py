@@ -122,7 +122,7 @@ def test_what_is_private_is_built_in_a_private_folder():
 @pytest.mark.parametrize("exchange", [True, False])
 def test_a_killed_export_is_all_or_nothing_and_the_next_clears_up(monkeypatch, exchange):
     if not exchange:
-        monkeypatch.setattr(system, "exchange", lambda first, second: False)
+        monkeypatch.setattr(system.FileSystem, "exchange", lambda first, second: False)
     save({"old": X}, "first")
     save({"new": X}, "second")
     seen = set()

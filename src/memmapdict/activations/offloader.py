@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import errno
 import operator
 import os
@@ -32,7 +31,6 @@ _ALIGNMENT = 512
 #: glibc keeps freed tensors' memory, as holes between the graph's small objects that are too tight to use again.
 #: It is told to give that back after this much has moved, either way.
 _TRIM_BYTES = 1 << 28
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)
 
 
 def offload(directory: PathLike, *, min_bytes: int = 1 << 20) -> _Blocks:
@@ -95,8 +93,7 @@ class _File:
             for at in range(start, stop, _STEP_BYTES):
                 part = whole[at : min(at + _STEP_BYTES, stop)].cpu()
                 # Not through numpy(), which would stop the storage from ever being resized.
-                memory = (ctypes.c_char * len(part)).from_address(part.data_ptr())
-                system.write(file, memoryview(memory).cast("B"), at - start)
+                system.write(file, system.bytes_at(part.data_ptr(), len(part)), at - start)
             self.mapping = MemoryMap(file, 0, stop - start, writable=True, private=True)
         self._earlier, self._place, self._wanted = earlier, len(earlier), False
 
@@ -189,7 +186,7 @@ class _Offloader:
         self._untrimmed += size if device.type == "cpu" else 0
         if self._untrimmed >= _TRIM_BYTES:
             self._untrimmed = 0
-            _trim(ctypes.c_size_t(0))
+            system.trim_memory()
 
     def _move(self, tensor: torch.Tensor, base: torch.Tensor) -> torch.Tensor | _Moved:
         size, storage = tensor.element_size(), tensor.untyped_storage()

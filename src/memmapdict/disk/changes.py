@@ -139,7 +139,7 @@ def _clear_up(directory: str) -> None:
     """Remove the files of the last change that the schema does not name, and the folders that this leaves empty."""
     try:
         with system.File(f"{directory}/{names.PENDING}") as file:
-            listed = os.pread(file.fd, file.stat.st_size, 0).decode(errors="replace").splitlines()
+            listed = file.read(file.stat.st_size).decode(errors="replace").splitlines()
     except FileNotFoundError:
         return
     kept = {file.name for leaf in files_of(read_own_schema(directory)[0]).values() for file in leaf}

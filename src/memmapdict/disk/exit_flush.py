@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from memmapdict import system
 from memmapdict.errors import FormatError
 
 #: By path, what flushes each store that this process has written to since it last flushed it. Holds no mappings.
@@ -33,4 +34,4 @@ def _flush_all() -> None:
 
 
 atexit.register(_flush_all)
-os.register_at_fork(after_in_child=unflushed.clear)
+system.after_fork(unflushed.clear)

@@ -82,7 +82,7 @@ class Described(MappedTable):
         name = field.file or f"{names.stem(key)}.npy"
         with self._open(key, name) as file:
             identity = (file.stat.st_dev, file.stat.st_ino)
-            start = os.pread(file.fd, npy.MOST_HEADER_BYTES, 0)
+            start = file.read(npy.MOST_HEADER_BYTES)
         if field.offset or not name.endswith(".npy"):
             return _Found(name, field.offset, max(file.stat.st_size - field.offset, 0), identity)
         header = npy.parse(start, file.path)

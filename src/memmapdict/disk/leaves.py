@@ -58,7 +58,7 @@ class LeafFile:
 
     def rows_in_header(self, file: system.File) -> int:
         """The rows that the file's header states. Raises unless it states what the schema does otherwise."""
-        data = os.pread(file.fd, npy.DATA_OFFSET, 0)
+        data = file.read(npy.DATA_OFFSET)
         digits = data[data.find(b"(") + 1 :][:20].partition(b",")[0]
         rows = int(digits) if self.leading and digits.isdigit() and int(digits) < 1 << 63 else 1
         if data == self.header(rows):
@@ -77,7 +77,7 @@ class LeafFile:
 
     def check_size(self, file: system.File, rows: int) -> None:
         if file.stat.st_size < self.size(rows):
-            if npy.is_header(os.pread(file.fd, npy.DATA_OFFSET, 0)):
+            if npy.is_header(file.read(npy.DATA_OFFSET)):
                 self.rows_in_header(file)  # what `np.save` wrote over the leaf is shorter too, and is past repair
             raise FormatError(
                 f"{file.path}: leaf {show(self.key)} needs {self.size(rows):,} bytes, the file has "
@@ -199,7 +199,7 @@ def grow(file: system.File, start: int, stop: int, sparse: bool) -> None:
 @contextlib.contextmanager
 def needing_space(path: str, needed: int) -> Iterator[None]:
     """Refuse at once what cannot fit, and say how much was needed if the disk fills anyway."""
-    if needed > 1 << 20 and needed > system.free_bytes(path if os.path.exists(path) else os.path.dirname(path)):
+    if needed > 1 << 20 and needed > system.filesystem(path).free_bytes():
         raise system.no_space(path, needed)
     try:
         yield

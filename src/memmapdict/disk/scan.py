@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -19,7 +18,7 @@ Advance = Callable[[int], object]
 def chunks(file: system.File, start: int, stop: int) -> Iterator[bytes]:
     """Bytes `start` to `stop` of a leaf's data, in pieces of at most `CHUNK_BYTES`."""
     while start < stop:
-        data = os.pread(file.fd, min(stop - start, CHUNK_BYTES), npy.DATA_OFFSET + start)
+        data = file.read(min(stop - start, CHUNK_BYTES), npy.DATA_OFFSET + start)
         if not data:
             raise FormatError(f"{file.path} ends before byte {npy.DATA_OFFSET + stop:,}. Was the copy interrupted?")
         yield data

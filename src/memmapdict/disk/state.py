@@ -97,9 +97,9 @@ def open_state(directory: str, flags: int = os.O_RDONLY) -> system.File:
 
 def read(directory: str) -> Snapshot:
     with open_state(directory) as file:
-        data = os.pread(file.fd, SIZE + 1, 0)
+        data = file.read(SIZE + 1)
         # A read is not atomic against a writer's stores. Two that agree saw no store.
-        while data != (data := os.pread(file.fd, SIZE + 1, 0)):
+        while data != (data := file.read(SIZE + 1)):
             pass
         return parse(data, file.path)._replace(inode=file.stat.st_ino)
 
@@ -108,7 +108,7 @@ def is_newer(directory: str) -> bool:
     """Whether a later memmapdict wrote the state file."""
     try:
         with open_state(directory) as file:
-            data = os.pread(file.fd, 16, 0)
+            data = file.read(16)
     except FormatError:
         return False
     return data[:8] == MAGIC and VERSION < int.from_bytes(data[8:], "little") <= _LAST_VERSION
@@ -124,7 +124,7 @@ class State:
     def __init__(self, directory: str, writable: bool) -> None:
         with open_state(directory, os.O_RDWR if writable else os.O_RDONLY) as file:
             if file.stat.st_size != SIZE:
-                parse(os.pread(file.fd, SIZE + 1, 0), file.path)
+                parse(file.read(SIZE + 1), file.path)
             self.path, self.inode = file.path, file.stat.st_ino
             self.array = map_bytes(file, SIZE, writable).view(np.uint64)
         self.words = self.array.data

@@ -27,7 +27,7 @@ _IGNORED = {_INSIDE, "lost+found", ".DS_Store"}
 def is_store(path: str) -> bool:
     """Whether we made this directory, whatever has happened to it since."""
     with contextlib.suppress(OSError, FormatError), system.File(f"{path}/{names.STATE}") as file:
-        if os.pread(file.fd, len(state.MAGIC), 0) == state.MAGIC:
+        if file.read(len(state.MAGIC)) == state.MAGIC:
             return not os.path.exists(f"{path}/{_INSIDE}/{DRAFT}/{names.SCHEMA}")
     with contextlib.suppress(OSError, SchemaError):
         return read_schema(f"{path}/{names.SCHEMA}")[1] is not None

@@ -135,7 +135,7 @@ class Cursor:
         self._parts = blob.unpack() if blob.unpack else None
         self._rest = memoryview(b"")
         self._closing = contextlib.ExitStack()
-        self._fd = -1 if blob.unpack else self._closing.enter_context(blob.file.open()).fd
+        self._opened = None if blob.unpack else self._closing.enter_context(blob.file.open())
 
     def read(self, count: int) -> bytes:
         return b"".join(self._take(count))
@@ -166,9 +166,9 @@ class Cursor:
     def _take(self, count: int) -> Iterator[memoryview]:
         self._check(count)
         while count:
-            if self._parts is None:
-                self._rest = memoryview(os.pread(self._fd, count, self.blob.offset + self.position))
-            elif not self._rest:
+            if self._opened:
+                self._rest = memoryview(self._opened.read(count, self.blob.offset + self.position))
+            elif self._parts and not self._rest:
                 with parsing(self.blob.file.path):
                     self._rest = memoryview(next(self._parts, b""))
             if not self._rest:
@@ -224,7 +224,7 @@ class Archive:
 
     def __init__(self, file: Seen, closing: contextlib.ExitStack, checked: bool = False) -> None:
         self.file, self._checked = file, checked
-        self._fd = closing.enter_context(file.open()).fd
+        self._opened = closing.enter_context(file.open())
         try:
             self.zip = closing.enter_context(zipfile.ZipFile(file.path))
         except zipfile.BadZipFile as error:
@@ -277,8 +277,8 @@ class Archive:
         if self._checked or info.compress_type != zipfile.ZIP_STORED:
             return Blob(self.file, 0, info.file_size, unpack)
         # The central directory's idea of the extra field may differ from that of the local header.
-        magic, name_size, extra_size = struct.unpack("<4s22xHH", os.pread(self._fd, 30, info.header_offset))
-        own = os.pread(self._fd, name_size, info.header_offset + 30)
+        magic, name_size, extra_size = struct.unpack("<4s22xHH", self._opened.read(30, info.header_offset))
+        own = self._opened.read(name_size, info.header_offset + 30)
         if (
             magic != b"PK\x03\x04"
             or info.compress_size != info.file_size

@@ -101,7 +101,7 @@ def detect(path: str) -> Format:
 def _refuse_lookalike(path: str) -> None:
     """Files that are often taken for data, and are not raw bytes either."""
     with system.File(path) as file:
-        start = os.pread(file.fd, 32, 0)
+        start = file.read(32)
     if start.startswith(b"version https://git-lfs"):
         raise FormatError(f"{path} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.")
     if re.match(rb"\x80[\x04\x05]\x95", start):
@@ -127,7 +127,7 @@ def _of_directory(path: str) -> Format | None:
         return TORCHRL
     if os.path.isfile(f"{path}/meta.json"):
         with system.File(f"{path}/meta.json") as file:
-            end = os.pread(file.fd, 1 << 20, max(file.stat.st_size - (1 << 20), 0))
+            end = file.read(1 << 20, max(file.stat.st_size - (1 << 20), 0))
         if b'"_type"' in end or any(name.endswith(".memmap") for name in os.listdir(path)):
             return TENSORDICT
     if os.path.isfile(f"{path}/meta.pt") and any(name.endswith(".memmap") for name in os.listdir(path)):
@@ -138,7 +138,7 @@ def _of_directory(path: str) -> Format | None:
 def _of_file(path: str) -> Format | None:
     with system.File(path) as file:
         size = file.stat.st_size
-        start, end = os.pread(file.fd, 128, 0), os.pread(file.fd, 9, max(size - 9, 0))
+        start, end = file.read(128), file.read(9, max(size - 9, 0))
         if start.startswith(npy.MAGIC):
             return NPY
         if start[:4] in (b"PK\x03\x04", b"PK\x05\x06"):
@@ -147,10 +147,10 @@ def _of_file(path: str) -> Format | None:
             return LEGACY_PT
         if start.startswith(b"MATLAB") and start[124:] in (b"\0\1IM", b"\1\0MI", b"\0\2IM"):
             return MAT73 if start[125] == 2 else MAT5
-        if any(os.pread(file.fd, 8, at) == _HDF5_MAGIC for at in (0, *(512 << step for step in range(12)))):
+        if any(file.read(8, at) == _HDF5_MAGIC for at in (0, *(512 << step for step in range(12)))):
             return HDF5
         length = int.from_bytes(end[1:], "little")
-        if end[:1] == b"}" and length <= size - 8 and os.pread(file.fd, 6, size - 8 - length) == b'{"cls"':
+        if end[:1] == b"}" and length <= size - 8 and file.read(6, size - 8 - length) == b'{"cls"':
             return CONSOLIDATED
     return SAFETENSORS if re.match(rb'.{4}\0{4}\s*\{\s*["}]', start, re.DOTALL) else None
 

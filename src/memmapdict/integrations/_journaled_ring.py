@@ -95,7 +95,7 @@ class Slots:
                 column.copy() if np.may_share_memory(column, self.ring.store.array(key)) else column
                 for key, column in zip(self.fields, columns, strict=True)
             ]
-            with system.File(self._journal, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW) as file:
+            with system.File(self._journal, os.O_WRONLY | os.O_CREAT, follow_link=False) as file:
                 parts: list[Any] = [column.reshape(-1).view(np.uint8).data for column in columns]
                 offset = 0
                 for part in [b"".join(parts)] if sum(map(len, parts)) <= _JOINED_BYTES else parts:
@@ -123,7 +123,7 @@ class Slots:
         self.ring.store.flush()
 
     def _map_counters(self) -> Array:
-        with system.File(self.ring.own_path("torchrl-counters"), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as file:
+        with system.File(self.ring.own_path("torchrl-counters"), os.O_RDWR | os.O_CREAT, follow_link=False) as file:
             if (size := file.stat.st_size) < _COUNTER_BYTES:
                 system.write(file, bytes(_COUNTER_BYTES - size), size)
             return map_bytes(file, _COUNTER_BYTES, True).view(np.int64)

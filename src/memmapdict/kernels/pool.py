@@ -8,20 +8,20 @@ holds a reference before it counts them, so two threads can never both find one 
 from __future__ import annotations
 
 import math
-import os
 import threading
 from sys import getrefcount
 from typing import Any
 
 import numpy as np
 
+from memmapdict import system
 from memmapdict.kernels.types import Array
 
 # From this size on, malloc gives freed memory back to the kernel, and filling a new array takes ten times as long as
 # filling a pooled one. Below it, malloc is the quicker pool.
 POOLED_BYTES = 128 << 10
 
-_MOST_BYTES = min(2 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
+_MOST_BYTES = min(2 << 30, system.memory_bytes() // 8)
 _MOST_IDLE_BYTES = _MOST_BYTES // 8  # the pool does not grow while more than this lies idle
 _MOST_ALIKE = 512  # blocks of one size
 _LAST_TRIES = 16  # that many mean a caller who keeps every batch, so a longer search would be in vain
@@ -98,7 +98,7 @@ class _Pool:
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=_pool.reset)  # inherited blocks are copy-on-write, so dearer than fresh ones
+system.after_fork(_pool.reset)  # inherited blocks are copy-on-write, so dearer than fresh ones
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -2,41 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import operator
 import os
 import sys
 import time
-from pathlib import Path
+
+from memmapdict import system
 
 MOST_THREADS = 256
 _MOST_BY_DEFAULT = 8  # a copy is bound by memory, which a few cores saturate
 _QUOTA_SECONDS = 2.0  # reading the quota takes as long as copying a megabyte, so it is remembered
-
-
-def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
-    """The CPUs' worth of time that this process's control groups allow: infinite where there is no limit."""
-    try:
-        lines = os.fsdecode(membership.read_bytes()).splitlines()
-    except OSError:
-        return math.inf
-    quota = math.inf
-    for line in lines:
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if not controllers:
-            top, names = mount, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            top, names = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        inner = Path(group.lstrip("/"))
-        for folder in (inner, *inner.parents):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                allowed, period = map(int, b" ".join((top / folder / name).read_bytes() for name in names).split())
-                if allowed > 0 and period > 0:
-                    quota = min(quota, allowed / period)
-    return quota
 
 
 class _Policy:
@@ -51,7 +27,7 @@ class _Policy:
 
 
 _policy = _Policy()
-os.register_at_fork(after_in_child=_policy.note_fork)
+system.after_fork(_policy.note_fork)
 
 
 def set_threads(n: int | None) -> None:
@@ -74,10 +50,9 @@ def get_threads() -> int:
         return 1
     now = time.monotonic()
     if now >= _policy.expires:
-        _policy.ceiling = max(1, int(min(cpu_quota(), _MOST_BY_DEFAULT)))
+        _policy.ceiling = max(1, int(min(system.cpu_quota(), _MOST_BY_DEFAULT)))
         _policy.expires = now + _QUOTA_SECONDS
-    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cpus, _policy.ceiling)
+    return min(system.usable_cpus(), _policy.ceiling)
 
 
 def _follow_environment() -> None:

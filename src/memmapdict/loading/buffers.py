@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from memmapdict import system
 from memmapdict.batch.backends import get_backend, tree_of
 from memmapdict.batch.casts import is_tensor, tensor_to_numpy
 from memmapdict.container import reading
@@ -157,11 +157,4 @@ def _span(leaf: Any) -> tuple[str, int, int]:
 
 def _in_shared_mapping(leaf: Any) -> bool:
     """As an array on `multiprocessing.shared_memory` or on `mmap.mmap(-1, size)` is."""
-    _, start, stop = _span(leaf)
-    maps = Path("/proc/self/maps")
-    for line in maps.read_bytes().splitlines() if maps.exists() else ():
-        addresses, permissions = line.split()[:2]
-        low, high = (int(address, 16) for address in addresses.split(b"-"))
-        if low <= start and stop <= high:
-            return permissions.endswith(b"s")
-    return False
+    return system.is_shared(*_span(leaf)[1:])

@@ -63,7 +63,7 @@ class Draft:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # the rows that a power loss left in doubt are done again
             self.store = Store(self.path, True, unfinished=True)
-        record = os.pread(self._files[-1].fileno(), _RECORD.size + 1, 0) if self._files else b""
+        record = self._files[-1].read(_RECORD.size + 1) if self._files else b""
         if len(record) == _RECORD.size:
             length, self.inferred, done, self._durable, boot = _RECORD.unpack(record)
             self.length = None if length < 0 else length
@@ -124,7 +124,7 @@ class Draft:
         def take(directory: str) -> None:
             self._files.append(lock.hold(f"{directory}/{_NAME}"))  # before the store appears, so no one else gets it
             self._record()
-            os.fsync(self._files[-1].fileno())
+            system.sync(f"{directory}/{_NAME}")
 
         schema = schema._with((self.done if self.length is None else self.length,), schema.attrs)
         self.store = create_store(
@@ -136,7 +136,8 @@ class Draft:
     def _record(self) -> None:
         length = -1 if self.length is None else self.length
         record = _RECORD.pack(length, self.inferred, self.done, self._durable, system.boot_id())
-        os.pwrite(self._files[-1].fileno(), record, 0)
+        self._files[-1].seek(0)
+        self._files[-1].write(record)
 
     def _is_unfinished(self) -> bool:
         try:

@@ -10,24 +10,16 @@ import io
 import os
 import pickle
 import sys
-import tempfile
 import traceback
 from typing import Any
 
 import numpy as np
 
+from memmapdict import system
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.casts import is_tensor, tensor_to_numpy
 from memmapdict.kernels import pool
 from memmapdict.kernels.types import Array
-
-
-def shared_file() -> int:
-    """The descriptor of an empty file that has no name."""
-    if sys.platform == "linux":
-        return os.memfd_create("memmapdict")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def pack(value: Any, fd: int) -> bytes:
@@ -92,12 +84,8 @@ class _Unpacker(pickle.Unpickler):
     def persistent_load(self, place: Any) -> Any:
         backend, offset, shape, dtype = place
         array = pool.empty(shape, dtype)
-        data = _bytes_of(array)
-        while data:
-            count = os.preadv(self._fd, [data], offset)
-            if not count:
-                raise EOFError("a worker's result was cut short")
-            data, offset = data[count:], offset + count
+        if system.read_into(self._fd, _bytes_of(array), offset) < array.nbytes:
+            raise EOFError("a worker's result was cut short")
         return get_backend(backend).column(array, ())
 
 

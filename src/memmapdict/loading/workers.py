@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict import system
 from memmapdict.kernels import set_threads
 from memmapdict.loading import transport
 
@@ -75,7 +76,7 @@ class _Worker:
     def __init__(self, work: Callable[[Any], Any]) -> None:
         context: Any = multiprocessing.get_context(start_method())
         with contextlib.ExitStack() as undo:
-            self._file = transport.shared_file()
+            self._file = system.nameless_file()
             undo.callback(os.close, self._file)
             self._pipe, theirs = context.Pipe()
             undo.callback(self._pipe.close)

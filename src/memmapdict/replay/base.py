@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from memmapdict import system
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.batch.backends import BackendName, check_backend, get_backend, tree_of
 from memmapdict.batch.ragged import Column
@@ -337,4 +338,4 @@ def _after_fork() -> None:
         handle._forked()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.after_fork(_after_fork)

@@ -43,7 +43,7 @@ class Settings(NamedTuple):
         check_inside(directory, FOLDER)
         try:
             with open_inside(directory, SETTINGS) as file:
-                found = json.loads(os.pread(file.fd, 1024, 0))
+                found = json.loads(file.read(1024))
             version = found["format"]
             if type(version) is int and version > VERSION:
                 raise FormatError(f"{path} has format {version}, which is newer than this memmapdict. Upgrade.")

@@ -109,7 +109,7 @@ def hold(path: str, *, wait: bool = True, create: bool = True) -> HeldLock:
 def is_held(path: str) -> bool:
     """Whether someone holds this lock file now. Asking needs no right to write."""
     try:
-        with system.File(path, os.O_RDONLY | os.O_NOFOLLOW) as file:
+        with system.File(path, follow_link=False) as file:
             fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
             fcntl.flock(file.fd, fcntl.LOCK_UN)
     except BlockingIOError:

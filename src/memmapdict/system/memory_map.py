@@ -136,7 +136,7 @@ def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.F
     """Open a file of a store, following a link only if it stays in the directory. Check its folders separately."""
     path = f"{directory}/{name}"
     try:
-        return system.File(path, flags | os.O_NOFOLLOW)
+        return system.File(path, flags, follow_link=False)
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:
             raise FileNotFoundError(errno.ENOENT, "no file can have so long a name", path) from None

@@ -43,7 +43,7 @@ def publish(path: str, build: Build, check: Callable[[], bool]) -> None:
 def replace_file(path: str, data: bytes, draft: str) -> None:
     """Give a small file new contents, all or nothing, and durably. The caller's lock keeps others from `draft`."""
     try:
-        with system.File(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW) as file:
+        with system.File(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, follow_link=False) as file:
             copy_permissions(path, draft)
             system.write(file, data, 0)
         system.sync(draft)
@@ -106,7 +106,7 @@ class Stage:
 
     def swap(self) -> None:
         """Put the draft in the place of a folder that is not empty, which ends up in the hidden folder."""
-        if not system.exchange(self.draft, self.path):
+        if not system.filesystem(self.path).exchange(self.draft):
             system.rename(self.path, self.old)
             system.rename(self.draft, self.path)
 

@@ -130,7 +130,7 @@ class Diagnosis:
                 vouched = self.sealed is not None and opened.stat.st_size >= file.size(
                     self.sealed.files[file.name].rows if file.name in self.sealed.files else 1 << 62
                 )
-                if not vouched and npy.is_header(os.pread(opened.fd, npy.MOST_HEADER_BYTES, 0)):
+                if not vouched and npy.is_header(opened.read(npy.MOST_HEADER_BYTES)):
                     raise self._refuse(f"{error} Put the right file back, or delete it to drop the leaf.") from None
             return Found(file.whole_rows(opened.stat.st_size), stated, opened.stat.st_size)
 

@@ -1,0 +1,50 @@
+"""What the file system at a path can do. Callers ask this, and never which system or file system it is."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+
+from memmapdict.errors import NoSpaceError
+from memmapdict.system.libc import MACOS, UNSUPPORTED, last_error, libc
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_LOCKS = (errno.ENOLCK, *UNSUPPORTED)
+
+
+class FileSystem:
+    """The file system that holds `path`, or would. Asking for one makes no system call."""
+
+    #: Whether it can be told which parts of a file will be read, as the `pread` mode does, or are done with.
+    takes_advice = not MACOS
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def exchange(self, other: str) -> bool:
+        """Swap the directory at the path with another in one step. False if it cannot, which only trying shows."""
+        ours, theirs = os.fsencode(self.path), os.fsencode(other)
+        if MACOS:
+            failed = libc.renamex_np(theirs, ours, 2)  # RENAME_SWAP
+        elif hasattr(libc, "renameat2"):
+            failed = libc.renameat2(-100, theirs, -100, ours, 2)  # AT_FDCWD, RENAME_EXCHANGE
+        else:
+            return False
+        if failed and ctypes.get_errno() not in UNSUPPORTED:
+            raise last_error(self.path)
+        return not failed
+
+    def free_bytes(self) -> int:
+        found = os.statvfs(self.path if os.path.exists(self.path) else os.path.dirname(self.path))
+        return (found.f_bfree if os.geteuid() == 0 else found.f_bavail) * found.f_frsize
+
+
+def filesystem(path: str) -> FileSystem:
+    return FileSystem(path)
+
+
+def no_space(path: str, needed: int, cause: int | None = errno.ENOSPC) -> NoSpaceError:
+    """The error for a write to `path` that did not fit."""
+    cause, free = cause or errno.ENOSPC, filesystem(path).free_bytes()
+    return NoSpaceError(cause, f"{os.strerror(cause)}: {needed:,} bytes are needed and {free:,} are free", path)

@@ -1,0 +1,123 @@
+"""Files: opening, reading, writing, and every call that orders writes on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import stat
+import struct
+import tempfile
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from memmapdict.errors import FormatError
+from memmapdict.system.capabilities import filesystem
+from memmapdict.system.libc import MACOS, UNSUPPORTED, last_error, libc
+from memmapdict.system.pages import ADVISED_BYTES
+
+_F_PREALLOCATE, _F_FULLFSYNC = 42, 51
+
+
+class File:
+    """An open regular file, for a `with` block. A FIFO or a device in its place is refused without waiting."""
+
+    def __init__(self, path: str, flags: int = os.O_RDONLY, *, follow_link: bool = True) -> None:
+        self.path = path
+        self.fd = os.open(path, flags | os.O_NONBLOCK | (0 if follow_link else os.O_NOFOLLOW), 0o666)
+        self.stat = os.fstat(self.fd)
+        if not stat.S_ISREG(self.stat.st_mode):
+            os.close(self.fd)
+            raise FormatError(f"{path} is not a regular file")
+
+    def __enter__(self) -> File:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self.fd)
+
+    def read(self, size: int, offset: int = 0) -> bytes:
+        """Up to `size` bytes."""
+        return os.pread(self.fd, size, offset)
+
+
+def allocate(file: File, start: int, stop: int) -> None:
+    """Make the file at least `stop` bytes long, with disk space from `start` on. Existing bytes are kept."""
+    size = os.fstat(file.fd).st_size
+    if stop <= start:
+        return
+    try:
+        if not MACOS:
+            while libc.fallocate(file.fd, 0, start, stop - start):
+                if ctypes.get_errno() != errno.EINTR:
+                    raise last_error()
+        elif stop > size:
+            fcntl.fcntl(file.fd, _F_PREALLOCATE, struct.pack("Iiqqq", 4, 3, 0, stop - size, 0))
+            os.ftruncate(file.fd, stop)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        zeros = memoryview(bytes(1 << 20))
+        for offset in range(size, stop, len(zeros)):
+            write(file, zeros[: stop - offset], offset)
+
+
+def write(file: File, data: Any, offset: int) -> None:
+    """Write all of a flat buffer of bytes."""
+    rest = memoryview(data)
+    while rest:
+        done = os.pwrite(file.fd, rest, offset)
+        rest, offset = rest[done:], offset + done
+
+
+def read_into(file: File | int, target: memoryview, offset: int) -> int:
+    """Fill a buffer from a file or a descriptor, and return how much of it there were bytes for."""
+    fd, done = file if isinstance(file, int) else file.fd, 0
+    while done < len(target) and (count := os.preadv(fd, [target[done:]], offset + done)):
+        done += count
+    return done
+
+
+def announce(file: File, spans: Iterable[Sequence[int]]) -> None:
+    """Start reading these `(start, size)` spans, all at once, and nothing around them."""
+    if filesystem(file.path).takes_advice:
+        os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
+        for start, size in spans:
+            for at in range(start, start + size, ADVISED_BYTES):
+                os.posix_fadvise(file.fd, at, min(start + size - at, ADVISED_BYTES), os.POSIX_FADV_WILLNEED)
+
+
+def uncache(file: File, start: int, size: int) -> None:
+    """Let the page cache drop what nobody has mapped of a span. Unwritten pages are sent to the disk, not lost."""
+    if filesystem(file.path).takes_advice:
+        os.posix_fadvise(file.fd, start, size, os.POSIX_FADV_DONTNEED)
+
+
+def sync(path: str) -> None:
+    """Wait until a file, or the names in a directory, are on the disk."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        if MACOS:
+            fcntl.fcntl(fd, _F_FULLFSYNC)
+        else:
+            os.fsync(fd)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        if MACOS:
+            os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def rename(source: str, target: str) -> None:
+    os.replace(source, target)
+
+
+def nameless_file() -> int:
+    """The descriptor of an empty file that has no name, in memory where the system allows."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("memmapdict")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
