@@ -1,7 +1,7 @@
 """A ring as TorchRL sees one: the slots below the length all hold whole rows, at every moment.
 
 A plain ring that is full lets a killed write leave a gap, which TorchRL's samplers cannot step around. So rows that
-will replace others go to a journal first, and whoever takes the next turn finishes a write that was cut short.
+will replace others go to a journal first, and whoever next takes the lock finishes a write that was cut short.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memmapdict import kernels, system
+from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.disk.state import CLAIMED, COMMITTED, OVERWRITTEN
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
@@ -29,15 +30,15 @@ _COUNTER_BYTES = 64
 _JOINED_BYTES = 1 << 15
 
 
-class Slots:
+class JournaledRing:
     """Dense rows. A column here is a contiguous array that holds every row."""
 
     def __init__(self, ring: Ring) -> None:
-        self.ring, self.capacity = ring, ring.capacity
+        self.ring, self.capacity, self.counters = ring, ring.capacity, ring.counters
         self.fields = dict(ring.store.schema.fields)
         self._journal = ring.own_path("torchrl-journal")
         self._words = ring.store.locked(self._map_counters)
-        self.in_turn(tuple)
+        self.under_lock(tuple)
 
     @property
     def written(self) -> int:
@@ -62,30 +63,31 @@ class Slots:
         return kernels.load(self._words, REVISION)
 
     def changed(self) -> None:
-        """Only in a turn."""
+        """Only under the lock."""
         kernels.store(self._words, REVISION, self.revision + 1)
 
-    def in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+    def under_lock(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` while no other writer does, with every slot whole."""
         return self.ring.store.locked(self._mended, work, arguments)
 
     def write(self, work: Callable[..., T], *arguments: Any) -> T:
-        """As `in_turn`, for work that changes the ring."""
+        """As `under_lock`, for work that changes the ring."""
         return self.ring.write(self._mended, work, arguments)
 
     def read(self, copy: Callable[..., T], *arguments: Any) -> T:
-        """What `copy` gives, unless a writer may have torn that: then it runs again, in a turn."""
-        first, stop = self.ring.live()
-        if stop - first == self.length:
-            result = copy(*arguments)
-            if self.ring.oldest_intact() <= first:
-                return result
-        return self.in_turn(copy, *arguments)
+        """What `copy` gives while every slot is whole."""
+
+        def attempt(first: int, stop: int, _: object) -> Copied[T]:
+            if stop - first != self.length:
+                raise TooFewRows(f"{self.ring.path}: rows are being replaced")
+            return copy(*arguments), first, first
+
+        return read_live(self, attempt, tries=1)
 
     def settle(self) -> None:
         """Wait for a write that is replacing rows, or finish it if its process died."""
         if kernels.load(self._words, STOP):
-            self.in_turn(tuple)
+            self.under_lock(tuple)
 
     def append(self, columns: Sequence[Array], count: int) -> None:
         """Only inside `write`."""
@@ -119,7 +121,7 @@ class Slots:
 
     def flush(self) -> None:
         self.settle()
-        self.ring.push([self._words])
+        self.ring.push(self._words)
         self.ring.store.flush()
 
     def _map_counters(self) -> Array:

@@ -12,6 +12,7 @@ import torch
 
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk.discovery import is_native
+from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.engine.copier import Copier
 from memmapdict.integrations._extras import needing
 from memmapdict.kernels.types import Array
@@ -190,21 +191,16 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             raise ValueError(f"{self._path}: the buffer is empty")
         ring = self._opened()._ring
 
-        def attempt() -> Any:
-            first, stop = ring.live()
+        def copy(first: int, stop: int, _: object) -> Copied[Any]:
             if not (size := (stop - first) // self.n_envs):
-                return None
+                raise TooFewRows(f"{self._path}: the buffer is empty")
             steps = choose(size)
             if size == self.buffer_size:  # SB3 counts by slot, and not from the oldest step
                 steps = (steps - first // self.n_envs) % size
             ids = first + steps * self.n_envs + np.random.randint(0, self.n_envs, size=len(steps))
-            batch = self._transitions(ids, stop, env)
-            return batch if ring.oldest_intact() <= ids.min(initial=stop) else None
+            return self._transitions(ids, stop, env), first, ids
 
-        # If a writer in another process got in the way, take a turn among the writers.
-        if (batch := attempt() or ring.undisturbed(attempt)) is None:
-            raise ValueError(f"{self._path}: the buffer is empty")
-        return batch
+        return read_live(ring, copy, tries=1)
 
     def _transitions(self, ids: Array, stop: int, env: Any) -> Any:
         ahead = ids[:, None] + self.n_envs * np.arange(self.n_steps)

@@ -19,7 +19,7 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
-from memmapdict.integrations._journaled_ring import Slots
+from memmapdict.integrations._journaled_ring import JournaledRing
 from memmapdict.integrations._samples import ATTR, Samples, describe, leaves_of, stacked
 from memmapdict.kernels.types import Array
 from memmapdict.replay.directory import attach
@@ -54,7 +54,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         self._path = absolute(path)
         self._max_size = None if max_size is None else check_int("max_size", max_size)
         self._ndim = None if ndim is None else check_int("ndim", ndim)
-        self._open: tuple[Slots, Samples] | None = None
+        self._open: tuple[JournaledRing, Samples] | None = None
         self.ndim, self.device = self._ndim or 1, torch.device("cpu")
         Storage.__init__(self, self._max_size or 0)
         if is_native(self._path):
@@ -112,7 +112,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         """As with TorchRL's storages, the tensors are views of the rows: save them before the next write."""
         if not (found := self._found()):
             return {"rows": None, "cursor": 0}
-        return found[0].in_turn(lambda: {"rows": self._view(found[0].length), "cursor": self._cursor})
+        return found[0].under_lock(lambda: {"rows": self._view(found[0].length), "cursor": self._cursor})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Replace the rows with those of a state, each at the index that it had."""
@@ -205,7 +205,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
 
     def _bump_mutation_revision(self) -> None:
         if found := self._found():
-            found[0].in_turn(found[0].changed)
+            found[0].under_lock(found[0].changed)
 
     def _empty(self) -> None:
         if found := self._found():
@@ -217,18 +217,18 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
     def _fork_safe(self) -> bool:
         return True
 
-    def _found(self) -> tuple[Slots, Samples] | None:
+    def _found(self) -> tuple[JournaledRing, Samples] | None:
         """The directory, if this process or another has made it by now."""
         if self._open is None and is_store(self._path):
             self._adopt(attach(self._path, False, None, None, False, None, None))
         return self._open
 
-    def _needed(self) -> tuple[Slots, Samples]:
+    def _needed(self) -> tuple[JournaledRing, Samples]:
         if not (found := self._found()):
             raise RuntimeError(f"{self._path}: the storage is empty. Add rows first.")
         return found
 
-    def _made(self, data: Any, batch_dims: int) -> tuple[Slots, Samples]:
+    def _made(self, data: Any, batch_dims: int) -> tuple[JournaledRing, Samples]:
         if not self._found():
             schema, capacity = describe(data, batch_dims, self.max_size, self.ndim)
             self._adopt(attach(self._path, False, capacity, schema, False, None, None))
@@ -243,14 +243,14 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             if given not in (None, found):
                 raise ValueError(f"{self._path} has {name}={found}, not {given}. Leave it out, or choose another path.")
         self.max_size, self.ndim = stored
-        self._open = Slots(ring), samples
+        self._open = JournaledRing(ring), samples
 
     def _view(self, length: int, span: slice = slice(None)) -> Any:
         slots, samples = self._needed()
         columns = [slots.ring.store.array(key)[:length][span] for key in samples.fields]
         return samples.build(columns, columns[0].shape[:1])
 
-    def _gather(self, slots: Slots, arrays: list[Array]) -> list[Any]:
+    def _gather(self, slots: JournaledRing, arrays: list[Array]) -> list[Any]:
         length, places = slots.length, arrays[0].astype(np.int64, copy=False)
         if places.size:
             low, high = places.min(), places.max()

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from memmapdict.kernels import interface, links, numpy_kernels, shortcut, sumtree, tensors
+from memmapdict.kernels import interface, links, numpy_kernels, shortcut, steps, sumtree, tensors
 from memmapdict.kernels.threads import get_threads, set_threads
 
 __all__ = [
     "Plan",
     "Shortcut",
+    "StepLinker",
     "Tensors",
     "arrange",
     "even_draw",
@@ -61,6 +62,7 @@ tree_set = _chosen.tree_set if native else sumtree.tree_set
 tree_draw = _chosen.tree_draw if native else sumtree.tree_draw
 tree_values = _chosen.tree_values if native else sumtree.tree_values
 Shortcut: type[shortcut.Shortcut] = _chosen.Shortcut if native else shortcut.Shortcut
+StepLinker: type[steps.StepLinker] = _chosen.StepLinker if native else steps.StepLinker
 Tensors: type[tensors.Tensors] = _chosen.Tensors if native else tensors.Tensors
 arrange = _chosen.arrange if native else links.arrange
 follow = _chosen.follow if native else links.follow

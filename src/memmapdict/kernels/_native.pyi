@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from typing import Any, final
 
 from memmapdict.kernels.shortcut import Shortcut as Shortcut
+from memmapdict.kernels.steps import StepLinker as StepLinker
 from memmapdict.kernels.tensors import Tensors as Tensors
 from memmapdict.kernels.threads import get_threads as get_threads
 from memmapdict.kernels.threads import set_threads as set_threads

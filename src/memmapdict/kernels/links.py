@@ -23,6 +23,13 @@ def successors(links: Array, ids: Array, stop: int) -> tuple[Array, Array]:
     return after, (after > ids) & (after < stop) & (links[after % len(links), PREVIOUS] == ids)
 
 
+def tails_in_use(links: Array, owners: Array, tails: Array, first: int, stop: int) -> Array:
+    """Whether each of these tails is the `next_obs` of a live step, where the live ids are `[first, stop)`."""
+    ids = owners[tails]
+    owned = (ids >= first) & (ids < stop) & (links[ids % len(links), TAIL] == tails)
+    return owned & ~successors(links, ids, stop)[1]
+
+
 def follow(links: Array, ids: Array, first: int, stop: int, behind: int, places: Array, found: Array, /) -> None:
     """Find the observations around each step, where the live ids are `[first, stop)`.
 
@@ -83,9 +90,9 @@ def arrange(
     Returns whether any TAIL_OWNER needs checking, and the least OLDEST.
     """
     length, n_step, stacked = form
-    spoilt = (found[STEPS] < length) | (found[LAST_TAIL] < 0) | (found[LAST_TAIL] >= tails)
-    places[spoilt], found[LAST_TAIL, spoilt], found[TAIL_OWNER, spoilt] = 0, 0, -1
-    spans = np.minimum(np.where(spoilt, length, found[STEPS])[:, None] - np.arange(length), n_step)
+    torn = (found[STEPS] < length) | (found[LAST_TAIL] < 0) | (found[LAST_TAIL] >= tails)
+    places[torn], found[LAST_TAIL, torn], found[TAIL_OWNER, torn] = 0, 0, -1
+    spans = np.minimum(np.where(torn, length, found[STEPS])[:, None] - np.arange(length), n_step)
     own = np.arange(len(places))[:, None] * places.shape[1] + np.arange(length) + (stacked - 1)
     frames[...] = places.take(np.stack([own, own + spans])[..., None] + np.arange(1 - stacked, 1)).reshape(frames.shape)
     slots[...] = places.take(own + np.minimum(np.arange(n_step)[:, None, None], spans - 1)).reshape(slots.shape)

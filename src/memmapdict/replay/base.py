@@ -19,12 +19,13 @@ from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.batch.backends import BackendName, check_backend, get_backend, tree_of
 from memmapdict.batch.ragged import Column
 from memmapdict.container.reading import Buffers, padded
+from memmapdict.disk.ring import Copied, read_live
 from memmapdict.errors import FormatError
-from memmapdict.kernels.types import Array, Shape
+from memmapdict.kernels.types import Shape
 from memmapdict.replay import snapshots
 from memmapdict.replay.arguments import integers, positions
 from memmapdict.replay.directory import settle_schema
-from memmapdict.replay.draw import EMPTY, TRIES, Draw
+from memmapdict.replay.draw import EMPTY, Draw
 from memmapdict.replay.encoding import Encoder
 from memmapdict.replay.priorities import Priorities
 from memmapdict.replay.readers import Form, Reader
@@ -117,19 +118,13 @@ class Buffer(ABC):
             self._by_position = self._plain_reader(), Form(schema.fields, schema.groups)
         reader, form = self._by_position
 
-        def copy() -> tuple[list[Column], Shape] | None:
-            first, stop = ring.live()
+        def copy(first: int, stop: int, _: object) -> Copied[tuple[list[Column], Shape]]:
             ids = positions(index, stop - first) + first
-            columns, torn = reader.read(ids.ravel(), first, stop, None)
-            return (columns, ids.shape) if torn is None else None
+            columns, least, oldest = reader.read(ids.ravel(), first, stop, None)
+            return (columns, ids.shape), least, oldest
 
-        try:
-            found = next(filter(None, (copy() for _ in range(TRIES // 4))), None)
-        except IndexError:  # perhaps only because a write that is under way has evicted the row
-            found = None
-        while found is None:
-            found = ring.undisturbed(copy)
-        by_key, shape = dict(zip(reader.form.fields, found[0], strict=False)), found[1]
+        found, shape = read_live(ring, copy, tries=2)
+        by_key = dict(zip(reader.form.fields, found, strict=False))
         columns = [by_key[key] for key in form.fields]
         if len(shape) != 1:
             columns = [c.reshape(shape + c.shape[1:]) if isinstance(c, np.ndarray) else c for c in columns]
@@ -156,11 +151,7 @@ class Buffer(ABC):
         while len(self) < min_size:
             ring.store.check_current()
             # A full ring is short of the rows that are being replaced, for as long as writers keep at it.
-            if (
-                ring.live()[1] - first >= min_size
-                and ring.look_for_fields()
-                and ring.undisturbed(len, self) >= min_size
-            ):
+            if ring.live()[1] - first >= min_size and ring.look_for_fields() and ring.under_lock(len, self) >= min_size:
                 return
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"{self._path} has {len(self):,} rows after {timeout} s, not {min_size:,}")
@@ -206,13 +197,13 @@ class Buffer(ABC):
         """Make the rows and priorities safe from power loss. They are safe from a kill without it."""
         ring = self._ring
         ring.look_for_fields()
-        ring.push(self._mapped())
+        ring.push()
         ring.store.flush()
 
     def close(self) -> None:
         """Flush, and let go of the files. Closing twice does nothing."""
         if (ring := self._open) is not None:
-            ring.push(self._mapped())
+            ring.push()
             self._open = self._encoder = self._by_position = None
             self._sampler = Uniform()
             self._let_go()
@@ -254,10 +245,6 @@ class Buffer(ABC):
     def _let_go(self) -> None:
         """Drop what the subclass holds of the directory."""
 
-    def _mapped(self) -> list[Array]:
-        """The subclass's own arrays that it has written to."""
-        return []
-
     def _forked(self) -> None:
         self._rng = np.random.default_rng()
 
@@ -289,17 +276,17 @@ class Buffer(ABC):
         count = check_int("batch_size", count)
         reader.ring.check_not_replaced()
         form, shape, backend = reader.form, (count, *reader.inner), get_backend(self._backend)
-        draw = Draw(reader, self._sampler, self._rng, self._beta)
+        draw = Draw(reader, self._sampler, self._rng, self._beta, count)
         if out is not None:
             if device is not None:
                 raise ValueError("give `out` or `device`, not both: `out` may be on any device")
             buffers = Buffers(out, form.fields, shape, pad)
-            columns = draw.columns(count, buffers.direct(list(form.fields)))
+            columns = draw.columns(buffers.direct(list(form.fields)))
             return buffers.fill(dict(zip(form.fields, columns, strict=True)), backend)
         if pad is None:
-            batch = backend.batch(form.tree, draw.columns(count, None), shape, form.plain)
+            batch = backend.batch(form.tree, draw.columns(None), shape, form.plain)
         else:
-            found = padded(dict(zip(form.fields, draw.columns(count, None), strict=True)), shape, pad)
+            found = padded(dict(zip(form.fields, draw.columns(None), strict=True)), shape, pad)
             batch = backend.batch(tree_of(list(found), form.groups), list(found.values()), shape)
         return batch if device is None else backend.to_device(batch, device)
 

@@ -70,7 +70,7 @@ def attach(
 def settle_schema(ring: Ring, make: Callable[[], Schema]) -> None:
     """Give a buffer that has no schema this one, unless another process is quicker."""
 
-    def in_turn(schema: Schema) -> None:
+    def under_lock(schema: Schema) -> None:
         if not ring.store.schema.fields:
             if ring.settings.envs is not None:
                 create_tails(ring.path, schema)
@@ -79,7 +79,7 @@ def settle_schema(ring: Ring, make: Callable[[], Schema]) -> None:
     if not ring.look_for_fields():
         schema = make()
         try:
-            ring.write(in_turn, schema)
+            ring.write(under_lock, schema)
         except SchemaError:
             if not ring.look_for_fields():
                 raise

@@ -1,4 +1,4 @@
-"""Turning what a user adds into checked columns, before any turn is taken."""
+"""Turning what a user adds into checked columns, before the lock is taken."""
 
 from __future__ import annotations
 

@@ -13,16 +13,15 @@ from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.batch.backends import BackendName
 from memmapdict.batch.casts import to_numpy
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.types import Array
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
 from memmapdict.replay.base import Buffer, Sampler, endless
 from memmapdict.replay.directory import attach
 from memmapdict.replay.encoding import Encoder
-from memmapdict.replay.final_observations import Pool
 from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import take
-from memmapdict.replay.step_writer import Stepper
+from memmapdict.replay.step_writer import StepWriter
 from memmapdict.replay.transitions import Options, Transitions
 from memmapdict.schema import Schema
 from memmapdict.system.paths import PathLike, absolute
@@ -54,8 +53,7 @@ class EpisodeBuffer(Buffer):
         backend: BackendName = "torch",
     ) -> None:
         where, stored = absolute(path), None if schema is None else schemas.for_steps(schemas.described(schema))
-        self._pool: Pool | None = None
-        self._stepper: Stepper | None = None
+        self._step_writer: StepWriter | None = None
         self._readers: dict[tuple[Any, ...], Transitions] = {}
         self._latest: tuple[Transitions | None, tuple[Any, ...]] = (None, ())
         default_envs = getattr(schema, "num_envs", 1) if hasattr(schema, "single_observation_space") else 1
@@ -70,7 +68,7 @@ class EpisodeBuffer(Buffer):
             backend,
         )
         if self._ring.look_for_fields():
-            self._tails()
+            self._ring.final_observations()
 
     @property
     def envs(self) -> int:
@@ -83,7 +81,7 @@ class EpisodeBuffer(Buffer):
         If `obs` is not the env's last `next_obs`, or this handle did not write that step, a new episode starts here,
         and the old one ends as truncated.
         """
-        envs = [self._env(env)]
+        envs = np.array([self._env(env)])
         values = None if priority is None else self._priorities().values_of(priority, ())
         encoder = self._encoder or self._first_encoder(step, 0, lambda encoder: encoder.row(step))
         return self._writer(encoder).append(encoder.row(step), envs, values)
@@ -105,7 +103,7 @@ class EpisodeBuffer(Buffer):
                     take(column, field.shape, count, kept) for column, field in zip(columns, fields, strict=True)
                 ]
                 envs, values = envs[kept], None if values is None else values[kept]
-            return columns, envs.tolist(), values
+            return columns, envs, values
 
         encoder = self._encoder or self._first_encoder(steps, 1, checked)
         columns, envs, values = checked(encoder)
@@ -184,29 +182,21 @@ class EpisodeBuffer(Buffer):
         return self._reader(None, 1, 1.0, 1)
 
     def _let_go(self) -> None:
-        if self._stepper:
-            self._stepper.resign()
-        self._pool, self._stepper, self._readers, self._latest = None, None, {}, (None, ())
-
-    def _mapped(self) -> list[Array]:
-        return self._pool.tails.mapped() if self._pool else []
+        if self._step_writer:
+            self._step_writer.resign()
+        self._step_writer, self._readers, self._latest = None, {}, (None, ())
 
     def _forked(self) -> None:
         super()._forked()
-        if self._stepper:
-            self._stepper.resign()
+        if self._step_writer:
+            self._step_writer.resign()
 
-    def _tails(self) -> Pool:
-        if self._pool is None:
-            self._pool = Pool(self._need_fields())
-        return self._pool
+    def _writer(self, encoder: Encoder) -> StepWriter:
+        def make() -> StepWriter:
+            self._step_writer = self._step_writer or StepWriter(self._ring, encoder.fields)
+            return self._step_writer
 
-    def _writer(self, encoder: Encoder) -> Stepper:
-        def make() -> Stepper:
-            self._stepper = self._stepper or Stepper(self._ring, self._tails(), encoder.fields)
-            return self._stepper
-
-        return self._stepper or self._ring.store.locked(make)  # in a turn, so that threads share one
+        return self._step_writer or self._ring.store.locked(make)  # under the lock, so that threads share one
 
     def _reader(self, *given: Any) -> Transitions:
         reader, last = self._latest
@@ -217,7 +207,7 @@ class EpisodeBuffer(Buffer):
         if reader is None:
             if len(self._readers) >= _MOST_READERS:
                 self._readers = {}
-            reader = Transitions(self._need_fields(), self._tails(), self._sampler.weighted, options)
+            reader = Transitions(self._need_fields(), self._sampler.weighted, options)
             self._readers[options] = reader
         self._latest = reader, options
         return reader
@@ -243,13 +233,13 @@ class EpisodeBuffer(Buffer):
                     f"extend takes one row for each of the {self.envs} envs, and got {count:,}. Otherwise, say with "
                     "`env` which env each row is from."
                 )
-            return np.arange(count) % self.envs
+            return np.arange(count) if self.envs > 1 else np.zeros(count, INT64)
         envs = integers("env", env)
         if envs.shape not in ((), (count,)):
             raise ValueError(f"env has shape {list(envs.shape)}, and there are {count:,} rows")
         for extreme in (envs.min(), envs.max()) if envs.size else ():
             self._env(extreme)
-        return np.broadcast_to(envs, (count,))
+        return np.full(count, envs)
 
 
 def _chosen(mask: Any, count: int) -> Array:

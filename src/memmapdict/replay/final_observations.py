@@ -1,7 +1,8 @@
-"""Tails: the observations that are no step's `obs`, because they end an episode or are its latest.
+"""The observations that are no step's `obs`, because they end an episode or are its latest.
 
-They lie in a pool that grows as needed. Tail 0 stays zero, for padding. A tail is in use while its owner, a step, is
-live and has no next step; that is read from the links, so there is no list of free tails for a kill to damage.
+Each lies in a *tail*, a row of a pool that grows as needed. Tail 0 stays zero, for padding. A tail is in use while
+its owner, a step, is live and has no next step; that is read from the links, so there is no list of free tails for a
+kill to damage.
 """
 
 from __future__ import annotations
@@ -16,11 +17,11 @@ from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk.flush import sync_own_folders
 from memmapdict.disk.leaves import LeafFile, LeafFiles, needing_space, slot_values
+from memmapdict.disk.store import Store
 from memmapdict.engine.copier import Copier
 from memmapdict.engine.source import Segment, Source, Table
 from memmapdict.kernels.types import Array
 from memmapdict.replay.files import FOLDER, TAILS, array_file, map_rows
-from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import OBS, under
 from memmapdict.schema import Key, Schema
 from memmapdict.system.memory_map import check_inside
@@ -29,29 +30,30 @@ _POOL = f"{FOLDER}/tails"
 _OWNERS = array_file("owners", "int64")
 
 
-class Tails(Table):
+class FinalObservations(Table):
     """The pool at one size. When it has grown, a new object takes this one's place."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.schema, self.path = ring.store.schema, f"{ring.path}/{_POOL}"
-        self.slots = count = max(kernels.load(ring.arrays["counters"], TAILS), 1)
-        self.writable = ring.store.read_write
-        self.owners = map_rows(ring.path, _OWNERS, count, self.writable).view(np.int64)
+    def __init__(self, store: Store, counters: Array) -> None:
+        self._directory, self._counters, self.words = store.path, counters, counters.data
+        self.schema, self.path = store.schema, f"{store.path}/{_POOL}"
+        self.slots = count = max(kernels.load(counters, TAILS), 1)
+        self.writable = store.read_write
+        self.owners = map_rows(store.path, _OWNERS, count, self.writable).view(np.int64)
         self._arrays: dict[Key, Array] = {}
         self._heaps: dict[Key, Array] = {}
         fields = under(self.schema.fields, OBS)
         for key, field in fields.items():
             leaf = LeafFiles.of(key, field, (0,))
-            check_inside(ring.path, f"{_POOL}/{leaf.rows.name}")
+            check_inside(store.path, f"{_POOL}/{leaf.rows.name}")
             rows = map_rows(self.path, leaf.rows, count, self.writable)
             self._arrays[key] = np.ndarray((count, *leaf.rows.shape), np.int64 if leaf.values else field.numpy, rows)
             if leaf.values:
                 values = map_rows(self.path, leaf.values, count * slot_values(field), self.writable)
                 self._heaps[key] = values.view(field.numpy)
-        ring.store.check_current()
-        self.copier = Copier(self, tuple(fields))
+        store.check_current()
+        self.keys = tuple(fields)
         #: Copies observations by place: a slot of the ring, or the capacity plus a tail.
-        self.frames = Copier(_Frames(ring, self), tuple(fields))
+        self.frames = Copier(_Frames(store, self), self.keys)
 
     def array(self, key: Key) -> Array:
         return self._arrays[key]
@@ -62,50 +64,34 @@ class Tails(Table):
     def mapped(self) -> list[Array]:
         return [self.owners, *self._arrays.values(), *self._heaps.values()]
 
-    def write_values(self, key: Key, slots: Array, rows: Ragged) -> Array:
-        starts = slots * slot_values(self.schema.fields[key])
+    def write_ragged(self, key: Key, tails: Array, rows: Ragged) -> None:
+        starts = tails * slot_values(self.schema.fields[key])
         for start, row in zip(starts.tolist(), rows.rows(), strict=True):
             self._heaps[key][start : start + row.size] = row.ravel()
-        return starts
+        self._arrays[key][tails, 0], self._arrays[key][tails, 1:] = starts, rows.sizes
+
+    def grow(self, count: int) -> None:
+        """Under the lock. The files are long enough, on disk, before the counter says so."""
+        files = list(_files(self._directory, self.schema))
+        with needing_space(self._directory, (count - self.slots) * sum(file.row_bytes * per for _, file, per in files)):
+            for directory, file, per_tail in files:
+                with file.open(directory, os.O_RDWR) as opened:
+                    system.allocate(opened, 0, file.size(count * per_tail))
+                    system.write(opened, file.header(count * per_tail), 0)
+                    system.sync(opened.path)
+        kernels.store(self._counters, TAILS, count)
 
 
 class _Frames(Source):
-    def __init__(self, ring: Ring, tails: Tails) -> None:
+    def __init__(self, store: Store, tails: FinalObservations) -> None:
         self.schema = tails.schema
-        self._segments = [Segment(ring.store, None, 0, ring.capacity), Segment(tails, None, 0, tails.slots)]
+        self._segments = [Segment(store, None, 0, store.capacity or 0), Segment(tails, None, 0, tails.slots)]
 
     def segments(self, key: Key) -> Sequence[Segment]:
         return self._segments
 
     def tables(self) -> list[Table]:
         return [segment.table for segment in self._segments]
-
-
-class Pool:
-    """A handle's way to the tails, at whatever size they have now."""
-
-    def __init__(self, ring: Ring) -> None:
-        self._ring, self._words = ring, ring.arrays["counters"].data
-        self.tails = Tails(ring)
-
-    def current(self) -> Tails:
-        tails = self.tails
-        if self._words[TAILS] > tails.slots:
-            tails = self.tails = Tails(self._ring)
-        return tails
-
-    def grow(self, count: int) -> Tails:
-        """In the writers' turn. The files are long enough, on disk, before the counter says so."""
-        ring = self._ring
-        files = list(_files(ring.path, ring.store.schema))
-        with needing_space(ring.path, (count - self.tails.slots) * sum(file.row_bytes * per for _, file, per in files)):
-            for directory, file, per_tail in files:
-                with file.open(directory, os.O_RDWR) as opened:
-                    system.allocate(opened, 0, file.size(count * per_tail))
-                    system.write(opened, file.header(count * per_tail), 0)
-                    system.sync(opened.path)
-        kernels.store(ring.arrays["counters"], TAILS, count)
-        return self.current()
 
 
 def create_tails(directory: str, schema: Schema) -> None:

@@ -1,4 +1,4 @@
-"""The priority of each slot, in a tree that every process maps. Changing it needs the writers' turn."""
+"""The priority of each slot, in a tree that every process maps. Changing it needs the writers' lock."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ _BLOCK = 1 << 18
 class Priorities:
     """A slot's *value* is its priority to the power alpha, and zero if it holds no live row.
 
-    BUSY is set for as long as that may not be so, or a node may not match its children. So whoever finds it set in
-    their own turn knows that a writer died, and calls `repair`.
+    BUSY is set for as long as that may not be so, or a node may not match its children. So whoever finds it set while
+    holding the lock knows that a writer died, and calls `repair`.
     """
 
     def __init__(self, arrays: Mapping[str, Array], alpha: float, capacity: int) -> None:

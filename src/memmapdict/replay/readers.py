@@ -1,4 +1,4 @@
-"""Readers copy the rows that a sampler chose, and say which of the copies a writer may have torn."""
+"""Readers copy the rows that a sampler chose, and say which ids each copy depends on."""
 
 from __future__ import annotations
 
@@ -7,15 +7,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from memmapdict.batch.backends import tree_of
-from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.batch.ragged import Column
+from memmapdict.disk.ring import Copied
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import ROW_ID, WEIGHT
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import PLAIN
-
-#: The columns, and the positions along their first dim that must be read again, if any.
-Copied = tuple[list[Column], Array | None]
 
 
 class Form:
@@ -33,20 +31,19 @@ class Reader:
     #: The batch dims after the first.
     inner: Shape = ()
     #: What checking one id costs, in links followed; 0 if every live row can be drawn.
-    reach = 0
+    links_needed = 0
 
     def __init__(self, ring: Ring, weighted: bool, fields: Mapping[Key, Field], groups: Mapping[Key, object]) -> None:
         self.ring = ring
         self.form = Form({**fields, ROW_ID: Field("int64"), **({WEIGHT: Field("float32")} if weighted else {})}, groups)
 
-    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Array | None] | None) -> Copied:
+    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Array | None] | None) -> Copied[list[Column]]:
         ring, copier = self.ring, self.ring.copier
         # Cheaper than a modulo: the ids of the lap before come out negative, and so count from the end.
         slots = ids - stop // ring.capacity * ring.capacity if stop > ring.capacity else ids
         columns = copier.gather_places(slots, outs and outs[: len(copier.keys)])
         columns.append(ids)
-        oldest = ring.oldest_intact()
-        return columns, np.flatnonzero(ids < oldest) if oldest > first and ids.min() < oldest else None
+        return columns, first, ids
 
     def eligible(self, ids: Array, first: int, stop: int) -> Array:
         """Which of these live rows can be drawn."""
@@ -55,15 +52,3 @@ class Reader:
     def all_eligible(self, first: int, stop: int) -> Array:
         """The ids of all rows that can be drawn. Raises, saying what to do, if there are none."""
         return np.arange(first, stop)
-
-
-def patch(columns: list[Column], count: int, positions: Array, others: Sequence[Column]) -> None:
-    """Put `others` at these positions along the first dim, of size `count`, of `columns`."""
-    for number, (column, other) in enumerate(zip(columns, others, strict=True)):
-        if isinstance(column, Ragged) and isinstance(other, Ragged):
-            values, sizes = np.concatenate([column.values, other.values]), np.concatenate([column.sizes, other.sizes])
-            order = np.arange(len(column)).reshape(count, -1)
-            order[positions] = len(column) + np.arange(len(other)).reshape(len(positions), -1)
-            columns[number] = Ragged(column.field, values, sizes).take(order.ravel())
-        elif isinstance(column, np.ndarray):
-            column[positions] = other

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,12 +13,14 @@ from memmapdict import kernels, system
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names
 from memmapdict.disk.exit_flush import unflushed
+from memmapdict.disk.ring import live_ids
 from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED, SEALED, SYNCING
 from memmapdict.disk.store import Store
 from memmapdict.engine.copier import Copier
 from memmapdict.kernels.shortcut import Shortcut
 from memmapdict.kernels.types import INT64, Array
-from memmapdict.replay.files import BUSY, FOLDER, Settings, map_arrays
+from memmapdict.replay.files import BUSY, FOLDER, TAILS, Settings, map_arrays
+from memmapdict.replay.final_observations import FinalObservations
 from memmapdict.replay.priorities import Priorities
 from memmapdict.schema.dtypes import PLAIN
 from memmapdict.schema.keys import nest
@@ -25,6 +28,7 @@ from memmapdict.system import lock
 from memmapdict.system.memory_map import MemoryMap
 
 T = TypeVar("T")
+_CHECK_SECONDS = 0.5
 
 
 class Ring:
@@ -40,13 +44,15 @@ class Ring:
         self.arrays = map_arrays(path, self.settings, self.capacity, store.read_write)
         store.map_all()
         self.state = store.state
-        self._counters, self._words = self.state.array, self.state.words
+        self.counters, self._words = self.state.array, self.state.words
         alpha = self.settings.alpha
         self.priorities = None if alpha is None else Priorities(self.arrays, alpha, self.capacity)
         if self.priorities and store.read_write and store._doubted:
             self.priorities.begin()  # after a power loss, any page of the tree may be an old one
         self.copier = Copier(store, tuple(store.schema.fields))
         self._shortcut: Shortcut | None = None
+        self._finals: FinalObservations | None = None
+        self._next_check = 0.0
 
     @property
     def shortcut(self) -> Shortcut | None:
@@ -63,39 +69,51 @@ class Ring:
             self.copier = Copier(store, tuple(store.schema.fields))
         return bool(store.schema.fields)
 
-    def live(self) -> tuple[int, int]:
-        """The id of the oldest row, and the one after the newest."""
-        stop = kernels.load(self._counters, COMMITTED)
-        first = kernels.load(self._counters, CLAIMED) - self.capacity
-        return 0 if first < 0 else first if first < stop else stop, stop
+    def final_observations(self) -> FinalObservations:
+        """Those of a buffer of episodes, at whatever size they have now."""
+        found = self._finals
+        if found is None or found.words[TAILS] > found.slots:
+            found = self._finals = FinalObservations(self.store, self.arrays["counters"])
+        return found
+
+    live = live_ids
 
     def check_not_replaced(self) -> None:
         """A learner must not go on drawing from a buffer that no actor can reach any more."""
-        if self._words[REPLACED]:
+        if self._words[REPLACED] or time.monotonic() > self._next_check:  # `rm -r` sets no word
             self.store.check_current()
+            self._next_check = time.monotonic() + _CHECK_SECONDS
 
-    def oldest_intact(self) -> int:
-        """What was copied before this call from a row with this id or a later one is whole."""
-        return kernels.load(self._counters, CLAIMED) - self.capacity
-
-    def undisturbed(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run `work` while no writer does, if this process may take the lock at all."""
-        return self.store.locked(self._mended, work, arguments) if self.store.read_write else work(*arguments)
+    def under_lock(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` while no writer does."""
+        store = self.store
+        if store.read_write:
+            return store.locked(self._mended, work, arguments)
+        if not os.path.lexists(store.lock_path):  # a copy may lack the empty file, which any writer makes
+            result = work(*arguments)
+            if not os.path.lexists(store.lock_path):
+                return result
+        return lock.run(store.lock_path, work, *arguments, shared=True)
 
     def mend_if_abandoned(self) -> None:
         """Repair the tree if a writer died while changing it. A live writer is not waited for."""
         if self.priorities and self.priorities.words[BUSY] and not lock.is_held(f"{self.path}/{names.LOCK}"):
-            self.undisturbed(tuple)
+            self.under_lock(tuple)
 
     def write(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run `work`, which changes the ring, in the writers' turn."""
+        """Run `work`, which changes the ring, under the lock."""
         return self.store.locked(self._write, work, arguments)
+
+    def writable_ids(self) -> tuple[int, int]:
+        """Under the lock: the oldest id that is not evicted, and the id of the next row."""
+        first = max(self._words[CLAIMED] - self.capacity, 0)
+        return first, max(self._words[COMMITTED], first)
 
     def next_id(self) -> int:
         return max(self._words[COMMITTED], self._words[CLAIMED] - self.capacity)
 
     def append(self, columns: Sequence[Column], count: int, values: Array | None) -> int:
-        """Add rows, in the writers' turn, and return the id of the first."""
+        """Add rows, under the lock, and return the id of the first."""
         start = self.next_id()
         if count:
             self.fill(start, count, columns, values)
@@ -119,19 +137,19 @@ class Ring:
         if self.priorities:
             self.priorities.begin()
         if stop > self._words[CLAIMED]:
-            kernels.store(self._counters, CLAIMED, stop)
+            kernels.store(self.counters, CLAIMED, stop)
         self.copier.scatter_places(slots, columns)
         if self.priorities:
             self.priorities.set(slots, values)
         return slots
 
     def commit(self, stop: int) -> None:
-        kernels.store(self._counters, COMMITTED, stop)
+        kernels.store(self.counters, COMMITTED, stop)
         if self.priorities:
             self.priorities.end()
 
     def reprioritize(self, priorities: Priorities, ids: Array, values: Array) -> None:
-        """In the writers' turn, give new values to those of these rows that are still live."""
+        """Under the lock, give new values to those of these rows that are still live."""
         first, stop = self.live()
         low, high = ids.min(), ids.max()
         if low < 0 or high >= stop:
@@ -143,17 +161,17 @@ class Ring:
         priorities.end()
 
     def clear(self) -> None:
-        """In the writers' turn, evict every row."""
+        """Under the lock, evict every row."""
         if self.priorities:
             self.priorities.begin()
-        kernels.store(self._counters, CLAIMED, self.next_id() + self.capacity)
+        kernels.store(self.counters, CLAIMED, self.next_id() + self.capacity)
         if self.priorities:
             self.priorities.forget_highest()
             self.priorities.repair(*self.live())
 
-    def push(self, others: Sequence[Array]) -> None:
+    def push(self, *others: Array) -> None:
         """What must come before the store's flush for it to cover our own arrays, and these."""
-        for array in (*self.arrays.values(), *others):
+        for array in (*self.arrays.values(), *(self._finals.mapped() if self._finals else ()), *others):
             if self.store.read_write and (mapping := MemoryMap.of_array(array)):
                 system.push_pages(mapping.address, mapping.size)
 
@@ -194,7 +212,7 @@ class Ring:
             os.fsencode(store.lock_path),
             os.fsencode(self.state.path),
             self.state.inode,
-            self._counters,
+            self.counters,
             COMMITTED,
             CLAIMED,
             ((DIRTY, OVERWRITTEN), (SEALED, 0), (SYNCING, 0), (REPLACED, 0), (GENERATION, store.stamp.generation)),

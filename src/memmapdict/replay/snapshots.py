@@ -1,7 +1,7 @@
 """Copying a buffer while writers go on.
 
-Rows are copied with no lock, and then those that were added meanwhile, which covers every slot that changed. Only the
-last few rows and the buffer's own files are copied in a turn.
+Rows are copied with no lock, and then those that were added meanwhile, which covers every slot that was reused.
+Only the last few rows, the buffer's own files and the flags of episodes are copied under the lock.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from memmapdict.disk.flush import publish_length, sync_own_folders
 from memmapdict.errors import SchemaError
 from memmapdict.replay.files import FOLDER
 from memmapdict.replay.ring import Ring
+from memmapdict.replay.schemas import TRUNCATED
 
 _MOST_PASSES = 6
 _FEW_BYTES = 1 << 22
@@ -52,7 +53,11 @@ def _copy(ring: Ring, target: str, overwrite: bool) -> None:
 
     def copy_rest(directory: str, done: int) -> tuple[int, int]:
         ignored = shutil.ignore_patterns("writer-*")
-        shutil.copytree(f"{ring.path}/{FOLDER}", f"{directory}/{FOLDER}", ignore=ignored, copy_function=shutil.copyfile)
+        source, copy = f"{ring.path}/{FOLDER}", f"{directory}/{FOLDER}"
+        shutil.copytree(source, copy, ignore=ignored, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        if ring.settings.envs is not None and files:  # an episode may have been cut short at a step that was copied
+            with system.File(f"{directory}/{files[TRUNCATED].rows.name}", os.O_WRONLY) as file:
+                system.write(file, store.array(TRUNCATED).reshape(-1).view("u1"), npy.DATA_OFFSET)
         return copy_rows(directory, done)
 
     def finish(directory: str) -> None:
@@ -61,7 +66,7 @@ def _copy(ring: Ring, target: str, overwrite: bool) -> None:
             done = copy_rows(directory, done)[1]
             if (ring.live()[1] - done) * sum(row_bytes.values()) <= _FEW_BYTES:
                 break
-        first, stop = ring.undisturbed(copy_rest, directory, done)
+        first, stop = ring.under_lock(copy_rest, directory, done)
         counters = state.State(directory, True)
         counters.store(state.CLAIMED, first + ring.capacity if first else stop)
         for word in (state.COMMITTED, state.DURABLE, state.PUBLISHED):

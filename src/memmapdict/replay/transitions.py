@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memmapdict import kernels
+from memmapdict.batch.ragged import Column
+from memmapdict.disk.ring import Copied, TooFewRows
 from memmapdict.engine.copier import Copier
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.links import EPISODE, LAST_TAIL, OLDEST, PREVIOUS, STEPS, TAIL_OWNER
 from memmapdict.kernels.types import INT64, Array
-from memmapdict.replay.draw import NothingToDraw
-from memmapdict.replay.final_observations import Pool
-from memmapdict.replay.readers import Copied, Reader
+from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import DISCOUNT, NEXT_OBS, OBS, REWARD, TERMINATED, TRUNCATED, under, with_next_obs
 from memmapdict.schema import Field, Key
@@ -33,15 +33,15 @@ class Options(NamedTuple):
 class Transitions(Reader):
     """The columns are the observations, the other fields, the reward, the flags, the next observations, and so on."""
 
-    def __init__(self, ring: Ring, pool: Pool, weighted: bool, options: Options) -> None:
+    def __init__(self, ring: Ring, weighted: bool, options: Options) -> None:
         stored, frames = ring.store.schema.fields, options.frame_stack
-        self._pool, self._links = pool, ring.arrays["links"]
+        self._links = ring.arrays["links"]
         self._length, self._behind = options.length or 1, frames - 1
         self._ahead = min(options.n_step, ring.capacity)  # no episode has more live steps than that
         self._summed = options.n_step > 1
         self._form, self._stack = (self._length, self._ahead, frames), (frames,) if frames > 1 else ()
         self.inner = () if options.length is None else (options.length,)
-        self.reach = self._behind + self._length if self._behind or self._length > 1 else 0
+        self.links_needed = self._behind + self._length if self._behind or self._length > 1 else 0
 
         obs = under(stored, OBS)
         if self._stack:
@@ -72,10 +72,10 @@ class Transitions(Reader):
         self._discounts = self._powers.astype(discount.numpy)
         self._zero, self._gamma = np.zeros((), discount.numpy), np.array(self._discounts[1])
 
-    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Array | None] | None) -> Copied:
+    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Array | None] | None) -> Copied[list[Column]]:
         ring, shape, leaves = self.ring, (len(ids), *self.inner), self._obs_count
         places, found = self._follow(ids, first, stop, self._behind + self._length + self._ahead)
-        tails = self._pool.current()
+        tails = ring.final_observations()
         frames, slots = np.empty((2, *shape, *self._stack), INT64), np.empty((self._ahead, *shape), INT64)
         row_ids, taken = np.empty(shape, INT64), np.empty(shape, INT64)
         doubtful, least = kernels.arrange(
@@ -92,25 +92,23 @@ class Transitions(Reader):
         columns += tails.frames.gather_places(frames[1], outs and outs[len(columns) :][:leaves])
         columns += (discount.reshape(shape + self._unit) if self._unit else discount, row_ids)
 
-        oldest = ring.oldest_intact()  # first: it is the fence between the copies and the look at the tails' owners
-        if not doubtful and least >= oldest:
-            return columns, None
-        spoilt = (found[OLDEST] < oldest) | (tails.owners[found[LAST_TAIL]] != found[TAIL_OWNER])
-        if not spoilt.any():
-            return columns, None
-        if ring.live() == (first, stop):
-            raise FormatError(
-                f"{ring.path}: the links of the step with id {ids[spoilt][0]} are damaged. Did the machine lose power "
-                "before a flush? clear() makes the buffer usable again."
-            )
-        return columns, np.flatnonzero(spoilt)
+        if doubtful:
+            kernels.load(tails.owners, 0)  # the fence between the copies and the look at the tails' owners
+            if (torn := tails.owners[found[LAST_TAIL]] != found[TAIL_OWNER]).any():
+                if ring.live() == (first, stop):
+                    raise FormatError(
+                        f"{ring.path}: the links of the step with id {ids[torn][0]} are damaged. Did the machine lose "
+                        "power before a flush? clear() makes the buffer usable again."
+                    )
+                found[OLDEST, torn] = least = -1
+        return columns, least, found[OLDEST]
 
     def eligible(self, ids: Array, first: int, stop: int) -> Array:
         return self._follow(ids, first, stop, self._behind + self._length + 1)[1][STEPS] == self._length
 
     def all_eligible(self, first: int, stop: int) -> Array:
         ids = np.arange(first, stop)
-        if not self.reach:
+        if not self.links_needed:
             return ids
         episodes = self._links[ids % self.ring.capacity, EPISODE]
         order = episodes.argsort(kind="stable")
@@ -123,11 +121,11 @@ class Transitions(Reader):
         if len(ids):
             return ids
         if (longest := int((sizes - lost).max())) > 0:
-            raise NothingToDraw(
+            raise TooFewRows(
                 f"no episode has {self._length:,} steps to draw: the longest has {longest:,}. Ask for a shorter "
                 "`length`, or add more steps first."
             )
-        raise NothingToDraw(
+        raise TooFewRows(
             f"no step still has the frames for frame_stack={self._behind + 1}. Add more steps, stack fewer frames, or "
             "use a larger capacity."
         )

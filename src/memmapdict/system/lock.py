@@ -57,8 +57,10 @@ _running: dict[tuple[str, int], FileLock] = {}
 _held: weakref.WeakSet[HeldLock] = weakref.WeakSet()
 
 
-def run(path: str, work: Callable[..., T], *arguments: Any) -> T:
+def run(path: str, work: Callable[..., T], *arguments: Any, shared: bool = False) -> T:
     """Run `work` with the lock file at `path` held. A thread may take a lock that it holds.
+
+    A `shared` lock keeps out only those that are not, and needs no right to write, but the file must be there.
 
     This is not a context manager, because a Ctrl-C can land on entry to an `__exit__` written in Python. That of a
     file is not, so the file is closed, and the lock freed, wherever the interrupt lands.
@@ -67,10 +69,10 @@ def run(path: str, work: Callable[..., T], *arguments: Any) -> T:
         fcntl.flock(outer, fcntl.LOCK_EX)  # a signal handler may have come in while this thread was still waiting
         return work(*arguments)
     key = (path, threading.get_ident())
-    with FileLock(path, "r+", opener=_open_or_create) as file:
+    with FileLock(path, "r" if shared else "r+", opener=_open if shared else _open_or_create) as file:
         try:
             _running[key] = file
-            fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
             return work(*arguments)
         finally:
             if not file.closed:

@@ -37,6 +37,7 @@ static int (*const parts[])(PyObject *) = {
     add_counters,
     add_plan,
     add_shortcut,
+    add_steps,
     add_sumtree,
     add_tensors,
     add_threads,

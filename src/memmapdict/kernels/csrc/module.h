@@ -11,6 +11,7 @@ int add_links(PyObject *module);
 int add_counters(PyObject *module);
 int add_plan(PyObject *module);
 int add_shortcut(PyObject *module);
+int add_steps(PyObject *module);
 int add_sumtree(PyObject *module);
 int add_tensors(PyObject *module);
 

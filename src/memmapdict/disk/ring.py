@@ -1,0 +1,78 @@
+"""Reading a ring with no lock: copy rows, then see whether a writer has claimed their slots meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from memmapdict import kernels
+from memmapdict.disk.state import CLAIMED, COMMITTED
+from memmapdict.kernels.types import Array
+
+T = TypeVar("T")
+#: After this many tries at outrunning the writers, a reader takes their lock.
+TRIES = 8
+#: What was copied; an id that none of its rows depends on anything older than; and for each row the oldest such id.
+Copied = tuple[T, int, Any]
+
+
+class TooFewRows(ValueError):
+    """The live rows do not include what was asked for."""
+
+
+class Readable(Protocol):
+    """A ring: its capacity, the words of its state, and its way to run a function while no writer does."""
+
+    capacity: int
+    counters: Array
+
+    def under_lock(self, work: Callable[..., T], *arguments: Any) -> T: ...
+
+
+def live_ids(ring: Readable) -> tuple[int, int]:
+    """The id of the oldest row, and the one after the newest."""
+    stop = kernels.load(ring.counters, COMMITTED)
+    first = kernels.load(ring.counters, CLAIMED) - ring.capacity
+    return 0 if first < 0 else first if first < stop else stop, stop
+
+
+def read_live(
+    ring: Readable,
+    copy: Callable[[int, int, Array | None], Copied[T]],
+    patch: Callable[[T, Array, T], None] | None = None,
+    tries: int = TRIES,
+) -> T:
+    """What `copy(first, stop, None)` gives for the live ids, with no row that a writer has torn.
+
+    Torn rows are read again: all of them anew, or with `patch(result, positions, others)`, only those that `copy` is
+    then given the positions of. After `tries` that happens under the lock. So it does at once after `TooFewRows` or an
+    `IndexError`, which may be only because a write that is under way has evicted so much.
+    """
+    result: Any = None
+    torn = None
+    while True:
+        tries -= 1
+        try:
+            part, again = _copy(ring, copy, torn) if tries >= 0 else ring.under_lock(_copy, ring, copy, torn)
+        except (TooFewRows, IndexError):
+            if tries < 0:
+                raise
+            tries = 0
+            continue
+        if patch is None or torn is None:
+            result, torn = part, again if patch else None
+        else:
+            patch(result, torn, part)
+            torn = None if again is None else torn[again]
+        if again is None:
+            return result
+
+
+def _copy(ring: Readable, copy: Callable[..., Copied[T]], torn: Array | None) -> tuple[T, Array | None]:
+    result, least, ids = copy(*live_ids(ring), torn)
+    intact = max(kernels.load(ring.counters, CLAIMED) - ring.capacity, 0)
+    if least >= intact or not len(again := np.flatnonzero(np.less(ids, intact))):
+        return result, None
+    return result, again

@@ -1,0 +1,79 @@
+"""A snapshot is of one moment, and a handle knows when its buffer is gone."""
+
+import itertools
+import os
+import shutil
+import time
+
+import pytest
+from support import replay as made
+from support.replay import episodes, numbers_in, replay, rows, step
+
+import memmapdict as md
+from memmapdict import system
+from memmapdict.system import lock
+
+
+def between_writes(monkeypatch, path, happen):
+    """Call `happen` after each write to a file, whenever a writer could get the buffer's lock."""
+    write, busy = system.write, []
+
+    def watched(*arguments):
+        write(*arguments)
+        if not busy:
+            busy.append(True)
+            try:
+                lock.hold(f"{path}/lock", wait=False).release()
+                happen()
+            except BlockingIOError:
+                pass
+            busy.clear()
+
+    monkeypatch.setattr(system, "write", watched)
+
+
+def read_only(monkeypatch, path):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *arguments: False)
+        return replay(path)
+
+
+def test_a_process_that_may_not_write_copies_one_moment(path, monkeypatch):
+    writer = replay(path, 8, made.DENSE)
+
+    def add():
+        writer.extend(rows(range(writer.row_ids.stop, writer.row_ids.stop + 5)))
+
+    add()
+    reader = read_only(monkeypatch, path)
+    between_writes(monkeypatch, path, add)
+    copy = reader.snapshot(path.parent / "copy")
+    assert numbers_in(copy[:]) == list(copy.row_ids) and copy.row_ids.start > 5
+
+
+def test_a_buffer_that_may_not_be_written_needs_no_lock_file(path, monkeypatch):
+    replay(path, 8).extend(rows(range(3)))
+    (path / "lock").unlink()
+    assert numbers_in(read_only(monkeypatch, path).snapshot(path.parent / "copy")[:]) == [0, 1, 2]
+    assert not (path / "lock").exists()
+
+
+def test_episodes_that_are_cut_short_during_a_snapshot_end_in_the_copy(path, monkeypatch):
+    writer, numbers = episodes(path, 200, made.STEPS), itertools.count(step=10)
+    writer.add(step(next(numbers)))
+    between_writes(monkeypatch, path, lambda: writer.add(step(next(numbers))))
+    monkeypatch.setattr("memmapdict.replay.snapshots._FEW_BYTES", 0)
+    truncated = writer.snapshot(path.parent / "copy")[:]["truncated"]
+    assert len(truncated) > 10 and truncated[:-1].all()
+
+
+def test_a_learner_notices_that_its_buffer_was_deleted(path, monkeypatch):
+    learner = replay(path, 8)
+    learner.extend(rows(range(3)))
+    learner.sample(1)
+    shutil.rmtree(path)
+    replay(path, 8)
+    later = time.monotonic() + 1
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    with pytest.raises(md.FormatError, match="was replaced"):
+        learner.sample(1)
