@@ -34,8 +34,30 @@ _OUTCOME = (("reward",), ("done",), ("timeout",), ("run",))
 class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """In place of SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`, with the rows in a directory.
 
-    `path`, `n_steps`, `gamma` and `handle_timeout_termination` come from `replay_buffer_kwargs`. The buffer at `path`
-    is resumed, or made at the first step. Until it is used the path is not touched, so a saved model loads anywhere.
+    The model passes the first six arguments, and the others come from `replay_buffer_kwargs`. The buffer at `path` is
+    resumed, or made at the first step. Until it is used the path is not touched, so a saved model loads anywhere.
+
+    Args:
+        buffer_size: The most steps, over all envs.
+        observation_space: The environment's.
+        action_space: The environment's.
+        device: Where batches go.
+        n_envs: How many envs step at once.
+        optimize_memory_usage: Must be False.
+        handle_timeout_termination: Whether a timeout is told from a termination.
+        path: The buffer's directory.
+        n_steps: The most steps that a return spans.
+        gamma: The model's discount. `n_steps` above 1 needs it.
+
+    Raises:
+        ValueError: `optimize_memory_usage` is set, or `n_steps` has no `gamma`.
+
+    Example:
+        >>> from stable_baselines3 import DQN
+        >>> from memmapdict.integrations.sb3 import MemmapDictReplayBuffer
+        >>> ours = {"replay_buffer_class": MemmapDictReplayBuffer, "replay_buffer_kwargs": {"path": "cartpole"}}
+        >>> DQN("MlpPolicy", "CartPole-v1", buffer_size=1000, **ours).learn(20).replay_buffer.size()
+        20
     """
 
     def __init__(
@@ -84,10 +106,15 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     @property
     def full(self) -> bool:
+        """Whether new steps replace old ones."""
         return self.size() == self.buffer_size
 
     def size(self) -> int:
-        """The number of steps of each env."""
+        """Count the steps.
+
+        Returns:
+            The number of steps of each env.
+        """
         return len(self._opened()) // self.n_envs if self._exists() else 0
 
     def reset(self) -> None:
@@ -96,7 +123,20 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             self._opened().clear()
 
     def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
-        """Add one step of every env: all of them or none."""
+        """Add one step of every env: all of them or none.
+
+        Args:
+            obs: Each env's observation before the step.
+            next_obs: Each env's observation after it.
+            action: Each env's action.
+            reward: Each env's reward.
+            done: Whether each env's episode ended.
+            infos: Each env's info, which says whether that was a timeout.
+
+        Raises:
+            ValueError: The buffer at `path` has another size or number of envs.
+            SchemaError: It has other spaces, or a value does not fit them.
+        """
         envs, handled = self.n_envs, self.handle_timeout_termination
         self._opened().extend(
             {
@@ -111,7 +151,18 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         )
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """Draw as SB3's buffers do, from NumPy's global generator. `env` is the `VecNormalize`, if there is one."""
+        """Draw as SB3's buffers do, from NumPy's global generator.
+
+        Args:
+            batch_size: How many transitions.
+            env: The `VecNormalize`, if there is one.
+
+        Returns:
+            SB3's `ReplayBufferSamples`, or `DictReplayBufferSamples` for dict observations.
+
+        Raises:
+            ValueError: The buffer is empty.
+        """
         return self._batch(lambda size: np.random.randint(0, size, size=batch_size), env)
 
     def flush(self) -> None:
@@ -120,7 +171,15 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             self._rows.flush()
 
     def snapshot(self, path: PathLike, overwrite: bool = False) -> None:
-        """Copy the rows as they are now, durably. A model whose buffer has that `path` resumes from the copy."""
+        """Copy the rows as they are now, durably. A model whose buffer has that `path` resumes from the copy.
+
+        Args:
+            path: The copy's directory.
+            overwrite: Whether to replace a buffer that is there.
+
+        Raises:
+            FileExistsError: Something is at `path` that may not be replaced.
+        """
         self._opened().snapshot(path, overwrite).close()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -44,7 +44,22 @@ def _ignore(self: object, value: object) -> None:
 class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
     """In place of `LazyMemmapStorage`. It resumes the storage at `path`, or makes one there at the first write.
 
-    `max_size` and `ndim` mean what they do in TorchRL. None means as stored, and a new storage needs `max_size`.
+    Args:
+        path: The storage's directory.
+        max_size: The most rows, as in TorchRL. None means as stored, and a new storage needs it.
+        ndim: How many dims count towards `max_size`, as in TorchRL. None means as stored, or 1.
+
+    Raises:
+        FileNotFoundError: There is no storage at `path`, and no `max_size` was given.
+        ValueError: An argument contradicts the storage that is there.
+
+    Example:
+        >>> from torchrl.data import ReplayBuffer
+        >>> from memmapdict.integrations.torchrl import MemmapDictStorage, MemmapDictWriter
+        >>> buffer = ReplayBuffer(storage=MemmapDictStorage("replay", 100), writer=MemmapDictWriter())
+        >>> index = buffer.extend(torch.arange(3))
+        >>> len(MemmapDictStorage("replay"))
+        3
     """
 
     #: Tells TorchRL's collectors that any process may make the first write.
@@ -69,10 +84,18 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
 
     @property
     def initialized(self) -> bool:
+        """Whether any process has made the first write."""
         return self._found() is not None
 
     def flush(self) -> None:
-        """Make the rows safe from power loss. They are safe from a kill without it."""
+        """Make the rows safe from power loss. They are safe from a kill without it.
+
+        Example:
+            >>> from memmapdict.integrations.torchrl import MemmapDictStorage
+            >>> storage = MemmapDictStorage("replay", 100)
+            >>> storage.set(slice(0, 3), torch.arange(3))
+            >>> storage.flush()
+        """
         if found := self._found():
             found[0].flush()
 
@@ -81,7 +104,25 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         return min(found[0].length * torch.Size(found[1].inner).numel(), self.max_size) if found else 0
 
     def get(self, index: Any) -> Any:
-        """Integers and slices give views that write through. Index tensors give copies."""
+        """Read rows by their index in the storage.
+
+        Args:
+            index: Integers and slices give views that write through. Index tensors give copies.
+
+        Returns:
+            The rows, in the form in which they were added.
+
+        Raises:
+            IndexError: An index is out of range.
+            RuntimeError: Nothing was ever added.
+
+        Example:
+            >>> from memmapdict.integrations.torchrl import MemmapDictStorage
+            >>> storage = MemmapDictStorage("replay", 100)
+            >>> storage.set(slice(0, 3), torch.arange(3))
+            >>> storage.get(torch.tensor([2, 0]))
+            tensor([2, 0])
+        """
         slots, samples = self._needed()
         parts = index if isinstance(index, tuple) else (index,)
         if 0 < len(parts) <= self.ndim and all(map(_is_integer_array, parts)):
@@ -98,7 +139,24 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         return view.lock_() if isinstance(view, TensorDictBase) and isinstance(index, slice) else view
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        """Add rows at the cursor, or with `set_cursor=False` overwrite some keys of rows that exist."""
+        """Add rows at the cursor, or overwrite rows that exist.
+
+        Args:
+            cursor: The indices of the rows.
+            data: A TensorDict, a dict, a tensor, or a list of those.
+            set_cursor: With False, `data` overwrites rows, and may have only some keys.
+
+        Raises:
+            ValueError: `cursor` is not where the next rows go.
+            SchemaError: A key is missing, or a value does not fit.
+
+        Example:
+            >>> from memmapdict.integrations.torchrl import MemmapDictStorage
+            >>> storage = MemmapDictStorage("replay", 100)
+            >>> storage.set(slice(0, 3), torch.arange(3))
+            >>> len(storage)
+            3
+        """
         data = stacked(data) if isinstance(data, list) else data
         if not set_cursor:
             self._overwrite(cursor, data)
@@ -109,13 +167,37 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             self._append(data, min(expected.ndim, 1), expected=expected.reshape(-1))
 
     def state_dict(self) -> dict[str, Any]:
-        """As with TorchRL's storages, the tensors are views of the rows: save them before the next write."""
+        """The state, for a checkpoint.
+
+        Returns:
+            The rows and the cursor. As with TorchRL's storages, the tensors are views: save them before the next write.
+
+        Example:
+            >>> from memmapdict.integrations.torchrl import MemmapDictStorage
+            >>> storage = MemmapDictStorage("replay", 100)
+            >>> storage.set(slice(0, 3), torch.arange(3))
+            >>> storage.state_dict()["cursor"]
+            3
+        """
         if not (found := self._found()):
             return {"rows": None, "cursor": 0}
         return found[0].under_lock(lambda: {"rows": self._view(found[0].length), "cursor": self._cursor})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Replace the rows with those of a state, each at the index that it had."""
+        """Replace the rows with those of a state, each at the index that it had.
+
+        Args:
+            state_dict: What `state_dict` gave.
+
+        Raises:
+            ValueError: The state is of another kind of storage, or of another `max_size`.
+
+        Example:
+            >>> from memmapdict.integrations.torchrl import MemmapDictStorage
+            >>> storage = MemmapDictStorage("replay", 100)
+            >>> storage.set(slice(0, 3), torch.arange(3))
+            >>> MemmapDictStorage("other", 100).load_state_dict(storage.state_dict())
+        """
         if state_dict.keys() != {"rows", "cursor"}:
             raise ValueError("this is not the state of a MemmapDictStorage. Copy another's rows with extend(other[:]).")
         if (rows := state_dict["rows"]) is None:
@@ -144,12 +226,39 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         slots.write(refill)
 
     def dumps(self, path: PathLike) -> None:
-        """Copy the storage as it is at one moment, durably. The copy is itself a storage."""
+        """Copy the storage as it is at one moment, durably.
+
+        Args:
+            path: The directory of the copy, which is itself a storage. It replaces an earlier copy.
+
+        Raises:
+            TypeError: The storage was given a checkpointer or hooks.
+
+        Example:
+            >>> from memmapdict.integrations.torchrl import MemmapDictStorage
+            >>> storage = MemmapDictStorage("replay", 100)
+            >>> storage.set(slice(0, 3), torch.arange(3))
+            >>> storage.dumps("checkpoint")
+        """
         self._check_checkpointer()
         self._needed()[0].snapshot(absolute(path))
 
     def loads(self, path: PathLike) -> None:
-        """Replace the rows with those of a copy."""
+        """Replace the rows with those of a copy.
+
+        Args:
+            path: The directory that `dumps` made.
+
+        Raises:
+            FileNotFoundError: No such copy is there.
+
+        Example:
+            >>> from memmapdict.integrations.torchrl import MemmapDictStorage
+            >>> storage = MemmapDictStorage("replay", 100)
+            >>> storage.set(slice(0, 3), torch.arange(3))
+            >>> storage.dumps("checkpoint")
+            >>> storage.loads("checkpoint")
+        """
         self._check_checkpointer()
         if not is_store(where := absolute(path)):
             raise FileNotFoundError(
@@ -309,9 +418,27 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
 
 
 class MemmapDictWriter(RoundRobinWriter):  # type: ignore[misc]
-    """TorchRL's round-robin writer, with the cursor and the write count in the storage's directory."""
+    """TorchRL's round-robin writer, with the cursor and the write count in the storage's directory.
+
+    It takes the arguments of `RoundRobinWriter`, and its methods are for TorchRL's buffers to call.
+
+    Example:
+        >>> from torchrl.data import ReplayBuffer
+        >>> from memmapdict.integrations.torchrl import MemmapDictStorage, MemmapDictWriter
+        >>> ReplayBuffer(storage=MemmapDictStorage("replay", 100), writer=MemmapDictWriter()).extend(torch.arange(3))
+        tensor([0, 1, 2])
+    """
 
     def register_storage(self, storage: Any) -> None:
+        """Take the storage to write to.
+
+        Args:
+            storage: A `MemmapDictStorage`.
+
+        Raises:
+            TypeError: It is another kind of storage.
+            ValueError: Its buffer consumes samples.
+        """
         if not isinstance(storage, MemmapDictStorage):
             raise TypeError(f"a MemmapDictWriter writes to a MemmapDictStorage, not a {type(storage).__name__}")
         if any(isinstance(getattr(each, "_sampler", None), ConsumingSampler) for each in storage._attached_entities):
@@ -319,9 +446,25 @@ class MemmapDictWriter(RoundRobinWriter):  # type: ignore[misc]
         super().register_storage(storage)
 
     def add(self, data: Any) -> Any:
+        """Add one row.
+
+        Args:
+            data: A TensorDict, a dict or a tensor.
+
+        Returns:
+            Its index in the storage.
+        """
         return self._announce(int(self._write(data, 0)), data)
 
     def extend(self, data: Any) -> Any:
+        """Add rows, all or none.
+
+        Args:
+            data: A TensorDict, a dict or a tensor with the rows along its first dim, or a list of rows.
+
+        Returns:
+            Their indices in the storage.
+        """
         data = stacked(data) if isinstance(data, list) else data
         return self._announce(self._write(data, 1), data)
 

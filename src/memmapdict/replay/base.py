@@ -109,7 +109,23 @@ class Buffer(ABC):
         return stop - first
 
     def __getitem__(self, index: Any) -> Any:
-        """A copy of the rows at an integer, slice, array or mask of positions. Position 0 is the oldest row."""
+        """Copy rows by position. Position 0 is the oldest row.
+
+        Args:
+            index: An integer, a slice, an array of positions or a mask.
+
+        Returns:
+            The rows as they were added.
+
+        Raises:
+            IndexError: A position is out of range.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> rb[-2:]["x"]
+            tensor([8, 9])
+        """
         ring = self._ring
         if self._by_position is None:
             if not ring.look_for_fields():
@@ -131,7 +147,22 @@ class Buffer(ABC):
         return get_backend(self._backend).batch(form.tree, columns, shape, form.plain)
 
     def update_priority(self, row_id: Any, priority: Any) -> None:
-        """Set the priorities of the rows with these ids. Ids whose rows were overwritten since are ignored."""
+        """Set the priorities of some rows. Ids whose rows were overwritten since are ignored.
+
+        Args:
+            row_id: The ids, as a batch has them. Of repeated ids, the last wins.
+            priority: A priority for each id, or one for all. A row with priority 0 is never drawn.
+
+        Raises:
+            ValueError: The buffer is not prioritized, or a priority is negative, infinite or NaN.
+            IndexError: The buffer has never had a row with such an id.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100, prioritized=True)
+            >>> rb.update_priority(rb.extend({"x": [10, 20]}), [0, 1])
+            >>> rb.sample(3)["x"]
+            tensor([20, 20, 20])
+        """
         ring, priorities = self._ring, self._priorities()
         ids = integers("row_id", row_id)
         values = priorities.values_of(priority, ids.shape)
@@ -141,7 +172,21 @@ class Buffer(ABC):
             ring.write(ring.reprioritize, priorities, ids.ravel(), values)
 
     def wait(self, min_size: int = 1, timeout: float | None = None) -> None:
-        """Return once the buffer has `min_size` rows, or raise `TimeoutError` after `timeout` seconds."""
+        """Return once the buffer has `min_size` rows, whichever process adds them.
+
+        Args:
+            min_size: How many rows.
+            timeout: The most seconds to wait. None waits for ever.
+
+        Raises:
+            TimeoutError: The time ran out.
+            ValueError: `min_size` is above the capacity.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> rb.wait(10, timeout=60)
+        """
         if (min_size := check_int("min_size", min_size, least=0)) > self._capacity:
             raise ValueError(f"{self._path} can never hold {min_size:,} rows: its capacity is {self._capacity:,}")
         deadline = (
@@ -159,25 +204,74 @@ class Buffer(ABC):
             pause = min(pause * 2, 0.02)
 
     def clear(self) -> None:
-        """Drop every row, for every process. Row ids go on from where they were."""
+        """Drop every row, for every process. Row ids go on from where they were.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> rb.clear()
+            >>> rb.row_ids
+            range(10, 10)
+        """
         ring = self._ring
         if ring.look_for_fields():
             ring.write(ring.clear)
 
     def snapshot(self, path: PathLike, overwrite: bool = False) -> Self:
-        """Copy the buffer as it is at one moment, durably, while writers go on. Returns the copy, itself a buffer."""
+        """Copy the buffer as it is at one moment, durably, while writers go on.
+
+        Args:
+            path: The copy's directory.
+            overwrite: Whether to replace a store or buffer that is there.
+
+        Returns:
+            The copy, itself a buffer.
+
+        Raises:
+            FileExistsError: Something is at `path` that may not be replaced.
+            ValueError: `path` is inside the buffer.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> len(rb.snapshot("checkpoint"))
+            10
+        """
         snapshots.snapshot(self._ring, absolute(path), overwrite)
         return _reopen(type(self), absolute(path), None, self._beta, None, self._backend)
 
     def state_dict(self) -> dict[str, Any]:
-        """The handle's random state and `beta`, as plain values. With the same rows, it gives the same draws."""
+        """The state of this handle. With the same rows, it gives the same draws.
+
+        Returns:
+            The random state and `beta`, as values that JSON can hold, and a custom sampler's own state.
+
+        Example:
+            >>> md.ReplayBuffer("buffer", 100).state_dict()["beta"]
+            0.4
+        """
         state = {"rng": _plain(self._rng.bit_generator.state), "beta": self._beta}
         if isinstance(self._sampler, Custom) and hasattr(self._sampler.choose, "state_dict"):
             state["sampler"] = self._sampler.choose.state_dict()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on drawing from where `state_dict` was called."""
+        """Go on drawing from where `state_dict` was called.
+
+        Args:
+            state: What `state_dict` gave.
+
+        Raises:
+            ValueError: It is no such state, or is of a handle with another kind of sampler.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> state, first = rb.state_dict(), rb.sample(4)
+            >>> rb.load_state_dict(state)
+            >>> torch.equal(rb.sample(4)["x"], first["x"])
+            True
+        """
         try:
             generator = getattr(np.random, state["rng"]["bit_generator"])
             if not issubclass(generator, np.random.BitGenerator):
@@ -194,14 +288,24 @@ class Buffer(ABC):
         self._rng, self._beta = np.random.Generator(bits), beta
 
     def flush(self) -> None:
-        """Make the rows and priorities safe from power loss. They are safe from a kill without it."""
+        """Make the rows and priorities safe from power loss. They are safe from a kill without it.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> rb.flush()
+        """
         ring = self._ring
         ring.look_for_fields()
         ring.push()
         ring.store.flush()
 
     def close(self) -> None:
-        """Flush, and let go of the files. Closing twice does nothing."""
+        """Flush, and let go of the files and of any envs that this handle writes. Closing twice does nothing.
+
+        Example:
+            >>> md.ReplayBuffer("buffer", 100).close()
+        """
         if (ring := self._open) is not None:
             ring.push()
             self._open = self._encoder = self._by_position = None

@@ -20,10 +20,31 @@ from memmapdict.system.paths import PathLike, absolute
 class ReplayBuffer(Buffer):
     """A ring of rows in a directory, which any number of processes add to and sample from.
 
-    This makes the buffer, or attaches to the one at `path`, and raises if an argument contradicts that one. None means
-    as stored, or for a new buffer: uniform, and `alpha` 0.6. Making one needs `capacity`. `schema` may hold Gymnasium
-    spaces or be an environment; without one, the first write sets it. `sampler(row_ids, count, rng)` chooses the ids
-    of a batch in place of the built-in samplers.
+    This makes the buffer, or attaches to the one at `path`. An argument that is None is taken as stored.
+
+    Args:
+        path: The buffer's directory.
+        capacity: The most rows that it holds. Making a buffer needs it.
+        schema: The fields of a row. It may hold Gymnasium spaces, or be an environment. Without one, the first write
+            sets it.
+        prioritized: Whether rows are drawn by priority. A new buffer's are not.
+        alpha: A row is drawn in proportion to its priority to this power. A new prioritized buffer has 0.6.
+        beta: The exponent of the importance weights.
+        seed: Whatever `numpy.random.default_rng` takes.
+        sampler: `sampler(row_ids, count, rng)` chooses the ids of a batch, in place of the built-in samplers.
+        backend: `"torch"` for batches that are TensorDicts, or `"numpy"` for dicts of arrays.
+
+    Raises:
+        FileNotFoundError: There is no buffer at `path`, and no `capacity` was given.
+        FileExistsError: Something else is at `path`.
+        ValueError: An argument contradicts the buffer that is there.
+        SchemaError: The schema is not the stored one, or a buffer cannot hold it.
+
+    Example:
+        >>> rb = md.ReplayBuffer("buffer", 100)
+        >>> ids = rb.extend({"x": torch.arange(10)})
+        >>> len(md.ReplayBuffer("buffer"))  # in any process
+        10
     """
 
     def __init__(
@@ -51,7 +72,23 @@ class ReplayBuffer(Buffer):
         )
 
     def add(self, row: Any, *, priority: Any = None) -> int:
-        """Add one row, at the highest priority so far unless one is given, and return its id."""
+        """Add one row. In a full buffer it replaces the oldest.
+
+        Args:
+            row: A dict or TensorDict with a value for every key.
+            priority: The row's priority. By default, the highest so far.
+
+        Returns:
+            The row's id.
+
+        Raises:
+            SchemaError: A key is missing, or a value does not fit its field.
+            KeyError: The buffer has no such key.
+
+        Example:
+            >>> md.ReplayBuffer("buffer", 100).add({"obs": np.zeros(4), "reward": 0.5})
+            0
+        """
         if priority is None and (shortcut := self._ring.shortcut) and (row_id := shortcut.add(row)) is not None:
             return row_id
         values = None if priority is None else self._priorities().values_of(priority, ())
@@ -59,7 +96,23 @@ class ReplayBuffer(Buffer):
         return self._append(columns, 1, values)
 
     def extend(self, rows: Any, *, priority: Any = None) -> range:
-        """Add a batch of rows, all or none, and return their ids. Of more than `capacity`, the last ones stay."""
+        """Add a batch of rows, all or none. Of more than `capacity`, the last ones stay.
+
+        Args:
+            rows: A dict or TensorDict with every key. One row or a scalar stands for all the rows.
+            priority: A priority for each row, or one for all. By default, the highest so far.
+
+        Returns:
+            The ids of the rows.
+
+        Raises:
+            SchemaError: A key is missing, or a value does not fit its field.
+            KeyError: The buffer has no such key.
+
+        Example:
+            >>> md.ReplayBuffer("buffer", 100).extend({"obs": np.zeros((3, 4)), "reward": 0.5})
+            range(0, 3)
+        """
 
         def checked(encoder: Any) -> tuple[Any, ...]:
             columns, count = encoder.rows(rows)
@@ -70,16 +123,48 @@ class ReplayBuffer(Buffer):
         return range(start, start + count)
 
     def sample(self, batch_size: int, out: Any = None, *, device: Any = None, pad: Any = None) -> Any:
-        """Draw rows with replacement. The batch also has `row_id`, and `priority_weight` if it is prioritized.
+        """Draw rows with replacement.
 
-        `out` is a batch to fill, such as an earlier one. `pad` pads variable leaves, as in `MemmapDict.read`.
+        Args:
+            batch_size: How many rows.
+            out: A batch to fill, such as an earlier one.
+            device: Where to move the batch. Not with `out`.
+            pad: The value to pad variable leaves with, as in `MemmapDict.read`.
+
+        Returns:
+            The rows, with `row_id`, and with `priority_weight` if the buffer is prioritized.
+
+        Raises:
+            ValueError: The buffer is empty, or every row has priority 0.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> rb.sample(4)["x"].shape
+            torch.Size([4])
         """
         return self._sample(self._reader or self._plain_reader(), batch_size, out, pad, device)
 
     def batches(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, pad: Any = None
     ) -> Generator[Any, None, None]:
-        """Call `sample` for ever, with a thread keeping `prefetch` batches ready."""
+        """Call `sample` for ever.
+
+        Args:
+            batch_size: How many rows a batch has.
+            prefetch: How many batches a thread keeps ready. They do not see later rows or priorities.
+            device: Where to move each batch.
+            pad: The value to pad variable leaves with.
+
+        Returns:
+            An endless iterator of batches.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(10)})
+            >>> next(rb.batches(4))["x"].shape
+            torch.Size([4])
+        """
         check_int("batch_size", batch_size)
         return endless(
             lambda: self.sample(batch_size, device=device, pad=pad), check_int("prefetch", prefetch, 0, 1024)

@@ -33,9 +33,35 @@ _MOST_FRAMES = 1 << 16
 class EpisodeBuffer(Buffer):
     """A ring of steps from `envs` environments, from which transitions are put together when they are sampled.
 
-    A step has `obs`, `reward`, `next_obs`, `terminated`, `truncated` and any other keys. `capacity` counts steps over
-    all envs. The other arguments are those of `ReplayBuffer`. Without `envs`, a new buffer has one env, or as many as
-    the vector environment that is its `schema`.
+    A step has `obs`, `reward`, `next_obs`, `terminated`, `truncated` and any other keys. Each observation is stored
+    once. This makes the buffer, or attaches to the one at `path`. An argument that is None is taken as stored.
+
+    Args:
+        path: The buffer's directory.
+        capacity: The most steps that it holds, over all envs. Making a buffer needs it.
+        schema: The fields of a step. It may hold Gymnasium spaces, or be an environment. Without one, the first write
+            sets it.
+        envs: How many environments write to it. A new buffer has one, or as many as the vector environment that is its
+            `schema`.
+        prioritized: Whether rows are drawn by priority. A new buffer's are not.
+        alpha: A row is drawn in proportion to its priority to this power. A new prioritized buffer has 0.6.
+        beta: The exponent of the importance weights.
+        seed: Whatever `numpy.random.default_rng` takes.
+        sampler: `sampler(row_ids, count, rng)` chooses the ids of a batch, in place of the built-in samplers.
+        backend: `"torch"` for batches that are TensorDicts, or `"numpy"` for dicts of arrays.
+
+    Raises:
+        FileNotFoundError: There is no buffer at `path`, and no `capacity` was given.
+        FileExistsError: Something else is at `path`.
+        ValueError: An argument contradicts the buffer that is there.
+        SchemaError: The schema is not the stored one, or a buffer cannot hold it.
+
+    Example:
+        >>> eb = md.EpisodeBuffer("episodes", 100)
+        >>> flags = {"terminated": False, "truncated": False}
+        >>> ids = eb.extend({"obs": [1, 2, 3], "next_obs": [2, 3, 4], "reward": 1.0, **flags})
+        >>> eb[-1]["next_obs"]
+        tensor(4)
     """
 
     def __init__(
@@ -76,10 +102,28 @@ class EpisodeBuffer(Buffer):
         return self._settings.envs or 1
 
     def add(self, step: Any, env: int = 0, *, priority: Any = None) -> int:
-        """Add the next step of one env, and return its id.
+        """Add the next step of one env.
 
         If `obs` is not the env's last `next_obs`, or this handle did not write that step, a new episode starts here,
         and the old one ends as truncated.
+
+        Args:
+            step: A dict or TensorDict with a value for every key.
+            env: The number of the env.
+            priority: The step's priority. By default, the highest so far.
+
+        Returns:
+            The step's id.
+
+        Raises:
+            SchemaError: A key is missing, or a value does not fit its field.
+            IndexError: There is no such env.
+            PermissionError: Another live handle writes this env.
+
+        Example:
+            >>> eb = md.EpisodeBuffer("episodes", 100)
+            >>> eb.add({"obs": 1, "reward": 0.5, "next_obs": 2, "terminated": False, "truncated": False})
+            0
         """
         envs = np.array([self._env(env)])
         values = None if priority is None else self._priorities().values_of(priority, ())
@@ -87,10 +131,27 @@ class EpisodeBuffer(Buffer):
         return self._writer(encoder).append(encoder.row(step), envs, values)
 
     def extend(self, steps: Any, env: Any = None, *, mask: Any = None, priority: Any = None) -> range:
-        """Add a batch of steps, all or none, and return their ids. By default it has one row for each env.
+        """Add a batch of steps, all or none. By default it has one row for each env.
 
-        `env` gives the env of each row, or the one env of them all; an env's rows are its consecutive steps. With
-        `mask`, only the rows where that is true are added.
+        Args:
+            steps: A dict or TensorDict with every key. One row or a scalar stands for all the rows.
+            env: The env of each row, or the one env of them all. An env's rows are its consecutive steps.
+            mask: A bool for each row. Only the rows where it is true are added.
+            priority: A priority for each row, or one for all. By default, the highest so far.
+
+        Returns:
+            The ids of the steps that were added.
+
+        Raises:
+            SchemaError: A key is missing, a value does not fit its field, or the rows are not one for each env.
+            IndexError: There is no such env.
+            PermissionError: Another live handle writes one of these envs.
+
+        Example:
+            >>> eb = md.EpisodeBuffer("episodes", 100, envs=2)
+            >>> steps = {"obs": [1, 5], "reward": 1.0, "next_obs": [2, 6], "terminated": False, "truncated": False}
+            >>> eb.extend(steps, mask=[True, False])
+            range(0, 1)
         """
 
         def checked(encoder: Encoder) -> tuple[Any, ...]:
@@ -121,11 +182,33 @@ class EpisodeBuffer(Buffer):
         device: Any = None,
         pad: Any = None,
     ) -> Any:
-        """Draw transitions: the keys that were added, `discount`, `row_id`, and `priority_weight` if prioritized.
+        """Draw transitions with replacement.
 
         A transition spans the k <= `n_step` steps that its episode has left. `reward` is their discounted sum;
         `next_obs`, `terminated` and `truncated` are the last one's; `discount` is `gamma**k`, or 0 after termination.
-        With `frame_stack` above 1, observations get a dim of frames, oldest first, with zeros before the episode.
+
+        Args:
+            batch_size: How many transitions.
+            n_step: The most steps that a transition spans.
+            gamma: The discount for each step.
+            frame_stack: Above 1, observations get a dim of so many frames, oldest first, with zeros before the episode.
+            out: A batch to fill, such as an earlier one.
+            device: Where to move the batch. Not with `out`.
+            pad: The value to pad variable leaves with, as in `MemmapDict.read`.
+
+        Returns:
+            The keys that were added, `discount`, `row_id`, and `priority_weight` if the buffer is prioritized.
+
+        Raises:
+            ValueError: No step can be drawn.
+            SchemaError: The frames of an observation that varies in size were to be stacked.
+
+        Example:
+            >>> eb = md.EpisodeBuffer("episodes", 100)
+            >>> flags = {"terminated": False, "truncated": False}
+            >>> ids = eb.extend({"obs": [1, 2, 3], "next_obs": [2, 3, 4], "reward": 1.0, **flags})
+            >>> eb.sample(8, n_step=2, frame_stack=4)["obs"].shape
+            torch.Size([8, 4])
         """
         return self._sample(self._reader(None, n_step, gamma, frame_stack), batch_size, out, pad, device)
 
@@ -141,9 +224,32 @@ class EpisodeBuffer(Buffer):
         device: Any = None,
         pad: Any = None,
     ) -> Any:
-        """Draw `[batch_size, length]` consecutive transitions, each window inside one episode.
+        """Draw runs of consecutive transitions, each inside one episode.
 
         A window has the priority and the weight of its first step.
+
+        Args:
+            batch_size: How many windows.
+            length: How many transitions a window has.
+            n_step: The most steps that a transition spans.
+            gamma: The discount for each step.
+            frame_stack: Above 1, observations get a dim of so many frames, oldest first, with zeros before the episode.
+            out: A batch to fill, such as an earlier one.
+            device: Where to move the batch. Not with `out`.
+            pad: The value to pad variable leaves with, as in `MemmapDict.read`.
+
+        Returns:
+            What `sample` gives, with the batch dims `[batch_size, length]`.
+
+        Raises:
+            ValueError: No episode has that many steps to draw.
+
+        Example:
+            >>> eb = md.EpisodeBuffer("episodes", 100)
+            >>> flags = {"terminated": False, "truncated": False}
+            >>> ids = eb.extend({"obs": [1, 2, 3], "next_obs": [2, 3, 4], "reward": 1.0, **flags})
+            >>> eb.sample_windows(1, length=3)["obs"]
+            tensor([[1, 2, 3]])
         """
         return self._sample(
             self._reader(check_int("length", length), n_step, gamma, frame_stack), batch_size, out, pad, device
@@ -161,7 +267,28 @@ class EpisodeBuffer(Buffer):
         device: Any = None,
         pad: Any = None,
     ) -> Generator[Any, None, None]:
-        """Call `sample`, or with a `length` `sample_windows`, for ever. A thread keeps `prefetch` batches ready."""
+        """Call `sample`, or with a `length` `sample_windows`, for ever.
+
+        Args:
+            batch_size: How many transitions or windows a batch has.
+            length: How many transitions a window has.
+            n_step: The most steps that a transition spans.
+            gamma: The discount for each step.
+            frame_stack: Above 1, observations get a dim of so many frames, oldest first, with zeros before the episode.
+            prefetch: How many batches a thread keeps ready. They do not see later rows or priorities.
+            device: Where to move each batch.
+            pad: The value to pad variable leaves with.
+
+        Returns:
+            An endless iterator of batches.
+
+        Example:
+            >>> eb = md.EpisodeBuffer("episodes", 100)
+            >>> flags = {"terminated": False, "truncated": False}
+            >>> ids = eb.extend({"obs": [1, 2, 3], "next_obs": [2, 3, 4], "reward": 1.0, **flags})
+            >>> next(eb.batches(8, length=2))["obs"].shape
+            torch.Size([8, 2])
+        """
         check_int("batch_size", batch_size)
         options = self._options(length, n_step, gamma, frame_stack)
         return endless(
