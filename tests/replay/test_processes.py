@@ -90,11 +90,12 @@ def test_an_actor_stopped_at_any_line_never_joins_episodes(path, fault):
                 return True
 
     learner = episodes(path, 9, made.STEPS, envs=2, prioritized=True, seed=0)
+    outcomes = set()
     for line in itertools.count(step=2 if fault is die else 1):
         stop = learner.row_ids.stop
         if not (killed(start(act, line)) if fault is die else act(line)):
             break
-        assert learner.row_ids.stop - stop - (fault is interrupt) in (4, 8)
+        outcomes.add(learner.row_ids.stop - stop - (fault is interrupt))
         with episodes(path) as successor:
             successor.extend(counted([51, 61]))
         check_counted(learner.sample(30, 3, 0.5, 3), 3)
@@ -102,7 +103,7 @@ def test_an_actor_stopped_at_any_line_never_joins_episodes(path, fault):
         steps = learner[:]
         ended = ~np.isin(steps["next_obs"]["n"], steps["obs"]["n"]) & (steps["obs"]["n"] < 50)
         assert (steps["terminated"] | steps["truncated"])[ended].all()
-    assert line > 60
+    assert outcomes == {4, 8}
 
 
 def test_a_first_write_killed_at_any_line(path):

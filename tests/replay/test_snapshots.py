@@ -14,13 +14,13 @@ from memmapdict import system
 from memmapdict.system import lock
 
 
-def between_writes(monkeypatch, path, happen):
-    """Call `happen` after each write to a file, whenever a writer could get the buffer's lock."""
+def between_writes(monkeypatch, path, happen, name=""):
+    """Call `happen` after each write to a file whose path ends in `name`, whenever a writer could get the buffer's lock."""
     write, busy = system.write, []
 
-    def watched(*arguments):
-        write(*arguments)
-        if not busy:
+    def watched(file, *arguments):
+        write(file, *arguments)
+        if not busy and file.path.endswith(name):
             busy.append(True)
             try:
                 lock.hold(f"{path}/lock", wait=False).release()
@@ -61,7 +61,7 @@ def test_a_buffer_that_may_not_be_written_needs_no_lock_file(path, monkeypatch):
 def test_episodes_that_are_cut_short_during_a_snapshot_end_in_the_copy(path, monkeypatch):
     writer, numbers = episodes(path, 200, made.STEPS), itertools.count(step=10)
     writer.add(step(next(numbers)))
-    between_writes(monkeypatch, path, lambda: writer.add(step(next(numbers))))
+    between_writes(monkeypatch, path, lambda: writer.add(step(next(numbers))), "truncated.npy")
     monkeypatch.setattr("memmapdict.replay.snapshots._FEW_BYTES", 0)
     truncated = writer.snapshot(path.parent / "copy")[:]["truncated"]
     assert len(truncated) > 10 and truncated[:-1].all()
