@@ -15,7 +15,7 @@ from memmapdict.system import lock
 
 
 def between_writes(monkeypatch, path, happen, name=""):
-    """Call `happen` after each write to a file whose path ends in `name`, whenever a writer could get the buffer's lock."""
+    """Call `happen` after each write to a path that ends in `name`, if a writer could get the lock then."""
     write, busy = system.write, []
 
     def watched(file, *arguments):
