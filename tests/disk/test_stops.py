@@ -1,10 +1,9 @@
 """A writer is stopped at every step of each protocol: by its death, and by Ctrl-C."""
 
-import collections
+import functools
 import itertools
 import os
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -23,6 +22,7 @@ from support.disk import (
     stopped_at,
     without_syncs,
 )
+from support.tracer import at_line, interrupt
 
 import memmapdict as md
 from memmapdict import system
@@ -107,44 +107,27 @@ def test_a_killed_change_is_all_or_nothing(tmp_path, name):
 @pytest.mark.parametrize("name", CHANGES)
 def test_ctrl_c_at_any_line_leaves_the_handle_usable_and_the_lock_free(tmp_path, thread, name):
     reset, before, after = prepared(tmp_path, name)
-    # Leaf by leaf, the lines of these files are the same, so each is interrupted only the first time that it runs.
-    files = ("store", "growth", "../system/lock", "state", "mapped_table", "leaves") * (name in ("append", "growth"))
-    own = {"flush": ("flush",), "streamed": ("growth",), "values": ("store",)}
-    files += own.get(name, ("changes", "integrity/seal"))
-    watched = {os.path.normpath(f"{system.__file__}/../../disk/{file}.py") for file in files}
-    done = collections.Counter()
-
-    def trace(frame, event, argument):
-        place = frame.f_code.co_filename, frame.f_lineno
-        if event == "line" and not done[place]:
-            done[place] += 1
-            raise KeyboardInterrupt
-        return trace if place[0] in watched else None
-
-    def traced(store):
-        sys.settrace(trace)
-        try:
-            CHANGES[name](store)
-        finally:
-            sys.settrace(None)
-
-    while True:
+    outcomes = []
+    for line in itertools.count():
         path = reset()
         store = load(path, "r+")
         store[[0]]  # so that it has plans for the old mappings
-        interrupt = thread.submit(traced, store).exception()
-        if interrupt is None:
+        stopped = thread.submit(at_line, line, interrupt, functools.partial(CHANGES[name], store))
+        if (error := stopped.exception()) is None:
+            assert stopped.result()[0] is None, "the interrupt was swallowed"
             break
-        assert isinstance(interrupt, KeyboardInterrupt), list(done)[-1]
-        assert lock_is_free(path), list(done)[-1]
-        assert picture(path) in (before, after), list(done)[-1]
+        if not isinstance(error, KeyboardInterrupt):
+            raise error
+        assert lock_is_free(path), error.__notes__
+        outcomes.append(picture(path))
+        assert outcomes[-1] in (before, after), error.__notes__
         if name in ("append", "growth", "streamed", "flush"):
             assert numbers_in(store) == list(range(len(store)))
             thread.submit(store.append, row(999)).result()
             assert numbers_in(store) == [*range(len(store) - 1), 999]
         else:
             thread.submit(carry_on, store.refresh(), path).result()
-    assert len(done) > 3
+    assert before in outcomes and after in outcomes
 
 
 SMALL = {"x": np.arange(1, 4), "group": {"text": ["a", "bb", "c"]}}

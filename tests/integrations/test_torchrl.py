@@ -4,7 +4,6 @@ import itertools
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
 import warnings
@@ -13,6 +12,7 @@ import pytest
 import torch
 from support.disk import replica
 from support.torchrl import assert_same, modules, objectives, ours, rl, steps, theirs
+from support.tracer import at_line, die, killed
 from tensordict import TensorDict, lazy_stack
 
 import memmapdict as md
@@ -109,22 +109,6 @@ def test_resumes_with_the_length_and_the_cursor(tmp_path, written):
     md.verify(tmp_path / "a")
 
 
-def die_at_line(number):
-    """Kill this process at that line of those that run in the writers' turn."""
-    seen = set()
-
-    def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(("integrations/_journaled_ring.py", "replay/ring.py")):
-            return None
-        if event == "line" and frame.f_code.co_name in ("append", "empty", "fill", "_finish", "_evict_below_base"):
-            seen.add((frame.f_code, frame.f_lineno))
-            if len(seen) > number:
-                os.kill(os.getpid(), signal.SIGKILL)
-        return trace
-
-    sys.settrace(trace)
-
-
 @pytest.mark.parametrize(("before", "added"), [(8, 5), (13, None)])
 def test_a_kill_at_any_line_leaves_all_of_a_write_or_none(tmp_path, before, added):
     def rows(start, stop):
@@ -132,25 +116,24 @@ def test_a_kill_at_any_line_leaves_all_of_a_write_or_none(tmp_path, before, adde
 
     def write(path, line):
         buffer, new = ours(path), rows(before, before + (added or 0))
-        die_at_line(line)
-        buffer.extend(new) if added else buffer.empty(empty_write_count=False)
+        len(buffer)  # opens the directory
+        at_line(line, die, lambda: buffer.extend(new) if added else buffer.empty(empty_write_count=False))
 
     ours(tmp_path / "start", 10).extend(rows(0, before))
     outcomes = set()
     for line in itertools.count():
         path = replica(tmp_path / "start", tmp_path / str(line))
         watching = ours(path)
-        status = os.waitpid(forked(lambda: write(path, line)), 0)[1]  # noqa: B023
+        stopped = killed(forked(lambda: write(path, line)))  # noqa: B023
         buffer = watching if line % 2 else ours(path)
         found = buffer[:]
         stop = int(found["t"].max()) + 1 if len(found) else 0
-        outcomes.add(stop)
         assert found["t"].tolist() == sorted(range(stop)[-10:], key=lambda t: t % 10)
         assert torch.equal(found["observation"][:, 2], found["t"].float())
         assert buffer.extend(rows(stop, stop + 1)).tolist() == [stop % 10]
-        if not status:
+        if not stopped:
             break
-        assert status == signal.SIGKILL
+        outcomes.add(stop)
     assert outcomes == {before, before + added if added else 0}
 
 

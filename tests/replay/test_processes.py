@@ -1,5 +1,6 @@
 """Many processes and threads; and writers that are killed, interrupted or overtaken at every line."""
 
+import functools
 import itertools
 import os
 import pickle
@@ -14,48 +15,9 @@ import pytest
 from support import replay as made
 from support.disk import finish, start
 from support.replay import check_counted, check_tree, counted, counting, episodes, numbers_in, replay, row, rows
+from support.tracer import at_line, die, interrupt, killed
 
 import memmapdict as md
-
-WRITING = ("ring.py", "priorities.py", "step_writer.py", "final_observations.py")
-READING = ("readers.py", "transitions.py", "draw.py", "samplers.py", "snapshots.py")
-
-
-def at_line(number, files, happen, work):
-    """Run `work`, and call `happen` when it first reaches the `number`th of its distinct lines in these files."""
-    seen = set()
-
-    def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(files) or len(seen) > number:
-            return None
-        if event == "line":
-            seen.add((frame.f_code, frame.f_lineno))
-            if len(seen) > number:
-                happen()
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        result = work()
-    finally:
-        sys.settrace(before)
-    return len(seen) > number, result
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def killed(pid):
-    """A child that failed must not count as killed, or a loop over its lines would never end."""
-    status = finish(pid)
-    assert status in (0, -signal.SIGKILL)
-    return status != 0
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def test_a_writer_killed_at_any_line_of_a_large_extend(path):
@@ -67,7 +29,7 @@ def test_a_writer_killed_at_any_line_of_a_large_extend(path):
             buffer.extend(rows(range(100, 106), True), priority=3)
             buffer.update_priority(buffer.row_ids, 2)
 
-        if not killed(start(at_line, line, WRITING, die, write)):
+        if not killed(start(at_line, line, die, write)):
             break
         left = numbers_in(buffer[:])
         outcomes.add(tuple(left))
@@ -78,13 +40,15 @@ def test_a_writer_killed_at_any_line_of_a_large_extend(path):
     assert outcomes == {tuple(range(8)), (6, 7), (6, 7, *range(100, 106))}
 
 
+# A tracer can raise on a bare `try:` line, where no signal can, and where Python 3.11 skips the `with` around it.
+@pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning")
 @pytest.mark.parametrize("fault", [die, interrupt])
 def test_an_actor_stopped_at_any_line_never_joins_episodes(path, fault):
     def act(line):
         with episodes(path) as actor:
             actor.extend(counted([1, 2, 21, 22]), [0, 0, 1, 1])
             try:
-                return at_line(line, WRITING, fault, lambda: actor.extend(counted([3, 4, 5, 31]), [0, 0, 0, 1]))[0]
+                return at_line(line, fault, lambda: actor.extend(counted([3, 4, 5, 31]), [0, 0, 0, 1]))[0]
             except KeyboardInterrupt:
                 actor.add(counted(41))
                 return True
@@ -107,18 +71,43 @@ def test_an_actor_stopped_at_any_line_never_joins_episodes(path, fault):
 
 
 def test_a_first_write_killed_at_any_line(path):
+    def write(line):
+        actor = episodes(path)
+        at_line(line, die, lambda: actor.add(counted(1)))
+
     episodes(path.parent / "empty", 4).close()
-    for line in itertools.count(step=5):
+    outcomes = set()
+    for line in itertools.count(step=11):
         shutil.rmtree(path, ignore_errors=True)
         shutil.copytree(path.parent / "empty", path)
         waiting = episodes(path)
-        if not killed(
-            start(at_line, line, ("final_observations.py", "changes.py"), die, lambda: episodes(path).add(counted(1)))
-        ):
+        if not killed(start(write, line)):
             break
+        outcomes.add(episodes(path).schema is not None)
         waiting.add(counted(11))
         check_counted(waiting.sample(4, 2, 0.5))
-    assert line > 30
+    assert outcomes == {False, True}
+
+
+def overtaken(reader, sample, write):
+    """A batch for each line of `sample`, with `write` at that line. Some must have been drawn again, and some not.
+
+    A redraw shows in the random state, which goes further than in a quiet sample just before the write or after it.
+    """
+    start, redrawn = reader.state_dict(), set()
+
+    def from_the_start(work):
+        reader.load_state_dict(start)
+        return work(), reader.state_dict()
+
+    for line in itertools.count():
+        before = from_the_start(sample)[1]
+        (reached, batch), state = from_the_start(functools.partial(at_line, line, write, sample))
+        if not reached:
+            break
+        redrawn.add(state not in (before, from_the_start(sample)[1]))
+        yield batch
+    assert redrawn == {False, True}
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -130,12 +119,17 @@ def test_rows_overwritten_at_any_line_of_a_read(path, prioritized):
         writer.extend(rows(range(writer.row_ids.stop, writer.row_ids.stop + 4), True))
 
     write()
-    for line in itertools.count():
-        reached, batch = at_line(line, READING, write, lambda: reader.sample(12))
+    write()
+    for batch in overtaken(reader, lambda: reader.sample(12), write):
         assert numbers_in(batch) == batch["row_id"].tolist()
-        assert np.diff(numbers_in(at_line(line, READING, write, lambda: reader[:4])[1])).tolist() == [1, 1, 1]
+    outcomes = set()
+    for line in itertools.count():
+        oldest = numbers_in(reader[:4])[0]
+        reached, batch = at_line(line, write, lambda: reader[:4])
         if not reached:
             break
+        outcomes.add(tuple(number - oldest for number in numbers_in(batch)))
+    assert outcomes - {(4, 5)} == {(0, 1, 2, 3), (4, 5, 6, 7)}  # between its eviction and its commit, two rows are live
 
 
 @pytest.mark.parametrize("count", [1, 3, 14])
@@ -148,11 +142,8 @@ def test_steps_added_at_any_line_of_a_read(path, count):
             writer.add(counted(n))
 
     writer.extend(counted(list(itertools.islice(numbers, 12))))
-    for line in itertools.count():
-        reached, batch = at_line(line, READING, write, lambda: reader.sample_windows(12, 2, 3, 0.5, 2))
+    for batch in overtaken(reader, lambda: reader.sample_windows(12, 2, 3, 0.5, 2), write):
         check_counted(batch, 2)
-        if not reached:
-            break
 
 
 def test_a_stopped_writer_holds_up_no_reader(path):
