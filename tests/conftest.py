@@ -2,6 +2,8 @@ import multiprocessing
 
 import pytest
 
+pytest.register_assert_rewrite("support")
+
 
 @pytest.fixture(autouse=True)
 def fork_by_default():
