@@ -82,22 +82,27 @@ def enough(count, size):
     return count * (size + 2 * PAGE) + (64 << 10)
 
 
+def own(count, size):
+    """Nearly all the bytes of that many rows: a few share a page with an earlier one. With less, they were not cold."""
+    return count * size * 9 // 10
+
+
 @both
 @pytest.mark.parametrize(("size", "count", "segments"), [(1536, 128, 1), (1536, 128, 7), (393_216, 12, 1)])
 def test_every_batch_from_the_first_reads_only_its_own_pages(kernels, memory, size, count, segments):
     plan, rows = make_plan(kernels, memory, size, segments)
     for batch in rows[: 6 * count].reshape(6, count):
-        assert gather(plan, batch, size) <= enough(count, size)
+        assert own(count, size) <= gather(plan, batch, size) <= enough(count, size)
 
 
 def test_single_rows_read_only_their_own_pages(memory):
     plan, rows = make_plan(_native, memory, 1536)
-    assert sum(gather(plan, rows[i : i + 1], 1536) for i in range(50)) <= enough(50, 1536)
+    assert own(50, 1536) <= sum(gather(plan, rows[i : i + 1], 1536) for i in range(50)) <= enough(50, 1536)
 
 
 def test_a_batch_of_several_windows(memory):
     plan, rows = make_plan(_native, memory, 393_216)
-    assert gather(plan, rows[:100], 393_216) <= enough(100, 393_216)
+    assert own(100, 393_216) <= gather(plan, rows[:100], 393_216) <= enough(100, 393_216)
 
 
 @both
@@ -107,7 +112,7 @@ def test_spans_read_only_their_own_pages(kernels, memory):
     with disk() as read:
         plan.gather_spans(0, rows, rows * 800, np.full(128, 800), out, np.arange(128) * 800)
     assert np.array_equal(out, contents(rows, 800))
-    assert read.bytes <= enough(128, 800)
+    assert own(128, 800) <= read.bytes <= enough(128, 800)
 
 
 @both
@@ -116,7 +121,7 @@ def test_a_scatter_reads_only_its_own_pages(kernels, memory):
     values = contents(rows[:128], 1536)
     with disk() as read:
         plan.scatter(rows[:128], [values])
-    assert read.bytes <= enough(128, 1536)
+    assert own(128, 1536) <= read.bytes <= enough(128, 1536)
     assert gather(plan, rows[:128], 1536) == 0
 
 
@@ -136,8 +141,8 @@ def test_a_plan_that_was_warm_notices_cold_rows_in_the_middle_of_a_batch(memory,
     plan, rows = make_plan(_native, memory, 1536)
     settle(plan, rows[:256], 1536)
     batch = hide_from_probes(rows[256 : 256 + count], rows[0])
-    assert gather(plan, batch, 1536) < count * (64 << 10)  # a fault reads at least twice this
-    assert gather(plan, rows[2000:2128], 1536) <= enough(128, 1536) + (8 << 20)
+    assert own(count, 1536) <= gather(plan, batch, 1536) < count * (64 << 10)  # a fault reads at least twice this
+    assert own(128, 1536) <= gather(plan, rows[2000:2128], 1536) <= enough(128, 1536) + (8 << 20)
 
 
 def test_the_last_row_wins_when_a_scatter_turns_cold_midway(memory):
@@ -146,7 +151,9 @@ def test_the_last_row_wins_when_a_scatter_turns_cold_midway(memory):
     batch = np.tile(hide_from_probes(rows[256:456], rows[0]), 4)
     values = contents(batch, 64)
     values[:600] = -1
-    plan.scatter(batch, [values])
+    with disk() as read:
+        plan.scatter(batch, [values])
+    assert read.bytes >= own(200, 64)
     assert gather(plan, batch, 64) == 0
 
 
@@ -155,7 +162,9 @@ def test_prefetch_reads_ahead_only_while_the_data_is_cold(kernels, memory):
     plan, rows = make_plan(kernels, memory, 1536)
     first, second, third = rows[:768].reshape(3, 256)
     gather(plan, first, 1536)
-    assert plan.prefetch(second)
+    with disk() as read:
+        assert plan.prefetch(second)
+    assert read.bytes >= own(256, 1536)
     assert gather(plan, second, 1536) == 0
     settle(plan, first, 1536)
     with disk() as read:
@@ -167,4 +176,5 @@ def test_prefetch_reads_ahead_only_while_the_data_is_cold(kernels, memory):
 def test_a_scan_keeps_the_read_ahead(kernels, memory):
     plan, _ = make_plan(kernels, memory, PAGE)
     reads = [gather(plan, np.arange(start, start + 8), PAGE) for start in range(0, 512, 8)]
+    assert sum(reads) >= own(512, PAGE)
     assert reads.count(0) > len(reads) // 2
