@@ -5,6 +5,7 @@ import inspect
 from pathlib import Path
 
 import click
+from support.api import public_members, returned_types
 
 import memmapdict as md
 from memmapdict import cli
@@ -18,6 +19,11 @@ def signature(function):
     return str(found.replace(parameters=parameters, return_annotation=found.empty))
 
 
+def members(name, kind):
+    for member, found in public_members(kind).items():
+        yield f"{name}.{member}{signature(found) if callable(found) else ''}"
+
+
 def library():
     for name in md.__all__:
         value = getattr(md, name)
@@ -27,9 +33,10 @@ def library():
             yield f"md.{name}: {value.__base__.__name__}"
         else:
             yield f"md.{name}{'' if value in (md.MemmapDict, md.Leaf) else signature(value)}"
-            for member, found in inspect.getmembers(value):
-                if not member.startswith("_"):
-                    yield f"md.{name}.{member}{signature(found) if callable(found) else ''}"
+            yield from members(f"md.{name}", value)
+    for name, kind in returned_types().items():
+        yield f"returned: {name}"
+        yield from members(name, kind)
 
 
 def integrations():
@@ -44,7 +51,6 @@ def integrations():
 
 
 def commands():
-
     for name, command in sorted(cli.main.commands.items()):
         words = ("/".join(p.opts) if isinstance(p, click.Option) else p.name.upper() for p in command.params)
         yield f"memmapdict {name} {' '.join(words)}"
