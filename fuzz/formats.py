@@ -15,9 +15,9 @@ import numpy as np
 
 import memmapdict as md
 from memmapdict.formats import consolidated, mat5, npz, pt, registry, safetensors, table, tensordict, torchrl
-from memmapdict.formats.arranging import arrange
-from memmapdict.formats.copying import Copying
+from memmapdict.formats.arrangement import arrange
 from memmapdict.formats.entries import Dense
+from memmapdict.formats.entry_copier import EntryCopier
 
 #: Imported here so that a fuzzer which instruments imports sees them.
 PARSERS = (consolidated, mat5, npz, pt, safetensors, table, tensordict, torchrl)
@@ -32,9 +32,9 @@ def _read(path: Path) -> None:
         shapes = [leaf.shape if isinstance(leaf, Dense) else leaf.lead for leaf in arranged.leaves.values()]
         if sum(math.prod(filter(None, shape)) for shape in [*shapes, arranged.schema.batch_size]) > _MOST_ELEMENTS:
             return
-        copying = Copying(str(path), str(path.parent))
+        copier = EntryCopier(str(path), str(path.parent))
         for leaf in arranged.leaves.values():
-            list(copying.stream(leaf) if isinstance(leaf, Dense) else copying.blocks(leaf))
+            list(copier.stream(leaf) if isinstance(leaf, Dense) else copier.blocks(leaf))
     if not kind.obstacle:
         try:
             store = md.open(path, backend="numpy")

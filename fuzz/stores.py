@@ -37,12 +37,12 @@ def _files() -> list[tuple[int, str, bytes]]:
 
 
 def _schema(data: bytes) -> None:
-    schema, stamp = parse_schema(data, "schema.yaml")
+    schema, identity = parse_schema(data, "schema.yaml")
     try:
-        again = parse_schema(dump_schema(schema, stamp).encode(), "schema.yaml")
+        again = parse_schema(dump_schema(schema, identity).encode(), "schema.yaml")
     except md.SchemaError as error:
         raise AssertionError("a schema was written that cannot be read") from error
-    if again != (schema, stamp):
+    if again != (schema, identity):
         raise AssertionError("a schema changed on its way through a file")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from memmapdict.formats import combining, copying, native
+from memmapdict.formats import derived_entries, entry_copier, native
 
 
 @pytest.fixture(autouse=True)
@@ -11,7 +11,7 @@ def in_an_empty_directory(tmp_path, monkeypatch):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Make tiny arrays take the paths of those that do not fit in memory."""
-    for module in (combining, copying, native):
+    for module in (derived_entries, entry_copier, native):
         monkeypatch.setattr(module, "BLOCK_BYTES", 96)
-    monkeypatch.setattr(copying, "_CACHED_BYTES", 32)
+    monkeypatch.setattr(entry_copier, "_CACHED_BYTES", 32)
     monkeypatch.setattr("memmapdict.formats.blobs._MOST_HELD", 64)

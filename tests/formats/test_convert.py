@@ -15,7 +15,7 @@ from support.formats import assert_holds
 
 import memmapdict as md
 from memmapdict import system
-from memmapdict.formats import copying
+from memmapdict.formats import entry_copier
 from memmapdict.formats.entries import held
 
 X = np.arange(210, dtype=np.float32).reshape(5, 6, 7)
@@ -28,7 +28,7 @@ def test_any_order_and_chunks_are_copied_exactly(small_blocks, data, shape):
     array = np.arange(math.prod(shape), dtype=">i2").reshape(shape).transpose(order)
     unit = tuple(data.draw(st.integers(1, 4)) for _ in shape)
     entry = type(held(array))(array.shape, "int16", held(array).read, held(array).order, unit)
-    copier = copying.Copying("source", ".")
+    copier = entry_copier.EntryCopier("source", ".")
     assert b"".join(map(bytes, copier.stream(entry))) == array.astype("<i2").tobytes()
     with system.File("out", os.O_RDWR | os.O_CREAT | os.O_TRUNC) as file:
         copier.write(entry, file, 0)
@@ -37,7 +37,7 @@ def test_any_order_and_chunks_are_copied_exactly(small_blocks, data, shape):
 
 @pytest.mark.parametrize("shape", [(1_000_000, 1000), (1000, 1_000_000), (60000, 224, 224, 3), (4, 10**9)])
 def test_a_transposition_reads_and_writes_long_runs(shape):
-    tile = copying.tile_for(shape, tuple(range(len(shape)))[::-1], (), 1 << 23)
+    tile = entry_copier.tile_for(shape, tuple(range(len(shape)))[::-1], (), 1 << 23)
     assert math.prod(tile) <= 1 << 23
     for sizes in (list(zip(tile, shape, strict=True)), list(zip(tile, shape, strict=True))[::-1]):
         cut = next(dim for dim, (part, size) in enumerate(sizes) if part < size)

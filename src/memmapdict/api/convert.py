@@ -18,9 +18,9 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.leaves import files_of, needing_space
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import native, registry
-from memmapdict.formats.arranging import Unstorable, arrange, enumerated, some_of
-from memmapdict.formats.copying import Copying
+from memmapdict.formats.arrangement import Unstorable, arrange, enumerated, some_of
 from memmapdict.formats.entries import Contents, Dense
+from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.schema.keys import KeyLike, printable
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.system.publish import publish
@@ -57,14 +57,14 @@ def convert(
 
         def fill(directory: str) -> None:
             with _progress(target, arranged.nbytes) as progress:
-                copying = Copying(contents.path, directory, progress)
+                copier = EntryCopier(contents.path, directory, progress)
                 for key, files in files_of(arranged.schema).items():
                     leaf = arranged.leaves[key]
                     if isinstance(leaf, Dense):
                         with files.rows.open(directory, os.O_RDWR) as file:
-                            copying.write(leaf, file, npy.DATA_OFFSET)
+                            copier.write(leaf, file, npy.DATA_OFFSET)
                     else:
-                        files.write(directory, 0, copying.blocks(leaf))
+                        files.write(directory, 0, copier.blocks(leaf))
             _check_unchanged(contents)
 
         return handle(create_store(target, arranged.schema, overwrite=overwrite, sync=True, finish=fill), backend)
@@ -106,7 +106,7 @@ def export_keys(
                 needing_space(os.path.dirname(target), arranged.nbytes),
                 _progress(target, arranged.nbytes) as progress,
             ):
-                module.write(arranged, draft, Copying(contents.path, os.path.dirname(draft), progress))
+                module.write(arranged, draft, EntryCopier(contents.path, os.path.dirname(draft), progress))
             _check_unchanged(contents)
 
         publish(target, write, lambda: _check_free(target, directory, overwrite))

@@ -12,9 +12,9 @@ from memmapdict.container.columns import Columns
 from memmapdict.container.members import member_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk import names, store_stage
-from memmapdict.disk.directory import read_stamped
+from memmapdict.disk.directory import read_with_identity
 from memmapdict.disk.discovery import find_members, is_native
-from memmapdict.disk.external_files import Described
+from memmapdict.disk.external_files import ExternalFiles
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.store import Store
 from memmapdict.engine.join import Joined, Member
@@ -91,10 +91,10 @@ def open_table(path: str, write: bool) -> Source:
         return open_foreign(path, write)
     if not os.path.exists(f"{path}/{names.SCHEMA}"):
         raise FormatError(f"{path}/{names.SCHEMA} is missing. Was the copy interrupted?")
-    schema, stamp = read_stamped(path)
-    if stamp is None and not os.path.isfile(f"{path}/{names.STATE}"):
-        return Described(path, write, schema)
-    return Store(path, write, None if stamp is None or schema.batch_size is None else (schema, stamp))
+    schema, identity = read_with_identity(path)
+    if identity is None and not os.path.isfile(f"{path}/{names.STATE}"):
+        return ExternalFiles(path, write, schema)
+    return Store(path, write, None if identity is None or schema.batch_size is None else (schema, identity))
 
 
 def _open_raw(path: str, write: bool, schema: Any) -> Source:

@@ -12,14 +12,14 @@ import numpy as np
 from memmapdict.api.open import open as open_store
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk import contents, names, scan, store_stage
-from memmapdict.disk.directory import read_stamped
+from memmapdict.disk.directory import read_with_identity
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.integrity.repair import mend
+from memmapdict.disk.integrity.repair import repair_store
 from memmapdict.disk.integrity.verify import findings
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Table
 from memmapdict.errors import FormatError
-from memmapdict.formats.table import Foreign
+from memmapdict.formats.table import ForeignTable
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
 
@@ -52,15 +52,15 @@ def repair(path: PathLike, *, drop_unflushed: bool = False) -> list[str]:
     notes = []
     if store_stage.restore(directory):
         notes.append("Put back the store that an interrupted save was replacing.")
-    if is_native(directory) and (os.path.isfile(f"{directory}/{names.STATE}") or _is_stamped(directory)):
-        notes += mend(directory, drop_unflushed)
+    if is_native(directory) and (os.path.isfile(f"{directory}/{names.STATE}") or _has_identity(directory)):
+        notes += repair_store(directory, drop_unflushed)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of rows in doubt: opening gives that
         verify(directory)
     return notes
 
 
-def _is_stamped(directory: str) -> bool:
-    return os.path.isfile(f"{directory}/{names.SCHEMA}") and read_stamped(directory)[1] is not None
+def _has_identity(directory: str) -> bool:
+    return os.path.isfile(f"{directory}/{names.SCHEMA}") and read_with_identity(directory)[1] is not None
 
 
 def _reopened(table: Table) -> Table:
@@ -76,7 +76,7 @@ def _findings(table: Table) -> Iterator[str]:
     if isinstance(table, Store):
         yield from findings(table)
         return
-    for name in table.damaged_members() if isinstance(table, Foreign) else ():
+    for name in table.damaged_members() if isinstance(table, ForeignTable) else ():
         yield f"{table.path}: the member {name!r:.200} does not match its checksum"
     for key, field in table.schema.fields.items():
         if field.dtype == "bool" and not field.varying_dims and field.fixed_items:

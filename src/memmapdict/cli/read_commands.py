@@ -23,7 +23,7 @@ from memmapdict.disk import scan
 from memmapdict.disk.store import Store
 from memmapdict.errors import UnmappableError
 from memmapdict.formats import registry
-from memmapdict.formats.arranging import chosen_entries
+from memmapdict.formats.arrangement import chosen_entries
 from memmapdict.formats.entries import Dense, Refused, Varying
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import EXTENDED

@@ -249,7 +249,7 @@ def _file_span(tensor: MappedTensor) -> tuple[object, int, int] | None:
         return None
     start = tensor.data_ptr() - mapping.address + mapping.offset
     items = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return mapping.identity, start, start + items * tensor.element_size()
+    return mapping.file_id, start, start + items * tensor.element_size()
 
 
 def _assign(target: MappedTensor, index: Any, value: Any) -> None:

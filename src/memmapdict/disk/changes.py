@@ -89,11 +89,11 @@ def change_attrs(store: Store, change: Callable[[dict[str, Any]], object]) -> No
 
     def work() -> None:
         store.check_unsealed()
-        schema, stamp = read_own_schema(store.path)
+        schema, identity = read_own_schema(store.path)
         attrs = dict(schema.attrs)
         change(attrs)
         schema = schema._with(schema.batch_size, attrs)
-        replace_schema(store.path, schema, stamp)
+        replace_schema(store.path, schema, identity)
         store.schema = schema
 
     store.locked(work)
@@ -105,10 +105,10 @@ def _change(
     store.check_unsealed()
     if store.capacity is not None and store.files:
         raise SchemaError(f"{store.path} is a ring buffer, whose keys are fixed. Copy it with md.save to change them.")
-    store.accept_doubted()
-    current, stamp = read_own_schema(store.path)
+    store.accept_unclean_shutdown()
+    current, identity = read_own_schema(store.path)
     schema = Schema._of(fields, groups, current.batch_size, current.attrs)
-    stamp = replace(stamp, generation=stamp.generation + 1)
+    identity = replace(identity, generation=identity.generation + 1)
     files = files_of(schema)
     new = {key: leaf for key, leaf in files.items() if key not in store.files}
     old = [leaf for key, leaf in store.files.items() if key not in files]
@@ -126,12 +126,12 @@ def _change(
         for file in (file for leaf in new.values() for file in leaf):
             system.sync(f"{store.path}/{file.name}")
         sync_folders(store.path, new)
-        store.state.store(GENERATION, stamp.generation)
-        replace_schema(store.path, schema, stamp)
+        store.state.store(GENERATION, identity.generation)
+        replace_schema(store.path, schema, identity)
     finally:
         _clear_up(store.path)
-        if read_own_schema(store.path)[1] == stamp:
-            store.set_keys(schema, stamp, files)
+        if read_own_schema(store.path)[1] == identity:
+            store.set_keys(schema, identity, files)
     store.map_all()
 
 

@@ -28,7 +28,7 @@ def faults(
         if field.dtype == "bool":
             yield from _dense_bools(directory, field, leaf, slots)
         return
-    with leaf.values.open(directory) as heap:
+    with leaf.values.open(directory) as values_file:
         for first, entries in entry_blocks(directory, field, leaf, slots):
             starts, stops = spans(field, entries)
             wrong = (entries < 0).any(axis=1) | (stops > values())
@@ -43,7 +43,7 @@ def faults(
             if field.dtype in ("str", "bool"):
                 which = np.flatnonzero(~wrong & (stops > starts))
                 is_sound = _is_text if field.dtype == "str" else _is_bool
-                rows = _rows(heap, starts[which].astype(np.int64), stops[which].astype(np.int64))
+                rows = _rows(values_file, starts[which].astype(np.int64), stops[which].astype(np.int64))
                 which = which[~np.fromiter(map(is_sound, rows), bool, len(which))]
                 if which.size:
                     yield NOT_TEXT if field.dtype == "str" else NOT_BOOL, first + which
@@ -52,9 +52,9 @@ def faults(
 def first_outside(directory: str, field: Field, leaf: LeafFiles, slots: range) -> int | None:
     """The first of these slots whose values go past the end of the values file."""
     if leaf.values:
-        with leaf.values.open(directory) as heap:
+        with leaf.values.open(directory) as values_file:
             for first, entries in entry_blocks(directory, field, leaf, slots):
-                past = spans(field, entries)[1] > leaf.values.whole_rows(os.fstat(heap.fd).st_size)
+                past = spans(field, entries)[1] > leaf.values.whole_rows(os.fstat(values_file.fd).st_size)
                 if past.any():
                     return first + int(past.argmax())
     return None
@@ -88,14 +88,14 @@ def _dense_bools(directory: str, field: Field, leaf: LeafFiles, slots: range) ->
             at += len(chunk)
 
 
-def _rows(heap: system.File, starts: Array, stops: Array) -> Iterator[bytes | Iterable[bytes]]:
+def _rows(values_file: system.File, starts: Array, stops: Array) -> Iterator[bytes | Iterable[bytes]]:
     """Each row of one-byte values: whole if it is near the others, or else in pieces."""
     if not starts.size:
         return
     low, high = int(starts.min()), int(stops.max())
-    window = scan.read(heap, low, high) if high - low <= _WINDOW_BYTES else None
+    window = scan.read(values_file, low, high) if high - low <= _WINDOW_BYTES else None
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        yield scan.chunks(heap, start, stop) if window is None else window[start - low : stop - low]
+        yield scan.chunks(values_file, start, stop) if window is None else window[start - low : stop - low]
 
 
 def _is_text(row: bytes | Iterable[bytes]) -> bool:

@@ -38,10 +38,10 @@ def create_store(
     if any(field.file is not None for field in schema.fields.values()):
         fields = {key: replace(field, file=None, offset=0) for key, field in schema.fields.items()}
         schema = Schema._of(fields, schema.groups, schema.batch_size, schema.attrs)
-    stamp = StoreIdentity(os.urandom(16).hex(), capacity=capacity, sparse=sparse)
+    identity = StoreIdentity(os.urandom(16).hex(), capacity=capacity, sparse=sparse)
     length = schema.batch_size[0] if schema.batch_size else 1
     counters = state.Snapshot(
-        bytes.fromhex(stamp.id),
+        bytes.fromhex(identity.id),
         committed=length,
         reserved=capacity or length,
         durable=length if sync else 0,
@@ -54,7 +54,7 @@ def create_store(
     values = {key: _ring_values(key, schema, capacity) for key, leaf in files.items() if leaf.values}
     sizes = [leaf.rows.size(0 if sparse else counters.reserved) for leaf in files.values()]
     sizes += [leaf.values.size(0 if sparse else values[key]) for key, leaf in files.items() if leaf.values]
-    small = {names.LOCK: b"", names.STATE: b"", names.SCHEMA: dump_schema(schema, stamp).encode()}
+    small = {names.LOCK: b"", names.STATE: b"", names.SCHEMA: dump_schema(schema, identity).encode()}
 
     def build(directory: str) -> None:
         with needing_space(directory, sum(sizes)):

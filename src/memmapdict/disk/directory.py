@@ -18,32 +18,32 @@ from memmapdict.schema.reader import has_end, read_bytes
 from memmapdict.system.memory_map import check_inside
 
 
-class Survey(NamedTuple):
+class Directory(NamedTuple):
     """A whole store. After a power loss, `counters` has the rows that the files do hold."""
 
     schema: Schema
-    stamp: StoreIdentity
+    identity: StoreIdentity
     counters: state.Snapshot
     files: Mapping[Key, LeafFiles]
     #: Whether some file has less disk space than length.
     holes: bool
 
 
-def read_stamped(directory: str) -> tuple[Schema, StoreIdentity | None]:
+def read_with_identity(directory: str) -> tuple[Schema, StoreIdentity | None]:
     """The directory's schema. Beside a state file, one that does not parse is damage and not a typing mistake."""
     path = f"{directory}/{names.SCHEMA}"
     try:
         data = read_bytes(path)
-        schema, stamp = parse_schema(data, path)
+        schema, identity = parse_schema(data, path)
     except (SchemaError, FileNotFoundError) as error:
         if not os.path.isfile(f"{directory}/{names.STATE}"):
             raise
         if isinstance(error, SchemaError):
             raise FormatError(error.problem, place=error.place, advice=error.advice) from None
         raise FormatError(f"{path} is missing") from None
-    if stamp is not None and not has_end(data):
+    if identity is not None and not has_end(data):
         _check_names_all(directory, schema)
-    return schema, stamp
+    return schema, identity
 
 
 def _check_names_all(directory: str, schema: Schema) -> None:
@@ -63,19 +63,19 @@ def _check_names_all(directory: str, schema: Schema) -> None:
 
 
 def read_own_schema(directory: str) -> tuple[Schema, StoreIdentity]:
-    schema, stamp = read_stamped(directory)
-    if stamp is None or schema.batch_size is None:
-        raise FormatError(f"{directory}/{names.SCHEMA} has lost its `{'batch_size' if stamp else 'store'}:` line")
-    return schema, stamp
+    schema, identity = read_with_identity(directory)
+    if identity is None or schema.batch_size is None:
+        raise FormatError(f"{directory}/{names.SCHEMA} has lost its `{'batch_size' if identity else 'store'}:` line")
+    return schema, identity
 
 
-def survey(directory: str, known: tuple[Schema, StoreIdentity] | None = None) -> Survey:
+def read_directory(directory: str, known: tuple[Schema, StoreIdentity] | None = None) -> Directory:
     """Takes no lock, so a writer may change the store in mid-look: only a fault that is seen twice running counts."""
     seen = None
     while True:
         try:
-            schema, stamp = known or read_own_schema(directory)
-            return _survey(directory, schema, stamp)
+            schema, identity = known or read_own_schema(directory)
+            return _read_once(directory, schema, identity)
         except FormatError as error:
             now = (str(error), _version(directory))
             if now == seen:
@@ -91,23 +91,23 @@ def _version(directory: str) -> tuple[int, int] | None:
     return found.st_ino, found.st_mtime_ns
 
 
-def _survey(directory: str, schema: Schema, stamp: StoreIdentity) -> Survey:
+def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Directory:
     counters = state.read(directory)
-    check_agreement(directory, schema, stamp, counters)
+    check_agreement(directory, schema, identity, counters)
     files = files_of(schema)
     for folder in folders_of(files.values()):
         if os.path.islink(f"{directory}/{folder}"):
             check_inside(directory, folder)
     # After a power loss, files may have lost what was not flushed, and headers may be ahead of the counters.
-    doubt = counters.in_doubt and stamp.capacity is None and bool(schema.batch_size)
+    unclean = counters.unclean_shutdown and identity.capacity is None and bool(schema.batch_size)
     reserved, holes = counters.reserved, False
     stated, ahead = (schema.batch_size or (0,))[0], f"{directory}/{names.SCHEMA}"
     for key, leaf in files.items():
         with leaf.rows.open(directory) as file:
-            leaf.rows.check_size(file, counters.durable if doubt else counters.reserved)
+            leaf.rows.check_size(file, counters.durable if unclean else counters.reserved)
             if (rows := leaf.rows.rows_in_header(file)) > stated:
                 stated, ahead = rows, file.path
-            if rows < counters.published and stamp.capacity is None and not counters.in_doubt:
+            if rows < counters.published and identity.capacity is None and not counters.unclean_shutdown:
                 raise FormatError(
                     f"{file.path}: leaf {show(key)} has {rows:,} rows, but the store had {counters.published:,} at its "
                     "last flush. Were the files copied at different times? md.repair keeps the rows that are whole."
@@ -117,34 +117,34 @@ def _survey(directory: str, schema: Schema, stamp: StoreIdentity) -> Survey:
         if leaf.values:
             with leaf.values.open(directory) as file:
                 count = leaf.values.rows_in_header(file)
-                if stamp.capacity is not None:
-                    count = stamp.capacity * slot_values(schema.fields[key])
+                if identity.capacity is not None:
+                    count = identity.capacity * slot_values(schema.fields[key])
                 file.stat = os.fstat(file.fd)  # after the header: the values are written before it
-                leaf.values.check_size(file, 0 if counters.in_doubt and stamp.capacity is None else count)
+                leaf.values.check_size(file, 0 if counters.unclean_shutdown and identity.capacity is None else count)
                 holes = holes or missing_bytes(file) > 0
-    if stated > counters.committed and not counters.in_doubt and stated > state.read(directory).committed:
+    if stated > counters.committed and not counters.unclean_shutdown and stated > state.read(directory).committed:
         raise FormatError(
             f"{ahead} has {stated:,} rows, but {directory}/{names.STATE} has {counters.committed:,}. "
             "Were they copied at different times?"
         )
-    if doubt:
+    if unclean:
         committed, per_row = min(counters.committed, reserved), math.prod((schema.batch_size or ())[1:])
         for key, leaf in files.items():
             slots = range(counters.durable * per_row, committed * per_row)
             if (slot := contents.first_outside(directory, schema.fields[key], leaf, slots)) is not None:
                 committed = slot // per_row
         counters = counters._replace(reserved=reserved, committed=committed)
-    return Survey(schema, stamp, counters, files, holes)
+    return Directory(schema, identity, counters, files, holes)
 
 
-def check_agreement(directory: str, schema: Schema, stamp: StoreIdentity, counters: state.Snapshot) -> None:
-    if counters.id.hex() != stamp.id:
+def check_agreement(directory: str, schema: Schema, identity: StoreIdentity, counters: state.Snapshot) -> None:
+    if counters.id.hex() != identity.id:
         raise FormatError(f"{directory}: {names.STATE} and {names.SCHEMA} belong to different stores")
-    if stamp.capacity is None:
+    if identity.capacity is None:
         sound = counters.committed <= counters.reserved and (bool(schema.batch_size) or counters.committed == 1)
     else:
         sound = (
-            counters.reserved == stamp.capacity
+            counters.reserved == identity.capacity
             and counters.committed <= counters.claimed
             and len(schema.batch_size or ()) == 1
             and all(field.max_shape is not None for field in schema.fields.values() if field.varying_dims)

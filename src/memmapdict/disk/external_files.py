@@ -25,10 +25,10 @@ class _Found(NamedTuple):
     offset: int
     #: The batch size that the file's header states, or else the bytes from `offset` on.
     extent: Shape | int
-    identity: tuple[int, int]
+    file_id: tuple[int, int]
 
 
-class Described(MappedTable):
+class ExternalFiles(MappedTable):
     """Raw bytes, or `.npy` files, with no state file. Rows can be overwritten; the length and the keys are fixed."""
 
     def __init__(self, path: str, writable: bool, schema: Schema) -> None:
@@ -46,7 +46,7 @@ class Described(MappedTable):
             self.path,
             self.writable,
             self.rows.shape,
-            [found.identity[1] for found in self._found.values()],
+            [found.file_id[1] for found in self._found.values()],
         )
 
     def before_write(self) -> None:
@@ -81,10 +81,9 @@ class Described(MappedTable):
             raise SchemaError(f"{self.path}/{names.SCHEMA}: {show(key)} varies in size, which a plain file cannot")
         name = field.file or f"{names.stem(key)}.npy"
         with self._open(key, name) as file:
-            identity = (file.stat.st_dev, file.stat.st_ino)
             start = file.read(npy.MOST_HEADER_BYTES)
         if field.offset or not name.endswith(".npy"):
-            return _Found(name, field.offset, max(file.stat.st_size - field.offset, 0), identity)
+            return _Found(name, field.offset, max(file.stat.st_size - field.offset, 0), file.id)
         header = npy.parse(start, file.path)
         dims = len(header.shape) - len(field.shape)
         descr = npy.descr_of(field.dtype)
@@ -94,7 +93,7 @@ class Described(MappedTable):
                 f"{file.path}: the schema needs rows of {field} in C order, the file has {header.descr!r:.40} "
                 f"{list(header.shape)}{' in Fortran order' if header.fortran_order else ''}"
             )
-        return _Found(name, header.offset, header.shape[:dims], identity)
+        return _Found(name, header.offset, header.shape[:dims], file.id)
 
     def _row_bytes(self, key: Key) -> int:
         return self.schema.fields[key].fixed_items * self.schema.fields[key].numpy.itemsize
@@ -132,7 +131,7 @@ class Described(MappedTable):
         field, found = self.schema.fields[key], self._found[key]
         self._check(key)
         with self._open(key, found.name) as file:
-            if (file.stat.st_dev, file.stat.st_ino) != found.identity:
+            if file.id != found.file_id:
                 raise FormatError(f"{file.path} was replaced after it was opened. Open it again.")
             memory = map_bytes(file, found.offset + self.slots * self._row_bytes(key), self.writable)
         shape = (self.slots, *(size or 0 for size in field.shape))
@@ -141,9 +140,9 @@ class Described(MappedTable):
         )
 
 
-def _reopen(path: str, writable: bool, batch_size: Shape, inodes: list[int]) -> Described:
+def _reopen(path: str, writable: bool, batch_size: Shape, inodes: list[int]) -> ExternalFiles:
     schema, _ = read_schema(f"{path}/{names.SCHEMA}")
-    table = Described(path, writable, schema._with(batch_size, schema.attrs))
-    if [found.identity[1] for found in table._found.values()] != inodes:
+    table = ExternalFiles(path, writable, schema._with(batch_size, schema.attrs))
+    if [found.file_id[1] for found in table._found.values()] != inodes:
         raise FormatError(f"{path}: its files were replaced after it was opened. Open it again.")
     return table

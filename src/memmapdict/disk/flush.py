@@ -81,11 +81,11 @@ def publish_length(directory: str, files: Mapping[Key, LeafFiles], slots: int, l
                 system.write(file, leaf.rows.header(slots), 0)
     for leaf in files.values():
         leaf.rows.sync(directory)
-    schema, stamp = read_own_schema(directory)
+    schema, identity = read_own_schema(directory)
     if schema.batch_size and schema.batch_size[0] != length:
         batch_size = (length, *schema.batch_size[1:])
         try:
-            replace_schema(directory, schema._with(batch_size, schema.attrs), stamp)
+            replace_schema(directory, schema._with(batch_size, schema.attrs), identity)
         except OSError as error:
             if error.errno not in system.NO_SPACE:
                 raise
@@ -116,8 +116,8 @@ def _sync_parents(path: str) -> None:
             system.sync(path)
 
 
-def replace_schema(directory: str, schema: Schema, stamp: StoreIdentity) -> None:
-    replace_file(directory, names.SCHEMA, dump_schema(schema, stamp).encode())
+def replace_schema(directory: str, schema: Schema, identity: StoreIdentity) -> None:
+    replace_file(directory, names.SCHEMA, dump_schema(schema, identity).encode())
 
 
 def replace_file(directory: str, name: str, data: bytes) -> None:

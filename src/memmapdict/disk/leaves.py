@@ -23,7 +23,7 @@ from memmapdict.system.memory_map import open_inside
 
 @dataclass(frozen=True)
 class LeafFile:
-    """One `.npy` file. Its *rows* are along its first dim: the store's first batch dim, or the values of a heap."""
+    """One `.npy` file. Its *rows* are along its first dim: the store's first batch dim, or a leaf's values."""
 
     key: Key
     name: str
@@ -142,18 +142,18 @@ class LeafFiles:
 
         The header of the values file is their counter, so it is written after them.
         """
-        heap = self.values or self.rows
-        with heap.open(directory, os.O_RDWR) as file:
-            count = heap.rows_in_header(file)
-            heap.check_size(file, count)
+        values = self.values or self.rows
+        with values.open(directory, os.O_RDWR) as file:
+            count = values.rows_in_header(file)
+            values.check_size(file, count)
             try:
-                system.write(file, rows.values.view(np.uint8), npy.DATA_OFFSET + count * heap.row_bytes)
+                system.write(file, rows.values.view(np.uint8), npy.DATA_OFFSET + count * values.row_bytes)
             except OSError as error:
                 if error.errno not in system.NO_SPACE:
                     raise
                 os.ftruncate(file.fd, file.stat.st_size)
                 raise system.no_space(file.path, rows.values.nbytes, error.errno) from None
-            system.write(file, heap.header(count + len(rows.values)), 0)
+            system.write(file, values.header(count + len(rows.values)), 0)
         counts = rows.counts()
         return counts.cumsum() - counts + count
 

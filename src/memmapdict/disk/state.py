@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
     inode: int = 0
 
     @property
-    def in_doubt(self) -> bool:
+    def unclean_shutdown(self) -> bool:
         """Whether the machine restarted, or the store was copied, with writes that had not been flushed."""
         return self.dirty != CLEAN and self.boot != boot_mark(self.inode)
 

@@ -16,7 +16,7 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, names, npy, state, unclean_shutdown
-from memmapdict.disk.directory import read_own_schema, survey
+from memmapdict.disk.directory import read_directory, read_own_schema
 from memmapdict.disk.exit_flush import unflushed
 from memmapdict.disk.leaves import LeafFiles, slot_values
 from memmapdict.disk.mapped_table import MappedTable
@@ -47,30 +47,30 @@ class Store(MappedTable):
         self.lock_path = f"{path}/{names.LOCK}"
         self._state: State | None = None
         self._prepared = False
-        found = survey(path, known)
-        self.schema, self.stamp, self.files, self._holes = found.schema, found.stamp, found.files, found.holes
-        self.capacity, self.sparse = found.stamp.capacity, found.stamp.sparse
+        found = read_directory(path, known)
+        self.schema, self.identity, self.files, self._holes = found.schema, found.identity, found.files, found.holes
+        self.capacity, self.sparse = found.identity.capacity, found.identity.sparse
         self.direct, self.volatile = self.capacity is None, self.capacity is not None
         #: The batch dims after the first; None if there is not even a first.
         self.inner = found.schema.batch_size[1:] if found.schema.batch_size else None
         self._per_row = math.prod(self.inner or ())
         counters = found.counters
-        self._doubted = counters if counters.in_doubt else None
+        self._unclean = counters if counters.unclean_shutdown else None
         self.reserved = counters.reserved
         self.set_rows(max(counters.claimed - self.capacity, 0) if self.capacity else 0, counters.committed)
         if counters.unfinished and not unfinished:
             raise FormatError(f"{path} is not complete: md.build has not finished. Run it again to resume.")
         if read_write and not os.access(f"{path}/{names.STATE}", os.W_OK):
             raise PermissionError(f'{path} cannot be written. Open it with mode="r".')
-        if self._doubted:
+        if self._unclean:
             warnings.warn(
                 unclean_shutdown.message(path, counters, self.capacity is not None), RuntimeWarning, stacklevel=4
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._state and self._state.words[GENERATION] != self.stamp.generation and self._displaced():
+        if self._state and self._state.words[GENERATION] != self.identity.generation and self._displaced():
             raise SchemaError(f"{self.path}: another writer changed the keys. Call refresh() before pickling.")
-        return _reopen, (self.path, self.read_write, self.stamp.id, self.first, self.stop)
+        return _reopen, (self.path, self.read_write, self.identity.id, self.first, self.stop)
 
     @property
     def slots(self) -> int:  # type: ignore[override]
@@ -111,10 +111,10 @@ class Store(MappedTable):
                 self.reserved = max(reserved, self.reserved)
             self.remap()
 
-    def set_keys(self, schema: Schema, stamp: StoreIdentity, files: abc.Mapping[Key, LeafFiles]) -> None:
+    def set_keys(self, schema: Schema, identity: StoreIdentity, files: abc.Mapping[Key, LeafFiles]) -> None:
         """Take in a change of keys. A key that is still there may have another file by now."""
         self.recall()
-        self.schema, self.stamp, self.files, self._arrays = schema, stamp, files, {}
+        self.schema, self.identity, self.files, self._arrays = schema, identity, files, {}
         self.recall()
 
     def array(self, key: Key) -> Array:
@@ -144,18 +144,18 @@ class Store(MappedTable):
     def refreshed(self) -> Store:
         counters = self.state
         self._check_same(counters)
-        schema, stamp = read_own_schema(self.path)
-        if stamp.id != self.stamp.id:
+        schema, identity = read_own_schema(self.path)
+        if identity.id != self.identity.id:
             raise self._replaced()
-        if stamp.generation != self.stamp.generation or self._doubted:
-            found = survey(self.path, (schema, stamp))
-            self._doubted = found.counters if found.counters.in_doubt else None
+        if identity.generation != self.identity.generation or self._unclean:
+            found = read_directory(self.path, (schema, identity))
+            self._unclean = found.counters if found.counters.unclean_shutdown else None
             stop, mapped = found.counters.committed, bool(self._arrays)
             with _resizing:
                 if self.stop > counters.load(COMMITTED):
                     raise self._replaced()  # by a repair, while this handle had no mappings
-                self.reserved = found.counters.reserved if self._doubted else counters.load(RESERVED)
-                self.set_keys(found.schema, found.stamp, found.files)
+                self.reserved = found.counters.reserved if self._unclean else counters.load(RESERVED)
+                self.set_keys(found.schema, found.identity, found.files)
             if mapped:
                 self.map_all()
         else:
@@ -190,12 +190,12 @@ class Store(MappedTable):
             counters.mark(level)
             flush_at_exit(self)
 
-    def accept_doubted(self) -> None:
+    def accept_unclean_shutdown(self) -> None:
         """Keep the rows that were found after a power loss, unless another writer has. The lock must be held."""
-        if self._doubted and state.read(self.path).in_doubt:
-            unclean_shutdown.accept(self.path, self.state, self.files, self._doubted)
-            self.state.mark(self._doubted.dirty)
-        self._doubted = None
+        if self._unclean and state.read(self.path).unclean_shutdown:
+            unclean_shutdown.accept(self.path, self.state, self.files, self._unclean)
+            self.state.mark(self._unclean.dirty)
+        self._unclean = None
 
     def check_unsealed(self) -> None:
         if self.state.words[SEALED]:
@@ -220,7 +220,7 @@ class Store(MappedTable):
             or words[SEALED]
             or words[SYNCING]
             or words[REPLACED]
-            or words[GENERATION] != self.stamp.generation
+            or words[GENERATION] != self.identity.generation
             or not self._prepared
             or self.path not in unflushed
         ):
@@ -269,7 +269,7 @@ class Store(MappedTable):
     def _flush(self) -> None:
         if self.state.words[SEALED]:
             return
-        self.accept_doubted()
+        self.accept_unclean_shutdown()
         self.check_files()
         for array in list(self._arrays.values()):
             if mapping := MemoryMap.of_array(array):
@@ -279,10 +279,10 @@ class Store(MappedTable):
 
     def _in_turn(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self._check_same(counters)
-        if counters.words[GENERATION] != self.stamp.generation:
-            if read_own_schema(self.path)[1].generation != self.stamp.generation:
+        if counters.words[GENERATION] != self.identity.generation:
+            if read_own_schema(self.path)[1].generation != self.identity.generation:
                 raise SchemaError(f"{self.path}: another writer changed the keys. Call refresh(), then write again.")
-            counters.store(GENERATION, self.stamp.generation)  # that writer died before it published its change
+            counters.store(GENERATION, self.identity.generation)  # that writer died before it published its change
         if counters.words[REPLACED]:
             counters.store(REPLACED, 0)  # by a writer that died before it replaced the store
         return work(*arguments)
@@ -291,7 +291,7 @@ class Store(MappedTable):
         """Before this handle's first write: make the files safe to write through a mapping."""
         if self._prepared:
             return
-        self.accept_doubted()
+        self.accept_unclean_shutdown()
         if self._holes and not self.sparse:  # as after `cp --sparse`
             for file in (file for leaf in self.files.values() for file in leaf):
                 with file.open(self.path, os.O_RDWR) as opened:
@@ -326,7 +326,7 @@ class Store(MappedTable):
         if not os.path.exists(f"{self.path}/{names.STATE}"):
             raise self._replaced()
         found = State(self.path, writable)
-        if found.id.hex() != self.stamp.id:
+        if found.id.hex() != self.identity.id:
             raise self._replaced()
         return found
 
@@ -341,7 +341,7 @@ class Store(MappedTable):
                 # The file is open, so if the store at the path is still ours, the file is too.
                 counters = self.state
                 self._check_same(counters)
-                if counters.words[GENERATION] != self.stamp.generation:
+                if counters.words[GENERATION] != self.identity.generation:
                     file.rows_in_header(opened)
                 memory = map_bytes(opened, file.size(rows), self.read_write)
         except FormatError:
@@ -352,21 +352,21 @@ class Store(MappedTable):
         return np.ndarray((rows,) if heap else (rows * self._per_row, *shape), dtype, memory, npy.DATA_OFFSET)
 
 
-def _reopen(path: str, read_write: bool, identity: str, first: int, stop: int) -> Store:
+def _reopen(path: str, read_write: bool, store_id: str, first: int, stop: int) -> Store:
     store = Store(path, read_write)
-    if store.stamp.id != identity or store.stop < stop:
+    if store.identity.id != store_id or store.stop < stop:
         raise store._replaced()
     store.set_rows(first, stop)
     return store
 
 
 def flush_at_exit(store: Store) -> None:
-    exit_flush.register(store.path, functools.partial(_flush_by_path, store.path, store.stamp.id))
+    exit_flush.register(store.path, functools.partial(_flush_by_path, store.path, store.identity.id))
 
 
-def _flush_by_path(path: str, identity: str) -> None:
+def _flush_by_path(path: str, store_id: str) -> None:
     counters = state.read(path)
-    if counters.id.hex() == identity and not counters.in_doubt:
+    if counters.id.hex() == store_id and not counters.unclean_shutdown:
         store = Store(path, True, unfinished=True)
         store._prepared = True  # so that closing flushes
         store.close()

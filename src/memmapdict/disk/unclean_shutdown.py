@@ -34,8 +34,8 @@ def message(directory: str, counters: Snapshot, ring: bool) -> str:
 
 def accept(directory: str, counters: State, files: Mapping[Key, LeafFiles], found: Snapshot) -> None:
     """Make the counters, headers and schema agree with the rows that were `found`. The lock must be held."""
-    schema, stamp = read_own_schema(directory)
-    if stamp.capacity is not None:
+    schema, identity = read_own_schema(directory)
+    if identity.capacity is not None:
         return
     slots = range(found.committed * math.prod((schema.batch_size or ())[1:]))
     for key, leaf in files.items():
@@ -53,4 +53,4 @@ def accept(directory: str, counters: State, files: Mapping[Key, LeafFiles], foun
             with leaf.values.open(directory, os.O_RDWR) as file:
                 write(file, leaf.values.header(leaf.values.whole_rows(file.stat.st_size)), 0)
     if schema.batch_size and schema.batch_size[0] > found.committed:
-        replace_schema(directory, schema._with((found.durable, *schema.batch_size[1:]), schema.attrs), stamp)
+        replace_schema(directory, schema._with((found.durable, *schema.batch_size[1:]), schema.attrs), identity)

@@ -54,7 +54,7 @@ def parsing(path: str) -> Iterator[None]:
         raise FormatError(f"{path} is damaged or cut off: {printable(cause[:300])}") from error
 
 
-class Seen(NamedTuple):
+class FileVersion(NamedTuple):
     """A file as it was when it was first read. `modified` is None where writing in place is part of the format."""
 
     path: str
@@ -63,7 +63,7 @@ class Seen(NamedTuple):
     modified: int | None
 
     @classmethod
-    def of(cls, file: system.File, live: bool = False) -> Seen:
+    def of(cls, file: system.File, live: bool = False) -> FileVersion:
         return cls(file.path, file.stat.st_ino, file.stat.st_size, None if live else file.stat.st_mtime_ns)
 
     def check(self, now: os.stat_result) -> None:
@@ -100,7 +100,7 @@ class Seen(NamedTuple):
 class Blob:
     """`size` bytes of a file from `offset` on; or, with `unpack`, the bytes that it yields."""
 
-    file: Seen
+    file: FileVersion
     offset: int
     size: int
     unpack: Callable[[], Generator[bytes, None, None]] | None = None
@@ -113,7 +113,7 @@ class Blob:
             )
 
     @classmethod
-    def whole(cls, file: Seen) -> Blob:
+    def whole(cls, file: FileVersion) -> Blob:
         return cls(file, 0, file.size)
 
     def read(self, count: int | None = None, start: int = 0) -> bytes:
@@ -183,7 +183,7 @@ class Scratch:
 
     def __init__(self, directory: str | None = None) -> None:
         self.directory = directory
-        self._mapped: dict[Seen, Array] = {}
+        self._mapped: dict[FileVersion, Array] = {}
         self._unpacked: tuple[Blob, Array] | None = None
 
     def bytes_of(self, blob: Blob) -> Array:
@@ -222,7 +222,7 @@ class Scratch:
 class Archive:
     """The members of a zip file. With `checked`, even a stored one is read through its checksum."""
 
-    def __init__(self, file: Seen, closing: contextlib.ExitStack, checked: bool = False) -> None:
+    def __init__(self, file: FileVersion, closing: contextlib.ExitStack, checked: bool = False) -> None:
         self.file, self._checked = file, checked
         self._opened = closing.enter_context(file.open())
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from memmapdict.formats import notes
 from memmapdict.formats.blobs import Blob, Scratch
-from memmapdict.formats.combining import jagged, repeated
+from memmapdict.formats.derived_entries import jagged, repeated
 from memmapdict.formats.entries import Contents, Dense, Entry, Refused, as_shape, located, strided, torch_dtype
 from memmapdict.kernels.types import INT64
 from memmapdict.schema import Key

@@ -12,7 +12,7 @@ import numpy as np
 
 from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import FormatError
-from memmapdict.formats.blobs import Blob, Scratch, Seen
+from memmapdict.formats.blobs import Blob, FileVersion, Scratch
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import EXTENDED, PLAIN, numpy_dtype
@@ -23,7 +23,7 @@ from memmapdict.schema.limits import MAX_BYTES, MAX_DEPTH, MAX_DIMS, MAX_FIELDS
 Box = tuple[Any, ...]
 
 
-class Place(NamedTuple):
+class BlobArray(NamedTuple):
     """An array that lies in a blob. `offset` and `strides` count bytes."""
 
     blob: Blob
@@ -54,7 +54,7 @@ class Dense:
     #: The box that is read whole whenever a part of it is: an HDF5 chunk. Empty for one element.
     unit: Shape = ()
     #: Where its bytes lie, if they are its values.
-    place: Place | None = None
+    place: BlobArray | None = None
     #: Why it cannot be mapped, as what follows its key in a sentence. With no place and no obstacle, it is in memory.
     obstacle: str | None = None
 
@@ -112,7 +112,7 @@ class Contents:
     batch_size: Shape | None = None
     #: The fields that the leaves had in a store, for their docs, dims and max_shape.
     fields: dict[Key, Field] = field(default_factory=dict)
-    files: list[Seen] = field(default_factory=list)
+    files: list[FileVersion] = field(default_factory=list)
     #: Why the whole cannot be mapped, as what follows its path in a sentence.
     obstacle: str | None = None
     #: Of a lazy stack: its dim, and the paths of its members.
@@ -169,7 +169,7 @@ def is_number(dtype: np.dtype[Any]) -> bool:
     return dtype.name in PLAIN or dtype.name in EXTENDED
 
 
-def located(blob: Blob, offset: int, dtype: np.dtype[Any], shape: Shape, strides: Shape | None, what: str) -> Place:
+def located(blob: Blob, offset: int, dtype: np.dtype[Any], shape: Shape, strides: Shape | None, what: str) -> BlobArray:
     """A place that is known to lie within its blob. `what` names it in the error."""
     strides = c_strides(shape, dtype.itemsize) if strides is None else strides
     if len(strides) != len(shape) or min((offset, *strides)) < 0:
@@ -180,10 +180,10 @@ def located(blob: Blob, offset: int, dtype: np.dtype[Any], shape: Shape, strides
         raise FormatError(
             f"{blob.file.path}: {what} needs {needed:,} bytes, and there are {blob.size:,}. Was the copy interrupted?"
         )
-    return Place(blob, offset, dtype, shape, strides)
+    return BlobArray(blob, offset, dtype, shape, strides)
 
 
-def strided(place: Place) -> Dense:
+def strided(place: BlobArray) -> Dense:
     """The entry for an array of numbers in a blob."""
     obstacle = None
     if place.blob.unpack is not None:

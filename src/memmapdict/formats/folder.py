@@ -11,7 +11,7 @@ from memmapdict.disk import names
 from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError
 from memmapdict.formats import npy
-from memmapdict.formats.blobs import Blob, Seen
+from memmapdict.formats.blobs import Blob, FileVersion
 from memmapdict.formats.entries import Contents, Refused
 from memmapdict.schema import Key
 from memmapdict.schema.keys import natural
@@ -43,7 +43,7 @@ def read(contents: Contents) -> None:
         raise FormatError(f"{contents.path} is a group of the store {parent}, which has its true length. Open that.")
 
 
-def _is_leaf_file(file: Seen) -> bool:
+def _is_leaf_file(file: FileVersion) -> bool:
     """Whether its data starts at byte 4,096, as in a store."""
     return Blob.whole(file).read(2, 8) == (4096 - 10).to_bytes(2, "little")
 
@@ -59,7 +59,7 @@ def _walk(contents: Contents, key: Key, within: list[str], path: str) -> None:
         if not entry.is_dir():
             try:
                 with system.File(entry.path) as file:
-                    contents.files.append(Seen.of(file))
+                    contents.files.append(FileVersion.of(file))
             except FileNotFoundError:
                 raise FormatError(f"{entry.path} is a link to nothing") from None
             npy.add_file(contents, (*key, entry.name.removesuffix(".npy")), Blob.whole(contents.files[-1]))

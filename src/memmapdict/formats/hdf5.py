@@ -12,11 +12,11 @@ import numpy as np
 from memmapdict.batch.backends import items_of
 from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, npy
-from memmapdict.formats.arranging import Arranged
+from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import STEP, Scratch
-from memmapdict.formats.combining import of_items
-from memmapdict.formats.copying import Copying, boxes, tile_for
+from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, as_shape, is_number
+from memmapdict.formats.entry_copier import EntryCopier, boxes, tile_for
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key, plain_attrs
 from memmapdict.schema.dtypes import EXTENDED
@@ -185,7 +185,7 @@ def _plain(node: Any, value: Any) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def check(arranged: Arranged) -> dict[Key, str]:
+def check(arranged: Arrangement) -> dict[Key, str]:
     """The keys that this format cannot hold, and why."""
     refused = {}
     for key in (*arranged.schema.fields, *arranged.schema.groups):
@@ -199,7 +199,7 @@ def check(arranged: Arranged) -> dict[Key, str]:
     return refused
 
 
-def write(arranged: Arranged, path: str, copying: Copying) -> None:
+def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
     schema = arranged.schema
     with h5py.File(path, "x", track_order=True) as file:
         for key, leaf in {**arranged.leaves, **dict.fromkeys(schema.groups)}.items():
@@ -208,10 +208,10 @@ def write(arranged: Arranged, path: str, copying: Copying) -> None:
                 group = group[name] if name in group else group.create_group(name, track_order=True)
             if isinstance(leaf, Dense):
                 dataset = group.create_dataset(key[-1], leaf.shape, leaf.dtype)
-                for box, block in copying.tiles(leaf):
+                for box, block in copier.tiles(leaf):
                     dataset[box] = block
             elif leaf is not None:
-                _write_varying(group, key, leaf, copying)
+                _write_varying(group, key, leaf, copier)
         own = {name: value for name, value in schema.attrs.items() if _is_attribute(name, value)}
         file.attrs.update(own)
         if note := notes.write_note(schema, own):
@@ -226,13 +226,13 @@ def _is_attribute(name: str, value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63)
 
 
-def _write_varying(group: Any, key: Key, leaf: Varying, copying: Copying) -> None:
+def _write_varying(group: Any, key: Key, leaf: Varying, copier: EntryCopier) -> None:
     """str as HDF5's strings; bytes, which may have zeros in them, as runs of uint8."""
     text = leaf.field.dtype == "str"
     dtype = h5py.string_dtype() if text else h5py.vlen_dtype(leaf.field.numpy)
     dataset = group.create_dataset(key[-1], leaf.lead, dtype)
     done = 0
-    for block in copying.blocks(leaf):
+    for block in copier.blocks(leaf):
         if text and not block.values.all():
             raise SchemaError(f"hdf5 cannot hold {show(key)}: a row has a zero character in it")
         items = np.empty(len(block), dtype)

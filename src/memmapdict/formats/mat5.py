@@ -15,7 +15,7 @@ import numpy as np
 
 from memmapdict.errors import FormatError
 from memmapdict.formats import matlab
-from memmapdict.formats.blobs import STEP, Blob, Cursor, Seen
+from memmapdict.formats.blobs import STEP, Blob, Cursor, FileVersion
 from memmapdict.formats.entries import Contents, Dense, as_shape, f_strides, held, located, strided
 from memmapdict.formats.matlab import Value
 from memmapdict.kernels.types import Shape
@@ -60,7 +60,7 @@ def read(contents: Contents) -> None:
         offset += 8 + size
 
 
-def _inflated(file: Seen, offset: int, size: int, order: str) -> Blob:
+def _inflated(file: FileVersion, offset: int, size: int, order: str) -> Blob:
     def unpack() -> Generator[bytes, None, None]:
         inflater, most = zlib.decompressobj(), 4096  # often only the header is wanted
         with contextlib.closing(Cursor(Blob(file, offset, size))) as cursor:

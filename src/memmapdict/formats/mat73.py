@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.formats import hdf5, matlab
-from memmapdict.formats.combining import permuted
+from memmapdict.formats.derived_entries import permuted
 from memmapdict.formats.entries import Contents, Dense, Refused, as_shape, held, is_number
 from memmapdict.formats.matlab import Value
 from memmapdict.schema.limits import MAX_DEPTH, MAX_DIMS

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.formats.blobs import STEP, Scratch
-from memmapdict.formats.combining import of_items, stacked
+from memmapdict.formats.derived_entries import of_items, stacked
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Refused, Varying, held
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from memmapdict.errors import SchemaError
-from memmapdict.formats.combining import refitted
+from memmapdict.formats.derived_entries import refitted
 from memmapdict.formats.entries import Contents, Dense, Varying
 from memmapdict.schema import Key, Schema, dump_schema, parse_schema
 from memmapdict.schema.keys import show

@@ -13,11 +13,11 @@ import numpy as np
 from memmapdict.batch.blocks import pieces
 from memmapdict.disk import npy
 from memmapdict.formats.blobs import STEP, Blob, Scratch
-from memmapdict.formats.combining import of_items
+from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import (
+    BlobArray,
     Contents,
     Entry,
-    Place,
     Refused,
     as_shape,
     c_strides,
@@ -76,7 +76,7 @@ def _dtype(descr: Any) -> np.dtype[Any] | None:
         return None
 
 
-def _add(contents: Contents, key: Key, place: Place, fortran: bool) -> None:
+def _add(contents: Contents, key: Key, place: BlobArray, fortran: bool) -> None:
     dtype = place.dtype
     if dtype.subdtype:
         base, inner = dtype.subdtype
@@ -95,7 +95,7 @@ def _add(contents: Contents, key: Key, place: Place, fortran: bool) -> None:
         contents.add(key, _texts(place) if dtype.kind in "US" and dtype.itemsize else refusal(dtype))
 
 
-def _texts(place: Place) -> Entry:
+def _texts(place: BlobArray) -> Entry:
     count = math.prod(place.shape)
 
     def items(scratch: Scratch) -> Iterator[Any]:

@@ -11,10 +11,10 @@ from memmapdict.batch.backends import items_of
 from memmapdict.disk.npy import descr_of
 from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, npy
-from memmapdict.formats.arranging import Arranged
+from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import STEP, Archive
-from memmapdict.formats.copying import Copying
 from memmapdict.formats.entries import Contents, Dense, Refused, Varying
+from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.schema import Key
 from memmapdict.schema.dtypes import EXTENDED
 from memmapdict.schema.keys import show
@@ -37,7 +37,7 @@ def read(contents: Contents) -> None:
     notes.apply_note(contents, note and note.decode(), "/")
 
 
-def check(arranged: Arranged) -> dict[Key, str]:
+def check(arranged: Arrangement) -> dict[Key, str]:
     """The leaves that this format cannot hold, and why."""
     _, refused = notes.flat_names(arranged.schema, "/")
     for key, field in arranged.schema.fields.items():
@@ -50,17 +50,17 @@ def check(arranged: Arranged) -> dict[Key, str]:
     return refused
 
 
-def write(arranged: Arranged, path: str, copying: Copying) -> None:
+def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
     names, _ = notes.flat_names(arranged.schema, "/")
     with zipfile.ZipFile(path, "x") as archive:
         for key, leaf in arranged.leaves.items():
             with archive.open(zipfile.ZipInfo(f"{names[key]}.npy"), "w", force_zip64=True) as member:
                 if isinstance(leaf, Dense):
                     _write_header(member, descr_of(leaf.dtype), leaf.shape)
-                    for piece in copying.stream(leaf):
+                    for piece in copier.stream(leaf):
                         member.write(piece.data)
                 else:
-                    _write_texts(member, key, leaf, copying)
+                    _write_texts(member, key, leaf, copier)
         note = (notes.write_note(arranged.schema) or "").encode()
         if len(note) <= _MOST_COMMENT_BYTES and b"PK\x05\x06" not in note:
             archive.comment = note
@@ -72,10 +72,10 @@ def _write_header(member: IO[bytes], descr: str, shape: tuple[int, ...]) -> None
     np.lib.format.write_array_header_1_0(member, {"descr": descr, "fortran_order": False, "shape": shape})
 
 
-def _write_texts(member: IO[bytes], key: Key, leaf: Varying, copying: Copying) -> None:
+def _write_texts(member: IO[bytes], key: Key, leaf: Varying, copier: EntryCopier) -> None:
     """As NumPy holds text: every row padded with zeros to the longest."""
     width = 1
-    for block in copying.blocks(leaf, counted=False):
+    for block in copier.blocks(leaf, counted=False):
         items = items_of(block)
         if any(item[-1:] in ("\0", b"\0") for item in items):
             raise SchemaError(f".npz cannot hold {show(key)}: a row ends in a zero byte, which NumPy would drop")
@@ -83,7 +83,7 @@ def _write_texts(member: IO[bytes], key: Key, leaf: Varying, copying: Copying) -
     dtype = np.dtype(f"{'<U' if leaf.field.dtype == 'str' else 'S'}{width}")
     _write_header(member, dtype.str, leaf.lead)
     step = max(STEP // dtype.itemsize, 1)
-    for block in copying.blocks(leaf):
+    for block in copier.blocks(leaf):
         items = items_of(block)
         for start in range(0, len(items), step):
             member.write(np.array(items[start : start + step], dtype).tobytes())

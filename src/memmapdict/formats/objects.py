@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict.errors import FormatError
 from memmapdict.formats import npy
-from memmapdict.formats.combining import add_stacked, of_items, repeated
+from memmapdict.formats.derived_entries import add_stacked, of_items, repeated
 from memmapdict.formats.entries import Contents, Entry, Plain, Refused, as_shape, held, is_number, torch_dtype
 from memmapdict.formats.pickles import DICT, Call, Name
 from memmapdict.kernels.types import Shape

@@ -13,7 +13,7 @@ import numpy as np
 from memmapdict.errors import FormatError
 from memmapdict.formats import pickles
 from memmapdict.formats.blobs import Archive, Blob, Scratch
-from memmapdict.formats.combining import computed, jagged, packed
+from memmapdict.formats.derived_entries import computed, jagged, packed
 from memmapdict.formats.entries import Contents, Dense, Entry, Refused, as_shape, located, strided, torch_dtype
 from memmapdict.formats.objects import Walker
 from memmapdict.formats.pickles import PERSISTENT, Call

@@ -8,25 +8,25 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from memmapdict.disk.external_files import Described
+from memmapdict.disk.external_files import ExternalFiles
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import show
 
 
-class Given(Described):
+class RawFiles(ExternalFiles):
     """Its pickle carries the schema."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.writable, self.schema._with(self.rows.shape, self.schema.attrs), _inodes(self))
 
 
-def open_raw(path: str, write: bool, schema: Schema) -> Given:
+def open_raw(path: str, write: bool, schema: Schema) -> RawFiles:
     """`path` is the file that holds every leaf, or the directory in which each names its `file`."""
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "no such file or directory", path)
     if os.path.isdir(path):
-        return Given(path, write, schema)
+        return RawFiles(path, write, schema)
     directory, name = os.path.split(os.path.realpath(path))
     for key, field in schema.fields.items():
         if field.file not in (None, name, os.path.basename(path)):
@@ -35,7 +35,7 @@ def open_raw(path: str, write: bool, schema: Schema) -> Given:
     in_order = sorted(fields, key=lambda key: fields[key].offset)
     if len(fields) > 1 and schema.batch_size is None:
         raise SchemaError(f"{path}: several leaves in one file need a `batch_size`, and an `offset` each")
-    table = Given(directory, write, Schema._of(fields, schema.groups, schema.batch_size, schema.attrs))
+    table = RawFiles(directory, write, Schema._of(fields, schema.groups, schema.batch_size, schema.attrs))
     for first, second in itertools.pairwise(in_order):
         stop = fields[first].offset + table.slots * fields[first].fixed_items * fields[first].numpy.itemsize
         if stop > fields[second].offset:
@@ -46,12 +46,12 @@ def open_raw(path: str, write: bool, schema: Schema) -> Given:
     return table
 
 
-def _inodes(table: Given) -> list[int]:
-    return [found.identity[1] for found in table._found.values()]
+def _inodes(table: RawFiles) -> list[int]:
+    return [found.file_id[1] for found in table._found.values()]
 
 
-def _reopen(path: str, writable: bool, schema: Schema, inodes: list[int]) -> Given:
-    table = Given(path, writable, schema)
+def _reopen(path: str, writable: bool, schema: Schema, inodes: list[int]) -> RawFiles:
+    table = RawFiles(path, writable, schema)
     if _inodes(table) != inodes:
         raise FormatError(f"{path}: its files were replaced after it was opened. Open it again.")
     return table

@@ -17,7 +17,7 @@ from memmapdict import system
 from memmapdict.disk import names, npy
 from memmapdict.errors import FormatError
 from memmapdict.formats import folder
-from memmapdict.formats.blobs import Seen, parsing
+from memmapdict.formats.blobs import FileVersion, parsing
 from memmapdict.formats.entries import Contents
 
 
@@ -115,7 +115,7 @@ def reading(path: str, kind: Format) -> Iterator[Contents]:
     with contents.closing:
         if not os.path.isdir(path):
             with system.File(path) as file:
-                contents.files.append(Seen.of(file))
+                contents.files.append(FileVersion.of(file))
         module = kind.load()
         with parsing(path):
             module.read(contents)

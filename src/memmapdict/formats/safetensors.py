@@ -9,10 +9,10 @@ import os
 from memmapdict import system
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import notes
-from memmapdict.formats.arranging import Arranged
+from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Blob
-from memmapdict.formats.copying import Copying
 from memmapdict.formats.entries import Contents, Dense, Refused, as_shape, located, strided
+from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.schema import Key
 from memmapdict.schema.dtypes import numpy_dtype
 
@@ -60,7 +60,7 @@ def read(contents: Contents) -> None:
     notes.apply_note(contents, contents.attrs.pop(notes.NAME, None), ".")
 
 
-def check(arranged: Arranged) -> dict[Key, str]:
+def check(arranged: Arrangement) -> dict[Key, str]:
     """The leaves that this format cannot hold, and why."""
     _, refused = notes.flat_names(arranged.schema, ".")
     for key, field in arranged.schema.fields.items():
@@ -73,7 +73,7 @@ def check(arranged: Arranged) -> dict[Key, str]:
     return refused
 
 
-def write(arranged: Arranged, path: str, copying: Copying) -> None:
+def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
     names, _ = notes.flat_names(arranged.schema, ".")
     attrs = arranged.schema.attrs
     metadata = {name: value for name, value in attrs.items() if isinstance(value, str) and name != notes.NAME}
@@ -94,4 +94,4 @@ def write(arranged: Arranged, path: str, copying: Copying) -> None:
     with system.File(path, os.O_RDWR | os.O_CREAT | os.O_EXCL) as file:
         system.write(file, len(text).to_bytes(8, "little") + text, 0)
         for key, leaf in leaves:
-            copying.write(leaf, file, 8 + len(text) + starts[key])
+            copier.write(leaf, file, 8 + len(text) + starts[key])

@@ -19,9 +19,9 @@ from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError, SchemaError, UnmappableError, reworded
 from memmapdict.formats import registry
-from memmapdict.formats.arranging import Arranged, Unstorable, arrange, enumerated
-from memmapdict.formats.blobs import Archive, Blob, Scratch, Seen, parsing
-from memmapdict.formats.entries import Contents, Dense, Place, Varying
+from memmapdict.formats.arrangement import Arrangement, Unstorable, arrange, enumerated
+from memmapdict.formats.blobs import Archive, Blob, FileVersion, Scratch, parsing
+from memmapdict.formats.entries import BlobArray, Contents, Dense, Varying
 from memmapdict.formats.watching import WatchingPlan, WatchingPreadPlan, watch
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
@@ -31,17 +31,17 @@ MOST_HELD_BYTES = 1 << 26
 _MOST_KEYS_SHOWN = 24
 
 
-class Foreign(MappedTable):
+class ForeignTable(MappedTable):
     """One mapping of each file serves all its leaves."""
 
-    def __init__(self, contents: Contents, arranged: Arranged) -> None:
+    def __init__(self, contents: Contents, arranged: Arrangement) -> None:
         super().__init__(contents.path)
         self.schema = arranged.schema
         self.rows = Selection.run(self.schema.batch_size or ())
         self.slots = self.rows.size
         self._files = contents.files
-        self._memory: dict[Seen, Array] = {}
-        self._parts: dict[tuple[Key, bool], Place | Array] = {}
+        self._memory: dict[FileVersion, Array] = {}
+        self._parts: dict[tuple[Key, bool], BlobArray | Array] = {}
         for key, leaf in arranged.leaves.items():
             if isinstance(leaf, Dense):
                 self._parts[key, False] = _part(leaf, len(self.rows.shape))
@@ -56,7 +56,7 @@ class Foreign(MappedTable):
         return _reopen, (self.path, self._fingerprint())
 
     def array(self, key: Key) -> Array:
-        if isinstance(part := self._parts.get((key, True), self._parts[key, False]), Place):
+        if isinstance(part := self._parts.get((key, True), self._parts[key, False]), BlobArray):
             part.blob.file.check_in_place()
         return super().array(key)
 
@@ -83,7 +83,7 @@ class Foreign(MappedTable):
 
     def _map(self, key: Key, heap: bool) -> Array:
         part = self._parts[key, heap]
-        if not isinstance(part, Place):
+        if not isinstance(part, BlobArray):
             return part
         blob, mapped = part.blob, self._memory
         if (memory := mapped.get(blob.file)) is None:
@@ -116,7 +116,7 @@ def open_foreign(path: str, write: bool = False) -> Source:
         if obstacles := contents.obstacle or enumerated(_obstacles(arranged)):
             raise _unmappable(path, obstacles)
         with parsing(path):
-            return Foreign(contents, arranged)
+            return ForeignTable(contents, arranged)
 
 
 def command(path: str, keys: Iterable[str] = ()) -> str:
@@ -142,7 +142,7 @@ def _unmappable(path: str, cause: str) -> UnmappableError:
     return UnmappableError(f"{path} cannot be mapped: {cause}", advice=f"Convert it: {command(path)}")
 
 
-def _obstacles(arranged: Arranged) -> dict[Key, str]:
+def _obstacles(arranged: Arrangement) -> dict[Key, str]:
     dims = len(arranged.schema.batch_size or ())
     found, loose = {}, {}
     for key, leaf in arranged.leaves.items():
@@ -160,7 +160,7 @@ def _obstacles(arranged: Arranged) -> dict[Key, str]:
     return found
 
 
-def _merged(place: Place, dims: int) -> Place | None:
+def _merged(place: BlobArray, dims: int) -> BlobArray | None:
     """The place with its first `dims` dims as one."""
     real = [(size, stride) for size, stride in zip(place.shape[:dims], place.strides, strict=False) if size > 1]
     if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(real)):
@@ -171,7 +171,7 @@ def _merged(place: Place, dims: int) -> Place | None:
     )
 
 
-def _part(leaf: Dense, dims: int) -> Place | Array:
+def _part(leaf: Dense, dims: int) -> BlobArray | Array:
     if leaf.nbytes and leaf.place and (merged := _merged(leaf.place, dims)):
         return merged
     array = leaf.whole(Scratch())
@@ -187,8 +187,8 @@ def _gathered(leaf: Varying) -> tuple[Array, Array]:
     return values, np.column_stack([counts.cumsum() - counts, sizes])
 
 
-def _reopen(path: str, fingerprint: bytes) -> Foreign:
+def _reopen(path: str, fingerprint: bytes) -> ForeignTable:
     table = open_foreign(path)
-    if not isinstance(table, Foreign) or table._fingerprint() != fingerprint:
+    if not isinstance(table, ForeignTable) or table._fingerprint() != fingerprint:
         raise FormatError(f"{path} was changed or replaced after it was opened. Open it again.")
     return table

@@ -16,10 +16,9 @@ from memmapdict import system
 from memmapdict.batch.backends import items_of
 from memmapdict.errors import FormatError
 from memmapdict.formats import notes
-from memmapdict.formats.arranging import Arranged
-from memmapdict.formats.blobs import STEP, Archive, Blob, Scratch, Seen
-from memmapdict.formats.combining import add_stacked, packed, repeated
-from memmapdict.formats.copying import Copying, as_bytes
+from memmapdict.formats.arrangement import Arrangement
+from memmapdict.formats.blobs import STEP, Archive, Blob, FileVersion, Scratch
+from memmapdict.formats.derived_entries import add_stacked, packed, repeated
 from memmapdict.formats.entries import (
     Contents,
     Dense,
@@ -33,6 +32,7 @@ from memmapdict.formats.entries import (
     strided,
     torch_dtype,
 )
+from memmapdict.formats.entry_copier import EntryCopier, as_bytes
 from memmapdict.kernels.types import INT64, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
@@ -71,7 +71,7 @@ class Files:
             raise FormatError(f"{self.path}/{name} is missing. Was the copy interrupted?")
         check_inside(self.path, name)
         with system.File(f"{self.path}/{name}") as file:
-            self._seen.append(Seen.of(file, live=True))  # tensordict writes to its leaves in place
+            self._seen.append(FileVersion.of(file, live=True))  # tensordict writes to its leaves in place
         return Blob.whole(self._seen[-1])
 
     def json(self, name: str) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def _add_stack(contents: Contents, files: Files, folder: str, key: Key, dim: int
     return (*own[:dim], count, *own[dim:])
 
 
-def check(arranged: Arranged) -> dict[Key, str]:
+def check(arranged: Arrangement) -> dict[Key, str]:
     """The keys that this format cannot hold, and why."""
     schema, refused = arranged.schema, {}
     owners: dict[Key, Key] = {}
@@ -200,11 +200,11 @@ def check(arranged: Arranged) -> dict[Key, str]:
     return refused
 
 
-def write(arranged: Arranged, path: str, copying: Copying) -> None:
+def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
     if not path.lower().endswith(".tdz"):
-        _write_directory(arranged, path, copying)
+        _write_directory(arranged, path, copier)
         return
-    _write_directory(arranged, f"{path}.tree", copying)
+    _write_directory(arranged, f"{path}.tree", copier)
     with open(path, "xb") as target, zipfile.ZipFile(target, "w") as archive:
         for folder, _, names in os.walk(f"{path}.tree"):
             for name in sorted(names, key=lambda name: name != META):
@@ -218,7 +218,7 @@ def write(arranged: Arranged, path: str, copying: Copying) -> None:
                 os.unlink(f"{folder}/{name}")
 
 
-def _write_directory(arranged: Arranged, path: str, copying: Copying) -> None:
+def _write_directory(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
     schema = arranged.schema
     levels: dict[Key, dict[str, Any]] = {key: {} for key in ((), *schema.groups)}
 
@@ -230,7 +230,7 @@ def _write_directory(arranged: Arranged, path: str, copying: Copying) -> None:
     for key, leaf in arranged.leaves.items():
         for depth in range(1, len(key)):
             levels[key[: depth - 1]][key[depth - 1]] = {"type": "TensorDict"}
-        levels[key[:-1]][key[-1]] = _write_leaf(leaf, place(key), copying)
+        levels[key[:-1]][key[-1]] = _write_leaf(leaf, place(key), copier)
     for key in schema.groups:
         levels[key[:-1]][key[-1]] = {"type": "TensorDict"}
     if (
@@ -244,20 +244,20 @@ def _write_directory(arranged: Arranged, path: str, copying: Copying) -> None:
             json.dump({**meta, "shape": schema.batch_size or (), "device": "cpu", "_type": _TENSORDICT}, file)
 
 
-def _write_leaf(leaf: Dense | Varying, stem: str, copying: Copying) -> dict[str, Any]:
+def _write_leaf(leaf: Dense | Varying, stem: str, copier: EntryCopier) -> dict[str, Any]:
     """Write its files, and return its entry in `meta.json`."""
     if isinstance(leaf, Dense):
         if leaf.nbytes:
             with system.File(f"{stem}.memmap", os.O_RDWR | os.O_CREAT | os.O_EXCL) as file:
-                copying.write(leaf, file, 0)
+                copier.write(leaf, file, 0)
         return {"device": "cpu", "shape": leaf.shape, "dtype": f"torch.{leaf.dtype}", "is_nested": False}
     field = leaf.field
     if field.text:
         os.mkdir(stem)
         with open(f"{stem}/{META}", "x", encoding="ascii") as meta:
-            return {"type": _write_texts(leaf, meta, copying)}
+            return {"type": _write_texts(leaf, meta, copier)}
     with open(f"{stem}.memmap", "xb") as values, open(f"{stem}.shape.memmap", "xb") as table:
-        for block in copying.blocks(leaf):
+        for block in copier.blocks(leaf):
             shapes = np.tile(np.array([size or 0 for size in field.shape], INT64), (len(block), 1))
             shapes[:, list(field.varying_dims)] = block.sizes
             values.write(as_bytes(block.values).data)
@@ -266,13 +266,13 @@ def _write_leaf(leaf: Dense | Varying, stem: str, copying: Copying) -> dict[str,
     return {"device": "cpu", "shape": shape, "dtype": f"torch.{field.dtype}", "is_nested": True}
 
 
-def _write_texts(leaf: Varying, meta: IO[str], copying: Copying) -> str:
+def _write_texts(leaf: Varying, meta: IO[str], copier: EntryCopier) -> str:
     """Write nested lists of strings an item at a time, and return the name of the class that loads them."""
     kind = "NonTensorStack" if leaf.lead else "NonTensorData"
     own = '"stack_dim": 0, "device": null' if leaf.lead else '"_metadata": null, "_is_non_tensor": true'
     meta.write(f'{{"_type": "<class \'tensordict.tensorclass.{kind}\'>", {own}, "data": {"[" * len(leaf.lead)}')
     spans = [math.prod(leaf.lead[dim:]) for dim in range(1, len(leaf.lead))]
-    for at, item in enumerate(item for block in copying.blocks(leaf) for item in items_of(block)):
+    for at, item in enumerate(item for block in copier.blocks(leaf) for item in items_of(block)):
         if at:
             ended = sum(at % span == 0 for span in spans)
             meta.write(f"{']' * ended}, {'[' * ended}")

@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from memmapdict.errors import FormatError
-from memmapdict.formats.combining import rotated
+from memmapdict.formats.derived_entries import rotated
 from memmapdict.formats.entries import Contents, Dense, as_shape
 from memmapdict.formats.tensordict import Files, add_level
 from memmapdict.kernels.types import Shape

@@ -10,15 +10,15 @@ import numpy as np
 
 from memmapdict import kernels
 from memmapdict.disk.pread import PreadPlan
-from memmapdict.formats.blobs import Seen
+from memmapdict.formats.blobs import FileVersion
 from memmapdict.kernels.interface import Plan
 from memmapdict.kernels.types import Array
 from memmapdict.system.memory_map import MemoryMap
 
-_watched: weakref.WeakKeyDictionary[MemoryMap, Seen] = weakref.WeakKeyDictionary()
+_watched: weakref.WeakKeyDictionary[MemoryMap, FileVersion] = weakref.WeakKeyDictionary()
 
 
-def watch(memory: Array, file: Seen) -> None:
+def watch(memory: Array, file: FileVersion) -> None:
     """Have the plans check this file whenever they read from this mapping of it."""
     if file.modified is not None and (mapping := MemoryMap.of_array(memory)):
         _watched[mapping] = file
@@ -32,7 +32,7 @@ class WatchingPlan:
     def __init__(self, row_bytes: Sequence[int], lengths: Sequence[int], heaps: int) -> None:
         self._plan = self._inner(row_bytes, lengths, heaps)
         self._ends = np.cumsum(lengths)
-        self._files: dict[int, set[Seen]] = {}
+        self._files: dict[int, set[FileVersion]] = {}
 
     def attach(self, segment: int, leaves: Sequence[Array], heaps: Sequence[Array]) -> None:
         mappings = filter(None, map(MemoryMap.of_array, (*leaves, *heaps)))

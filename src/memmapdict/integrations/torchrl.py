@@ -274,13 +274,13 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """The path, not the rows."""
-        identity = None if self._open is None else self._open[0].ring.store.stamp.id
+        identity = None if self._open is None else self._open[0].ring.store.identity.id
         return {**Storage.__getstate__(self), "_open": None, "identity": identity}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         identity = state.pop("identity")
         Storage.__setstate__(self, state)
-        if identity is not None and not ((found := self._found()) and found[0].ring.store.stamp.id == identity):
+        if identity is not None and not ((found := self._found()) and found[0].ring.store.identity.id == identity):
             raise FormatError(f"{self._path} was replaced, moved or removed after this storage was pickled")
 
     # What TorchRL's samplers and collectors ask of a storage, answered from the directory so that all processes agree.

@@ -110,7 +110,7 @@ class Indexed(Iterated):
             start = self._first
             while start < self.length:
                 stop = start + max(min(step, (self.length - start) // (2 * self._count)), 1)
-                yield Stretch(start, stop, draft.store.stamp.id, draft.inferred)
+                yield Stretch(start, stop, draft.store.identity.id, draft.inferred)
                 start = stop
 
         def timed(job: Stretch) -> Written:

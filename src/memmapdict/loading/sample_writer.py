@@ -52,9 +52,9 @@ class SampleWriter:
     def __call__(self, job: int | Stretch) -> Sample | Written:
         if not isinstance(job, Stretch):
             return self.sample(job)
-        if self._store is None or self._store.stamp.id != job.store_id:
+        if self._store is None or self._store.identity.id != job.store_id:
             self._store = Store(self._path, True, unfinished=True)
-        if self._store.stamp.id != job.store_id:
+        if self._store.identity.id != job.store_id:
             raise FormatError(f"{self._path} was replaced while it was being built")
         written = write(self._store, job.start, map(self.sample, range(job.start, job.stop)), job.inferred)
         return written._replace(error=written.error and portable(written.error))

@@ -321,7 +321,7 @@ class Buffer(ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has fresh randomness: two processes that were sent one handle must not draw the same rows."""
-        identity, choose = self._ring.store.stamp.id, getattr(self._sampler, "choose", None)
+        identity, choose = self._ring.store.identity.id, getattr(self._sampler, "choose", None)
         return _reopen, (type(self), self._path, identity, self._beta, choose, self._backend)
 
     def __repr__(self) -> str:
@@ -419,7 +419,7 @@ def _plain(state: Any) -> Any:
 
 def _reopen(kind: Any, path: str, identity: str | None, beta: float, sampler: Sampler | None, backend: str) -> Any:
     buffer = kind(path, beta=beta, sampler=sampler, backend=backend)
-    if identity not in (None, buffer._ring.store.stamp.id):
+    if identity not in (None, buffer._ring.store.identity.id):
         raise FormatError(f"{path} was replaced after this handle was pickled. Open it again.")
     return buffer
 

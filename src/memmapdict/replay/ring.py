@@ -47,7 +47,7 @@ class Ring:
         self.counters, self._words = self.state.array, self.state.words
         alpha = self.settings.alpha
         self.priorities = None if alpha is None else Priorities(self.arrays, alpha, self.capacity)
-        if self.priorities and store.read_write and store._doubted:
+        if self.priorities and store.read_write and store._unclean:
             self.priorities.begin()  # after a power loss, any page of the tree may be an old one
         self.copier = Copier(store, tuple(store.schema.fields))
         self._shortcut: Shortcut | None = None
@@ -62,7 +62,7 @@ class Ring:
     def look_for_fields(self) -> bool:
         """Whether the buffer has a schema, which another process may have given it since it was opened."""
         store = self.store
-        if not store.schema.fields and self.state.load(GENERATION) != store.stamp.generation:
+        if not store.schema.fields and self.state.load(GENERATION) != store.identity.generation:
             store.refreshed()
         if store.schema.fields and not self.copier.keys:
             store.map_all()
@@ -215,7 +215,7 @@ class Ring:
             self.counters,
             COMMITTED,
             CLAIMED,
-            ((DIRTY, OVERWRITTEN), (SEALED, 0), (SYNCING, 0), (REPLACED, 0), (GENERATION, store.stamp.generation)),
+            ((DIRTY, OVERWRITTEN), (SEALED, 0), (SYNCING, 0), (REPLACED, 0), (GENERATION, store.identity.generation)),
             self.capacity,
             tuple(
                 (store.array(key), field.numpy, field.numpy.kind.encode() if field.dtype in PLAIN else b"V")

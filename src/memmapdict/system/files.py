@@ -27,6 +27,8 @@ class File:
         self.path = path
         self.fd = os.open(path, flags | os.O_NONBLOCK | (0 if follow_link else os.O_NOFOLLOW), 0o666)
         self.stat = os.fstat(self.fd)
+        #: What tells it from every other file that exists now.
+        self.id = self.stat.st_dev, self.stat.st_ino
         if not stat.S_ISREG(self.stat.st_mode):
             os.close(self.fd)
             raise FormatError(f"{path} is not a regular file")

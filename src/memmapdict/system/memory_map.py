@@ -25,7 +25,7 @@ class MemoryMap:
     address = 0
 
     def __init__(self, file: system.File, offset: int, size: int, writable: bool, private: bool = False) -> None:
-        self.path, self.identity = file.path, (file.stat.st_dev, file.stat.st_ino)
+        self.path, self.file_id = file.path, file.id
         self.offset, self.size = offset, size
         try:
             self.address = system.map_file(file.fd, offset, size, writable, private)
@@ -48,7 +48,7 @@ class MemoryMap:
         """The mapped file, if it is still at its path."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             file = system.File(self.path)
-            if (file.stat.st_dev, file.stat.st_ino) == self.identity:
+            if file.id == self.file_id:
                 return file
             os.close(file.fd)
         raise FormatError(f"{self.path} was replaced or removed after it was opened. Open it again.")

@@ -12,7 +12,7 @@ from memmapdict import system
 from memmapdict.disk import checksums, names, npy, scan, state
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
 from memmapdict.disk.integrity import seal
-from memmapdict.disk.integrity.repair_plan import Diagnosis, Spoilt
+from memmapdict.disk.integrity.repair_plan import BadSlots, RepairPlan
 from memmapdict.disk.leaves import files_of, grow
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError
@@ -20,17 +20,17 @@ from memmapdict.schema import Schema
 from memmapdict.system import lock
 
 
-def mend(path: str, drop_unflushed: bool) -> list[str]:
+def repair_store(path: str, drop_unflushed: bool) -> list[str]:
     """Repair the store at an absolute path, and say what was done. A sound store is not touched."""
     if not os.access(path, os.W_OK):
-        if Diagnosis(path, drop_unflushed).notes:
+        if RepairPlan(path, drop_unflushed).notes:
             raise PermissionError(f"{path} needs repair, and cannot be written")
         return []
-    return lock.run(f"{path}/{names.LOCK}", _mend, path, drop_unflushed)
+    return lock.run(f"{path}/{names.LOCK}", _repair, path, drop_unflushed)
 
 
-def _mend(path: str, drop_unflushed: bool) -> list[str]:
-    plan = Diagnosis(path, drop_unflushed)
+def _repair(path: str, drop_unflushed: bool) -> list[str]:
+    plan = RepairPlan(path, drop_unflushed)
     if not plan.notes:
         return []
     old = None
@@ -40,11 +40,11 @@ def _mend(path: str, drop_unflushed: bool) -> list[str]:
         old.store(state.REPLACED, 1)
         old.store(state.SEALED, 0)  # the schema is about to differ from its checksum
         old.sync()
-    for spoilt in plan.spoilt:
-        _overwrite(plan, spoilt)
+    for bad_slots in plan.bad_slots:
+        _overwrite(plan, bad_slots)
     _write_headers(plan)
-    generation = max(plan.stamp.generation, plan.counters.generation if plan.counters else 0) + 1
-    replace_schema(path, _schema(plan), replace(plan.stamp, generation=generation))
+    generation = max(plan.identity.generation, plan.counters.generation if plan.counters else 0) + 1
+    replace_schema(path, _schema(plan), replace(plan.identity, generation=generation))
     # A new file, so that every handle on the old one is stale.
     replace_file(path, names.STATE, _counters(plan)._replace(generation=generation).pack())
     for name in [checksums.NAME, *(file.name for key in plan.dropped for file in files_of(plan.schema)[key])]:
@@ -55,21 +55,21 @@ def _mend(path: str, drop_unflushed: bool) -> list[str]:
     return plan.notes
 
 
-def _overwrite(plan: Diagnosis, spoilt: Spoilt) -> None:
-    leaf = plan.files[spoilt.key]
+def _overwrite(plan: RepairPlan, bad_slots: BadSlots) -> None:
+    leaf = plan.files[bad_slots.key]
     size = leaf.rows.row_bytes // plan.per_row
     with leaf.rows.open(plan.path, os.O_RDWR) as file:
-        for slot in spoilt.slots.tolist():
+        for slot in bad_slots.slots.tolist():
             at = slot * size
             for chunk in scan.chunks(file, at, at + size):
-                mended = np.minimum(np.frombuffer(chunk, np.uint8), 0 if leaf.values else 1)
-                system.write(file, mended, npy.DATA_OFFSET + at)
+                fixed = np.minimum(np.frombuffer(chunk, np.uint8), 0 if leaf.values else 1)
+                system.write(file, fixed, npy.DATA_OFFSET + at)
                 at += len(chunk)
 
 
-def _write_headers(plan: Diagnosis) -> None:
+def _write_headers(plan: RepairPlan) -> None:
     """The rows are synced first: a header may not run ahead of them."""
-    slots = min(plan.length, plan.stamp.capacity or plan.length)
+    slots = min(plan.length, plan.identity.capacity or plan.length)
     for leaf in plan.files.values():
         for file in leaf:
             rows = slots if file is leaf.rows else plan.values(file)
@@ -81,19 +81,23 @@ def _write_headers(plan: Diagnosis) -> None:
     sync_folders(plan.path, plan.files)
 
 
-def _schema(plan: Diagnosis) -> Schema:
+def _schema(plan: RepairPlan) -> Schema:
     batch_size = plan.schema.batch_size
     if batch_size:
-        evicted = max(plan.counters.claimed - plan.stamp.capacity, 0) if plan.stamp.capacity and plan.counters else 0
+        evicted = (
+            max(plan.counters.claimed - plan.identity.capacity, 0) if plan.identity.capacity and plan.counters else 0
+        )
         batch_size = (max(plan.length - evicted, 0), *batch_size[1:])
     fields = {key: plan.schema.fields[key] for key in plan.files}
     return Schema._of(fields, plan.schema.groups, batch_size, plan.schema.attrs)
 
 
-def _counters(plan: Diagnosis) -> state.Snapshot:
-    """A doubt about the rows that are kept outlives the repair."""
-    old, length = plan.counters or state.Snapshot(bytes.fromhex(plan.stamp.id)), plan.length
-    new = old._replace(committed=length, reserved=plan.stamp.capacity or length, published=length, sealed=0, replaced=0)
-    if old.in_doubt and (old.dirty != state.APPENDED or plan.stamp.capacity or length > old.durable):
+def _counters(plan: RepairPlan) -> state.Snapshot:
+    """The warning of an unclean shutdown outlives the repair, if it is about rows that are kept."""
+    old, length = plan.counters or state.Snapshot(bytes.fromhex(plan.identity.id)), plan.length
+    new = old._replace(
+        committed=length, reserved=plan.identity.capacity or length, published=length, sealed=0, replaced=0
+    )
+    if old.unclean_shutdown and (old.dirty != state.APPENDED or plan.identity.capacity or length > old.durable):
         return new._replace(durable=min(old.durable, length))
     return new._replace(durable=length, dirty=state.CLEAN)

@@ -21,7 +21,7 @@ from memmapdict.schema.keys import Key, show
 from memmapdict.system.memory_map import check_inside
 
 
-class Found(NamedTuple):
+class FileExtent(NamedTuple):
     #: The rows that the file has the bytes for, and those that its header states: None if it is damaged.
     whole: int
     stated: int | None
@@ -29,7 +29,7 @@ class Found(NamedTuple):
 
 
 @dataclass
-class Spoilt:
+class BadSlots:
     """Slots that cannot be right, before the last row that can."""
 
     key: Key
@@ -37,13 +37,13 @@ class Spoilt:
     slots: Array
 
 
-class Diagnosis:
+class RepairPlan:
     """`notes` has a sentence for each thing that the repair drops or rebuilds. The lock must be held."""
 
     def __init__(self, path: str, drop_unflushed: bool) -> None:
         self.path = path
         self.notes: list[str] = []
-        self.schema, self.stamp = read_own_schema(path)
+        self.schema, self.identity = read_own_schema(path)
         self.files = dict(files_of(self.schema))
         self.per_row = math.prod((self.schema.batch_size or ())[1:])
         for folder in folders_of(self.files.values()):
@@ -52,26 +52,26 @@ class Diagnosis:
         self.sealed = self._read_seal()
         self.found = {file: found for leaf in self.files.values() for file in leaf if (found := self._look(file))}
         self.dropped: list[Key] = []
-        self.spoilt: list[Spoilt] = []
+        self.bad_slots: list[BadSlots] = []
         self.length = before = self._recorded_length()
-        if self.stamp.capacity is not None:
+        if self.identity.capacity is not None:
             self._check_ring(drop_unflushed)
         else:
             self._drop_leaves()
             self._cut(drop_unflushed)
         self._check_seal()
-        if self.stamp.capacity is None:
+        if self.identity.capacity is None:
             self._check_rows()
         self._note_headers(before)
-        if self.sealed and (self.length != before or self.dropped or self.spoilt):
+        if self.sealed and (self.length != before or self.dropped or self.bad_slots):
             self.sealed = None
             self.notes.append("Unsealed the store, because it no longer holds what was sealed.")
 
     def values(self, file: LeafFile) -> int:
         """How many values a values file has."""
         whole, stated, _ = self.found[file]
-        if self.stamp.capacity is not None:
-            return self.stamp.capacity * slot_values(self.schema.fields[file.key])
+        if self.identity.capacity is not None:
+            return self.identity.capacity * slot_values(self.schema.fields[file.key])
         if self.sealed and file.name in self.sealed.files:
             stated = self.sealed.files[file.name].rows
         return whole if stated is None else min(whole, stated)
@@ -82,11 +82,11 @@ class Diagnosis:
     def _read_counters(self) -> state.Snapshot | None:
         try:
             counters = state.read(self.path)
-            check_agreement(self.path, self.schema, self.stamp, counters)
+            check_agreement(self.path, self.schema, self.identity, counters)
         except FormatError as error:
             if state.is_newer(self.path) or any(field.file is not None for field in self.schema.fields.values()):
                 raise
-            if self.stamp.capacity is not None:
+            if self.identity.capacity is not None:
                 raise self._refuse(
                     f"{self.path}/{names.STATE} is lost, and nothing else tells which slots of a ring hold rows, or in "
                     "what order. np.load still reads each leaf, in slot order."
@@ -117,7 +117,7 @@ class Diagnosis:
             f"delete {checksums.NAME} and repair again."
         )
 
-    def _look(self, file: LeafFile) -> Found | None:
+    def _look(self, file: LeafFile) -> FileExtent | None:
         if not os.path.exists(f"{self.path}/{file.name}"):
             return None
         with file.open(self.path) as opened:
@@ -132,7 +132,7 @@ class Diagnosis:
                 )
                 if not vouched and npy.is_header(opened.read(npy.MOST_HEADER_BYTES)):
                     raise self._refuse(f"{error} Put the right file back, or delete it to drop the leaf.") from None
-            return Found(file.whole_rows(opened.stat.st_size), stated, opened.stat.st_size)
+            return FileExtent(file.whole_rows(opened.stat.st_size), stated, opened.stat.st_size)
 
     def _recorded_length(self) -> int:
         """Headers never run ahead, so the least of them is a length that every leaf has had."""
@@ -148,7 +148,7 @@ class Diagnosis:
         if self.sealed and (self.sealed.committed, self.sealed.claimed) != self.counters[2:4]:
             raise self._changed(f"{self.path}/{names.STATE} has changed since the store was sealed")
         behind = self.counters.committed < min(stated, batch_size[0])
-        if behind and self.stamp.capacity is None and not self.counters.in_doubt and not self.sealed:
+        if behind and self.identity.capacity is None and not self.counters.unclean_shutdown and not self.sealed:
             self.notes.append(f"Rebuilt {names.STATE}, which was older than the leaves.")
             return min(stated, batch_size[0])
         return self.counters.committed
@@ -156,7 +156,7 @@ class Diagnosis:
     def _usable(self, file: LeafFile) -> int:
         """A header that missed a flush belongs to an older copy of the file, whose later rows are not there."""
         whole, stated, _ = self.found[file]
-        stale = self.counters and not self.counters.in_doubt and not self.sealed and stated is not None
+        stale = self.counters and not self.counters.unclean_shutdown and not self.sealed and stated is not None
         return min(whole, stated or 0) if stale and self.counters and (stated or 0) < self.counters.published else whole
 
     def _drop_leaves(self) -> None:
@@ -176,7 +176,7 @@ class Diagnosis:
 
     def _is_empty(self, key: Key) -> bool:
         leaf = self.files[key]
-        if self.counters and self.counters.in_doubt and not self.counters.durable and self.schema.batch_size:
+        if self.counters and self.counters.unclean_shutdown and not self.counters.durable and self.schema.batch_size:
             return False  # its rows were never flushed, so it is they that go
         return not self._usable(leaf.rows) or bool(leaf.values and self.found[leaf.values].size < npy.DATA_OFFSET)
 
@@ -200,7 +200,7 @@ class Diagnosis:
         for leaf in self.files.values():
             for file in leaf:
                 if file not in self.found or self.found[file].size < file.size(
-                    (self.stamp.capacity or 0) if file is leaf.rows else self.values(file)
+                    (self.identity.capacity or 0) if file is leaf.rows else self.values(file)
                 ):
                     raise self._refuse(f"{self.path}/{file.name} (leaf {show(file.key)}) is not whole. {advice}")
 
@@ -210,9 +210,9 @@ class Diagnosis:
         with scan.progress("verifying", sum(sums[f.name].rows * f.row_bytes for _, f in files)) as advance:
             for leaf, file in files:
                 if runs := checksums.mismatches(self.path, file, sums[file.name], self.found[file].whole, advance):
-                    field, slots = self.schema.fields[file.key], min(self.length, self.stamp.capacity or self.length)
+                    field, slots = self.schema.fields[file.key], min(self.length, self.identity.capacity or self.length)
                     runs = changed_rows(self.path, field, leaf, file, runs, slots, self.per_row)
-                    where = f" in {name_rows(runs)}" if runs and self.stamp.capacity is None else ""
+                    where = f" in {name_rows(runs)}" if runs and self.identity.capacity is None else ""
                     raise self._changed(f"{self.path}/{file.name}: leaf {show(file.key)} has changed{where}")
 
     def _check_rows(self) -> None:
@@ -222,37 +222,37 @@ class Diagnosis:
             slots, causes = range(self.length * self.per_row), dict[str, list[Array]]()
             for cause, bad in contents.faults(self.path, self.schema.fields[key], leaf, slots, count):
                 causes.setdefault(cause, []).append(bad)
-            self.spoilt += [Spoilt(key, cause, np.concatenate(bad)) for cause, bad in causes.items()]
-        if self.spoilt and self.schema.batch_size:
-            last = runs_of(np.concatenate([each.slots for each in self.spoilt]) // self.per_row)[-1]
+            self.bad_slots += [BadSlots(key, cause, np.concatenate(bad)) for cause, bad in causes.items()]
+        if self.bad_slots and self.schema.batch_size:
+            last = runs_of(np.concatenate([each.slots for each in self.bad_slots]) // self.per_row)[-1]
             if last.stop == self.length:
                 keys = dict.fromkeys(
-                    show(each.key) for each in self.spoilt if each.slots.max() >= last.start * self.per_row
+                    show(each.key) for each in self.bad_slots if each.slots.max() >= last.start * self.per_row
                 )
                 self._cut_to(last.start, f"{'was' if len(last) == 1 else 'were'} not whole in {', '.join(keys)}")
-        for each in self.spoilt:
+        for each in self.bad_slots:
             each.slots = each.slots[each.slots < self.length * self.per_row]
-        self.spoilt = [each for each in self.spoilt if each.slots.size]
-        for each in self.spoilt:
+        self.bad_slots = [each for each in self.bad_slots if each.slots.size]
+        for each in self.bad_slots:
             rows = name_rows(runs_of(each.slots // self.per_row))
             action = "Emptied" if self.files[each.key].values else "Set to True the bad bytes in"
             self.notes.append(f"{action} {rows} of leaf {show(each.key)}, which had {each.cause}.")
 
     def _note_headers(self, before: int) -> None:
         """What is wrong with the files besides the rows that they lack."""
-        doubt = bool(self.counters and self.counters.in_doubt)  # then opening takes the files as they are
-        slots = min(before, self.stamp.capacity or before)
+        unclean = bool(self.counters and self.counters.unclean_shutdown)  # then opening takes the files as they are
+        slots = min(before, self.identity.capacity or before)
         for leaf in self.files.values():
             for file in leaf:
                 _, stated, size = self.found[file]
                 rows = slots if file is leaf.rows else self.values(file)
                 if stated is not None and file is leaf.values and size < file.size(stated) and self.notes:
                     continue  # it was cut short, and the rows that this cost are named already
-                if stated is None or (stated != rows if self.sealed else stated > rows and not doubt):
+                if stated is None or (stated != rows if self.sealed else stated > rows and not unclean):
                     self.notes.append(f"Rebuilt the header of {file.name}.")
-                elif not self.notes and not doubt and size < file.size(self._reserved(file, rows)):
+                elif not self.notes and not unclean and size < file.size(self._reserved(file, rows)):
                     self.notes.append(f"Dropped spare room that {file.name} did not have. No row was in it.")
-        if not self.notes and not doubt and (self.schema.batch_size or (0,))[0] > before:
+        if not self.notes and not unclean and (self.schema.batch_size or (0,))[0] > before:
             self.notes.append(f"Rebuilt the batch size in {names.SCHEMA}, which was ahead of {names.STATE}.")
 
     def _reserved(self, file: LeafFile, rows: int) -> int:

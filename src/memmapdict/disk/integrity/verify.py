@@ -86,9 +86,9 @@ def _bad_rows(store: Store, key: Key) -> list[str]:
     leaf, per_row, capacity = store.files[key], math.prod(store.inner or ()), store.capacity
 
     def values() -> int:
-        heap = leaf.values or leaf.rows
-        with heap.open(store.path) as file:
-            return min(heap.rows_in_header(file), heap.whole_rows(file.stat.st_size))
+        values_file = leaf.values or leaf.rows
+        with values_file.open(store.path) as file:
+            return min(values_file.rows_in_header(file), values_file.whole_rows(file.stat.st_size))
 
     slots = range(min(store.stop, capacity or store.stop) * per_row)
     found: dict[str, list[range]] = {}

@@ -55,7 +55,7 @@ def as_bytes(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-class Copying:
+class EntryCopier:
     """One pass over the entries of a source. `progress` is told the size of each piece as it is done."""
 
     def __init__(self, source: str, directory: str | None, progress: Callable[[int], object] = int) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from memmapdict.batch import values
 from memmapdict.errors import FormatError, SchemaError, reworded
 from memmapdict.formats.blobs import Scratch, parsing
-from memmapdict.formats.combining import listed, permuted
+from memmapdict.formats.derived_entries import listed, permuted
 from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, Varying, held
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key, Schema, plain_attrs
@@ -23,7 +23,7 @@ Axis = int | Mapping[Any, int] | None
 _SHOWN = 12
 
 
-class Arranged(NamedTuple):
+class Arrangement(NamedTuple):
     schema: Schema
     leaves: dict[Key, Dense | Varying]
 
@@ -38,7 +38,7 @@ class Unstorable(FormatError):
     others: Sequence[Key] = ()
 
 
-def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axis: Axis = None) -> Arranged:
+def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axis: Axis = None) -> Arrangement:
     """The store that these contents make. Raises `Unstorable`, naming each entry that has no place in it."""
     entries, groups = chosen_entries(contents, keys)
     batch, fields = contents.batch_size, contents.fields
@@ -69,7 +69,7 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
         schema = Schema._of(described, groups, batch, attrs)
     except SchemaError as error:
         raise FormatError(f"{contents.path}: {error}") from None
-    return Arranged(schema, {key: leaves[key] for key in schema.fields})
+    return Arrangement(schema, {key: leaves[key] for key in schema.fields})
 
 
 def chosen_entries(
@@ -89,11 +89,11 @@ def chosen_entries(
 
 def _unstorable(path: str, keys: Iterable[Key], refused: Mapping[Key, str]) -> FormatError:
     text = f"{path}: {enumerated(refused)}"
-    spoilt = {key[:depth] for key in refused for depth in range(1, len(key) + 1)}
+    tainted = {key[:depth] for key in refused for depth in range(1, len(key) + 1)}
     others: dict[Key, None] = {}
     for key in keys:
-        if key not in spoilt:
-            others[next(key[:depth] for depth in range(1, len(key) + 1) if key[:depth] not in spoilt)] = None
+        if key not in tainted:
+            others[next(key[:depth] for depth in range(1, len(key) + 1) if key[:depth] not in tainted)] = None
     if not others:
         advice = " Load it yourself, and give its arrays or its state_dict() to md.save()."
         return FormatError(f"{text}.{advice * ('pickled' in text)}")
