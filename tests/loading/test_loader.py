@@ -164,6 +164,18 @@ def test_device_reaches_every_tensor_of_whatever_the_transform_returns(tmp_path)
     assert text == "a"
 
 
+def test_an_object_with_its_own_to_moves_in_the_thread_that_loops(tmp_path):
+    @dataclasses.dataclass
+    class Graph:
+        batch: object
+
+        def to(self, device):
+            return device.type, threading.current_thread()
+
+    loader = md.Loader(md.save(tmp_path / "s", {"x": torch.ones(4)}), 2, device="meta", transform=Graph)
+    assert list(loader) == [("meta", threading.current_thread())] * 2
+
+
 @pytest.mark.parametrize("options", ["transform=noisy", "transform=globally_noisy, workers=2", "block=4"])
 def test_a_new_process_resumes_with_the_batches_of_a_run_that_never_stopped(store, options):
     def plain(batches):

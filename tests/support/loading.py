@@ -95,7 +95,8 @@ def globally_noisy(batch):
 def start(code, *arguments):
     """Run code in a new process that has `md`, `np`, `sys` and the names of this module."""
     script = f"import sys\nfrom support.loading import *\n{textwrap.dedent(code)}"
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    folders = (Path(__file__).parents[1], Path(md.__file__).parents[1])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders))}
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 

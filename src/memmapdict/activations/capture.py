@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,24 +18,13 @@ from memmapdict.schema import Field, Key, dtype_name, flatten
 from memmapdict.schema.dtypes import numpy_dtype
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import show
+from memmapdict.schema.tree import DATACLASS, MAPPING, SEQUENCE, walk
 
 
-def tensors_in(key: Key, value: Any) -> Iterator[tuple[Key, torch.Tensor]]:
+def tensors_in(key: Key, value: Any) -> list[tuple[Key, torch.Tensor]]:
     """The tensors in any nesting of tuples, lists, dicts and dataclasses. `None`, flags and caches are not tensors."""
-    if isinstance(value, torch.Tensor):
-        yield key, value
-        return
-    if isinstance(value, Mapping):
-        items: Any = value.items()
-    elif isinstance(value, tuple | list):
-        names = getattr(value, "__match_args__", ())  # named tuples, and what topk and its like return
-        items = zip(names, value, strict=True) if len(names) == len(value) else enumerate(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    else:
-        return
-    for name, item in items:
-        yield from tensors_in((*key, str(name)), item)
+    leaves = walk({"": value}, False, MAPPING | SEQUENCE | DATACLASS)[0]
+    return [(key + path[1:], leaf) for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
 
 
 class Pass:

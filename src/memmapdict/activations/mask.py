@@ -51,7 +51,7 @@ class Mask:
         shape, wanted = tuple(tensor.shape), self._named(key)
         if wanted is None:
             field = self._known.get(key)
-            wanted = shape[:2] == self._kept.shape and (field is None or field.shape[:1] == (None,))
+            wanted = shape[:2] == self._kept.shape and (field is None or 0 in field.varying_dims)
             if not extra:
                 self._check_guess(key, shape, wanted, tensor.is_floating_point())
         elif wanted and shape[:2] != self._kept.shape:

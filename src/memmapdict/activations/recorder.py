@@ -195,7 +195,7 @@ class Recorder:
 
     def _on_input(self, key: Key, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = {names[place] if place < len(names) else str(place): item for place, item in enumerate(args)} | kwargs
-        given = {name: item for name, item in given.items() if any(tensors_in((), item))}
+        given = {name: item for name, item in given.items() if tensors_in((), item)}
         self._take(key, next(iter(given.values())) if len(given) == 1 else given)
 
     def _take(self, key: Key, value: Any) -> None:
@@ -214,7 +214,7 @@ class Recorder:
         with torch.no_grad():
             if self._transform is not None:
                 value = self._transform(key[0] if len(key) == 1 else key, value)
-            found = list(tensors_in(key, value))
+            found = tensors_in(key, value)
             if not found:
                 raise SchemaError(f"{show(key)} is a {type(value).__name__} with no tensor in it, so nothing to record")
             for name, tensor in found:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from memmapdict.batch.ragged import Column, Ragged
@@ -64,7 +64,7 @@ class Backend:
         """A quicker way for these dense leaves, if the backend has one."""
         return None
 
-    def to_device(self, batch: Any, device: Any, non_blocking: bool = False) -> Any:
+    def to_device(self, batch: Any, device: Any, move: Callable[[Any], Any] | None = None) -> Any:
         if str(device) != "cpu":
             raise ValueError(f'the NumPy backend has no device {device!r}. Use backend="torch".')
         return batch

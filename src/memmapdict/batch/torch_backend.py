@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, is_tensor_collection
+from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 
 from memmapdict.batch.backends import Backend, Origin, Tree, in_lists, items_of
 from memmapdict.batch.ragged import Column, Ragged
@@ -17,7 +17,7 @@ from memmapdict.container.tensor import MappedTensor, to_tensor
 from memmapdict.engine.copier import Copier
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field
-from memmapdict.schema.tree import is_non_tensor
+from memmapdict.schema.tree import DATACLASS, MAPPING, SEQUENCE, is_non_tensor, is_tree, map_leaves
 
 _from_numpy = torch.from_numpy
 
@@ -57,26 +57,35 @@ class TorchBackend(Backend):
     def express(self, copier: Copier, tree: Tree) -> Express:
         return Express(copier, tree)
 
-    def to_device(self, batch: Any, device: Any, non_blocking: bool = False) -> Any:
-        """Unlike `TensorDict.to`, this moves the tensors inside a NonTensorStack too."""
+    def to_device(self, batch: Any, device: Any, move: Callable[[Any], Any] | None = None) -> Any:
+        """A batch, or whatever a transform may make of one. Unlike `TensorDict.to`, this enters a NonTensorStack too.
+
+        `move` stands in for the `to` of each tensor, and of each other leaf that has one.
+        """
         device = torch.device(device)
-
-        def moved(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return value.to(device, non_blocking=non_blocking)
-            if isinstance(value, list):
-                return [moved(item) for item in value]
-            if is_non_tensor(value):
-                items = moved(value.tolist())
-                return _stacked(items, tuple(value.batch_size)) if value.batch_size else value
-            if is_tensor_collection(value):
-                leaves = {name: moved(value.get(name)) for name in value.keys()}  # noqa: SIM118
-                return unchecked(leaves, value.batch_size, device)
-            return value
-
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
+
+        def moved(tree: Any) -> Any:
+            return map_leaves(tree, moved_leaf, MAPPING | SEQUENCE | DATACLASS, _moves_whole)
+
+        def moved_leaf(leaf: Any) -> Any:
+            if is_non_tensor(leaf):
+                if isinstance(leaf, NonTensorStack):
+                    return _stacked(moved(leaf.tolist()), tuple(leaf.batch_size))
+                return type(leaf)(moved(leaf.data), batch_size=leaf.batch_size)
+            if isinstance(leaf, TensorDictBase):
+                items = {name: moved_leaf(leaf.get(name)) for name in leaf.keys()}  # noqa: SIM118
+                return unchecked(items, leaf.batch_size, device)
+            if not hasattr(leaf, "to"):
+                return leaf
+            return move(leaf) if move else leaf.to(device)
+
         return moved(batch)
+
+
+def _moves_whole(node: Any) -> bool:
+    return isinstance(node, TensorDictBase) or (is_tree(node, DATACLASS) and hasattr(node, "to"))
 
 
 def _stacked(items: list[Any], shape: Shape) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,29 +16,35 @@ from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show, suggestion
+from memmapdict.schema.tree import MAPPING, is_tree, walk
 
 ATTR = "torchrl"
 _LONE = ("data",)
 
 
-def nodes_of(data: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every group and leaf, parents first."""
-    if isinstance(data, torch.Tensor) and not data.is_nested:
-        yield key or _LONE, data
-    elif isinstance(data, TensorDictBase | dict):
-        yield key, data
-        for name, value in data.items():
-            yield from nodes_of(value, (*key, name))
-    else:
-        advice = "Convert it with to_tensordict()." if is_tensor_collection(data) and not key else "Exclude it."
-        raise TypeError(
-            f"a MemmapDictStorage holds tensors of fixed shapes, alone or in TensorDicts and dicts, and "
-            f"{show(key) if key else 'this sample'} is a {type(data).__name__}. {advice}"
-        )
-
-
 def leaves_of(data: Any) -> dict[Key, torch.Tensor]:
-    return {key: node for key, node in nodes_of(data) if isinstance(node, torch.Tensor)}
+    lone = not is_tree(data, MAPPING)
+    leaves: dict[Key, Any] = {_LONE: data} if lone else walk(data, False, MAPPING)[0]
+    for key, leaf in leaves.items():
+        if not isinstance(leaf, torch.Tensor) or leaf.is_nested:
+            advice = "Convert it with to_tensordict()." if lone and is_tensor_collection(leaf) else "Exclude it."
+            raise TypeError(
+                f"a MemmapDictStorage holds tensors of fixed shapes, alone or in TensorDicts and dicts, and "
+                f"{'this sample' if lone else show(key)} is a {type(leaf).__name__}. {advice}"
+            )
+    return leaves
+
+
+def _groups_of(data: Any) -> dict[Key, Any]:
+    """Every group, parents first, starting with the sample itself."""
+    if not is_tree(data, MAPPING):
+        return {}
+    leaves, empty = walk(data, False, MAPPING)
+    groups: dict[Key, Any] = {(): data}
+    for path in (*(key[:-1] for key in leaves), *empty):
+        for depth in range(1, len(path) + 1):
+            groups[path[:depth]] = groups[path[: depth - 1]].get(path[depth - 1], {})
+    return groups
 
 
 def stacked(samples: Sequence[Any]) -> Any:
@@ -51,7 +57,7 @@ def stacked(samples: Sequence[Any]) -> Any:
 
 def describe(data: Any, batch_dims: int, max_size: int, ndim: int) -> tuple[Schema, int]:
     """The schema and the capacity of the ring for a first write, which is one row or a batch of them."""
-    nodes, leaves = dict(nodes_of(data)), leaves_of(data)
+    leaves, nodes = leaves_of(data), _groups_of(data)
     if not leaves:
         raise SchemaError("the first sample has no tensors")
     sized = [data.shape] if isinstance(data, TensorDictBase) else [leaf.shape for leaf in leaves.values()]
@@ -72,7 +78,7 @@ def describe(data: Any, batch_dims: int, max_size: int, ndim: int) -> tuple[Sche
             if isinstance(node, TensorDictBase)
         ],
     }
-    groups: dict[Key, str | None] = {key: None for key in nodes if key and key not in leaves}
+    groups: dict[Key, str | None] = {key: None for key in nodes if key}
     fields = Schema.infer(leaves, batch_dims).fields
     return Schema._of(fields, groups, (0,), {ATTR: layout}), -(-max_size // int(np.prod(inner)))
 

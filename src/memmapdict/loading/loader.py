@@ -226,7 +226,7 @@ class Loader:
             return min(self._workers, ahead + 1), ahead
         if self._transform is not None:
             return min(ahead, os.cpu_count() or 1), ahead
-        return 0 if self._device is None or self._device.type == "cpu" else min(ahead, 1), ahead
+        return min(ahead, 1) if self._device is not None and self._device.type == "cuda" else 0, ahead
 
 
 def _as_store(given: Any) -> MemmapDict:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,25 +16,30 @@ from memmapdict.errors import SchemaError, inside
 from memmapdict.schema import Field, Key, flatten, is_tree
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import show
-from memmapdict.schema.limits import MAX_DEPTH
+from memmapdict.schema.tree import DATACLASS, GROUPS, NAMED_TUPLE, walk
 
 Sample = dict[Key, Any]
 Fields = Mapping[Key, Field]
+_RECORDS = GROUPS | DATACLASS | NAMED_TUPLE
 _PYTHON = (str, bytes, bool, int, float, complex)
 _FLOATS, _FLOAT64 = {"bfloat16": 16, "float16": 16, "float32": 32, "float64": 64}, np.dtype("float64")
 
 
 def leaves_of(sample: Any, names: Sequence[str] | None) -> Sample:
     """A copy of a sample, which stays as it is if the dataset reuses its memory. `names` name a tuple's items."""
-    sample = _as_tree(sample, 0)
-    if not is_tree(sample):
+    if isinstance(sample, MemmapDict):
+        sample = sample.read()
+    if not is_tree(sample, _RECORDS):
         items = sample if _is_record(sample, names) else (sample,)
         if names is None:
             names = [str(place) for place in range(len(items))] if items is sample else ["data"]
         if len(items) != len(names):
             raise SchemaError(f"it has {len(items)} item{'s' * (len(items) != 1)} for the keys {list(names)}")
-        sample = {name: _as_tree(item, 1) for name, item in zip(names, items, strict=True)}
-    return {key: _copied(value, key) for key, value in flatten(sample)[0].items()}
+        sample = dict(zip(names, items, strict=True))
+    leaves = walk(sample, True, _RECORDS)[0]
+    if any(isinstance(value, MemmapDict) for value in leaves.values()):  # rows of stores
+        leaves = flatten({key: one.read() if isinstance(one, MemmapDict) else one for key, one in leaves.items()})[0]
+    return {key: _copied(value, key) for key, value in leaves.items()}
 
 
 def size_of(sample: Sample) -> int:
@@ -127,23 +131,6 @@ def _is_record(sample: Any, names: Sequence[str] | None) -> bool:
     return len({(type(item), getattr(item, "shape", None)) for item in sample}) > 1 and not all(
         isinstance(item, int | float) for item in sample
     )
-
-
-def _as_tree(value: Any, depth: int) -> Any:
-    """With named tuples, dataclasses and rows of stores as dicts."""
-    if type(value) in _PYTHON or type(value) is np.ndarray or depth > MAX_DEPTH:
-        return value
-    if isinstance(value, MemmapDict):
-        return value.read()
-    if isinstance(value, dict):
-        items: Any = value.items()
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        items = zip(value._fields, value, strict=True)
-    elif dataclasses.is_dataclass(value) and not is_tree(value):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    else:
-        return value
-    return {name: _as_tree(item, depth + 1) for name, item in items}
 
 
 def _copied(value: Any, key: Key) -> Any:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
+from memmapdict.lazy import lazy
 from memmapdict.schema.dtypes import EXTENDED, TEXT, numpy_dtype
 
 
@@ -28,33 +28,37 @@ class Field:
     file: str | None = None
     offset: int = 0
 
-    @cached_property
+    @lazy
     def numpy(self) -> np.dtype[Any]:
         return numpy_dtype(self.dtype)
 
-    @cached_property
+    @lazy
     def _itemsize(self) -> int:
         """The bytes in an element, without loading ml_dtypes, which takes most of a second."""
         return (2 if self.dtype == "bfloat16" else 1) if self.dtype in EXTENDED else self.numpy.itemsize
 
-    @cached_property
+    @lazy
     def text(self) -> bool:
         return self.dtype in TEXT
 
-    @cached_property
+    @lazy
     def stored_shape(self) -> tuple[int | None, ...]:
         """The shape of a row's stored elements: text is a run of bytes."""
         return (None,) if self.text else self.shape
 
-    @cached_property
+    @lazy
     def varying_dims(self) -> tuple[int, ...]:
         """The dims of `stored_shape` whose size varies by row. Empty for a dense leaf."""
         return tuple(dim for dim, size in enumerate(self.stored_shape) if size is None)
 
-    @cached_property
+    @lazy
     def fixed_items(self) -> int:
         """The product of the sizes that do not vary."""
         return math.prod(size for size in self.shape if size is not None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle also has whatever had been worked out, under the names of the version that wrote it."""
+        self.__dict__.update({option.name: state[option.name] for option in fields(self)})
 
     def __str__(self) -> str:
         """The short form of the YAML, such as `float32[null, 4]`."""

@@ -1,9 +1,11 @@
-"""Nested data to flat keys. TensorDicts are recognised without importing tensordict."""
+"""Walking nested data. TensorDicts are recognised without importing tensordict."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +14,11 @@ from memmapdict.schema.keys import Key, as_key, is_key, show
 from memmapdict.schema.limits import MAX_DEPTH, MAX_FIELDS
 from memmapdict.schema.nodes import brief
 
-_LEAF, _MAPPING, _TENSORCLASS, _LAZY_STACK, _NON_TENSOR = range(5)
+#: The kinds of node that a walk can be told to enter, joined by `|`. What it does not enter is a leaf.
+#: A node may be of two: a lazy stack is also a mapping, a tensorclass a dataclass, and a named tuple a sequence.
+MAPPING, LAZY_STACK, TENSORCLASS, DATACLASS, NAMED_TUPLE, SEQUENCE, _NON_TENSOR = (1 << bit for bit in range(7))
+#: What stands for a group wherever the library takes a batch.
+GROUPS = MAPPING | LAZY_STACK | TENSORCLASS
 
 
 def flatten(data: Any) -> tuple[dict[Key, Any], list[Key]]:
@@ -23,13 +29,16 @@ def flatten(data: Any) -> tuple[dict[Key, Any], list[Key]]:
     return walk(data, unwrap=True)
 
 
-def walk(data: Any, unwrap: bool) -> tuple[dict[Key, Any], list[Key]]:
-    """`flatten`. Without `unwrap`, non-tensor leaves stay wrapped, and a lazy stack gives only shapes and dtypes."""
-    if not is_tree(data):
+def walk(data: Any, unwrap: bool, enter: int = GROUPS) -> tuple[dict[Key, Any], list[Key]]:
+    """`flatten`. Without `unwrap`, non-tensor leaves stay wrapped, and a lazy stack gives only shapes and dtypes.
+
+    A walk that enters sequences names their items by position, and so takes any name as its `str`.
+    """
+    if not is_tree(data, enter):
         raise TypeError(f"expected a dict or a TensorDict, found a {type(data).__name__}")
     leaves: dict[Key, Any] = {}
     empty: list[Key] = []
-    if _visit(data, (), leaves, empty, unwrap):
+    if _visit(data, (), leaves, empty, unwrap, enter):
         groups = {key[:depth] for key in (*leaves, *empty) for depth in range(1, len(key))}
         for key in (*groups, *empty):
             if key in leaves:
@@ -38,9 +47,25 @@ def walk(data: Any, unwrap: bool) -> tuple[dict[Key, Any], list[Key]]:
     return leaves, empty
 
 
-def is_tree(value: Any) -> bool:
+def map_leaves(data: Any, change: Callable[[Any], Any], enter: int, is_leaf: Callable[[Any], bool]) -> Any:
+    """A copy with each leaf changed, in which mappings are dicts. `is_leaf` exempts some nodes from `enter`."""
+    kind = _kind(data.__class__) & enter
+    if not kind or is_leaf(data):
+        return change(data)
+    items = {name: map_leaves(item, change, enter, is_leaf) for name, item in _items(data, kind)}
+    if kind & (SEQUENCE | NAMED_TUPLE):
+        return type(data)(*items.values()) if is_tree(data, NAMED_TUPLE) else type(data)(list(items.values()))
+    if kind & MAPPING:
+        return items
+    data = copy.copy(data)
+    for name, item in items.items():
+        object.__setattr__(data, name, item)
+    return data
+
+
+def is_tree(value: Any, enter: int = GROUPS) -> bool:
     """Whether a value holds keys, and so is a group and not a leaf."""
-    return _kind(value.__class__) in (_MAPPING, _TENSORCLASS, _LAZY_STACK)
+    return bool(_kind(value.__class__) & enter)
 
 
 def is_non_tensor(value: Any) -> bool:
@@ -53,21 +78,27 @@ def _kind(cls: type) -> int:
     if getattr(cls, "_is_non_tensor", False) is True:
         return _NON_TENSOR
     if getattr(cls, "_is_tensorclass", False) is True:
-        return _TENSORCLASS
+        return TENSORCLASS | DATACLASS
     if any(base.__name__ == "LazyStackedTensorDict" for base in cls.__mro__):
-        return _LAZY_STACK
-    return _MAPPING if issubclass(cls, Mapping) else _LEAF
+        return LAZY_STACK | MAPPING
+    if issubclass(cls, Mapping):
+        return MAPPING
+    if issubclass(cls, list | tuple):
+        return NAMED_TUPLE | SEQUENCE if hasattr(cls, "_fields") else SEQUENCE
+    return DATACLASS if dataclasses.is_dataclass(cls) else 0
 
 
-def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwrap: bool) -> bool:
-    """Add what is under `node`. Returns whether it had a tuple key, without which no two keys can clash."""
+def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwrap: bool, enter: int) -> bool:
+    """Add what is under `node`. Returns whether it had a name that is no str, without which no keys clash."""
     if len(leaves) + len(empty) > MAX_FIELDS:
         raise SchemaError(f"there are more than {MAX_FIELDS:,} keys, which is the limit")
     paths = found = False
-    for name, value in node.items() if type(node) is dict else _items(node, unwrap):
+    for name, value in node.items() if type(node) is dict else _items(node, enter, unwrap):
         found = True
         if type(name) is str:
             key = (*path, name)
+        elif enter & SEQUENCE:
+            key, paths = (*path, str(name)), True
         elif is_key(name):
             key, paths = (*path, *map(str.__str__, as_key(name))), True
         else:
@@ -76,25 +107,30 @@ def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwra
         if len(key) > MAX_DEPTH:
             raise SchemaError(f"{show(key[:1])} contains itself, or is nested past the limit of {MAX_DEPTH} levels")
         kind = _kind(value.__class__)
-        if kind in (_LEAF, _NON_TENSOR):
+        if not kind & enter:
             if key in leaves:
                 raise SchemaError(f"the key {show(key)} is given twice")
-            leaves[key] = value.tolist() if kind and unwrap else value
+            leaves[key] = value.tolist() if kind == _NON_TENSOR and unwrap else value
         else:
-            paths |= _visit(value, key, leaves, empty, unwrap)
+            paths |= _visit(value, key, leaves, empty, unwrap, enter)
     if path and not found:
         empty.append(path)
     return paths
 
 
-def _items(node: Any, unwrap: bool) -> Iterable[tuple[Any, Any]]:
-    kind = _kind(node.__class__)
-    if kind == _TENSORCLASS:  # A field that is None is absent.
+def _items(node: Any, enter: int, unwrap: bool = True) -> Iterable[tuple[Any, Any]]:
+    kind = _kind(node.__class__) & enter
+    if kind & TENSORCLASS:  # A field that is None is absent.
         others = [(name, value) for name, value in node._non_tensordict.items() if value is not None]
-        return [*_items(node._tensordict, unwrap), *others]
-    if kind == _LAZY_STACK:
+        return [*_items(node._tensordict, enter, unwrap), *others]
+    if kind & LAZY_STACK:
         return _stacked_items(node, unwrap)
-    return node.items()
+    if kind & MAPPING:
+        return node.items()
+    if kind & DATACLASS:
+        return ((field.name, getattr(node, field.name)) for field in dataclasses.fields(node))
+    names = getattr(node, "_fields", None) or getattr(node, "__match_args__", ())  # what topk and its like return
+    return zip(names, node, strict=True) if len(names) == len(node) else enumerate(node)
 
 
 def _stacked_items(stack: Any, unwrap: bool) -> Iterable[tuple[str, Any]]:
@@ -105,7 +141,7 @@ def _stacked_items(stack: Any, unwrap: bool) -> Iterable[tuple[str, Any]]:
         if any(value is None for value in values):
             raise SchemaError(f"only some members of the lazy stack have the key {name!r}")
         first = values[0]
-        if _kind(first.__class__) != _LEAF:
+        if is_tree(first, GROUPS | _NON_TENSOR):
             yield name, stack.get(name)
         elif all(value.shape == first.shape for value in values):
             shape = (*first.shape[: stack.stack_dim], len(values), *first.shape[stack.stack_dim :])
