@@ -17,6 +17,7 @@ from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import find_members, is_native
+from memmapdict.engine.source import Table
 from memmapdict.formats.registry import is_foreign
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Key
@@ -61,6 +62,11 @@ def open_paths(paths: list[str], stack: bool, keys: Sequence[str]) -> MemmapDict
     else:  # unlike md.open, this maps a leaf only if it is read
         store = MemmapDict(Columns(open_table(paths[0], False), "numpy"))
     return store.select(*(key for text in keys for key in find_keys(store, text))) if keys else store
+
+
+def tables_of(store: MemmapDict) -> list[Table]:
+    """The stores and files that a handle reads from, each once."""
+    return list(dict.fromkeys(store._leaves.source.tables()))
 
 
 def spelt(key: Key) -> str:

@@ -18,7 +18,9 @@ from memmapdict.cli.moments import summarise
 from memmapdict.cli.pictures import choose_keys, tile_of
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
+from memmapdict.container.leaf import nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.writing import leaves_of
 from memmapdict.disk import scan
 from memmapdict.disk.store import Store
 from memmapdict.errors import UnmappableError
@@ -49,9 +51,9 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         _list_unmapped(source, paths[0], keys)
         warnings.warn(str(error), terminal.Note, stacklevel=1)
         return
-    schema, leaves, tables = store.schema, store._lazy_leaves()[0], list(store._tables())
+    schema, leaves, tables = store.schema, leaves_of(store)[0], arguments.tables_of(store)
     measure = math.prod(store.batch_size) * sum(bool(f.varying_dims) for f in schema.fields.values()) <= _MOST_ENTRIES
-    sizes = {key: leaves[key]._nbytes() if measure or not f.varying_dims else None for key, f in schema.fields.items()}
+    sizes = {key: nbytes_of(leaves[key]) if measure or not f.varying_dims else None for key, f in schema.fields.items()}
     known = sum(size or 0 for size in sizes.values())
     sealed = all(isinstance(table, Store) and table.checksummed for table in tables)
     capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
@@ -77,7 +79,7 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     facts += [f"a ring of capacity {capacity:,}"] if capacity else []
     say(f"{source}: {', '.join(facts)}")
     columns, lines, left = store._leaves, [], iter(sizes.values())
-    for depth, name, kind, _ in display._entries(columns.tree, list(columns.fields.values()), store._selection, 1):
+    for depth, name, kind, _ in display.outline(columns.tree, list(columns.fields.values()), store._selection, 1):
         size = next(left) if kind else None
         lines.append(("  " * depth + name, kind, display.human_bytes(size) if size is not None else kind and "varies"))
     terminal.say_table(lines, left=2)
@@ -181,7 +183,7 @@ def stats(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], st
     """Print each leaf's range, mean, spread, NaNs and infinities."""
     store = arguments.open_source(source, stack, keys)
     store = arguments.rows_of(store, rows) if rows else store
-    leaves = store._lazy_leaves()[0]
+    leaves = leaves_of(store)[0]
     with scan.progress("reading", store.nbytes) as advance:
         found = [
             _named(key, field, store) | summarise(key, field, leaves[key], store.batch_size, advance)

@@ -24,7 +24,7 @@ def human_bytes(count: float) -> str:
 
 
 def as_text(columns: Columns, rows: Selection, most: int | None = _MOST_LINES) -> str:
-    entries = list(itertools.islice(_entries(columns.tree, list(columns.fields.values()), rows, 1), most))
+    entries = list(itertools.islice(outline(columns.tree, list(columns.fields.values()), rows, 1), most))
     names = ["  " * depth + name for depth, name, _, _ in entries]
     left = min(max(map(len, names), default=0), 40)
     middle = max((len(kind) for _, _, kind, _ in entries), default=0)
@@ -39,7 +39,7 @@ def as_text(columns: Columns, rows: Selection, most: int | None = _MOST_LINES) -
 
 
 def as_html(columns: Columns, rows: Selection) -> str:
-    entries = list(itertools.islice(_entries(columns.tree, list(columns.fields.values()), rows, 1), 10 * _MOST_LINES))
+    entries = list(itertools.islice(outline(columns.tree, list(columns.fields.values()), rows, 1), 10 * _MOST_LINES))
     parts, level = [f"<details open><summary><b>{html.escape(_title(columns, rows))}</b></summary>"], 1
     for depth, name, kind, size in entries:
         parts.append("</details>" * (level - depth))
@@ -65,7 +65,7 @@ def _title(columns: Columns, rows: Selection) -> str:
     return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
 
 
-def _entries(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Iterator[tuple[int, str, str, str]]:
+def outline(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Iterator[tuple[int, str, str, str]]:
     """The depth, name, type and size of each leaf and group. A group has no type."""
     for name, at in tree:
         if isinstance(at, int):
@@ -74,4 +74,4 @@ def _entries(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> It
             yield depth, printable(name), str(Field(field.dtype, rows.shape + field.shape)), size
         else:
             yield depth, f"{printable(name)}/", "", ""
-            yield from _entries(at, fields, rows, depth + 1)
+            yield from outline(at, fields, rows, depth + 1)

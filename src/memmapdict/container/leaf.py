@@ -305,6 +305,11 @@ class Leaf(Stored):
         return (table.path for table in self._columns.source.tables())
 
 
+def nbytes_of(leaf: Leaf) -> int:
+    """For a variable leaf, this takes a pass over its rows' entries."""
+    return leaf._nbytes()
+
+
 def leaf_of(columns: Columns, name: Key, rows: Selection) -> Any:
     return Leaf(columns, name, rows)._resolve()
 

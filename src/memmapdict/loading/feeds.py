@@ -15,7 +15,7 @@ from memmapdict.loading import sample_writer
 from memmapdict.loading.draft import Draft
 from memmapdict.loading.loader import Loader
 from memmapdict.loading.prefetch import in_order
-from memmapdict.loading.sample_writer import SampleWriter, Stretch, Written
+from memmapdict.loading.sample_writer import SampleRange, SampleWriter, Written
 from memmapdict.loading.samples import Sample
 from memmapdict.loading.workers import Workers
 
@@ -106,14 +106,14 @@ class Indexed(Iterated):
             return
         workers, step = self._started(), 1
 
-        def jobs() -> Iterator[Stretch]:
+        def jobs() -> Iterator[SampleRange]:
             start = self._first
             while start < self.length:
                 stop = start + max(min(step, (self.length - start) // (2 * self._count)), 1)
-                yield Stretch(start, stop, draft.store.identity.id, draft.inferred)
+                yield SampleRange(start, stop, draft.store.identity.id, draft.inferred)
                 start = stop
 
-        def timed(job: Stretch) -> Written:
+        def timed(job: SampleRange) -> Written:
             nonlocal step
             began = time.monotonic()
             written = workers(job)

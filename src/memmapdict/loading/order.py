@@ -63,8 +63,8 @@ class Order:
         self._length, self._first, self._size = share.length, share.first, share.size
         self._batch_size, self._batches = share.batch_size, share.batches
         self._window = block * MIXED_BLOCKS if block else 0
-        self._drawn = _Stretch(self._draw, self._size)
-        self._mixed = _Stretch(self._mix, self._size) if block else self._drawn
+        self._drawn = _Remembered(self._draw, self._size)
+        self._mixed = _Remembered(self._mix, self._size) if block else self._drawn
 
     def rows(self, batch: int) -> Array:
         return self._mixed.take(self._start(batch), self._start(batch + 1))
@@ -108,7 +108,7 @@ class Order:
         return self._draw(positions)
 
 
-class _Stretch:
+class _Remembered:
     """Remembers a function's values over the stretch of positions that is being asked for."""
 
     def __init__(self, function: Callable[[Array], Array], size: int) -> None:

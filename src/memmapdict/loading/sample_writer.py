@@ -33,7 +33,7 @@ class Written(NamedTuple):
     misfit: Sample | None = None
 
 
-class Stretch(NamedTuple):
+class SampleRange(NamedTuple):
     """Some samples, and the store that they are for."""
 
     start: int
@@ -43,14 +43,14 @@ class Stretch(NamedTuple):
 
 
 class SampleWriter:
-    """The work of a worker process: an index asks for that sample, and a `Stretch` for those to be written."""
+    """The work of a worker process: an index asks for that sample, and a `SampleRange` for those to be written."""
 
     def __init__(self, path: str, dataset: Any, names: Sequence[str] | None) -> None:
         self._path, self._dataset, self._names = path, dataset, names
         self._store: Store | None = None
 
-    def __call__(self, job: int | Stretch) -> Sample | Written:
-        if not isinstance(job, Stretch):
+    def __call__(self, job: int | SampleRange) -> Sample | Written:
+        if not isinstance(job, SampleRange):
             return self.sample(job)
         if self._store is None or self._store.identity.id != job.store_id:
             self._store = Store(self._path, True, unfinished=True)

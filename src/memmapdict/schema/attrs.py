@@ -33,10 +33,10 @@ def plain_attrs(attrs: object) -> dict[str, Any]:
         return {}
     if not isinstance(attrs, Mapping):
         raise fault(attrs, f"attrs must be a mapping, found {brief(attrs)}")
-    return _Copier().copy(attrs, ())
+    return _PlainCopier().copy(attrs, ())
 
 
-class _Copier:
+class _PlainCopier:
     def __init__(self) -> None:
         self.count = 0
 

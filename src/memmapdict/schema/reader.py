@@ -44,25 +44,19 @@ class Parts(NamedTuple):
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     """The contents of a schema file. A pipe or a device is refused, not waited for."""
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            found = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
-            raise SchemaError(f"{printable(os.fspath(path))}: expected a YAML file, found {found}")
-        _check_size(status.st_size, os.fspath(path))
-        data = os.read(descriptor, status.st_size)
-        while len(data) < status.st_size and (more := os.read(descriptor, status.st_size - len(data))):
-            data += more
-        return data
-    finally:
-        os.close(descriptor)
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        found = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+        raise SchemaError(f"expected a YAML file, found {found}", place=printable(os.fspath(path)))
+    _check_size(status.st_size, os.fspath(path))
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 def _check_size(size: int, origin: str) -> None:
     if size > MAX_FILE_BYTES:
         limit = f"the limit for a schema is {MAX_FILE_BYTES >> 20} MiB"
-        raise SchemaError(f"{printable(origin)}: the file has {size:,} bytes, and {limit}")
+        raise SchemaError(f"the file has {size:,} bytes, and {limit}", place=printable(origin))
 
 
 def has_end(data: bytes) -> bool:
