@@ -34,10 +34,29 @@ _TRIM_BYTES = 1 << 28
 
 
 def offload(directory: PathLike, *, min_bytes: int = 1 << 20) -> _Blocks:
-    """Inside the `with` block, tensors of `min_bytes` or more that are saved for backward go to files in `directory`.
+    """Inside the `with` block, large tensors that are saved for the backward pass go to files.
 
     Parameters stay. `backward()` may come inside the block or after it. The files have no names, so their space returns
     when the graph is freed or the process ends, however that happens.
+
+    Args:
+        directory: Where the files go. It is made if it is missing.
+        min_bytes: Smaller tensors stay in memory.
+
+    Returns:
+        A context manager that can be entered at every step, or decorate a function.
+
+    Raises:
+        ValueError: `min_bytes` is negative.
+        OSError: In the block, files cannot be made in the directory, or the disk is full.
+
+    Example:
+        >>> x = torch.ones(3, requires_grad=True)
+        >>> with md.offload("scratch", min_bytes=0):
+        ...     loss = (2 * x).square().sum()
+        >>> loss.backward()
+        >>> x.grad
+        tensor([8., 8., 8.])
     """
     if operator.index(min_bytes) < 0:
         raise ValueError(f"min_bytes cannot be negative, and is {min_bytes}")

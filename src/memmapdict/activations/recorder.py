@@ -39,12 +39,33 @@ def record(
     overwrite: bool = False,
     buffer_bytes: int = 1 << 28,
 ) -> contextlib.AbstractContextManager[Recorder]:
-    """Inside the `with` block, append what some modules compute in each call of `model` to the store at `path`.
+    """Inside the `with` block, append what some modules compute in each call of `model` to a store.
 
-    The outputs of `modules` go under their names, and the arguments of `inputs` under `("inputs", name)`. In a name,
-    `*` stands for one level. `transform(key, value)` returns what to store in place of a value, and must not change it.
-    `masked` names the leaves that the mask of `attach` is for, where their shapes do not tell.
-    `dtype` is for floats. A store that exists is continued, unless `overwrite`. `buffer_bytes` bounds the queue.
+    Args:
+        model: The model, not compiled. Each call of it appends its batch, all or nothing.
+        path: The store. One that exists is continued.
+        modules: The modules whose outputs to store, each under its name. In a name, `*` stands for one level.
+        inputs: The modules whose arguments to store, under `("inputs", name)`.
+        dtype: The type to store floats in.
+        transform: `transform(key, value)` returns what to store in place of a value, and must not change it.
+        masked: The leaves that the mask of `Recorder.attach` is for, where their shapes do not tell.
+        overwrite: Replace the store instead of continuing it.
+        buffer_bytes: How much may wait for the disk before a pass blocks.
+
+    Returns:
+        A context manager that gives a `Recorder`. It can be entered once.
+
+    Raises:
+        ValueError: No module is chosen, a name matches none, or the model is compiled.
+        RuntimeError: On entry, another recorder has the store. In a pass, a module ran twice or not at all.
+        SchemaError: In a pass, the values do not fit the store. That pass is dropped.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
+        >>> with md.record(model, "acts", modules=["0"]):
+        ...     output = model(torch.ones(3, 4))
+        >>> md.open("acts")["0"].shape
+        torch.Size([3, 8])
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
@@ -115,7 +136,15 @@ class _Thread(threading.local):
 
 
 class Recorder:
-    """What `with md.record(...)` gives."""
+    """What `with md.record(...)` gives. Its `len` counts the rows so far, those of earlier runs too.
+
+    Example:
+        >>> model = torch.nn.Linear(4, 8)
+        >>> with md.record(model, "acts", modules=[""]) as recorder:
+        ...     output = model(torch.ones(3, 4))
+        ...     len(recorder)
+        3
+    """
 
     def __init__(
         self,
@@ -142,9 +171,24 @@ class Recorder:
         return True
 
     def attach(self, extras: Mapping[Any, Any] | None = None, *, mask: Any = None) -> None:
-        """Give the next pass more leaves, such as token ids and labels, with a value for each of its rows.
+        """Give the next pass more leaves, such as token ids and labels, or a mask.
 
-        With a `[batch, position]` mask, the leaves that start with those dims keep only the positions that are true.
+        Args:
+            extras: A nested dict of tensors, arrays, or lists of numbers or text, with a value for each row.
+            mask: `[batch, position]`. The leaves that start with those dims keep only the positions that are true.
+
+        Raises:
+            SchemaError: An extra has no value for each row, or the mask is not one.
+            RuntimeError: This was called twice with no pass between.
+            ValueError: The recording has ended.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8))
+            >>> with md.record(model, "acts", modules=["0"]) as recorder:
+            ...     recorder.attach({"label": [7, 9]})
+            ...     output = model(torch.ones(2, 4))
+            >>> md.open("acts")["label"].tolist()
+            [7, 9]
         """
         if self._closed:
             raise ValueError("the recording has ended")
@@ -156,7 +200,19 @@ class Recorder:
         self._thread.attached = rows
 
     def flush(self) -> None:
-        """Wait until every pass so far is in the store, and safe from power loss."""
+        """Wait until every pass so far is in the store, and safe from power loss.
+
+        Raises:
+            OSError: A write has failed, as on a full disk. The recording has then stopped.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8))
+            >>> with md.record(model, "acts", modules=["0"]) as recorder:
+            ...     output = model(torch.ones(2, 4))
+            ...     recorder.flush()
+            ...     len(md.open("acts"))
+            2
+        """
         with self._lock:
             if not self._closed:
                 self._writer.flush()

@@ -19,10 +19,24 @@ _DROPPED = re.compile(r"\.step_[0-9]{8,}\.dropped")
 
 
 def save_step(folder: PathLike, data: Any, keep: int | None = 10, *, sync: bool = False) -> Path:
-    """Save `data` as `md.save` does, as the next of `folder/step_00000000`, ..., and remove all but the last `keep`.
+    """Save data as the next of `folder/step_00000000`, ..., and remove the oldest steps.
 
-    Returns the new store's path. It survives the process; with `sync`, power loss too. One process writes to a folder.
-    With `keep=None`, nothing is removed.
+    Args:
+        folder: Where the steps go. One process writes to a folder.
+        data: Anything that `md.save` takes. Keys and shapes may change from step to step.
+        keep: How many steps remain, or None for all.
+        sync: Make the step survive power loss, and not only the end of the process.
+
+    Returns:
+        The path of the store that was made.
+
+    Raises:
+        ValueError: `keep` is less than 1.
+        SchemaError: A value cannot be stored.
+
+    Example:
+        >>> [md.save_step("steps", {"loss": torch.tensor(0.5)}, keep=2).name for _ in range(2)]
+        ['step_00000000', 'step_00000001']
     """
     if keep is not None and operator.index(keep) < 1:
         raise ValueError(f"keep must be at least 1, or None for all, not {keep}")

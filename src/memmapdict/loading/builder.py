@@ -46,12 +46,34 @@ def build(
     progress: bool | None = None,
     backend: BackendName = "torch",
 ) -> MemmapDict:
-    """Write each sample of a map-style dataset or an iterable as a row, and return the store open for writing.
+    """Write each sample of a dataset as a row of a store.
 
-    The store does not open until it is complete, and the same call resumes a build that was stopped. `workers` are
-    processes for a map-style dataset. Without a `schema`, the dims in which samples differ become variable. `keys`
-    name the items of samples that are tuples. `overwrite` discards what is at the path, finished or not. By default
-    `progress` is shown on a terminal.
+    The store does not open until it is complete, and the same call resumes a build that was stopped.
+
+    Args:
+        path: The store's directory.
+        dataset: Anything with `len` and integer indexing, or any iterable. A sample is a dict, a TensorDict, a
+            dataclass, a tuple or a bare value.
+        workers: Processes that fetch and write samples. An iterable is always read in the calling process.
+        schema: A `Schema`, a YAML file's path or a dict of fields. Without it the fields are inferred, and the dims in
+            which samples differ become variable.
+        keys: Names for the items of samples that are tuples, or for a bare value.
+        overwrite: Discard the store at the path, finished or not.
+        progress: Whether to show a bar. By default, only on a terminal.
+        backend: `"torch"` or `"numpy"`, for the store that is returned.
+
+    Returns:
+        The store, flushed and open for writing.
+
+    Raises:
+        SchemaError: A sample does not fit, or the unfinished store at the path is of another dataset.
+        FileExistsError: A finished store, or something else, is at the path.
+        TypeError: `dataset` does not give samples, as with a dict or a loader of batches.
+
+    Example:
+        >>> store = md.build("pairs", [(np.zeros(5, np.float32), n % 2) for n in range(4)], keys=["x", "y"])
+        >>> store["y"].tolist()
+        [0, 1, 0, 1]
     """
     check_backend(backend)
     where, workers = absolute(path), check_int("workers", workers, 0)

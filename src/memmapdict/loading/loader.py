@@ -50,17 +50,32 @@ class _Place:
 class Loader:
     """Batches of a store's rows, along its first dim. Each loop over it is one epoch: 0, then 1, and so on.
 
-    shuffle: a new order each epoch, which depends on `seed` and the epoch alone.
-    seed: by default 0 with several ranks, and otherwise random.
-    prefetch: how many batches are made ahead, in threads; with `workers`, how many by each.
-    transform: `transform(batch)` gives what is yielded. If it has an `rng` parameter, that gets a NumPy generator.
-    device: where batches go after the transform.
-    buffers: batches of the caller's own, to be filled in turn. Each is valid until the next batch is asked for.
-    rank, world_size: by default those of `torch.distributed`. Ranks get disjoint rows, and equally many batches.
-    workers: processes that read and transform, in place of threads.
-    pad: as in `MemmapDict.read`.
-    weights: one for each row. An epoch is then `len(store)` draws with replacement.
-    block: shuffle runs of this many consecutive rows and mix a few runs at a time, for disks that seek slowly.
+    Args:
+        store: Any `MemmapDict`, or a part that torch's `random_split` made of one.
+        batch_size: The rows in a batch.
+        shuffle: A new order each epoch, which depends on `seed` and the epoch alone.
+        seed: By default 0 with several ranks, and otherwise random.
+        drop_last: Yield full batches only.
+        prefetch: How many batches are made ahead, in threads; with `workers`, how many by each.
+        transform: `transform(batch)` gives what is yielded. If it has an `rng` parameter, that gets a NumPy generator.
+        device: Where batches go after the transform.
+        buffers: Batches of the caller's own, to be filled in turn. Each is valid until the next batch is asked for.
+        rank: By default that of `torch.distributed`. Ranks get disjoint rows, and equally many batches.
+        world_size: The number of ranks, likewise.
+        workers: Processes that read and transform, in place of threads.
+        pad: As in `MemmapDict.read`.
+        weights: One for each row. An epoch is then `len(store)` draws with replacement.
+        block: Shuffle runs of this many consecutive rows and mix a few runs at a time, for disks that seek slowly.
+
+    Raises:
+        TypeError: `store` is not a `MemmapDict`, or another argument is of the wrong type.
+        ValueError: The store has no batch dim, or the arguments are out of range or do not go together.
+        SchemaError: The buffers do not fit the batches.
+
+    Example:
+        >>> store = md.save("numbers", {"n": torch.arange(5)})
+        >>> [batch["n"].tolist() for batch in md.Loader(store, 2)]
+        [[0, 1], [2, 3], [4]]
     """
 
     __module__ = "memmapdict"
@@ -124,6 +139,7 @@ class Loader:
         return self._share().batches
 
     def __iter__(self) -> Iterator[Any]:
+        """Start the next epoch, or go on from a place that was loaded."""
         share = self._share()
         if self._bounds is not None and len(self._bounds) != share.length:
             raise ValueError(f"the store has {share.length:,} rows by now, and there are {len(self._bounds):,} weights")
@@ -149,17 +165,56 @@ class Loader:
         return f"Loader(batch_size={self._batch_size}, epoch={self._place.epoch}, batch={self._place.batch})"
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. A place within that epoch that was just loaded is kept."""
+        """Choose the epoch of the next loop. A place within that epoch that was just loaded is kept.
+
+        Args:
+            epoch: Its number. Counting goes on from there.
+
+        Raises:
+            ValueError: `epoch` is negative.
+
+        Example:
+            >>> loader = md.Loader(md.save("numbers", {"n": torch.arange(9)}), 9, shuffle=True)
+            >>> first = next(iter(loader))["n"].tolist()
+            >>> loader.set_epoch(0)
+            >>> next(iter(loader))["n"].tolist() == first
+            True
+        """
         epoch = check_int("epoch", epoch, 0)
         if self._place.taken or self._place.epoch != epoch:
             self._place = _Place(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was yielded, as plain values. One rank's state serves them all."""
+        """Give the place after the last batch that was yielded. One rank's state serves them all.
+
+        Returns:
+            Plain values: the seed, the epoch, the batch, and the settings that the order depends on.
+
+        Example:
+            >>> loader = md.Loader(md.save("numbers", {"n": torch.arange(6)}), 2)
+            >>> batch = next(iter(loader))
+            >>> loader.state_dict()["batch"]
+            1
+        """
         return {"seed": self._seed, "epoch": self._place.epoch, "batch": self._place.batch, **self._settings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop go on from a saved place, with the saved seed."""
+        """Make the next loop go on from a saved place, with the saved seed.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: It is not such a state, or was saved with another length or settings that change the order.
+
+        Example:
+            >>> store = md.save("numbers", {"n": torch.arange(6)})
+            >>> stopped, resumed = md.Loader(store, 2), md.Loader(store, 2)
+            >>> batch = next(iter(stopped))
+            >>> resumed.load_state_dict(stopped.state_dict())
+            >>> [batch["n"].tolist() for batch in resumed]
+            [[2, 3], [4, 5]]
+        """
         settings = self._settings()
         if not isinstance(state, Mapping) or set(state) != {"seed", "epoch", "batch", *settings}:
             raise ValueError(f"this is not what Loader.state_dict() returns: {state!r:.80}")

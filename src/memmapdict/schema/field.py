@@ -14,10 +14,21 @@ from memmapdict.schema.dtypes import EXTENDED, TEXT, numpy_dtype
 
 @dataclass(frozen=True)
 class Field:
-    """What one row of a leaf holds.
+    """What one row of a leaf holds, as `schema[key]` gives it.
 
-    `dtype` is a canonical name such as `"float32"`. `shape` leaves out the batch dims, and has `None` where the
-    size varies by row. `file` and `offset` point at raw bytes that were there before the schema was.
+    Args:
+        dtype: A canonical name, such as `"float32"` or `"str"`.
+        shape: The shape of a row, without the batch dims. It has None where the size varies by row.
+        max_shape: The largest row, if the size varies and is bounded. For text, its bytes.
+        dims: A name for each dim of `shape`.
+        doc: The user's own description.
+        file: A file of raw bytes that holds the rows, relative to the schema's directory.
+        offset: The bytes in `file` before the first row.
+
+    Example:
+        >>> field = md.Schema({"boxes": "float32[null, 4]"})["boxes"]
+        >>> field.dtype, field.shape, field.varying_dims
+        ('float32', (None, 4), (0,))
     """
 
     dtype: str
@@ -30,6 +41,7 @@ class Field:
 
     @lazy
     def numpy(self) -> np.dtype[Any]:
+        """The NumPy dtype of the stored elements: uint8 for text."""
         return numpy_dtype(self.dtype)
 
     @lazy
@@ -39,6 +51,7 @@ class Field:
 
     @lazy
     def text(self) -> bool:
+        """Whether a row is one `str` or `bytes` value."""
         return self.dtype in TEXT
 
     @lazy

@@ -29,10 +29,21 @@ _SHOWN = 20
 class Schema:
     """The fields of a store, with its batch size and the user's own attrs. It cannot be changed.
 
-    `fields` is spelt like `fields:` in the YAML file. It may also hold `Field` objects, torch and NumPy dtypes, and
-    tuples as nested keys:
+    `schema[key]` is the `Field` of a leaf, and `key in schema` tells whether there is one.
 
-        Schema({"image": "uint8[3, 64, 64]", ("next", "reward"): torch.float32}, batch_size=1000)
+    Args:
+        fields: Spelt like `fields:` in the YAML file. It may also hold the fields of another schema, torch and NumPy
+            dtypes, and tuples as nested keys.
+        batch_size: An int or a sequence of ints. None leaves it open.
+        attrs: Metadata made of strings, numbers, bools, None, lists and dicts.
+
+    Raises:
+        SchemaError: A field, a size or an attr is wrong, or is past a limit.
+
+    Example:
+        >>> schema = md.Schema({"image": "uint8[3, 64, 64]", ("next", "reward"): torch.float32}, batch_size=1000)
+        >>> schema["image"].shape, schema["next", "reward"].dtype
+        ((3, 64, 64), 'float32')
     """
 
     __slots__ = ("_attrs", "_batch_size", "_layout")
@@ -62,19 +73,62 @@ class Schema:
 
     @staticmethod
     def from_yaml(path: str | os.PathLike[str]) -> Schema:
-        """Read a YAML or JSON file. A mistake in it is a `SchemaError` that names the line."""
+        """Read a YAML or JSON file, such as a store's own `schema.yaml`.
+
+        Args:
+            path: The file, in UTF-8 or UTF-16.
+
+        Returns:
+            The schema that it describes.
+
+        Raises:
+            SchemaError: The file has a mistake. The message gives the line and the likely fix.
+            OSError: The file cannot be read.
+
+        Example:
+            >>> with open("steps.yaml", "w") as file:
+            ...     print("fields:", "  obs: float32[17]", sep="\\n", file=file)
+            >>> md.Schema.from_yaml("steps.yaml")
+            Schema({'obs': 'float32[17]'})
+        """
         return read_schema(path)[0]
 
     def to_yaml(self) -> str:
-        """The text of a file that `from_yaml` reads back as an equal schema. Save it as UTF-8."""
+        """Write the schema as YAML that `from_yaml` reads back as an equal one.
+
+        Returns:
+            The text of the file. Save it as UTF-8.
+
+        Raises:
+            SchemaError: The text would be past the limits of a schema file.
+
+        Example:
+            >>> print(md.Schema({"label": "int64"}, batch_size=10).to_yaml(), end="")
+            format: memmapdict/1
+            batch_size: [10]
+            fields:
+              label: int64
+        """
         return dump_schema(self)
 
     @staticmethod
     def infer(data: Any, batch_dims: int = 1) -> Schema:
-        """The schema of a nested dict, a TensorDict or one array (under the key `data`), from its shapes and dtypes.
+        """Describe data from its shapes and dtypes.
 
-        The first `batch_dims` dims of the leaves must agree, and become the batch size. With `batch_dims=0`, `data`
-        is one row and the batch size is None. A store gives its own schema.
+        Args:
+            data: A nested dict, a TensorDict, or one array, which gets the key `data`. A store gives its own schema.
+            batch_dims: How many leading dims the leaves share, which become the batch size. With 0, `data` is one
+                row and the batch size is None.
+
+        Returns:
+            The schema. A dim in which the items of a list differ is one that varies.
+
+        Raises:
+            SchemaError: A value cannot be stored, or the leaves disagree on the batch size.
+
+        Example:
+            >>> md.Schema.infer({"x": np.zeros((2, 3), np.float32), "tokens": [[1], [2, 3]]})
+            Schema({'x': 'float32[3]', 'tokens': 'int64[null]'}, batch_size=[2])
         """
         if (known := _schema_of(data)) is not None:
             return known
@@ -125,6 +179,7 @@ class Schema:
         return copy.deepcopy(self._attrs) if self._attrs else {}
 
     def __getitem__(self, key: KeyLike) -> Field:
+        """The field of a leaf. Any other key is a `KeyError` that gives the nearest one."""
         flat = as_key(key)
         if flat in self.fields:
             return self.fields[flat]
