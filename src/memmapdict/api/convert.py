@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from memmapdict.api.open import open as open_store
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle, warn_of_lost_attrs
-from memmapdict.disk import npy
+from memmapdict.disk import npy, scan
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.leaves import files_of, needing_space
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import native, registry
-from memmapdict.formats.arrangement import Unstorable, arrange, enumerated, some_of
+from memmapdict.formats.arrangement import Arrangement, Axis, Unstorable, arrange, enumerated, some_of
 from memmapdict.formats.entries import Contents, Dense
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.schema.keys import KeyLike, printable
@@ -50,10 +49,7 @@ def convert(
         advice = "To write that format, use md.export." if named in _EXPORTS.values() else "Leave the suffix out."
         raise ValueError(f"{target} is named as {named.title}, and a store is a directory. {advice}")
     with _reading(source) as contents:
-        try:
-            arranged = arrange(contents, keys, axis)
-        except Unstorable as error:
-            raise FormatError(f"{error}. Choose the keys to take, from {some_of(error.others)}.") from None
+        arranged = _arrange(contents, keys, axis, "Choose the keys to take, from {others}.")
 
         def fill(directory: str) -> None:
             with _progress(target, arranged.nbytes) as progress:
@@ -93,10 +89,7 @@ def export_keys(
     kind = _export_format(absolute(path), format)
     module = kind.load()
     with _reading(store_or_path) as contents:
-        try:
-            arranged = arrange(contents, keys)
-        except Unstorable as error:
-            raise FormatError(f"{error}. Convert the other keys to a store first.") from None
+        arranged = _arrange(contents, keys, None, "Convert the other keys to a store first.")
         if refused := module.check(arranged):
             raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
         directory = kind is registry.TENSORDICT and registry.by_suffix(target) is not kind
@@ -110,6 +103,15 @@ def export_keys(
             _check_unchanged(contents)
 
         publish(target, write, lambda: _check_free(target, directory, overwrite))
+
+
+def _arrange(contents: Contents, keys: Iterable[KeyLike] | str | None, axis: Axis, advice: str) -> Arrangement:
+    try:
+        return arrange(contents, keys, axis)
+    except Unstorable as error:
+        raise FormatError(
+            error.problem, place=error.place, advice=advice.format(others=some_of(error.others))
+        ) from None
 
 
 def _check_free(path: str, directory: bool, overwrite: bool) -> bool:
@@ -172,13 +174,5 @@ def _check_unchanged(contents: Contents) -> None:
         file.check_in_place()
 
 
-@contextlib.contextmanager
-def _progress(path: str, total: int) -> Iterator[Callable[[int], object]]:
-    """Gives what to tell of each piece: a bar on a terminal, and nothing elsewhere."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield int
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc=printable(os.path.basename(path)), total=total, unit="B", unit_scale=True) as bar:
-        yield bar.update
+def _progress(path: str, total: int) -> contextlib.AbstractContextManager[scan.Advance]:
+    return scan.progress(printable(os.path.basename(path)), total, always=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Schema, read_schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
-from memmapdict.system.memory_map import MemoryMap, check_inside, map_bytes, open_inside
+from memmapdict.system.memory_map import check_inside, map_bytes, open_inside, push_pages
 
 
 class _Found(NamedTuple):
@@ -42,12 +42,16 @@ class ExternalFiles(MappedTable):
             self._check(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (
-            self.path,
-            self.writable,
-            self.rows.shape,
-            [found.file_id[1] for found in self._found.values()],
-        )
+        return _reopen, (self.path, self.writable, self.rows.shape, self.inodes())
+
+    def inodes(self) -> list[int]:
+        return [found.file_id[1] for found in self._found.values()]
+
+    def checked_against(self, inodes: list[int]) -> Self:
+        """This table, if its files are those that a pickle was made of."""
+        if self.inodes() != inodes:
+            raise FormatError(f"{self.path}: its files were replaced after it was opened. Open it again.")
+        return self
 
     def before_write(self) -> None:
         if not self.writable:
@@ -60,9 +64,7 @@ class ExternalFiles(MappedTable):
 
     def flush(self) -> None:
         if self._prepared:
-            for array in list(self._arrays.values()):
-                if mapping := MemoryMap.of_array(array):
-                    system.push_pages(mapping.address, mapping.size)
+            push_pages(*self._arrays.values())
             for name in {found.name for found in self._found.values()}:
                 system.sync(f"{self.path}/{name}")
 
@@ -142,7 +144,4 @@ class ExternalFiles(MappedTable):
 
 def _reopen(path: str, writable: bool, batch_size: Shape, inodes: list[int]) -> ExternalFiles:
     schema, _ = read_schema(f"{path}/{names.SCHEMA}")
-    table = ExternalFiles(path, writable, schema._with(batch_size, schema.attrs))
-    if [found.file_id[1] for found in table._found.values()] != inodes:
-        raise FormatError(f"{path}: its files were replaced after it was opened. Open it again.")
-    return table
+    return ExternalFiles(path, writable, schema._with(batch_size, schema.attrs)).checked_against(inodes)

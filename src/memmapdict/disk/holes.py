@@ -40,6 +40,4 @@ def claim(array: Array, starts: Array, stops: Array) -> None:
                 with system.File(mapping.path, os.O_RDWR) as file:
                     system.allocate(file, start, stop)
     except OSError as error:
-        if error.errno not in system.NO_SPACE:
-            raise
-        raise system.no_space(mapping.path, int((stops - starts).sum()), error.errno) from None
+        raise system.with_sizes(error, mapping.path, int((stops - starts).sum())) from None

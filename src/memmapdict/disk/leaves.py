@@ -132,9 +132,7 @@ class LeafFiles:
                 try:
                     system.write(file, piece.reshape(-1).view(np.uint8), offset)
                 except OSError as error:
-                    if error.errno not in system.NO_SPACE:
-                        raise
-                    raise system.no_space(file.path, piece.nbytes, error.errno) from None
+                    raise system.with_sizes(error, file.path, piece.nbytes) from None
                 offset += piece.nbytes
 
     def append_values(self, directory: str, rows: Ragged) -> Array:
@@ -149,10 +147,8 @@ class LeafFiles:
             try:
                 system.write(file, rows.values.view(np.uint8), npy.DATA_OFFSET + count * values.row_bytes)
             except OSError as error:
-                if error.errno not in system.NO_SPACE:
-                    raise
                 os.ftruncate(file.fd, file.stat.st_size)
-                raise system.no_space(file.path, rows.values.nbytes, error.errno) from None
+                raise system.with_sizes(error, file.path, rows.values.nbytes) from None
             system.write(file, values.header(count + len(rows.values)), 0)
         counts = rows.counts()
         return counts.cumsum() - counts + count

@@ -30,12 +30,12 @@ def read(file: system.File, start: int, stop: int) -> bytes:
 
 
 @contextlib.contextmanager
-def progress(label: str, total: int) -> Iterator[Advance]:
-    """A bar that shows only on a terminal, and only once a pass has taken two seconds."""
-    if total < CHUNK_BYTES or not (sys.stderr and sys.stderr.isatty()):
+def progress(label: str, total: int, always: bool = False) -> Iterator[Advance]:
+    """A bar that shows only on a terminal, and unless `always` only while a pass runs past two seconds."""
+    if (total < CHUNK_BYTES and not always) or not (sys.stderr and sys.stderr.isatty()):
         yield lambda done: None
         return
     from tqdm import tqdm
 
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=2, leave=False) as bar:
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=0 if always else 2, leave=always) as bar:
         yield bar.update

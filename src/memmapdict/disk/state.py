@@ -11,7 +11,7 @@ import numpy as np
 from memmapdict import kernels, system
 from memmapdict.disk import names
 from memmapdict.errors import FormatError
-from memmapdict.system.memory_map import address_of, map_bytes, open_inside
+from memmapdict.system.memory_map import map_bytes, open_inside, push_pages
 
 MAGIC = b"MMDSTATE"
 VERSION = 1
@@ -152,6 +152,6 @@ class State:
             self.sync()
 
     def sync(self) -> None:
-        system.push_pages(address_of(self.array), SIZE)
+        push_pages(self.array)
         system.sync(self.path)
         self.store(SYNCING, 0)

@@ -52,14 +52,14 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
 
     attrs = dict(contents.attrs)
     leaves: dict[Key, Dense | Varying] = {}
-    refused: dict[Key, str] = {}
+    refused: dict[Key, Refused] = {}
     with parsing(contents.path):
         for key, entry in entries.items():
             found = _settled(key, entry, batch)
             if isinstance(found, Plain):
                 found = _keep(attrs, key, found.value) or found
             if isinstance(found, Refused):
-                refused[key] = found.why
+                refused[key] = found
             elif not isinstance(found, Plain):
                 leaves[key] = found
     if refused:
@@ -87,17 +87,16 @@ def chosen_entries(
     return entries, groups
 
 
-def _unstorable(path: str, keys: Iterable[Key], refused: Mapping[Key, str]) -> FormatError:
-    text = f"{path}: {enumerated(refused)}"
+def _unstorable(path: str, keys: Iterable[Key], refused: Mapping[Key, Refused]) -> FormatError:
+    problem = enumerated({key: entry.why for key, entry in refused.items()})
     tainted = {key[:depth] for key in refused for depth in range(1, len(key) + 1)}
     others: dict[Key, None] = {}
     for key in keys:
         if key not in tainted:
             others[next(key[:depth] for depth in range(1, len(key) + 1) if key[:depth] not in tainted)] = None
     if not others:
-        advice = " Load it yourself, and give its arrays or its state_dict() to md.save()."
-        return FormatError(f"{text}.{advice * ('pickled' in text)}")
-    error = Unstorable(text)
+        return FormatError(f"{problem}.", place=path, advice=max(entry.advice for entry in refused.values()))
+    error = Unstorable(problem, place=path)
     error.others = list(others)
     return error
 

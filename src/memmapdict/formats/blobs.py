@@ -219,18 +219,22 @@ class Scratch:
                 yield file
 
 
+def open_zip(path: str) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(path)
+    except zipfile.BadZipFile:
+        raise FormatError(
+            f"{path} starts as a zip archive but does not end as one. Was the copy interrupted?"
+        ) from None
+
+
 class Archive:
     """The members of a zip file. With `checked`, even a stored one is read through its checksum."""
 
     def __init__(self, file: FileVersion, closing: contextlib.ExitStack, checked: bool = False) -> None:
         self.file, self._checked = file, checked
         self._opened = closing.enter_context(file.open())
-        try:
-            self.zip = closing.enter_context(zipfile.ZipFile(file.path))
-        except zipfile.BadZipFile as error:
-            raise FormatError(
-                f"{file.path} starts as a zip archive but does not end as one ({error}). Was the copy interrupted?"
-            ) from None
+        self.zip = closing.enter_context(open_zip(file.path))
         self.members = {info.filename: info for info in self.zip.infolist() if not info.filename.endswith("/")}
         self._blobs: dict[str, Blob] = {}
 

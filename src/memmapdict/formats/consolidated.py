@@ -8,7 +8,17 @@ from typing import Any
 from memmapdict.formats import notes
 from memmapdict.formats.blobs import Blob, Scratch
 from memmapdict.formats.derived_entries import jagged, repeated
-from memmapdict.formats.entries import Contents, Dense, Entry, Refused, as_shape, located, strided, torch_dtype
+from memmapdict.formats.entries import (
+    Contents,
+    Dense,
+    Entry,
+    Refused,
+    as_shape,
+    located,
+    odd_dtype,
+    strided,
+    torch_dtype,
+)
 from memmapdict.kernels.types import INT64
 from memmapdict.schema import Key
 
@@ -47,7 +57,7 @@ def _add_level(contents: Contents, data: Blob, key: Key, meta: dict[str, Any]) -
 def _leaf(data: Blob, name: str, dtype_name: Any, sizes: Any, start: int, stop: int) -> Entry:
     dtype, shape = torch_dtype(dtype_name), as_shape(sizes)
     if dtype is None:
-        return Refused(f"has the dtype {dtype_name!r:.40}, which no leaf can have")
+        return odd_dtype(dtype_name)
     if type(start) is not int or math.prod(shape) * dtype.itemsize > stop - start:
         raise ValueError(f"{name!r} does not fit its offsets")
     return strided(located(data, start, dtype, shape, None, repr(name)))

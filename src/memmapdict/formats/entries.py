@@ -91,9 +91,17 @@ class Plain(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """What cannot be stored. `why` follows its key in a sentence."""
+    """What cannot be stored. `why` follows its key in a sentence. `advice` is for when nothing else can be either."""
 
     why: str
+    advice: str = ""
+
+
+LOAD_IT = "Load it yourself, and give its arrays or its state_dict() to md.save()."
+
+
+def odd_dtype(name: object) -> Refused:
+    return Refused(f"has the dtype {name!r:.40}, which no leaf can have")
 
 
 Entry = Dense | Varying | Plain | Refused

@@ -16,7 +16,7 @@ from memmapdict.formats.blobs import STEP, Cursor, Scratch, parsing
 from memmapdict.formats.entries import Box, Dense, Varying, c_strides, order_of
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema.dtypes import numpy_dtype
-from memmapdict.system.memory_map import drop_pages, map_bytes
+from memmapdict.system.memory_map import drop_pages, map_bytes, push_pages
 
 #: A transposition goes in parts of this size, which stay in the processor's cache.
 _CACHED_BYTES = 1 << 18
@@ -101,7 +101,7 @@ class EntryCopier:
         for box, block in self.tiles(entry):
             target[box] = block.view(target.dtype)
             drop_pages(memory)
-        system.push_pages(memory.ctypes.data, len(memory))
+        push_pages(memory)
 
     def stream(self, entry: Dense) -> Iterator[Array]:
         """The bytes of the values, in C order."""

@@ -15,6 +15,7 @@ from memmapdict.disk import npy
 from memmapdict.formats.blobs import STEP, Blob, Scratch
 from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import (
+    LOAD_IT,
     BlobArray,
     Contents,
     Entry,
@@ -43,7 +44,7 @@ def add_file(contents: Contents, key: Key, blob: Blob) -> None:
     if dtype is None:
         contents.add(key, Refused(f"has the dtype {header.descr!r:.60}, which NumPy does not know"))
     elif dtype.hasobject:
-        contents.add(key, Refused("holds pickled Python objects, which are never loaded"))
+        contents.add(key, Refused("holds pickled Python objects, which are never loaded", LOAD_IT))
     else:
         strides = (f_strides if header.fortran_order else c_strides)(shape, dtype.itemsize)
         place = located(blob, header.offset, dtype, shape, strides, show(key or ("data",)))

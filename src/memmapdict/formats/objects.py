@@ -11,7 +11,7 @@ import numpy as np
 from memmapdict.errors import FormatError
 from memmapdict.formats import npy
 from memmapdict.formats.derived_entries import add_stacked, of_items, repeated
-from memmapdict.formats.entries import Contents, Entry, Plain, Refused, as_shape, held, is_number, torch_dtype
+from memmapdict.formats.entries import LOAD_IT, Contents, Entry, Plain, Refused, as_shape, held, is_number, torch_dtype
 from memmapdict.formats.pickles import DICT, Call, Name
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key
@@ -120,7 +120,7 @@ class Walker:
             self._contents.add(key, Refused("is only the path of a file that tensordict mapped (open its directory)"))
         elif items is None:
             name = node.name if isinstance(node, Call) else node.text
-            self._contents.add(key, Refused(f"is a pickled {name!r:.80}, which is never loaded"))
+            self._contents.add(key, Refused(f"is a pickled {name!r:.80}, which is never loaded", LOAD_IT))
         elif None not in (texts := [_bytes(item) for item in items]):
             self._contents.add(key, of_items((len(texts),), Field("bytes"), lambda _: texts, sum(map(len, texts))))  # type: ignore[arg-type]
         else:

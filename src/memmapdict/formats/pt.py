@@ -14,7 +14,17 @@ from memmapdict.errors import FormatError
 from memmapdict.formats import pickles
 from memmapdict.formats.blobs import Archive, Blob, Scratch
 from memmapdict.formats.derived_entries import computed, jagged, packed
-from memmapdict.formats.entries import Contents, Dense, Entry, Refused, as_shape, located, strided, torch_dtype
+from memmapdict.formats.entries import (
+    Contents,
+    Dense,
+    Entry,
+    Refused,
+    as_shape,
+    located,
+    odd_dtype,
+    strided,
+    torch_dtype,
+)
 from memmapdict.formats.objects import Walker
 from memmapdict.formats.pickles import PERSISTENT, Call
 from memmapdict.kernels.types import INT64
@@ -144,7 +154,7 @@ class _Tensors:
             name, rest = rest[0].text, rest[1:]
         dtype = torch_dtype(name)
         if dtype is None:
-            return Refused(f"has the dtype {name!r:.40}, which no leaf can have")
+            return odd_dtype(name)
         if not all(type(stride) is int for stride in strides):
             raise ValueError("a stride is not a number")
         steps = tuple(stride * dtype.itemsize for stride in strides)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from memmapdict.disk.external_files import ExternalFiles
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import show
 
@@ -18,7 +18,7 @@ class RawFiles(ExternalFiles):
     """Its pickle carries the schema."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.writable, self.schema._with(self.rows.shape, self.schema.attrs), _inodes(self))
+        return _reopen, (self.path, self.writable, self.schema._with(self.rows.shape, self.schema.attrs), self.inodes())
 
 
 def open_raw(path: str, write: bool, schema: Schema) -> RawFiles:
@@ -46,12 +46,5 @@ def open_raw(path: str, write: bool, schema: Schema) -> RawFiles:
     return table
 
 
-def _inodes(table: RawFiles) -> list[int]:
-    return [found.file_id[1] for found in table._found.values()]
-
-
 def _reopen(path: str, writable: bool, schema: Schema, inodes: list[int]) -> RawFiles:
-    table = RawFiles(path, writable, schema)
-    if _inodes(table) != inodes:
-        raise FormatError(f"{path}: its files were replaced after it was opened. Open it again.")
-    return table
+    return RawFiles(path, writable, schema).checked_against(inodes)

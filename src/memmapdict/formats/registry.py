@@ -8,7 +8,6 @@ import glob
 import importlib
 import os
 import re
-import zipfile
 from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from memmapdict import system
 from memmapdict.disk import names, npy
 from memmapdict.errors import FormatError
 from memmapdict.formats import folder
-from memmapdict.formats.blobs import FileVersion, parsing
+from memmapdict.formats.blobs import FileVersion, open_zip, parsing
 from memmapdict.formats.entries import Contents
 
 
@@ -156,14 +155,8 @@ def _of_file(path: str) -> Format | None:
 
 
 def _of_archive(path: str) -> Format | None:
-    with parsing(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                members = archive.namelist()
-        except zipfile.BadZipFile:
-            raise FormatError(
-                f"{path} starts as a zip archive but does not end as one. Was the copy interrupted?"
-            ) from None
+    with parsing(path), open_zip(path) as archive:
+        members = archive.namelist()
     if any(name.endswith("/data.pkl") and name.count("/") == 1 for name in members):
         return PT
     if "meta.json" in members and not any(name.endswith(".npy") for name in members):

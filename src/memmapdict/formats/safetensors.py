@@ -11,7 +11,7 @@ from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import notes
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Blob
-from memmapdict.formats.entries import Contents, Dense, Refused, as_shape, located, strided
+from memmapdict.formats.entries import Contents, Dense, as_shape, located, odd_dtype, strided
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.schema import Key
 from memmapdict.schema.dtypes import numpy_dtype
@@ -48,7 +48,7 @@ def read(contents: Contents) -> None:
         spans.append((start, stop))
         blob, shape = Blob(file, 8 + length + start, stop - start), as_shape(found["shape"])
         if found["dtype"] not in _DTYPES:
-            contents.add((name,), Refused(f"has the dtype {found['dtype']!r:.40}, which no leaf can have"))
+            contents.add((name,), odd_dtype(found["dtype"]))
             continue
         dtype = numpy_dtype(_DTYPES[found["dtype"]])
         if math.prod(shape) * dtype.itemsize != blob.size:

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import shutil
 import struct
 import zipfile
 from typing import IO, Any
@@ -20,6 +21,7 @@ from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import STEP, Archive, Blob, FileVersion, Scratch
 from memmapdict.formats.derived_entries import add_stacked, packed, repeated
 from memmapdict.formats.entries import (
+    LOAD_IT,
     Contents,
     Dense,
     Entry,
@@ -29,6 +31,7 @@ from memmapdict.formats.entries import (
     as_shape,
     held,
     located,
+    odd_dtype,
     strided,
     torch_dtype,
 )
@@ -44,7 +47,7 @@ _NOTE = f"_{notes.NAME}"
 #: Names that `meta.json` has for itself.
 _RESERVED = {"shape", "device", "_type", "_class", "_format_version", "_names", _NOTE}
 _UNSAFE = re.compile(r'[/<>:"|?*\\% \x00-\x1f\x7f]')
-_PICKLED = Refused("is pickled, and so is never loaded")
+_PICKLED = Refused("is pickled, and so is never loaded", LOAD_IT)
 
 
 def escaped(name: str) -> str:
@@ -90,7 +93,7 @@ class Files:
     def array(self, name: str, dtype_name: Any, shape: Shape) -> Entry:
         dtype = torch_dtype(dtype_name)
         if dtype is None:
-            return Refused(f"has the dtype {dtype_name!r:.40}, which no leaf can have")
+            return odd_dtype(dtype_name)
         if not math.prod(shape):  # such a leaf has no file
             return held(np.empty(shape, dtype))
         return strided(located(self.blob(name), 0, dtype, shape, None, "the leaf" if not self.archive else repr(name)))
@@ -213,8 +216,7 @@ def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
                 padding = -(target.tell() + 30 + len(info.filename.encode()) + 4 + 20) % 64
                 info.extra = struct.pack("<HH", 0x4246, padding) + bytes(padding)
                 with open(f"{folder}/{name}", "rb") as source, archive.open(info, "w", force_zip64=True) as member:
-                    while data := source.read(STEP):
-                        member.write(data)
+                    shutil.copyfileobj(source, member, STEP)
                 os.unlink(f"{folder}/{name}")
 
 

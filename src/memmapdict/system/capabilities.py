@@ -44,6 +44,11 @@ def filesystem(path: str) -> FileSystem:
     return FileSystem(path)
 
 
+def with_sizes(error: OSError, path: str, needed: int) -> OSError:
+    """The error of a write to `path`. If that did not fit, it says how much was needed."""
+    return no_space(path, needed, error.errno) if error.errno in NO_SPACE else error
+
+
 def no_space(path: str, needed: int, cause: int | None = errno.ENOSPC) -> NoSpaceError:
     """The error for a write to `path` that did not fit."""
     cause, free = cause or errno.ENOSPC, filesystem(path).free_bytes()

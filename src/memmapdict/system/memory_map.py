@@ -118,6 +118,12 @@ def drop_pages(array: Array) -> None:
         system.drop_pages(mapping.address, mapping.size)
 
 
+def push_pages(*arrays: Array) -> None:
+    """What must come before `system.sync` for it to cover what was written to the mappings behind these arrays."""
+    for mapping in filter(None, map(MemoryMap.of_array, arrays)):
+        system.push_pages(mapping.address, mapping.size)
+
+
 def evict(view: Array) -> None:
     """Take the pages under a view out of this process and out of the page cache, with the 2 MiB before them.
 

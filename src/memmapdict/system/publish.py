@@ -51,9 +51,7 @@ def replace_file(path: str, data: bytes, draft: str) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             os.unlink(draft)
-        if error.errno in system.NO_SPACE:
-            raise system.no_space(os.path.dirname(path), len(data), error.errno) from None
-        raise
+        raise system.with_sizes(error, os.path.dirname(path), len(data)) from None
     system.sync(os.path.dirname(path))
 
 

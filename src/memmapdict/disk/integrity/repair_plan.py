@@ -77,7 +77,7 @@ class RepairPlan:
         return whole if stated is None else min(whole, stated)
 
     def _refuse(self, cause: str) -> FormatError:
-        return FormatError(f"{cause} Nothing was changed.")
+        return FormatError(cause, advice="Nothing was changed.")
 
     def _read_counters(self) -> state.Snapshot | None:
         try:
