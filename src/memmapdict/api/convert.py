@@ -37,11 +37,31 @@ def convert(
     overwrite: bool = False,
     backend: BackendName = "torch",
 ) -> MemmapDict:
-    """Copy a file, a directory or a store into a new store, all or nothing, and return that open for writing.
+    """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
-    `keys` lists the leaves and groups to take, as keys or as paths such as "a/b". `axis` says which axis holds the
-    rows: one for all the keys, or a dict by key, with 0 for those left out. An entry that cannot be stored is an
-    error that names it. `overwrite` replaces a store and nothing else.
+    Args:
+        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5 or MATLAB; or a store or a view.
+        path: The new store's directory.
+        keys: The leaves and groups to take, as keys or as paths such as "a/b". By default, all.
+        axis: The axis that holds the rows: one for all the keys, or a dict by key, with 0 for those left out.
+        overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
+        backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.
+
+    Returns:
+        A writable handle on the new store.
+
+    Raises:
+        FormatError: The source is damaged, or has entries that cannot be stored, which are named.
+        KeyError: The source lacks one of `keys`.
+        SchemaError: An array has no such `axis`, or the arrays disagree on the number of rows.
+        FileExistsError: Something is at `path` that may not be replaced.
+        PermissionError: The store to be replaced is sealed.
+        OSError: The disk is too full. The message says how much is needed.
+
+    Example:
+        >>> np.savez("scans.npz", frames=np.zeros((8, 8, 50)), gain=np.ones(3))
+        >>> md.convert("scans.npz", "scans", keys=["frames"], axis=2)["frames"].shape
+        torch.Size([50, 8, 8])
     """
     check_backend(backend)
     target = absolute(path)
@@ -69,10 +89,27 @@ def convert(
 def export(
     store_or_path: PathLike | MemmapDict, path: PathLike, *, format: ExportFormat | None = None, overwrite: bool = False
 ) -> None:
-    """Write a store, a view, or anything that `convert` reads in another format, all or nothing.
+    """Write a store in another format, all or nothing and in bounded memory.
 
-    By default the suffix gives the format: `.safetensors`, `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for
-    tensordict's archive or directory. A leaf that the format cannot hold is a `SchemaError` that names it.
+    Args:
+        store_or_path: A store, a view, or anything else that `convert` reads.
+        path: The file to make, or for tensordict the directory.
+        format: `"tensordict"`, `"safetensors"`, `"npz"` or `"hdf5"`. By default the suffix tells: `.safetensors`,
+            `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for tensordict's archive or directory.
+        overwrite: Replace a file at `path`, or a directory that holds only a tensordict, with its modes kept.
+
+    Raises:
+        SchemaError: The format cannot hold some leaves, which are named.
+        FormatError: The source is damaged, or has entries that cannot be stored.
+        FileExistsError: Something is at `path` that may not be replaced.
+        ValueError: The format is unknown, or the suffix names another.
+
+    Example:
+        >>> store = md.save("digits", {"label": [7, 0, 4]})
+        >>> md.export(store[:2], "first.npz")
+        >>> with np.load("first.npz") as arrays:
+        ...     arrays["label"]
+        array([7, 0])
     """
     export_keys(store_or_path, path, None, format, overwrite)
 

@@ -25,8 +25,29 @@ def create(
 ) -> MemmapDict:
     """Make a store of zeros, and return it open for writing.
 
-    `schema` is a `Schema`, the path of a YAML file, or a dict of fields. With no batch size here or there, the store
-    has no rows, and grows. Disk space is reserved now, unless `sparse`. `overwrite` replaces a store and nothing else.
+    Args:
+        path: The store's directory: a new path, or an empty directory.
+        schema: A `Schema`, the path of a YAML file, or a dict of fields.
+        batch_size: The leading dims that all leaves share. With none here or in the schema, the store has no rows,
+            and grows.
+        overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
+        sparse: Take disk space as rows are written. By default all of it is reserved now.
+        backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.
+
+    Returns:
+        A writable handle.
+
+    Raises:
+        SchemaError: The schema or the batch size is wrong.
+        FileExistsError: Something is at `path` that may not be replaced.
+        PermissionError: The store to be replaced is sealed.
+        OSError: The disk is too full. The message says how much is needed.
+
+    Example:
+        >>> store = md.create("steps", {"obs": "float32[4]", "action": "int64"})
+        >>> store.append({"obs": np.ones(4), "action": 2})
+        >>> store["obs"].shape
+        torch.Size([1, 4])
     """
     check_backend(backend)
     directory, described = absolute(path), as_schema(schema)
@@ -48,10 +69,32 @@ def save(
     attrs: Mapping[str, Any] | None = None,
     backend: BackendName = "torch",
 ) -> MemmapDict:
-    """Write a dict, TensorDict, MemmapDict or tensor as a store, all or nothing, and return it open for writing.
+    """Write data as a store, all or nothing and in bounded memory, and return it open for writing.
 
-    The batch size is the data's own; for a plain dict, the first dim if all leaves agree on it. A lone tensor gets the
-    key `data`. Without `sync` the store survives the process, and power loss only after a `flush`.
+    Args:
+        path: The store's directory: a new path, or an empty directory.
+        data: A dict, TensorDict or `MemmapDict`; or a lone tensor or array, which gets the key `data`.
+        batch_size: The leading dims that all leaves share. By default the data's own; for a plain dict, the first
+            dim if all leaves agree on it.
+        overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
+        sync: Wait until the store is on the disk. Otherwise it survives the process, but a power loss only after a
+            `flush`.
+        attrs: Plain values to keep with the store.
+        backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.
+
+    Returns:
+        A writable handle.
+
+    Raises:
+        SchemaError: A value cannot be stored, or does not have the batch size.
+        FileExistsError: Something is at `path` that may not be replaced.
+        PermissionError: The store to be replaced is sealed.
+        OSError: The disk is too full. The message says how much is needed.
+
+    Example:
+        >>> store = md.save("digits", {"image": np.zeros((3, 8, 8), "uint8"), "label": [7, 0, 4]})
+        >>> store[[2, 0]]["label"]
+        tensor([4, 7])
     """
     check_backend(backend)
     return handle(save_store(absolute(path), data, batch_size, overwrite, sync, attrs), backend)

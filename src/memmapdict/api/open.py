@@ -31,12 +31,32 @@ Members = PathLike | Iterable[PathLike | MemmapDict]
 def open(
     path: PathLike, mode: Mode = "r", *, backend: BackendName = "torch", io: Io = "mmap", schema: Any = None
 ) -> MemmapDict:
-    """Open a store, read-only or with `mode="r+"` for writing. It is checked whole, and nothing on disk changes.
+    """Open a store, or map a file of another format where it lies. It is checked whole, and nothing on disk changes.
 
-    `.pt`, `.npy` and `.safetensors` files, folders of `.npy` and tensordict's directories and archives are mapped where
-    they lie, read-only. With a `schema`, `path` is raw bytes: one file, or a directory of the files that it names.
+    `.pt`, `.npy` and `.safetensors` files, folders of `.npy` and tensordict's directories and archives open read-only.
 
-    With `io="pread"` batches are read by system calls and not through the mapping, as suits a network file system.
+    Args:
+        path: A store's directory, or a file or a directory of another format.
+        mode: `"r"` to read, or `"r+"` to write too.
+        backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.
+        io: `"mmap"`, or `"pread"` to read batches by system calls, as suits a network file system.
+        schema: Describes `path` as raw bytes: one file, or a directory of the files that the schema names.
+
+    Returns:
+        A handle on the rows that are there now. `refresh()` takes in later ones.
+
+    Raises:
+        FileNotFoundError: Nothing is at `path`.
+        FormatError: It is damaged, unfinished, or cannot be mapped. The message says what to do.
+        PermissionError: `mode` is `"r+"`, and it cannot be written or is in another format.
+
+    Example:
+        >>> md.save("digits", {"label": [7, 0, 4]}).close()
+        >>> md.open("digits")["label"].tolist()
+        [7, 0, 4]
+        >>> np.save("plain.npy", np.eye(2))
+        >>> md.open("plain.npy", backend="numpy")[1]["data"]
+        array([0., 1.])
     """
     check_backend(backend)
     if schema is None:
@@ -51,16 +71,57 @@ def open(
 def stack(
     source: Members, dim: int = 0, mode: Mode = "r", *, backend: BackendName | None = None, io: Io = "mmap"
 ) -> MemmapDict:
-    """Stores of one batch size along a new batch dim. Nothing is copied.
+    """Join stores of one batch size along a new batch dim. Nothing is copied.
 
-    `source` is a path prefix, a folder of stores, a glob, or a list of paths and handles. `mode` and `io` are for the
-    paths; a handle keeps its own. The backend is that of the first handle, or else torch.
+    Args:
+        source: A path prefix, a folder of stores or a glob, whose matches are taken in natural order; or a list of
+            paths and handles.
+        dim: Where the new dim goes among the batch dims.
+        mode: `"r"` or `"r+"`, for the paths. A handle keeps its own.
+        backend: `"torch"` or `"numpy"`. By default that of the first handle, or else torch.
+        io: `"mmap"` or `"pread"`, as in `open`, for the paths. A handle keeps its own.
+
+    Returns:
+        One handle on all the stores.
+
+    Raises:
+        FileNotFoundError: No store matches.
+        SchemaError: The stores differ in their fields, or in their batch size.
+        FormatError: A store is damaged.
+
+    Example:
+        >>> md.save("ep_0", {"reward": [1, 2]}).close()
+        >>> md.save("ep_1", {"reward": [3, 4]}).close()
+        >>> md.stack("ep_").read()["reward"].tolist()
+        [[1, 2], [3, 4]]
     """
     return _join(source, dim, mode, backend, io)
 
 
 def concat(source: Members, mode: Mode = "r", *, backend: BackendName | None = None, io: Io = "mmap") -> MemmapDict:
-    """Stores end to end along their first dim. The arguments are those of `stack`."""
+    """Join stores end to end along their first batch dim. Nothing is copied.
+
+    Args:
+        source: A path prefix, a folder of stores or a glob, whose matches are taken in natural order; or a list of
+            paths and handles.
+        mode: `"r"` or `"r+"`, for the paths. A handle keeps its own.
+        backend: `"torch"` or `"numpy"`. By default that of the first handle, or else torch.
+        io: `"mmap"` or `"pread"`, as in `open`, for the paths. A handle keeps its own.
+
+    Returns:
+        One handle on all the stores.
+
+    Raises:
+        FileNotFoundError: No store matches.
+        SchemaError: The stores differ in their fields, or in their other batch dims.
+        FormatError: A store is damaged.
+
+    Example:
+        >>> md.save("ep_0", {"reward": [1, 2]}).close()
+        >>> md.save("ep_1", {"reward": [3, 4]}).close()
+        >>> md.concat("ep_")[[3, 0]]["reward"].tolist()
+        [4, 1]
+    """
     return _join(source, None, mode, backend, io)
 
 

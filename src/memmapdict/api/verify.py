@@ -27,10 +27,20 @@ _MOST_FINDINGS = 20
 
 
 def verify(path: PathLike | MemmapDict) -> None:
-    """Read a whole store, and raise `FormatError`, naming leaves and rows, if any of it is damaged.
+    """Read a whole store, and raise if any of it is damaged. Nothing on disk changes.
 
     A sealed store is checked against its checksums. In any store, entries must lie within their values, text must be
-    UTF-8 and bools 0 or 1. A handle stands for all of each store that it reads from. Nothing on disk changes.
+    UTF-8 and bools 0 or 1.
+
+    Args:
+        path: Whatever `open` takes; or a handle, which stands for all of each store that it reads from.
+
+    Raises:
+        FormatError: It is damaged. The message names leaves and rows; damage to rows is listed in `findings` too.
+
+    Example:
+        >>> md.save("digits", {"label": [7, 0, 4]}).seal()
+        >>> md.verify("digits")
     """
     tables = path._tables() if isinstance(path, MemmapDict) else open_store(path, backend="numpy")._tables()
     if isinstance(path, MemmapDict):
@@ -42,11 +52,29 @@ def verify(path: PathLike | MemmapDict) -> None:
 
 
 def repair(path: PathLike, *, drop_unflushed: bool = False) -> list[str]:
-    """Make a damaged store open again, and return a sentence for each thing that was dropped or rebuilt.
+    """Make a damaged store open again. A sound one is not touched.
 
-    The store is cut back to its last whole row; with `drop_unflushed`, to its last flush. A leaf whose file is missing
-    is dropped. Handles that were open can no longer write. Where a repair would be a guess, as with a wrong checksum
-    or a ring that has lost rows, this raises `FormatError` and changes nothing.
+    The store is cut back to its last whole row, and a leaf whose file is missing is dropped. Handles that were open
+    can no longer write.
+
+    Args:
+        path: The store's directory.
+        drop_unflushed: Cut back to the last flush, as after a power loss.
+
+    Returns:
+        A sentence for each thing that was dropped or rebuilt.
+
+    Raises:
+        FormatError: A repair would be a guess, as with a wrong checksum or a ring that has lost rows. Nothing is
+            changed.
+        PermissionError: It needs repair, and cannot be written.
+
+    Example:
+        >>> import os
+        >>> md.save("digits", {"image": np.zeros((3, 8)), "label": [7, 0, 4]}).close()
+        >>> os.remove("digits/image.npy")
+        >>> md.repair("digits")
+        ["Dropped leaf 'image', whose file was missing."]
     """
     directory = absolute(path)
     notes = []

@@ -35,10 +35,22 @@ _BLOCK_BYTES = 1 << 26
 
 
 class MemmapDictSource(Datasource):  # type: ignore[misc]
-    """The rows of a store, for `ray.data.read_datasource`. A column's name is its key, joined by `separator`.
+    """The rows of a store, for `ray.data.read_datasource`.
 
-    `source` is a handle or view with one batch dim, the path of a store, or whatever `md.concat` takes. Rows that are
-    added later are left out. bfloat16 and float8 come as float32, and complex numbers as a last dim of 2.
+    Rows that are added later are left out. bfloat16 and float8 come as float32, and complex numbers as a last dim of 2.
+
+    Args:
+        source: A handle or view with one batch dim, the path of a store, or whatever `md.concat` takes.
+        separator: Joins the names of a nested key into the name of its column.
+
+    Raises:
+        ValueError: The store has no leaves or not exactly one batch dim, or a key has the separator in it.
+
+    Example:
+        >>> from memmapdict.integrations.ray import MemmapDictSource
+        >>> source = MemmapDictSource(md.save("digits", {"label": [7, 0, 4, 1]}))
+        >>> [task.metadata.num_rows for task in source.get_read_tasks(2)]
+        [2, 2]
     """
 
     def __init__(self, source: Any, *, separator: str = "/") -> None:
@@ -58,12 +70,22 @@ class MemmapDictSource(Datasource):  # type: ignore[misc]
         self._bytes = store.nbytes
 
     def estimate_inmemory_data_size(self) -> int:
+        """The bytes that the rows take in the store."""
         return self._bytes
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[Any]:
-        """Even runs of rows. A task carries paths and a range, and no data."""
+        """Cut the rows into even runs. Ray calls this.
+
+        Args:
+            parallelism: The most tasks to make.
+            per_task_row_limit: The most rows for each to read.
+            data_context: Ray's settings, for the size of a block.
+
+        Returns:
+            A `ReadTask` for each run. It carries paths and a range, and no data.
+        """
         length = len(self._store)
         count, row_bytes = min(max(parallelism, 1), length), max(self._bytes // max(length, 1), 1)
         block_bytes = min(getattr(data_context, "target_max_block_size", None) or _BLOCK_BYTES, _BLOCK_BYTES)
@@ -87,7 +109,19 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
     """For `Dataset.write_datasink`: makes `path` a folder of stores, one for each task, which `md.concat` reads.
 
     Each attempt at a task writes a store of its own in a hidden folder beside `path`. When the job has succeeded, the
-    stores of the attempts that Ray accepted appear at `path` all at once. Without a `schema`, the columns give it.
+    stores of the attempts that Ray accepted appear at `path` all at once.
+
+    Args:
+        path: A new path, or an empty directory.
+        schema: The fields, as `md.create` takes them. By default the columns give them.
+        separator: Splits the name of a column into a nested key.
+
+    Raises:
+        FileExistsError: Something else is at `path`.
+
+    Example:
+        >>> from memmapdict.integrations.ray import MemmapDictSink
+        >>> sink = MemmapDictSink("shards", {"label": "int64"})  # for dataset.write_datasink(sink)
     """
 
     def __init__(self, path: PathLike, schema: Any = None, *, separator: str = "/") -> None:
@@ -99,9 +133,11 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
         self._check_free()
 
     def on_write_start(self, schema: Any = None) -> None:
+        """Raise `FileExistsError` if the path has been taken meanwhile. Ray calls this, and the methods below."""
         self._check_free()
 
     def write(self, blocks: Iterable[Any], ctx: Any) -> _Shard | None:
+        """Write one attempt's blocks as a store in the hidden folder, and return its name if it has rows."""
         shard = _Shard(ctx.task_idx, f"attempt_{ctx.task_idx}_{uuid.uuid4().hex}")
         store = None
         with contextlib.ExitStack() as closing:
@@ -117,10 +153,12 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
         return None if store is None else shard
 
     def on_write_complete(self, write_result: Any) -> None:
+        """Put the stores of the accepted attempts at the path, and remove the others."""
         publish(self._path, functools.partial(self._collect, write_result), self._check_free)
         self._drop_attempts()
 
     def on_write_failed(self, error: Exception) -> None:
+        """Remove the stores of all attempts."""
         self._drop_attempts()
 
     def _collect(self, write_result: Any, draft: str) -> None:
