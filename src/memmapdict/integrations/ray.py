@@ -145,7 +145,7 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
                 if BlockAccessor.for_block(block).num_rows():
                     leaves, fields = to_rows(block, self._separator, self._schema)
                     if store is None:
-                        schema = Schema._of(fields) if self._schema is None else self._schema
+                        schema = Schema(fields) if self._schema is None else self._schema
                         store = closing.enter_context(create(f"{self._stage}/{shard.name}", schema, 0, backend="numpy"))
                     elif self._schema is None and fields != dict(store.schema.fields):
                         raise SchemaError(f"{self._path}: the blocks differ in their columns. Give the sink a schema.")
