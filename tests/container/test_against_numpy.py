@@ -1,268 +1,342 @@
-"""Reads and writes through any tower of views and joins, against NumPy.
+"""Reads and writes through any chain of views, of any leaves, by any index, against NumPy.
 
-The rows of all stores are numbered, and NumPy builds the same tower over those numbers. That gives the rows that a
-read must return and a write must change.
+support/model.py has the model, and support/choices.py the tables of leaves, stores, views and indices. The tables of
+reads and writes are here. To cover something more, add an entry to one of them. An entry returns None where it does
+not apply. A failure shows its seed and what was done.
 """
 
 import math
-import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import torch
 from support import container as c
+from support.choices import INDICES, KINDS, STORES, VIEWS, Table, any_index, gives_a_view, new_store, random_kinds
+from support.disk import without_syncs
+from support.model import Kind, World, as_tensor, for_numpy
 
 import memmapdict as md
-from memmapdict.schema import Field
 
+CASES = 120
 #: With these, a few bytes already take the paths of writes and joins that do not fit in memory.
 TINY = {"BLOCK_BYTES": 24, "BLOCK_ROWS": 3, "MOST_ARRAYS": 4}
+READS, WRITES = Table(), Table()
 
 
-@pytest.fixture(params=["usual limits", "tiny limits"])
-def limits(request, monkeypatch):
-    if request.param == "tiny limits":
+def dense(kind):
+    return kind.dense
+
+
+def chosen(world, view):
+    """An index, and the rows that it picks."""
+    index = any_index(world, view.batch)
+    return index, view.at(index)
+
+
+def leaf_index(world, leaf, shape):
+    """A tensor follows torch's rules, so it gets an index on which torch and NumPy agree."""
+    if not isinstance(leaf, torch.Tensor):
+        return any_index(world, shape)
+    index = INDICES[world.pick(["int", "array", "negatives", "list", "tensor"])](world, shape)
+    index = world.pick([index, slice(1, None, 2)]) if index is not None else ...
+    world.log.append(f"[{index!r}]")
+    return index
+
+
+def out_of_range(world, view):
+    size = view.batch[0]
+    bad = world.pick([size, -size - 1, size + 2**40])
+    return world.pick([bad, [bad], np.array([0, bad]), torch.tensor([bad, 0]), np.array([[0], [bad]]), (bad, ...)])
+
+
+@READS.add
+def indexing(world, view):
+    index, rows = chosen(world, view)
+    for _ in range(2):  # the second time with whatever the first has prepared
+        found = view.handle[index]
+        assert isinstance(found, md.MemmapDict) == gives_a_view(index)
+        world.check(found, rows)
+    return True
+
+
+@READS.add
+def read(world, view):
+    index, rows = chosen(world, view)
+    found = view.handle.read(index)
+    assert isinstance(found, dict) == (world.backend == "numpy")
+    world.check(found, rows)
+    return True
+
+
+def padded(world, rows):
+    """NumPy's answer for `pad=1`, which every dtype can hold."""
+    values = world.values(rows)
+    for key in rows.keys(lambda kind: None in kind.shape):
+        kind, ragged = rows.kinds[key], values[key]
+        shapes = np.array([row.shape for row in ragged.flat], np.int64).reshape(ragged.size, len(kind.shape))
+        varies = [size is None for size in kind.shape]
+        largest = [
+            most if size is None else size for size, most in zip(kind.shape, shapes.max(0, initial=0), strict=True)
+        ]
+        values[key] = np.ones((*rows.batch, *largest), kind.numpy)
+        for place, row in np.ndenumerate(ragged):
+            values[key][(*place, *map(slice, row.shape))] = row
+        values["sizes", *key] = shapes[:, varies].reshape(*rows.batch, sum(varies))
+    return values
+
+
+@READS.add
+def read_padded(world, view):
+    index, rows = chosen(world, view)
+    c.assert_holds(view.handle.read(index, pad=1), padded(world, rows))
+    return True
+
+
+@READS.add
+def read_into_out(world, view):
+    if not (keys := view.keys(lambda kind: not kind.text)):
+        return None
+    index, rows = chosen(world, view.only(keys))
+    handle = view.handle if keys == view.keys() else view.handle.select(*keys)
+    pad, expected = None if all(map(dense, rows.kinds.values())) else 1, padded(world, rows)
+    out = handle.read(index, pad=pad)
+    for _ in range(2):
+        for key, leaf in expected.items():
+            junk = c.random_bits(world.rng, leaf.shape, leaf.dtype)
+            c.leaf_at(out, key)[...] = as_tensor(junk) if world.backend == "torch" else junk
+        assert handle.read(index, out=out, pad=pad) is out
+        c.assert_holds(out, expected)
+    return True
+
+
+@READS.add
+def leaf_indexing(world, view):
+    """The index of a dense leaf may reach into its rows."""
+    key = world.pick(view.keys())
+    kind, leaf, ids = view.kinds[key], view.handle[key], view.ids[key]
+    if not kind.dense and not view.batch:
+        return None
+    index = leaf_index(world, leaf, ids.shape) if kind.dense else any_index(world, ids.shape[:1])
+    if not kind.dense and isinstance(index, tuple):
+        index = slice(None)
+    found = leaf[for_numpy(index) if isinstance(leaf, np.ndarray) else index]
+    c.assert_leaf(found, world.leaf(kind, np.asarray(ids[for_numpy(index)])))
+    return True
+
+
+@READS.add
+def iteration(world, view):
+    if not view.batch:
+        return None
+    key = world.pick(view.keys())
+    for number, (row, leaf) in enumerate(zip(view.handle, view.handle[key], strict=True)):
+        if number < 3:
+            world.check(row, view.at(number))
+        c.assert_leaf(leaf, world.leaf(view.kinds[key], np.asarray(view.ids[key][number])))
+    return True
+
+
+@READS.add
+def to_dict(world, view):
+    row = tuple(int(world.rng.integers(size)) for size in view.batch) if all(view.batch) else ()
+    world.check(view.handle.to_dict(), view)
+    world.check(view.handle[row].to_dict(), view.at(row))
+    return True
+
+
+@READS.add
+def saving(world, view):
+    saved = md.save(world.folder / "saved", view.handle, overwrite=True, sync=False, backend=world.backend)
+    assert (saved.schema, saved.nbytes) == (view.handle.schema, view.handle.nbytes)
+    world.check(saved, view)
+    return True
+
+
+@READS.add
+def reading_out_of_range(world, view):
+    if not view.batch:
+        return None
+    index = out_of_range(world, view)
+    for refused in (view.handle.__getitem__, view.handle.read, view.handle.subset):
+        with pytest.raises(IndexError):
+            refused(index)
+    return True
+
+
+def disguised(world, values):
+    """The same values, of which the dense ones may be tensors or lie backwards in memory."""
+    forms = [lambda leaf: leaf, as_tensor, lambda leaf: np.flip(np.flip(leaf).copy()) if leaf.ndim else leaf]
+    batch = c.as_batch(values)
+    for key, leaf in values.items():
+        if leaf.dtype != object:
+            c.leaf_at(batch, key[:-1])[key[-1]] = world.pick(forms)(leaf)
+    return batch
+
+
+@WRITES.add
+def rows_of_some_keys(world, view):
+    """As many rows as the index picks, or one for them all."""
+    for _ in range(2):
+        index, rows = chosen(world, view.only(world.some(view.keys())))
+        values = world.random(rows.kinds, world.pick([rows.batch, rows.batch, ()]))
+        view.handle[index] = disguised(world, values)
+        world.put(rows, values)
+    return True
+
+
+@WRITES.add
+def a_batch_that_was_read(world, view):
+    index, rows = chosen(world, view)
+    source = new_store(world, view.kinds, rows.batch)
+    view.handle[index] = world.pick([source.handle, source.handle.read(), source.handle.read()])
+    world.put(rows, world.values(source))
+    return True
+
+
+@WRITES.add
+def one_key(world, view):
+    key = world.pick(view.keys())
+    index, rows = chosen(world, view.only([key])) if world.chance() else (None, view.only([key]))
+    values = world.random(rows.kinds, rows.batch)
+    value = c.leaf_at(disguised(world, values), key)
+    view.handle.__setitem__(key, value) if index is None else view.handle.set_at_(key, value, index)
+    world.put(rows, values)
+    return True
+
+
+@WRITES.add
+def into_a_leaf(world, view):
+    """Also through the views of that leaf, and with a value that broadcasts."""
+    if not (keys := view.keys(dense)):
+        return None
+    key = world.pick(keys)
+    kind, leaf, ids = Kind(view.kinds[key].dtype), view.handle[key], view.ids[key]
+    for _ in range(3):
+        index = leaf_index(world, leaf, ids.shape)
+        index, ids = for_numpy(index) if isinstance(leaf, np.ndarray) else index, np.asarray(ids[for_numpy(index)])
+        if isinstance(leaf, torch.Tensor) and kind.dtype not in ("float32", "int64", "bool", "bfloat16", "uint8"):
+            break  # torch cannot index every dtype
+        value = c.random_bits(world.rng, ids.shape[world.pick([0, 1]) :], kind.numpy)
+        leaf[index] = as_tensor(value) if world.backend == "torch" else value
+        world.put_leaf(kind, ids, value)
+        if not gives_a_view(index) or not ids.ndim:
+            break
+        leaf = leaf[index]
+    return True
+
+
+@WRITES.add
+def scalars(world, view):
+    if not (keys := view.keys(dense)):
+        return None
+    index, rows = chosen(world, view.only(keys))
+    if world.chance():
+        view.handle.select(*keys)[index] = 1
+    else:
+        view.handle[index] = c.nested(dict.fromkeys(keys, world.pick([1, 1.0, True, np.int8(1), torch.tensor(1)])))
+    world.put(rows, {key: np.ones((), kind.numpy) for key, kind in rows.kinds.items()})
+    return True
+
+
+@WRITES.add
+def casts(world, view):
+    if not (keys := view.keys(lambda kind: kind.dense and kind.dtype != "bool")):
+        return None
+    index, rows = chosen(world, view.only(keys))
+    powers = {key: 2 ** world.rng.integers(6, size=ids.shape) for key, ids in rows.ids.items()}
+    source = world.pick(["int64", "uint8", "float64", "float16"])
+    view.handle[index] = disguised(world, {key: np.asarray(leaf, source) for key, leaf in powers.items()})
+    world.put(rows, {key: np.asarray(leaf, "float32").astype(rows.kinds[key].numpy) for key, leaf in powers.items()})
+    return True
+
+
+@WRITES.add
+def a_cast_that_would_change_a_value(world, view):
+    """Nothing is written, of any key."""
+    index, rows = chosen(world, view)
+    if not (keys := [key for key in rows.keys(lambda kind: kind.dense and "int" in kind.dtype) if rows.ids[key].size]):
+        return None
+    values, key = world.random(rows.kinds, rows.batch), world.pick(keys)
+    values[key] = np.ones(values[key].shape)
+    values[key].flat[-1] = 0.5
+    with pytest.raises(md.SchemaError, match="cannot represent"):
+        view.handle[index] = disguised(world, values)
+    return True
+
+
+@WRITES.add
+def its_own_rows(world, view):
+    """The value overlaps its destination."""
+    if not view.batch or not view.batch[0]:
+        return None
+    order, last = world.rng.permutation(view.batch[0]), (-1,) * len(view.batch) if all(view.batch) else np.s_[::2]
+    every, back = np.s_[:], np.s_[::-1]
+    pairs = [(np.s_[1:], np.s_[:-1]), (np.s_[:-1], np.s_[1:]), (every, back), (every, order), (order, every)]
+    for target, source in world.some([*pairs, (np.s_[::2], last)]):
+        world.log.append(f"[{target!r}] = [{source!r}]")
+        value = view.handle[source] if gives_a_view(source) else view.handle.subset(source)
+        view.handle[target] = world.pick([value, value.to_dict()])
+        world.put(view.at(target), world.values(view.at(source)))
+        world.check(view.handle.read(), view)
+    return True
+
+
+@WRITES.add
+def writing_out_of_range(world, view):
+    if not view.batch:
+        return None
+    with pytest.raises(IndexError):
+        view.handle[out_of_range(world, view)] = c.as_batch(world.random(view.kinds, ()))
+    return True
+
+
+@WRITES.add
+def growth_by_another_handle(world, view):
+    """The view keeps to its rows, although the files are remapped or grow under it."""
+    path, store = world.pick(world.stores.items())
+    if not store.batch or store.ring:
+        return None
+    more = world.new_rows(store.kinds, (world.pick([1, 40]), *store.batch[1:]))
+    with md.open(path, "r+", backend=world.backend) as other:
+        other.extend(disguised(world, world.values(more)))
+        world.check(other[len(other) - more.batch[0] :].read(), more)
+    return True
+
+
+def run_case(world):
+    batch = tuple(world.size() for _ in range(world.pick([1, 1, 1, 2, 2, 3, 0])))
+    chain = [new_store(world, random_kinds(world), batch)]
+    for _ in range(world.pick([0, 1, 2, 2, 3, 4])):
+        if math.prod(chain[-1].batch) < 60 and len(chain[-1].batch) < 5:
+            chain.append(VIEWS.run(world, chain[-1]))
+    view = chain[-1]
+    world.log.append(f"which gives {view.batch} of {view.kinds}")
+    for _ in range(3):
+        READS.run(world, view)
+        if world.writable:
+            WRITES.run(world, view)
+    if not world.writable and all(view.batch):
+        with pytest.raises(PermissionError):
+            view.handle[...] = c.as_batch(world.random(view.kinds, ()))
+    world.log.append("the views on the way, and the files")
+    for each in chain:
+        world.check(each.handle, each)
+    for path, store in world.stores.items():
+        world.check(md.open(path, backend="numpy").read(slice(store.batch[0]) if store.batch else ...), store)
+
+
+@pytest.mark.parametrize("limits", ["usual limits", "tiny limits"])
+def test_against_numpy(backend, limits, monkeypatch):
+    if limits == "tiny limits":
         c.lower(monkeypatch, **TINY)
-
-
-class World:
-    """Some stores, and all their rows end to end."""
-
-    def __init__(self, data, directory, schema):
-        self.draw, self.directory, self.schema = data.draw, directory, schema
-        self.rng, self.backend = self.draw(c.generators), self.draw(c.backends)
-        self.stores, self.count = [], 0
-        self.rows = c.random_model(self.rng, schema, (0,))
-
-    def new_store(self, batch):
-        store, model = c.make(self.directory / str(len(self.stores)), self.schema, batch, self.rng, self.backend)
-        size = math.prod(batch)
-        for key, leaf in model.items():
-            self.rows[key] = np.concatenate([self.rows[key], leaf.reshape(size, *leaf.shape[len(batch) :])])
-        ids = np.arange(self.count, self.count + size).reshape(batch)
-        self.count += size
-        self.stores.append((store, ids))
-        return store, ids
-
-    def tower(self):
-        view, ids = self.new_store(self.draw(c.batch_sizes))
-        steps = st.sampled_from(["slice", "subset", "flatten", "stack", "concat", "pickle"])
-        for step in self.draw(st.lists(steps, max_size=4)):
-            if ids.size < 100 and ids.ndim < 5:
-                view, ids = getattr(self, step)(view, ids)
-                assert view.batch_size == ids.shape
-        return view, ids
-
-    def slice(self, view, ids):
-        index = self.draw(c.indices(ids.shape, basic=True))
-        return view[index], np.asarray(ids[index])
-
-    def subset(self, view, ids):
-        index = self.draw(c.indices(ids.shape))
-        return view.subset(index), np.asarray(ids[index])
-
-    def flatten(self, view, ids):
-        if not ids.ndim:
-            return view.flatten(), ids.reshape(1)
-        start = self.draw(st.integers(0, ids.ndim - 1))
-        end = self.draw(st.integers(start, ids.ndim - 1))
-        shape = (*ids.shape[:start], math.prod(ids.shape[start : end + 1]), *ids.shape[end + 1 :])
-        return view.flatten(start, end), ids.reshape(shape)
-
-    def pickle(self, view, ids):
-        return pickle.loads(pickle.dumps(view)), ids
-
-    def members(self, view, ids, batch):
-        """The view, another store, and perhaps the view again, by the same handle or another."""
-        members = [(view, ids), self.new_store(batch)]
-        again = self.draw(st.sampled_from([None, lambda *same: same, self.pickle]))
-        return zip(*self.draw(st.permutations([*members, again(view, ids)] if again else members)), strict=True)
-
-    def stack(self, view, ids):
-        views, numbers = self.members(view, ids, ids.shape)
-        dim = self.draw(st.integers(-ids.ndim - 1, ids.ndim))
-        return md.stack(views, dim), np.stack(numbers, dim)
-
-    def concat(self, view, ids):
-        if not ids.ndim:
-            return view, ids
-        views, numbers = self.members(view, ids, (self.draw(c.sizes), *ids.shape[1:]))
-        return md.concat(views), np.concatenate(numbers)
-
-    def at(self, ids):
-        return c.rows_at(self.rows, (self.count,), np.asarray(ids))[0]
-
-    def put(self, ids, model, batch):
-        """`model` has the batch size of `ids`, or is one row."""
-        for key, leaf in model.items():
-            for place in np.ndindex(*ids.shape):
-                self.rows[key][ids[place]] = leaf[place if batch else ()]
-
-    def check_files(self):
-        for store, ids in self.stores:
-            c.assert_holds(md.open(store.path, backend="numpy").read(), self.at(ids))
-
-
-@c.examples(60)
-@given(st.data(), c.schemas)
-def test_reads_and_writes(limits, data, schema):
-    with c.scratch() as directory:
-        world = World(data, directory, schema)
-        view, ids = world.tower()
-        c.assert_holds(view, world.at(ids))
-        for _ in range(2):
-            index = data.draw(c.indices(ids.shape))
-            chosen = np.asarray(ids[index])
-            found = view[index]
-            assert isinstance(found, md.MemmapDict) == c.is_view_index(index)
-            assert isinstance(found, dict) or tuple(found.batch_size) == chosen.shape
-            c.assert_holds(found, world.at(chosen))
-            c.assert_holds(view.read(index), world.at(chosen))
-
-            keys = data.draw(st.lists(st.sampled_from(list(schema)), unique=True, min_size=1))
-            batch = data.draw(st.sampled_from([chosen.shape, chosen.shape, ()]))
-            new = c.random_model(world.rng, {key: schema[key] for key in keys}, batch)
-            view[index] = c.as_batch(new)
-            world.put(chosen, new, batch)
-        world.check_files()
-
-
-@c.examples(30)
-@given(st.data(), c.schemas)
-def test_a_view_as_the_value_of_its_own_rows(limits, data, schema):
-    with c.scratch() as directory:
-        world = World(data, directory, schema)
-        view, ids = world.tower()
-        view, ids = view.flatten(), ids.ravel()
-        order = data.draw(st.sampled_from([slice(None, None, -1), slice(None), world.rng.permutation(len(ids))]))
-        view[...] = data.draw(st.sampled_from([view.subset, view.read]))(order)
-        world.put(ids, world.at(ids[order]), True)
-        if len(ids):
-            view[::2] = data.draw(st.sampled_from([view.subset, view.read]))(-1)
-            world.put(ids[::2], world.at(ids[-1]), False)
-        world.check_files()
-
-
-@c.examples(30)
-@given(st.data(), c.schemas)
-def test_saving_a_tower(limits, data, schema):
-    with c.scratch() as directory:
-        world = World(data, directory, schema)
-        view, ids = world.tower()
-        saved = md.save(directory / "saved", view, sync=False, backend=world.backend)
-        assert saved.schema == view.schema
-        assert saved.nbytes == view.nbytes
-        c.assert_holds(saved, world.at(ids))
-
-
-@c.examples(30)
-@given(st.data(), c.dense_fields)
-def test_a_lazy_leaf_takes_indices_that_reach_into_its_rows(limits, data, field):
-    with c.scratch() as directory:
-        world = World(data, directory, {("a",): field})
-        view, ids = world.tower()
-        view, ids = view.subset(np.ones(ids.shape, bool)), ids.ravel()
-        if len(ids) > 1 and data.draw(st.booleans()):
-            view, ids = world.stack(view, ids)
-        values = world.rows["a",].reshape(-1)
-        elements = np.arange(values.size).reshape(world.rows["a",].shape)[ids]
-        leaf = view["a"]
-        for _ in range(3):
-            if not isinstance(leaf, md.Leaf):
-                break
-            index = data.draw(c.indices(elements.shape))
-            chosen = np.asarray(elements[index])
-            c.assert_leaf(leaf[index], values[chosen.ravel()].reshape(chosen.shape))
-            new = c.random_bits(world.rng, chosen.shape[data.draw(st.integers(0, 1)) :], field.numpy)
-            leaf[index] = new
-            values[chosen.ravel()] = np.broadcast_to(new, chosen.shape).ravel()
-            if c.is_view_index(index):
-                leaf, elements = leaf[index], chosen
-        world.rows["a",] = values.reshape(world.rows["a",].shape)
-        world.check_files()
-
-
-def read_and_write(data, world, flat, leaves, elements):
-    """`elements` has, for each row of `flat`, its place in each of `leaves`."""
-    assert flat.batch_size == elements.shape
-    c.assert_holds(pickle.loads(pickle.dumps(flat)), {key: leaf[elements] for key, leaf in leaves.items()})
-    index = data.draw(c.indices(elements.shape))
-    chosen = np.asarray(elements[index])
-    size = len(next(iter(leaves.values())))
-    c.assert_holds(flat[index], c.rows_at(leaves, (size,), chosen)[0])
-    new = {key: c.random_bits(world.rng, chosen.shape + leaf.shape[1:], leaf.dtype) for key, leaf in leaves.items()}
-    flat[index] = c.as_batch(new)
-    for key, leaf in leaves.items():
-        leaf[chosen.ravel()] = new[key].reshape(chosen.size, *leaf.shape[1:])
-
-
-@c.examples(30)
-@given(st.data(), st.lists(c.sizes, min_size=1, max_size=2).map(tuple), c.dense_fields, c.dense_fields)
-def test_flattening_into_row_dims(limits, data, lead, first, second):
-    schema = {key: Field(field.dtype, lead + field.shape) for key, field in zip(c.KEYS, (first, second), strict=False)}
-    with c.scratch() as directory:
-        world = World(data, directory, schema)
-        view, ids = world.tower()
-        start = data.draw(st.integers(0, max(ids.ndim - 1, 0)))
-        flat = view.flatten(start, ids.ndim + len(lead) - 1)
-        count = world.count * math.prod(lead)
-        elements = np.arange(count).reshape(world.count, math.prod(lead))[ids]
-        elements = elements.reshape(*ids.shape[:start], math.prod(elements.shape[start:]))
-        leaves = {key: leaf.reshape(count, *leaf.shape[1 + len(lead) :]) for key, leaf in world.rows.items()}
-        read_and_write(data, world, flat, leaves, elements)
-        world.check_files()
-
-
-@c.examples(30)
-@given(st.data(), c.dtypes, c.dtypes)
-def test_flattening_into_tokens(limits, data, first, second):
-    schema = {("a",): Field(first, (None,)), ("g", "c"): Field(second, (None, 2))}
-    with c.scratch() as directory:
-        world = World(data, directory, schema)
-        view, ids = world.tower()
-        lengths = world.rng.integers(0, 4, world.count)
-        leaves = {
-            key: c.random_bits(world.rng, (int(lengths.sum()), *field.shape[1:]), field.numpy)
-            for key, field in schema.items()
-        }
-        places = np.split(np.arange(lengths.sum()), lengths.cumsum()[:-1])
-        for key, leaf in leaves.items():
-            for row, own in enumerate(places[: world.count]):
-                world.rows[key][row] = leaf[own[0] : own[-1] + 1] if len(own) else leaf[:0]
-        # Each leaf is written in an order of its own, so that their heaps are out of step.
-        for store, own in world.stores:
-            for key in schema:
-                order = world.rng.permutation(own.size) if data.draw(st.booleans()) else np.arange(own.size)
-                store.flatten()[order] = {key: world.at(own.ravel()[order])[key].tolist()}
-        flat = view.flatten(0, ids.ndim)
-        elements = np.concatenate([np.empty(0, int), *(places[row] for row in ids.ravel())])
-        if data.draw(st.booleans()):
-            flat, elements = md.concat([flat, flat[::2]]), np.concatenate([elements, elements[::2]])
-        read_and_write(data, world, flat, leaves, elements)
-        world.check_files()
-
-
-@c.examples(30)
-@given(st.data(), c.fields, c.batch_sizes, c.generators, c.backends, st.booleans())
-def test_stack_keys(data, field, batch, rng, backend, groups):
-    names = [("g", f"layer_{number}", *["x"] * groups) for number in (10, 2, 1)]
-    name = ("x",) if groups else ("data",)
-    with c.scratch() as directory:
-        store, model = c.make(directory / "s", dict.fromkeys([*names, ("g", "other")], field), batch, rng, backend)
-        dim = data.draw(st.integers(0, len(batch)))
-        stacked = store.stack_keys(("g", "layer_"), dim)
-        shape = (*batch[:dim], 3, *batch[dim:])
-        expected = np.stack([model[key] for key in names[::-1]], dim)
-        index = data.draw(c.indices(shape))
-        rows, size = c.rows_at({name: expected}, shape, index)
-        c.assert_holds(stacked[index], rows)
-
-        new = c.random_leaf(rng, field, size)
-        stacked[index] = c.as_batch({name: new})
-        flat = expected.reshape(math.prod(shape), *expected.shape[len(shape) :])
-        chosen = np.asarray(np.arange(len(flat)).reshape(shape)[index]).ravel()
-        flat[chosen] = new.reshape(len(chosen), *flat.shape[1:])
-        for place, key in enumerate(names[::-1]):
-            model[key] = flat.reshape(expected.shape)[(*[slice(None)] * dim, place, ...)]
-        c.assert_holds(store, model)
+    first, done = CASES * (2 * (limits == "tiny limits") + (backend == "torch")), set()
+    for seed in range(first, first + CASES):
+        with c.scratch() as folder, without_syncs():
+            world = World(folder, backend, np.random.default_rng(seed), writable=seed % 4 > 0)
+            try:
+                run_case(world)
+            except BaseException as error:
+                error.add_note("\n  ".join([f"seed {seed}:", *world.log]))
+                raise
+        done |= {line.split()[0] for line in world.log}
+    assert {*KINDS, *STORES, *VIEWS, *INDICES, *READS, *WRITES} - done == set(), "these were never chosen"

@@ -1,9 +1,10 @@
-"""A NumPy model of a store, and Hypothesis strategies for schemas and indices.
+"""A NumPy model of a store, and Hypothesis strategies for schemas.
 
 A model is a flat dict of arrays by key. A variable leaf is an object array with the batch's shape.
 """
 
 import contextlib
+import functools
 import math
 import shutil
 import sys
@@ -62,7 +63,6 @@ fields = st.one_of(
     st.builds(Field, st.sampled_from(TEXT)),
 )
 schemas = st.dictionaries(st.sampled_from(KEYS), fields, min_size=1)
-batch_sizes = st.sampled_from([1, 2, 1, 3, 2, 0]).flatmap(lambda dims: st.tuples(*[sizes] * dims))
 backends = st.sampled_from(["numpy", "torch"])
 generators = st.integers(0, 1000).map(np.random.default_rng)
 
@@ -95,8 +95,19 @@ def random_model(rng, schema, batch):
     return {key: random_leaf(rng, field, batch) for key, field in schema.items()}
 
 
+def nested(leaves):
+    tree = {}
+    for (*groups, name), leaf in leaves.items():
+        functools.reduce(lambda node, group: node.setdefault(group, {}), groups, tree)[name] = leaf
+    return tree
+
+
+def leaf_at(tree, key):
+    return functools.reduce(lambda node, name: node.get(name), key, tree)
+
+
 def as_batch(model):
-    return nest((key, leaf.tolist() if leaf.dtype == object else leaf) for key, leaf in model.items())
+    return nested({key: leaf.tolist() if leaf.dtype == object else leaf for key, leaf in model.items()})
 
 
 def make(path, schema, batch, rng, backend):
@@ -105,16 +116,6 @@ def make(path, schema, batch, rng, backend):
     store = md.create(path, spec_of(schema), batch, backend=backend)
     store[...] = as_batch(model)
     return store, model
-
-
-def rows_at(model, batch, index):
-    """NumPy's answer for an index on the batch dims: the model of those rows, and their batch size."""
-    chosen = np.asarray(np.arange(math.prod(batch)).reshape(batch)[index])
-    taken = {}
-    for key, leaf in model.items():
-        row = leaf.shape[len(batch) :]
-        taken[key] = leaf.reshape(math.prod(batch), *row)[chosen.ravel()].reshape(chosen.shape + row)
-    return taken, chosen.shape
 
 
 def _plain(value):
@@ -146,52 +147,7 @@ def assert_leaf(found, expected):
 def assert_holds(batch, model):
     """For a store, a TensorDict or a nested dict."""
     for key, expected in model.items():
-        found = batch
-        for name in key:
-            found = found.get(name)
-        assert_leaf(found, expected)
-
-
-@st.composite
-def indices(draw, shape, basic=False):
-    """Any index that NumPy allows on this shape."""
-    kinds = ["slice", "int", "all"] + ([] if basic else ["array", "list", "mask"])
-    lead = draw(st.sampled_from([(3,), (1,), (2, 3), (), (0,)]))  # what the arrays broadcast to
-    taken = draw(st.integers(0, len(shape)))
-    split = draw(st.none() | st.integers(0, taken))
-    after = 0 if split is None else taken - split
-    items, masked, arrays = [], False, False
-    for size in shape[: taken - after] + shape[len(shape) - after :]:
-        kind = draw(st.sampled_from(kinds))
-        if kind == "slice":
-            items.append(draw(st.slices(size)))
-        elif kind == "int" and size:
-            items.append(draw(st.sampled_from([int, np.int32]))(draw(st.integers(-size, size - 1))))
-        elif kind == "mask" and not masked and not arrays:
-            items.append(draw(generators).random(size) < 0.6)
-            masked = True
-        elif kind in ("array", "list") and size and not masked:
-            array = draw(generators).integers(-size, size, lead[draw(st.integers(0, 1)) :])
-            array = np.asarray(array, draw(st.sampled_from(["int64", "int8"])))
-            items.append(array.tolist() if kind == "list" and array.ndim else array)
-            arrays = True
-        else:
-            items.append(slice(None))
-    if split is not None:
-        items.insert(split, Ellipsis)
-    if draw(st.integers(0, 5)) == 5:
-        items.insert(draw(st.integers(0, len(items))), None if basic or masked or lead == (0,) else draw(_NEW_DIMS))
-    if not basic and len(shape) > 1 and draw(st.integers(0, 9)) == 9:
-        return draw(generators).random(shape[:2]) < 0.6
-    return items[0] if len(items) == 1 else tuple(items)
-
-
-_NEW_DIMS = st.sampled_from([None, True])
-
-
-def is_view_index(index):
-    items = index if isinstance(index, tuple) else (index,)
-    return not any(isinstance(item, np.ndarray | list | bool) for item in items)
+        assert_leaf(leaf_at(batch, key), expected)
 
 
 @contextlib.contextmanager
