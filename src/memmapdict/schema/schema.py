@@ -73,7 +73,7 @@ class Schema:
 
     @staticmethod
     def from_yaml(path: str | os.PathLike[str]) -> Schema:
-        """Read a YAML or JSON file, such as a store's own `schema.yaml`.
+        r"""Read a YAML or JSON file, such as a store's own `schema.yaml`.
 
         Args:
             path: The file, in UTF-8 or UTF-16.
@@ -87,7 +87,7 @@ class Schema:
 
         Example:
             >>> with open("steps.yaml", "w") as file:
-            ...     print("fields:", "  obs: float32[17]", sep="\\n", file=file)
+            ...     print("fields:", "  obs: float32[17]", sep="\n", file=file)
             >>> md.Schema.from_yaml("steps.yaml")
             Schema({'obs': 'float32[17]'})
         """
