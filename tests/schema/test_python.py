@@ -1,5 +1,6 @@
 """Schemas made in Python: from a dict, and from data."""
 
+import dataclasses
 import datetime
 import subprocess
 import sys
@@ -230,3 +231,8 @@ def test_neither_torch_nor_tensordict_is_loaded():
         "print({'torch', 'tensordict'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+def test_a_tensorclass_is_read_by_its_fields_if_tensordict_has_other_private_names():
+    pair = dataclasses.make_dataclass("Pair", ["x", "absent"], namespace={"_is_tensorclass": True})
+    assert Schema.infer(pair(np.zeros((2, 3), np.int8), None)) == Schema({"x": "int8[3]"}, 2)

@@ -188,8 +188,6 @@ def _widened(path: str, old: Mapping[Key, Field], new: Mapping[Key, Field]) -> M
         given = new[key]
         if given.dtype != field.dtype or len(given.shape) != len(field.shape):
             raise SchemaError(f"{path}: a row of {show(key)} is {field}, and in this pass it is {given}")
-        shape: Any = tuple(
-            size if size == other else None for size, other in zip(field.shape, given.shape, strict=True)
-        )
+        shape = field._shared_shape(given)
         fields[key] = field if shape == field.shape else replace(field, shape=shape, max_shape=None)
     return fields

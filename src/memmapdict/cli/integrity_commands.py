@@ -34,11 +34,16 @@ def _members(sources: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(path for source in sources for path in arguments.members(source)))
 
 
-def _writable(path: str) -> md.MemmapDict:
-    if not is_native(path):
-        md.open(path, backend="numpy")
-        raise PermissionError(f"{path} is not in memmapdict's own format. Copy it with `memmapdict convert` first.")
-    return md.open(path, "r+", backend="numpy")
+def _change(sources: Sequence[str], change: Callable[[md.MemmapDict], object], done: str) -> None:
+    def work(path: str) -> list[str]:
+        if not is_native(path):
+            md.open(path, backend="numpy")
+            raise PermissionError(f"{path} is not in memmapdict's own format. Copy it with `memmapdict convert` first.")
+        with md.open(path, "r+", backend="numpy") as store:
+            change(store)
+        return [done]
+
+    _each(_members(sources), work)
 
 
 @click.command()
@@ -59,26 +64,14 @@ def check(sources: tuple[str, ...]) -> None:
 @sources_argument
 def seal(sources: tuple[str, ...]) -> None:
     """Record checksums, and refuse writes from now on."""
-
-    def work(path: str) -> list[str]:
-        with _writable(path) as store:
-            store.seal()
-        return ["sealed"]
-
-    _each(_members(sources), work)
+    _change(sources, md.MemmapDict.seal, "sealed")
 
 
 @click.command()
 @sources_argument
 def unseal(sources: tuple[str, ...]) -> None:
     """Allow writes again, and drop the checksums."""
-
-    def work(path: str) -> list[str]:
-        with _writable(path) as store:
-            store.unseal()
-        return ["unsealed"]
-
-    _each(_members(sources), work)
+    _change(sources, md.MemmapDict.unseal, "unsealed")
 
 
 @click.command()

@@ -75,8 +75,7 @@ def widened(key: Key, field: Field, value: Any) -> Field:
         return field
     fractions = field.dtype == "int64" and own.dtype == "float64" and isinstance(value, float | list)
     dtype = "float64" if fractions else own.dtype if is_finer(field, own.dtype, value) else field.dtype
-    shape = tuple(size if size == other else None for size, other in zip(field.shape, own.shape, strict=True))
-    return Field(dtype, shape)
+    return Field(dtype, field._shared_shape(own))
 
 
 def is_finer(field: Field, dtype: str, value: Any) -> bool:

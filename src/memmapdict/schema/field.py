@@ -69,6 +69,10 @@ class Field:
         """The product of the sizes that do not vary."""
         return math.prod(size for size in self.shape if size is not None)
 
+    def _shared_shape(self, other: Field) -> tuple[int | None, ...]:
+        """The shape that holds rows of both fields, which have equally many dims."""
+        return tuple(ours if ours == theirs else None for ours, theirs in zip(self.shape, other.shape, strict=True))
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle also has whatever had been worked out, under the names of the version that wrote it."""
         self.__dict__.update({option.name: state[option.name] for option in fields(self)})

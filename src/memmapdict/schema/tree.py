@@ -121,6 +121,8 @@ def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwra
 def _items(node: Any, enter: int, unwrap: bool = True) -> Iterable[tuple[Any, Any]]:
     kind = _kind(node.__class__) & enter
     if kind & TENSORCLASS:  # A field that is None is absent.
+        if not (hasattr(node, "_tensordict") and hasattr(node, "_non_tensordict")):  # tensordict's private names
+            return [(name, value) for name, value in _items(node, DATACLASS) if value is not None]
         others = [(name, value) for name, value in node._non_tensordict.items() if value is not None]
         return [*_items(node._tensordict, enter, unwrap), *others]
     if kind & LAZY_STACK:
