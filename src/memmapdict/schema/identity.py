@@ -22,6 +22,9 @@ class StoreIdentity:
     capacity: int | None = None
     sparse: bool = False
 
+    def with_id(self, other: str) -> StoreIdentity:
+        return StoreIdentity(other, self.generation, self.capacity, self.sparse)
+
 
 def parse_identity(node: object) -> StoreIdentity:
     if not isinstance(node, Mapping):

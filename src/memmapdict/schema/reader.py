@@ -7,7 +7,6 @@ import os
 import re
 import stat
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memmapdict.errors import SchemaError, inside
@@ -49,8 +48,15 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
         found = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
         raise SchemaError(f"expected a YAML file, found {found}", place=printable(os.fspath(path)))
     _check_size(status.st_size, os.fspath(path))
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
+    descriptor = os.open(path, os.O_RDONLY)  # Python's `open` makes four more system calls, for each shard.
+    try:
+        data = os.read(descriptor, status.st_size + 1)
+        # Another size means a short read, or a file that has just been replaced.
+        while status.st_size != len(data) <= MAX_FILE_BYTES and (more := os.read(descriptor, 1 << 20)):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
 
 
 def _check_size(size: int, origin: str) -> None:
@@ -80,7 +86,7 @@ def parse(data: bytes, origin: str) -> Parts:
         batch_size = (int(own[2]), *parts.batch_size[1:])
         with contextlib.suppress(SchemaError):  # the parser adds the line
             parts.layout.check_batch(batch_size)
-            return Parts(parts.layout, batch_size, parts.attrs, replace(parts.identity, id=own[1].decode()))
+            return Parts(parts.layout, batch_size, parts.attrs, parts.identity.with_id(own[1].decode()))
     parts = _parse(head + b"\nfields: {}", origin, parts.layout)
     _remember(section, shared, parts)
     return parts
