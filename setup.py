@@ -19,7 +19,6 @@ setup(
     package_dir={"": "src", "memmapdict.schemas": "schemas"},
     package_data={
         "memmapdict": ["py.typed"],
-        "memmapdict.kernels": ["*.pyi"],
         "memmapdict.schemas": ["*.yaml", "*.json"],
     },
     include_package_data=False,

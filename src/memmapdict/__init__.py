@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from memmapdict import _old_pickles  # noqa: F401
 from memmapdict.api.create import create, save
 from memmapdict.api.open import concat, open, stack
 from memmapdict.container.leaf import Leaf

@@ -17,7 +17,10 @@ class lazy(Generic[T]):
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        return instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))
+        return instance.__dict__.setdefault(self._name, self._compute(instance))

@@ -194,7 +194,7 @@ def test_a_writer_learns_that_a_leafs_file_was_replaced_under_it(store, step):
 
 
 def test_a_leaf_can_be_mapped_while_another_thread_makes_it_grow(store, monkeypatch):
-    table, check = store._columns.source, LeafFile.open
+    table, check = store._plan.source, LeafFile.open
 
     def grow_after_opening(file, *arguments):
         monkeypatch.undo()

@@ -13,8 +13,7 @@ from support import container as c
 from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 import memmapdict as md
-from memmapdict.container.express import Express
-from memmapdict.engine.copier import Copier
+from memmapdict.engine.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes in total)")
 
@@ -91,14 +90,8 @@ DATASETS = {
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_dataloader_gathers_once_a_batch(store, backend, monkeypatch, name):
     make, rows = DATASETS[name]
-    calls, gather, read = [], Copier.gather, Express.read
-
-    def read_express(*arguments):
-        calls.extend([1] * ((batch := read(*arguments)) is not None))
-        return batch
-
-    monkeypatch.setattr(Copier, "gather", lambda *arguments: calls.append(1) or gather(*arguments))
-    monkeypatch.setattr(Express, "read", read_express)
+    calls, gather = [], Plan.gather
+    monkeypatch.setattr(Plan, "gather", lambda *arguments: calls.append(1) or gather(*arguments))
     batches = list(DataLoader(make(md.open(store.path, "r+", backend=backend)), batch_size=3))
     assert [row for batch in batches for row in batch["n"].tolist()] == rows
     assert len(calls) == len(batches) and store["n"].tolist() == list(range(6))

@@ -15,7 +15,7 @@ import pytest
 from support.disk import finish, load, lock_is_free, make, numbers_in, row, rows, start, without_syncs
 
 import memmapdict as md
-from memmapdict.engine.copier import Copier
+from memmapdict.engine.plan import Plan
 from memmapdict.system import lock
 
 
@@ -143,13 +143,13 @@ def test_writers_keep_each_others_attrs(path):
 
 
 def signalled_append(store, handler):
-    def scatter(*arguments, real=Copier.scatter_places):
+    def scatter(*arguments, real=Plan.scatter_slots):
         signal.raise_signal(signal.SIGUSR1)
         real(*arguments)
 
     previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
     try:
-        with mock.patch.object(Copier, "scatter_places", scatter):
+        with mock.patch.object(Plan, "scatter_slots", scatter):
             store.append(row(3))
     finally:
         signal.signal(signal.SIGUSR1, previous)

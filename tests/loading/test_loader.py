@@ -15,7 +15,7 @@ from support.loading import features, flat, ids_of, numbered, run, start, wait_u
 from tensordict import TensorDict
 
 import memmapdict as md
-from memmapdict.engine.copier import Copier
+from memmapdict.engine.plan import Plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 WAYS = pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_weights(store):
 
 def test_the_disk_is_asked_one_batch_ahead(store, monkeypatch):
     asked = []
-    monkeypatch.setattr(Copier, "prefetch", lambda self, numbers: asked.append(numbers.tolist()))
+    monkeypatch.setattr(Plan, "prefetch", lambda self, numbers: asked.append(numbers.tolist()))
     batches = ids_of(md.Loader(store[3:], 10, True))
     assert asked == batches[1:]
 
@@ -267,7 +267,7 @@ def test_the_disk_is_asked_one_batch_ahead(store, monkeypatch):
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_slow_reads_move_to_a_thread(store, monkeypatch, prefetch):
     threads = []
-    monkeypatch.setattr(Copier, "prefetch", lambda *_: time.sleep(0.02) or threads.append(threading.current_thread()))
+    monkeypatch.setattr(Plan, "prefetch", lambda *_: time.sleep(0.02) or threads.append(threading.current_thread()))
     buffers = [store.read(slice(20)) for _ in range(2)]
     assert flat(ids_of(md.Loader(store, 20, prefetch=prefetch, buffers=buffers))) == list(range(103))
     assert [thread is threading.current_thread() for thread in threads] == [True] + [not prefetch] * 4

@@ -18,7 +18,7 @@ import numpy as np
 import memmapdict as md
 from memmapdict import system
 from memmapdict.disk import state
-from memmapdict.engine.copier import Copier
+from memmapdict.engine.plan import Plan
 
 FIELDS = {"id": "int64", "obs": {"wide": "int32[300]", "odd": "bool"}, "boxes": "float32[null, 2]", "text": "str"}
 STOPPED = 77
@@ -167,7 +167,7 @@ def stepping(step):
         return real(path, flags, *arguments, **options)
 
     calls = [(os, name) for name in ("ftruncate", "replace", "link", "unlink", "mkdir", "rmdir")]
-    calls += [(system, "allocate"), (system.FileSystem, "exchange"), (state.State, "store"), (Copier, "scatter_places")]
+    calls += [(system, "allocate"), (system.FileSystem, "exchange"), (state.State, "store"), (Plan, "scatter_slots")]
     with contextlib.ExitStack() as stack:
         for owner, name in calls:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))

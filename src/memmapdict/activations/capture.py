@@ -10,7 +10,7 @@ import torch
 
 from memmapdict.activations.mask import Mask
 from memmapdict.batch.casts import tensor_to_numpy, to_numpy
-from memmapdict.container.tensor import to_tensor
+from memmapdict.batch.torch_backend import to_tensor
 from memmapdict.errors import SchemaError
 from memmapdict.kernels import pool
 from memmapdict.kernels.types import Array

@@ -18,7 +18,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memmapdict import system
-from memmapdict.disk.leaves import needing_space
 from memmapdict.system.memory_map import MemoryMap, crowded
 from memmapdict.system.paths import PathLike, absolute
 
@@ -108,7 +107,7 @@ class _File:
             os.close(descriptor)
             os.unlink(path)
         whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-        with file, needing_space(folder, stop - start):
+        with file, system.needing_space(folder, stop - start):
             for at in range(start, stop, _STEP_BYTES):
                 part = whole[at : min(at + _STEP_BYTES, stop)].cpu()
                 # Not through numpy(), which would stop the storage from ever being resized.

@@ -13,13 +13,13 @@ from memmapdict.activations.capture import Pass
 from memmapdict.activations.claim import Claim
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import value_for
-from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle
 from memmapdict.disk import state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store, flush_at_exit
 from memmapdict.disk.store_stage import clear_up, is_store
+from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
@@ -151,7 +151,7 @@ class PassWriter:
 
     def _rewrite(self, fields: Mapping[Key, Field]) -> None:
         """Replace the store, in one step, by one with the same rows and these fields."""
-        old = MemmapDict(Columns(Store(self._path, False), "numpy"))
+        old = MemmapDict(Plan(Store(self._path, False), "numpy"))
 
         def pieces(key: Key) -> Iterator[Column]:
             for block in old.select(key).blocks():

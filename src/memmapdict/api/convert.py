@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
+from memmapdict import system
 from memmapdict.api.open import open as open_store
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.memmapdict import MemmapDict
@@ -14,7 +15,7 @@ from memmapdict.container.new_store import handle, warn_of_lost_attrs
 from memmapdict.disk import npy, scan
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.leaves import files_of, needing_space
+from memmapdict.disk.leaves import files_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import native, registry
 from memmapdict.formats.arrangement import Arrangement, Axis, Unstorable, arrange, enumerated, some_of
@@ -133,7 +134,7 @@ def export_keys(
 
         def write(draft: str) -> None:
             with (
-                needing_space(os.path.dirname(target), arranged.nbytes),
+                system.needing_space(os.path.dirname(target), arranged.nbytes),
                 _progress(target, arranged.nbytes) as progress,
             ):
                 module.write(arranged, draft, EntryCopier(contents.path, os.path.dirname(draft), progress))

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from memmapdict.batch.backends import BackendName, check_backend
-from memmapdict.container.columns import Columns
 from memmapdict.container.members import member_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk import names, store_stage
@@ -18,6 +17,7 @@ from memmapdict.disk.external_files import ExternalFiles
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.store import Store
 from memmapdict.engine.join import Joined, Member
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError
 from memmapdict.schema import as_schema
@@ -65,7 +65,7 @@ def open(
         source = _open_raw(absolute(path), _writes(mode), schema)
     for table in _mapped(_read_by(io, source)):
         table.map_all()
-    return MemmapDict(Columns(source, backend))
+    return MemmapDict(Plan(source, backend))
 
 
 def stack(
@@ -191,7 +191,7 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
             paths = find_members(pattern, _is_foreign)
             return [by_path[path].refreshed() if path in by_path else opened(path) for path in paths]
 
-        return MemmapDict(Columns(Joined(find([]), dim, find), backend or "torch"))
+        return MemmapDict(Plan(Joined(find([]), dim, find), backend or "torch"))
     if isinstance(source, MemmapDict):
         raise TypeError("give a list of stores to join, not one store")
     if isinstance(source, set | frozenset):
@@ -202,10 +202,10 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
             name = f"member {place} ({item.path or 'a join'})"
             if write and not all(table.writable for table in item._tables()):
                 raise PermissionError(f'{name} cannot be written, and mode is "r+"')
-            members.append(member_of(name, item._leaves, item._rows))
-            backend = backend or item._leaves.backend_name
+            members.append(member_of(name, item._plan, item._rows))
+            backend = backend or item._plan.backend_name
         else:
             members.append(opened(absolute(item)))
     if not members:
         raise ValueError("there are no stores to join: the list is empty")
-    return MemmapDict(Columns(Joined(members, dim), backend or "torch"))
+    return MemmapDict(Plan(Joined(members, dim), backend or "torch"))

@@ -72,6 +72,8 @@ def to_numpy(value: Any, key: Key) -> Array:
 
 def cast(array: Array, dtype: np.dtype[Any], key: Key) -> Array:
     """A C-contiguous array of `dtype` with the same values, to within float rounding. May be `array` itself."""
+    if array.dtype.kind == "b" and array.size and array.view(np.uint8).max() > 1:  # Pillow's 1-bit images have 255
+        array = np.asarray(array.view(np.uint8) != 0)
     if array.dtype == dtype or _always_fits(array.dtype, dtype):
         return np.asarray(array, dtype, order="C")
     if array.dtype == object:

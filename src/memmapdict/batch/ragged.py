@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from memmapdict import kernels
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.types import Array
+from memmapdict.kernels.types import INT64, Array
+from memmapdict.lazy import lazy
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 
@@ -55,20 +56,17 @@ class Ragged:
             start = stop
         return rows
 
-    @cached_property
+    @lazy
     def _bounds(self) -> Array:
         """Where each row starts in `values`, and where the last one ends."""
         return np.concatenate([[0], self.counts().cumsum()])
 
     def take(self, chosen: Array) -> Ragged:
         """A copy of the rows at these positions."""
-        starts, stops = self._bounds[chosen], self._bounds[chosen + 1]
-        counts = stops - starts
-        total = int(counts.sum())
-        if total <= 64 * len(chosen):  # for short rows, a loop costs more than a position for every element
-            values = self.values[np.repeat(stops - counts.cumsum(), counts) + np.arange(total)]
-        else:
-            values = np.concatenate([self.values[start:stop] for start, stop in zip(starts, stops, strict=True)])
+        starts, size = self._bounds[chosen], self.values.itemsize
+        counts = self._bounds[chosen + 1] - starts
+        values = np.empty(int(counts.sum()), self.values.dtype)
+        kernels.copy_spans(self.values, starts * size, counts * size, values, (counts.cumsum() - counts) * size)
         return Ragged(self.field, values, self.sizes[chosen])
 
     def blocks(self, count: int, most_rows: int, most_bytes: int) -> Iterator[tuple[slice, Ragged]]:
@@ -90,12 +88,11 @@ class Ragged:
         return row_shape(self.field, self.sizes.max(axis=0, initial=0).tolist())
 
     def pad_into(self, out: Array, fill: Array) -> None:
-        """Put each row in the leading corner of its row of `out`, and `fill` elsewhere."""
+        """Put each row in the leading corner of its row of `out`, which is contiguous, and `fill` elsewhere."""
         out[...] = fill
-        if self.field.varying_dims == (0,) and out.size <= 256 * len(
-            out
-        ):  # for short rows, a loop costs more than a mask
-            out[np.arange(out.shape[1]) < self.sizes] = self.values.reshape(int(self.sizes.sum()), *out.shape[2:])
+        if self.field.varying_dims == (0,):  # then the corner is one span
+            counts, places = self.counts() * out.itemsize, np.arange(len(out), dtype=INT64) * out[:1].nbytes
+            kernels.copy_spans(self.values, counts.cumsum() - counts, counts, out, places)
             return
         for target, row in zip(out, self.rows(), strict=True):
             target[tuple(map(slice, row.shape))] = row

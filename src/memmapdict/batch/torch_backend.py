@@ -9,53 +9,55 @@ import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 
-from memmapdict.batch.backends import Backend, Origin, Tree, in_lists, items_of
+from memmapdict.batch.numpy_backend import NumpyBackend, in_lists, items_of
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.batch.torch_compat import assemble, unchecked
-from memmapdict.container.express import Express
-from memmapdict.container.tensor import MappedTensor, to_tensor
-from memmapdict.engine.copier import Copier
-from memmapdict.kernels.types import Shape
+from memmapdict.batch.torch_compat import new_jagged, new_stack, new_tensordict
+from memmapdict.kernels.interface import Tree
+from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field
 from memmapdict.schema.tree import DATACLASS, MAPPING, SEQUENCE, is_non_tensor, is_tree, map_leaves
 
-_from_numpy = torch.from_numpy
+_Tensor, _Size, _from_numpy = torch.Tensor, torch.Size, torch.from_numpy
 
 
-class TorchBackend(Backend):
+def to_tensor(array: Array) -> torch.Tensor:
+    """A plain tensor on the same memory."""
+    if array.dtype.isbuiltin != 2:  # 2 marks the types of ml_dtypes
+        return _from_numpy(array)
+    return _from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+class TorchBackend(NumpyBackend):
+    tensors = True
+
     def dtype(self, field: Field) -> Any:
         return super().dtype(field) if field.text else getattr(torch, field.dtype)
 
-    def mapped(self, origin: Origin) -> Any:
-        return MappedTensor.on(origin)
-
     def column(self, column: Column, shape: Shape) -> Any:
         if not isinstance(column, Ragged):
-            return to_tensor(column)
+            return column if type(column) is _Tensor else to_tensor(column)  # type: ignore[comparison-overlap]
         field = column.field
         if len(shape) == 1 and field.varying_dims == (0,) and not field.text:
-            lengths = column.sizes[:, 0]
-            offsets = np.concatenate([[0], lengths.cumsum()])
+            lengths, offsets = column.sizes[:, 0], np.zeros(len(column) + 1, INT64)
+            lengths.cumsum(out=offsets[1:])
             values = to_tensor(column.values.reshape(int(offsets[-1]), *(size or 0 for size in field.shape[1:])))
             shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
-            return torch.nested.nested_tensor_from_jagged(
-                values, _from_numpy(offsets), min_seqlen=shortest, max_seqlen=longest
-            )
+            return new_jagged(values, _from_numpy(offsets), shortest, longest)
         items = items_of(column) if field.text else [to_tensor(row) for row in column.rows()]
         if not shape:
             return NonTensorData(items[0]) if field.text else items[0]
         return _stacked(in_lists(items, shape), shape)
 
-    def batch(self, tree: Tree, columns: Sequence[Column], shape: Shape, plain: bool = False) -> Any:
-        if plain:
-            return assemble(tree, list(map(_from_numpy, columns)), torch.Size(shape))
-        return super().batch(tree, columns, shape)
+    def batch(self, tree: Tree, columns: Sequence[Any], shape: Shape) -> Any:
+        leaves = list(columns)
+        for at, column in enumerate(leaves):
+            if type(column) is not _Tensor:
+                plain = type(column) is np.ndarray and column.dtype.isbuiltin != 2
+                leaves[at] = _from_numpy(column) if plain else self.column(column, shape)
+        return _assemble(tree, leaves, _Size(shape))
 
     def assemble(self, tree: Tree, leaves: Sequence[Any], shape: Shape) -> Any:
-        return assemble(tree, leaves, torch.Size(shape))
-
-    def express(self, copier: Copier, tree: Tree) -> Express:
-        return Express(copier, tree)
+        return _assemble(tree, leaves, _Size(shape))
 
     def to_device(self, batch: Any, device: Any, move: Callable[[Any], Any] | None = None) -> Any:
         """A batch, or whatever a transform may make of one. Unlike `TensorDict.to`, this enters a NonTensorStack too.
@@ -76,7 +78,7 @@ class TorchBackend(Backend):
                 return type(leaf)(moved(leaf.data), batch_size=leaf.batch_size)
             if isinstance(leaf, TensorDictBase):
                 items = {name: moved_leaf(leaf.get(name)) for name in leaf.keys()}  # noqa: SIM118
-                return unchecked(items, leaf.batch_size, device)
+                return new_tensordict(items, leaf.batch_size, device)
             if not hasattr(leaf, "to"):
                 return leaf
             return move(leaf) if move else leaf.to(device)
@@ -88,9 +90,16 @@ def _moves_whole(node: Any) -> bool:
     return isinstance(node, TensorDictBase) or (is_tree(node, DATACLASS) and hasattr(node, "to"))
 
 
+def _assemble(tree: Tree, leaves: Sequence[Any], size: torch.Size) -> Any:
+    nodes = {}
+    for name, at in tree.items():
+        nodes[name] = leaves[at] if type(at) is int else _assemble(at, leaves, size)
+    return new_tensordict(nodes, size)
+
+
 def _stacked(items: list[Any], shape: Shape) -> Any:
     if 0 in shape:  # a stack cannot be empty
         return NonTensorData([], batch_size=shape)
     if len(shape) > 1:
         return NonTensorStack(*(_stacked(inner, shape[1:]) for inner in items))
-    return NonTensorStack(*(NonTensorData(item) for item in items))
+    return new_stack(items)

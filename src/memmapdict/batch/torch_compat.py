@@ -1,37 +1,93 @@
-"""A TensorDict from leaves that are known to fit. The public constructor takes longer than a small gather does."""
+"""The private parts of torch and tensordict that the core uses. Each is tried once, at import, beside a public way.
+
+Their public constructors check what is known to hold here, and take longer over it than a small gather does.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
 
-from memmapdict.batch.backends import Tree
-
-_MODEL = vars(TensorDict._new_unsafe({}, batch_size=torch.Size()))
-_Entries = type(_MODEL.get("_tensordict"))
-_new = object.__new__
+F = TypeVar("F", bound=Callable[..., Any])
+_new, _NO_DIMS = object.__new__, torch.Size()
 
 
-def _by_hand(leaves: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
+def _state(value: Any) -> Any:
+    """All that an object of tensordict's holds."""
+    if isinstance(value, dict | list):
+        return type(value), {
+            at: _state(item) for at, item in (value.items() if isinstance(value, dict) else enumerate(value))
+        }
+    return (type(value), _state(vars(value))) if hasattr(value, "__dict__") else value
+
+
+def _if_alike(by_hand: F, public: F, *sample: Any) -> F:
+    """Setting attributes by hand is right only if that makes just what this version's constructor does."""
+    with contextlib.suppress(Exception):
+        if _state(by_hand(*sample)) == _state(public(*sample)):
+            return by_hand
+    return public
+
+
+def _public_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
+    if hasattr(TensorDict, "_new_unsafe"):
+        return TensorDict._new_unsafe(leaves, batch_size=size, device=device, nested=False)
+    return TensorDict(leaves, size, device)
+
+
+_Entries: Any = type(getattr(TensorDict(), "_tensordict", {}))
+
+
+def _own_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
     batch = _new(TensorDict)
-    batch.__dict__.update(_device=device, _tensordict=_Entries(leaves), _batch_size=size, _td_dim_names=None)
+    batch.__dict__ = {"_device": device, "_tensordict": _Entries(leaves), "_batch_size": size, "_td_dim_names": None}
     return batch
 
 
-def _by_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
-    return TensorDict._new_unsafe(leaves, batch_size=size, device=device, nested=False)
+#: A TensorDict of leaves that are known to fit.
+new_tensordict = _if_alike(_own_tensordict, _public_tensordict, {}, _NO_DIMS)
 
 
-# Setting the attributes is quicker still, and is done only if they are all that this version of tensordict sets.
-_KNOWN: dict[str, Any] = {"_device": None, "_tensordict": {}, "_batch_size": torch.Size(), "_td_dim_names": None}
-unchecked = _by_hand if _MODEL == _KNOWN else _by_tensordict
+def _public_stack(items: list[Any]) -> Any:
+    return NonTensorStack(*map(NonTensorData, items))
 
 
-def assemble(tree: Tree, leaves: Sequence[Any], size: torch.Size) -> Any:
-    nodes = {}
-    for name, at in tree:
-        nodes[name] = leaves[at] if type(at) is int else assemble(at, leaves, size)
-    return unchecked(nodes, size)
+def _own_stack(items: list[Any]) -> Any:
+    members = []
+    for item in items:
+        inner, member = _new(TensorDict), _new(NonTensorData)
+        inner.__dict__.update(_EMPTY, _tensordict=_Entries())
+        held = {"data": item, "_metadata": None, "_is_non_tensor": True}
+        member.__dict__.update(_tensordict=inner, _non_tensordict=held, _is_initialized=True)
+        members.append(member)
+    stack = _new(NonTensorStack)
+    stack.__dict__.update(_STACK, _batch_size=torch.Size([len(members)]), tensordicts=members)
+    return stack
+
+
+_EMPTY, _STACK = vars(new_tensordict({}, _NO_DIMS)), vars(_public_stack([""]))
+#: A NonTensorStack of one dim, of one or more items.
+new_stack = _if_alike(_own_stack, _public_stack, ["a", "b"])
+
+
+def new_jagged(values: torch.Tensor, offsets: torch.Tensor, shortest: int, longest: int) -> torch.Tensor:
+    if _NestedTensor is None:
+        return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
+    known = {"min_seqlen": torch.empty(shortest, 0), "max_seqlen": torch.empty(longest, 0)}  # torch reads their lengths
+    return _NestedTensor(values, offsets, _metadata_cache=known)
+
+
+_NestedTensor: Any = None
+with contextlib.suppress(ImportError, AttributeError):
+    from torch.nested._internal import nested_tensor
+
+    if nested_tensor._load_val_from_tensor(torch.empty(3, 0)) == 3:
+        _NestedTensor = nested_tensor.NestedTensor
+
+
+#: A context in which a subclass of Tensor acts as a plain one.
+plainly = torch._C.DisableTorchFunctionSubclass

@@ -15,12 +15,9 @@ from memmapdict import system
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, cast_number, is_tensor, to_numpy
 from memmapdict.batch.ragged import Ragged
-from memmapdict.disk.leaves import needing_space
-from memmapdict.engine.selection import Selection
-from memmapdict.engine.source import Source
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
-from memmapdict.schema import Field, Key
+from memmapdict.schema import Field, Key, flatten, is_tree
 from memmapdict.schema.keys import show
 from memmapdict.schema.tree import is_non_tensor
 from memmapdict.system.memory_map import address_of
@@ -53,15 +50,15 @@ class Stored(ABC):
         """The rows of a variable value, in order."""
 
     @abstractmethod
-    def _is_at(self, source: Source, key: Key, rows: Selection) -> bool:
-        """Whether it is these very rows of that leaf."""
+    def _is_at(self, plan: Any, rows: Any) -> bool:
+        """Whether it is this very `Selection` of the leaf of this plan."""
 
     @abstractmethod
     def _paths(self) -> Iterable[str]:
         """The stores that it lies in."""
 
 
-class Dense:
+class DenseValue:
     """A value for some rows of a dense leaf: of the exact shape, one row, or a scalar."""
 
     def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
@@ -108,24 +105,24 @@ class Dense:
             for _ in self.stream():
                 pass
 
-    def settle(self, stores: list[str]) -> None:
+    def copy_if_aliased(self, stores: list[str]) -> None:
         """Check every element, and move the value aside if writing to these stores could change it."""
         if not self._repeated and self.nbytes and may_lie_in(self._data, stores):
             self._data = _set_aside(self.stream(), self.dtype, stores[0]).reshape(self.shape)
         else:
             self.check()
 
-    def is_at(self, source: Source, key: Key, rows: Selection, window: Array | None) -> bool:
+    def is_at(self, plan: Any, rows: Any, window: Array | None) -> bool:
         """Whether the value is its own destination, as at the end of `store[key] += 1`."""
         data = self._data
         if isinstance(data, Stored):
-            return data._is_at(source, key, rows)
+            return data._is_at(plan, rows)
         if window is None or not isinstance(data, np.ndarray) or address_of(data) != address_of(window):
             return False
         return (data.dtype, data.shape, data.strides) == (window.dtype, window.shape, window.strides)
 
 
-class Varied:
+class RaggedValue:
     """A value for some rows of a variable leaf: an item for each row, or one for them all."""
 
     def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
@@ -231,15 +228,40 @@ class Varied:
         return cast(array, self.field.numpy, self.key)
 
 
-Value = Dense | Varied
+Value = DenseValue | RaggedValue
+
+
+def holds_keys(value: object) -> bool:
+    return is_tree(value) or hasattr(value, "_lazy_leaves")
+
+
+def leaves_of(batch: Any) -> tuple[dict[Key, Any], list[Key]]:
+    """The leaves and the empty groups of a dict, a TensorDict or a store, or of any nesting of them."""
+    if hasattr(type(batch), "_lazy_leaves"):
+        return batch._lazy_leaves()
+    if not is_tree(batch):
+        raise TypeError(f"a batch is a dict, a TensorDict or a MemmapDict, not {type(batch).__name__}")
+    leaves, groups = flatten(batch)
+    for key in [key for key, value in leaves.items() if hasattr(type(value), "_lazy_leaves")]:
+        inner, empty = leaves.pop(key)._lazy_leaves()
+        leaves.update({key + name: leaf for name, leaf in inner.items()})
+        groups += [key + name for name in ((), *empty)]
+    return leaves, groups
+
+
+def zero(field: Field) -> Any:
+    """The row that a new store has."""
+    if field.text:
+        return "" if field.dtype == "str" else b""
+    return np.zeros([size or 0 for size in field.shape] if field.varying_dims else (), field.numpy)
 
 
 def value_for(key: Key, field: Field, value: Any, batch: Shape) -> Value:
-    return (Varied if field.varying_dims else Dense)(key, field, value, batch)
+    return (RaggedValue if field.varying_dims else DenseValue)(key, field, value, batch)
 
 
 def encode(key: Key, field: Field, value: Any, batch: Shape) -> Array | Ragged:
-    """What `Copier.scatter` takes. It may share memory with `value`."""
+    """A column, as `Plan.scatter` takes them. It may share memory with `value`."""
     if not field.varying_dims:
         if type(value) in (float, int, bool):
             if field.fixed_items == 1:
@@ -247,9 +269,7 @@ def encode(key: Key, field: Field, value: Any, batch: Shape) -> Array | Ragged:
         elif isinstance(value, np.generic) or (is_tensor(value) and not value.is_nested) or type(value) is np.ndarray:
             array = value if type(value) is np.ndarray else to_numpy(value, key)
             if array.shape == batch + field.shape or (not array.shape and field.fixed_items == 1):
-                return (
-                    array if array.dtype == field.numpy and array.flags.c_contiguous else cast(array, field.numpy, key)
-                )
+                return cast(array, field.numpy, key)
     return value_for(key, field, value, batch).whole()
 
 
@@ -341,7 +361,7 @@ def _set_aside(parts: Iterator[Array], dtype: np.dtype[Any], directory: str | No
         held.append(part.ravel())
         size += part.nbytes
         if size > BLOCK_BYTES and directory is not None:
-            with needing_space(directory, size), tempfile.TemporaryFile(dir=directory) as file:
+            with system.needing_space(directory, size), tempfile.TemporaryFile(dir=directory) as file:
                 for source in (held, parts):
                     for part in source:
                         file.write(part.reshape(-1).view(np.uint8).data)

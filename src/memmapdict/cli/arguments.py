@@ -14,9 +14,10 @@ import numpy as np
 from memmapdict.api.open import concat, open_table
 from memmapdict.api.open import stack as stack_stores
 from memmapdict.cli.terminal import Note, counted
-from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.view import plan_and_rows
 from memmapdict.disk.discovery import find_members, is_native
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Table
 from memmapdict.formats.registry import is_foreign
 from memmapdict.kernels.types import Array
@@ -60,13 +61,13 @@ def open_paths(paths: list[str], stack: bool, keys: Sequence[str]) -> MemmapDict
     if stack or len(paths) > 1:
         store = (stack_stores if stack else concat)(paths, backend="numpy")
     else:  # unlike md.open, this maps a leaf only if it is read
-        store = MemmapDict(Columns(open_table(paths[0], False), "numpy"))
+        store = MemmapDict(Plan(open_table(paths[0], False), "numpy"))
     return store.select(*(key for text in keys for key in find_keys(store, text))) if keys else store
 
 
 def tables_of(store: MemmapDict) -> list[Table]:
     """The stores and files that a handle reads from, each once."""
-    return list(dict.fromkeys(store._leaves.source.tables()))
+    return list(dict.fromkeys(plan_and_rows(store)[0].source.tables()))
 
 
 def spelt(key: Key) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 import click
 import numpy as np
 
+from memmapdict.batch.values import leaves_of
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import PATH, RowList, spelt
 from memmapdict.cli.moments import summarise
@@ -20,7 +21,7 @@ from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
 from memmapdict.container.leaf import nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.writing import leaves_of
+from memmapdict.container.view import plan_and_rows
 from memmapdict.disk import scan
 from memmapdict.disk.store import Store
 from memmapdict.errors import UnmappableError
@@ -78,8 +79,8 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     facts += [counted(len(tables), "store")] * (len(tables) > 1) + ["sealed"] * sealed
     facts += [f"a ring of capacity {capacity:,}"] if capacity else []
     say(f"{source}: {', '.join(facts)}")
-    columns, lines, left = store._leaves, [], iter(sizes.values())
-    for depth, name, kind, _ in display.outline(columns.tree, list(columns.fields.values()), store._selection, 1):
+    (plan, selection), lines, left = plan_and_rows(store), [], iter(sizes.values())
+    for depth, name, kind, _ in display.outline(plan.tree, list(plan.fields.values()), selection, 1):
         size = next(left) if kind else None
         lines.append(("  " * depth + name, kind, display.human_bytes(size) if size is not None else kind and "varies"))
     terminal.say_table(lines, left=2)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.columns import Columns
 from memmapdict.container.members import member_of
 from memmapdict.engine.join import Joined
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.schema.keys import is_key
 
@@ -56,18 +56,14 @@ def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:
         plain = [row.to_dict() if type(row) is type(rows[0]) else row for row in rows]
         return sys.modules["torch.utils.data"].default_collate(plain)
     # Single views, as ConcatDataset gives, and maybe of several stores.
-    places: dict[Columns, list[int]] = {}
+    places: dict[Plan, list[int]] = {}
     for place, row in enumerate(rows):
-        places.setdefault(row._leaves, []).append(place)
-    numbers = {
-        columns: np.stack([rows[place]._selection.row_numbers() for place in own]) for columns, own in places.items()
-    }
+        places.setdefault(row._plan, []).append(place)
+    numbers = {plan: np.stack([rows[place]._selection.pick() for place in own]) for plan, own in places.items()}
     first = next(iter(places))
     if len(places) == 1:
-        return first.gather(numbers[first])
-    members = [
-        member_of(columns.source.path or "a store", columns, Selection.of(own)) for columns, own in numbers.items()
-    ]
+        return first.read(numbers[first])
+    members = [member_of(plan.source.path or "a store", plan, Selection.of(own)) for plan, own in numbers.items()]
     joined = Joined(members, None)
     order = np.argsort(np.concatenate(list(places.values())))
-    return Columns(joined, first.backend_name).gather(joined.rows.view(order).row_numbers())
+    return Plan(joined, first.backend_name).read(joined.rows.pick(order))

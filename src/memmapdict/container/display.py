@@ -6,9 +6,9 @@ import html
 import itertools
 from collections.abc import Iterator
 
-from memmapdict.batch.backends import Tree
-from memmapdict.container.columns import Columns
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.kernels.interface import Tree
 from memmapdict.schema import Field
 from memmapdict.schema.keys import printable
 
@@ -23,25 +23,25 @@ def human_bytes(count: float) -> str:
     return f"{count:,.1f} PiB"
 
 
-def as_text(columns: Columns, rows: Selection, most: int | None = _MOST_LINES) -> str:
-    entries = list(itertools.islice(outline(columns.tree, list(columns.fields.values()), rows, 1), most))
-    names = ["  " * depth + name for depth, name, _, _ in entries]
+def as_text(plan: Plan, rows: Selection, most: int | None = _MOST_LINES) -> str:
+    shown = list(itertools.islice(outline(plan.tree, list(plan.fields.values()), rows, 1), most))
+    names = ["  " * depth + name for depth, name, _, _ in shown]
     left = min(max(map(len, names), default=0), 40)
-    middle = max((len(kind) for _, _, kind, _ in entries), default=0)
-    right = max((len(size) for _, _, _, size in entries), default=0)
+    middle = max((len(kind) for _, _, kind, _ in shown), default=0)
+    right = max((len(size) for _, _, _, size in shown), default=0)
     lines = [
         f"{name:<{left}}  {kind:<{middle}}  {size:>{right}}".rstrip()
-        for name, (_, _, kind, size) in zip(names, entries, strict=True)
+        for name, (_, _, kind, size) in zip(names, shown, strict=True)
     ]
-    if hidden := len(columns.fields) + len(columns.groups) - len(entries):
+    if hidden := len(plan.fields) + len(plan.groups) - len(shown):
         lines.append(f"  ... {hidden:,} more")
-    return "\n".join([_title(columns, rows), *lines])
+    return "\n".join([_title(plan, rows), *lines])
 
 
-def as_html(columns: Columns, rows: Selection) -> str:
-    entries = list(itertools.islice(outline(columns.tree, list(columns.fields.values()), rows, 1), 10 * _MOST_LINES))
-    parts, level = [f"<details open><summary><b>{html.escape(_title(columns, rows))}</b></summary>"], 1
-    for depth, name, kind, size in entries:
+def as_html(plan: Plan, rows: Selection) -> str:
+    shown = list(itertools.islice(outline(plan.tree, list(plan.fields.values()), rows, 1), 10 * _MOST_LINES))
+    parts, level = [f"<details open><summary><b>{html.escape(_title(plan, rows))}</b></summary>"], 1
+    for depth, name, kind, size in shown:
         parts.append("</details>" * (level - depth))
         level = depth if kind else depth + 1
         if kind:
@@ -51,23 +51,23 @@ def as_html(columns: Columns, rows: Selection) -> str:
             )
         else:
             parts.append(f'<details open style="margin-left:1.5em"><summary><b>{html.escape(name)}</b></summary>')
-    hidden = len(columns.fields) + len(columns.groups) - len(entries)
+    hidden = len(plan.fields) + len(plan.groups) - len(shown)
     return "".join(parts) + "</details>" * (level - 1) + (f"... {hidden:,} more" if hidden else "") + "</details>"
 
 
-def _title(columns: Columns, rows: Selection) -> str:
-    source = columns.source
+def _title(plan: Plan, rows: Selection) -> str:
+    source = plan.source
     tables = {table.path: table.writable for table in source.tables()}
     where = repr(source.path) if source.path else f"{len(tables):,} store{'s' * (len(tables) != 1)}"
-    more = " besides variable leaves" if any(field.varying_dims for field in columns.fields.values()) else ""
-    size = human_bytes(columns.row_bytes * rows.size) + more
+    more = " besides variable leaves" if any(field.varying_dims for field in plan.fields.values()) else ""
+    size = human_bytes(plan.row_bytes * rows.size) + more
     mode = "writable" if all(tables.values()) else "read-only"
     return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
 
 
 def outline(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Iterator[tuple[int, str, str, str]]:
     """The depth, name, type and size of each leaf and group. A group has no type."""
-    for name, at in tree:
+    for name, at in tree.items():
         if isinstance(at, int):
             field = fields[at]
             size = "varies" if field.varying_dims else human_bytes(rows.size * field.fixed_items * field._itemsize)

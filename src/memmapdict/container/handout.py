@@ -2,32 +2,66 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
+import math
 
-from memmapdict.batch.backends import Origin
-from memmapdict.engine.source import Table
+from memmapdict.engine.plan import LeafPlan
+from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import LeafLocation, Table
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array
-from memmapdict.schema import Key
+from memmapdict.lazy import lazy
+from memmapdict.schema import Field, Key, Schema, dtype_name
 from memmapdict.schema.keys import show
-from memmapdict.system.memory_map import private_view
+from memmapdict.system.private_map import PrivateViews
 
 
-def hand_out(table: Table, key: Key, heap: bool, view: Array, writable: bool = True) -> Origin:
+class Handout:
+    """The `array` that a user was given for a location: its own, or if it is not `writable`, a private view of it."""
+
+    __slots__ = ("array", "location", "writable")
+
+    def __init__(self, location: LeafLocation, array: Array, writable: bool) -> None:
+        self.location, self.array, self.writable = location, array, writable
+
+
+def map_for_user(location: LeafLocation, writable: bool = True) -> Handout:
     """Handing out a writable view counts as a write. A handle that can no longer write can still read."""
-    if writable and table.writable:
-        with contextlib.suppress(FormatError, SchemaError):
-            table.before_write()
-            return Origin(table, key, heap, view, view, True)
-    return Origin(table, key, heap, view, private_view(view), False)
+    if writable and location.table.writable:
+        try:
+            location.table.before_write()
+            return Handout(location, location.array, True)
+        except (FormatError, SchemaError):
+            pass
+    if location.private is None:
+        location.private = PrivateViews(location.array)
+    return Handout(location, location.private.take(), False)
 
 
-class _Copy(Table):
-    """Stands for the store behind values that were copied out of it, and refuses every write."""
+def copied(key: Key, array: Array) -> Handout:
+    """A copy that its user may take for the leaf itself."""
+    return Handout(LeafLocation(_OneArray(key, array, None), key, False, array), array, False)
 
-    def __init__(self, key: Key, array: Array) -> None:
-        self.path, self._key, self._array = "", key, array
+
+def plan_of(location: LeafLocation) -> LeafPlan:
+    """A plan whose rows are along the first dim of a location's array. Like a tensor on it, it outlives its key."""
+    table = _OneArray(location.key, location.array, location.table)
+    location.plan = LeafPlan(table, "torch", location.key, location.key, table.schema.fields[location.key])
+    return location.plan
+
+
+class _OneArray(Table):
+    """An array that lies in `owner`; or without one, values that were copied out of a store."""
+
+    def __init__(self, key: Key, array: Array, owner: Table | None) -> None:
+        self.path, self._key, self._array = owner.path if owner else "", key, array
+        self.rows, self.slots = Selection.run(array.shape[:1]), math.prod(array.shape[:1])
+        if owner:
+            self.before_write = owner.before_write  # type: ignore[method-assign]
+
+    @lazy
+    def schema(self) -> Schema:
+        return Schema._of({self._key: Field(dtype_name(self._array.dtype), self._array.shape[1:])})
 
     def array(self, key: Key) -> Array:
         return self._array
@@ -37,11 +71,6 @@ class _Copy(Table):
             f"this is a view of a copy of {show(self._key)}, so a write would not reach the store. Assign to the leaf: "
             "leaf[index] = value. For a copy that you may change, use clone()."
         )
-
-
-def copied(key: Key, array: Array) -> Origin:
-    """A copy that its user may take for the leaf itself."""
-    return Origin(_Copy(key, array), key, False, array, array, False)
 
 
 def in_torch_save() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -10,22 +11,49 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.backends import in_lists, items_of
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
-from memmapdict.batch.ragged import Ragged, element_counts, row_shape
-from memmapdict.batch.values import Stored
-from memmapdict.container import writing
-from memmapdict.container.columns import Columns
-from memmapdict.container.handout import copied, hand_out, in_torch_save
-from memmapdict.engine.copier import Copier, check_entries
-from memmapdict.engine.flatten import unfold_rows
+from memmapdict.batch.numpy_backend import in_lists, items_of
+from memmapdict.batch.ragged import Ragged, element_counts
+from memmapdict.batch.values import Stored, zero
+from memmapdict.container.handout import Handout, copied, in_torch_save, map_for_user
+from memmapdict.engine.flatten import flatten_rows
 from memmapdict.engine.index import expand
+from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
-from memmapdict.engine.source import Source, Table
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import show
+
+
+def leaf_of(plan: LeafPlan, rows: Selection) -> Any:
+    """The real thing where there is one, and else a `Leaf`."""
+    if plan.field.text:
+        return Leaf(plan, plan.name, rows) if rows.shape else _wrap(plan, plan.gather(rows.pick())[0], ())
+    location = plan.row_map.locate(rows)
+    if location is not None and (plan.backend_name != "torch" or location.array.flags.aligned):  # torch assumes that
+        return _mapped_by(plan.backend_name)(map_for_user(location))
+    leaf = Leaf(plan, plan.name, rows)
+    return leaf._load() if location and location.in_values else leaf
+
+
+@functools.cache
+def _mapped_by(backend: str) -> Callable[[Handout], Any]:
+    if backend == "numpy":
+        return _array_on
+    from memmapdict.container.tensor import tensor_on  # only now, since it imports torch
+
+    return tensor_on
+
+
+def _array_on(handout: Handout) -> Array:
+    array = handout.array.view()  # the user may change its shape and flags
+    array.flags.writeable = handout.writable
+    return array
+
+
+def _wrap(plan: LeafPlan, column: Any, shape: Shape) -> Any:
+    return in_lists(items_of(column), shape) if plan.field.text else plan.backend.column(column, shape)
 
 
 class Leaf(Stored):
@@ -35,19 +63,19 @@ class Leaf(Stored):
     torch and NumPy functions, operators and tensor methods read all of it first.
     """
 
-    __slots__ = ("__weakref__", "_columns", "_field", "_name", "_rows")  # setting `requires_grad` must not seem to work
+    __slots__ = ("__weakref__", "_field", "_name", "_plan", "_rows")  # setting `requires_grad` must not seem to work
     __hash__ = object.__hash__
     __array_priority__ = 1
 
-    def __init__(self, columns: Columns, name: Key, rows: Selection) -> None:
-        self._columns, self._name, self._rows = columns, name, rows
-        self._field = columns.seen.fields[columns.prefix + name]
+    def __init__(self, plan: Plan, name: Key, rows: Selection) -> None:
+        self._plan, self._name, self._rows = plan.leaf(name), name, rows
+        self._field = self._plan.field
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if in_torch_save():  # which writes the data, as it does for a leaf that is a tensor
             loaded = self._in_torch()._load()
             return loaded.__reduce_ex__(protocol) if is_tensor(loaded) else (operator.getitem, ([self.tolist()], 0))
-        return Leaf, (self._columns, self._name, self._rows)
+        return Leaf, (self._plan, self._name, self._rows)
 
     def __deepcopy__(self, memo: Any) -> Any:
         """The values, as for a leaf that is a tensor: changing the copy must not change the store."""
@@ -65,7 +93,7 @@ class Leaf(Stored):
     @property
     def dtype(self) -> Any:
         """The backend's dtype; `str` or `bytes` for text."""
-        return self._columns.backend.dtype(self._field)
+        return self._plan.backend.dtype(self._field)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -73,7 +101,7 @@ class Leaf(Stored):
         return self.shape[0] or 0
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[row] for row in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> bool:
         return bool(np.asarray(self))
@@ -84,7 +112,10 @@ class Leaf(Stored):
     def __getitem__(self, index: Any) -> Any:
         leaf, index, within = self._split(index)
         rows = leaf._rows.select(index)
-        found = leaf._at(rows)._resolve() if isinstance(rows, Selection) else leaf._column(rows)
+        if isinstance(rows, Selection):
+            found = leaf_of(leaf._plan, rows)
+        else:
+            found = _wrap(leaf._plan, leaf._plan.gather(rows, None, leaf._plan.backend.tensors)[0], rows.shape)
         return found[within] if within else found
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -94,9 +125,10 @@ class Leaf(Stored):
             leaf._write(value)
             return
         array = cast(to_numpy(value, self._name), self._field.numpy, self._name).copy()
-        (table,) = leaf._copier.prepare(leaf._rows.row_numbers())
-        if found := leaf._locate():
-            found[2][tuple(expand(within, found[2].shape))] = array
+        row_map = leaf._plan.row_map
+        (table,) = row_map.prepare(row_map.slots_of(leaf._rows.pick()))
+        if location := row_map.locate(leaf._rows):
+            location.array[tuple(expand(within, location.array.shape))] = array
         table.before_write()
 
     def tolist(self) -> Any:
@@ -105,7 +137,7 @@ class Leaf(Stored):
         if not isinstance(column, Ragged):
             return column.tolist()
         items = items_of(column)
-        wrap = self._columns.backend.column
+        wrap = self._plan.backend.column
         return in_lists(items if self._field.text else [wrap(item, ()) for item in items], self._rows.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -145,7 +177,7 @@ class Leaf(Stored):
     copy_ = fill_
 
     def zero_(self) -> Leaf:
-        return self.fill_(writing.zero(self._field))
+        return self.fill_(zero(self._field))
 
     def __getattr__(self, name: str) -> Any:
         writes = _writes(name) or name in _IN_PLACE
@@ -165,44 +197,31 @@ class Leaf(Stored):
         """`_load`, but unwritable, so that a write through `numpy()`, `T` or `view()` raises and is not lost."""
         if self._field.varying_dims:
             return self._load()
-        return self._columns.backend.mapped(copied(self._name, self._gather_all()))
+        return _mapped_by(self._plan.backend_name)(copied(self._name, self._gather_all()))
 
     def _stand_in(self) -> Any:
         """An array or tensor of this shape and dtype, with one element of memory."""
         shape: Shape = self.shape  # type: ignore[assignment]
-        element = self._columns.backend.column(np.zeros((), self._field.numpy), ())
+        element = self._plan.backend.column(np.zeros((), self._field.numpy), ())
         return np.broadcast_to(element, shape) if isinstance(element, np.ndarray) else element.expand(shape)
 
-    @property
-    def _copier(self) -> Copier:
-        return self._columns.copier_of_leaf(self._columns.prefix + self._name)
-
     def _at(self, rows: Selection) -> Leaf:
-        return Leaf(self._columns, self._name, rows)
+        return Leaf(self._plan, self._name, rows)
 
     def _in_torch(self) -> Leaf:
-        return Leaf(self._columns.with_backend("torch"), self._name, self._rows)
-
-    def _gather(self, numbers: Array) -> Any:
-        return self._copier.gather(numbers)[0]
+        return Leaf(self._plan.with_backend("torch"), self._name, self._rows)
 
     def _gather_all(self) -> Any:
         if self._field.varying_dims or self._rows.size <= BLOCK_ROWS:
-            return self._gather(self._rows.row_numbers())
+            return self._plan.gather(self._rows.pick())[0]
         shape: Shape = self.shape  # type: ignore[assignment]
         array = np.empty(shape, self._field.numpy)
         for piece in pieces(self._rows.shape, BLOCK_ROWS):  # the row numbers may be larger than the rows
-            self._copier.gather(self._rows.view(piece).row_numbers(), [array[piece]])
+            self._plan.gather(self._rows.pick(piece), [array[piece]])
         return array
 
-    def _column(self, numbers: Array) -> Any:
-        return self._wrap(self._gather(numbers), numbers.shape)
-
     def _load(self) -> Any:
-        return self._wrap(self._gather_all(), self._rows.shape)
-
-    def _wrap(self, column: Any, shape: Shape) -> Any:
-        return in_lists(items_of(column), shape) if self._field.text else self._columns.backend.column(column, shape)
+        return _wrap(self._plan, self._gather_all(), self._rows.shape)
 
     def _split(self, index: Any) -> tuple[Leaf, Any, tuple[Any, ...]]:
         """A leaf whose batch dims are all that an index reaches, the index of those, and any index into one row.
@@ -210,7 +229,7 @@ class Leaf(Stored):
         The row dims of a dense leaf become batch dims. A variable leaf can be indexed further only in a single row.
         """
         batch = len(self._rows.shape)
-        if not self._field.shape:
+        if not self._field.shape or (batch and (type(index) in (int, slice) or _is_positions(index))):
             return self, index, ()
         if self._field.varying_dims:
             items = index if isinstance(index, tuple) else (index,)
@@ -226,45 +245,20 @@ class Leaf(Stored):
             dims -= entries.pop() is not Ellipsis
         if dims == batch:
             return self, tuple(entries), ()
-        columns = self._columns.unfolded(self._name, dims - batch)
-        return Leaf(columns, self._name, unfold_rows(self._rows, shape[batch:dims])), tuple(entries), ()
-
-    def _locate(self) -> tuple[Table, Key, Array] | None:
-        """The whole of this as one array on a file, if it can be, with the table and the key there."""
-        found = None if self._field.varying_dims and self._rows.shape else self._copier.locate(self._rows)
-        if found is None:
-            return None
-        table, key, rows = found
-        view = rows.window(table.array(key))
-        if self._field.varying_dims:
-            entry = view[None].copy()
-            heap = check_entries(table, key, rows.row_numbers()[None], entry)
-            values = heap[entry[0, 0] :][: element_counts(self._field, entry[:, 1:])[0]]
-            view = values.reshape(row_shape(self._field, entry[0, 1:].tolist()))
-        return table, key, view
-
-    def _resolve(self) -> Any:
-        """The real thing where there is one, and else this."""
-        if self._field.text:
-            return self if self._rows.shape else self._load()
-        found = self._locate()
-        if found is None:
-            return self
-        if not found[2].flags.aligned and self._columns.backend_name == "torch":  # its kernels assume alignment
-            return self._load() if self._field.varying_dims else self
-        return self._columns.backend.mapped(hand_out(found[0], found[1], bool(self._field.varying_dims), found[2]))
+        rows = flatten_rows(self._rows, shape[batch:dims])
+        return Leaf(self._plan.flattened(dims - batch), self._name, rows), tuple(entries), ()
 
     def _write(self, value: Any) -> None:
         """As for the tensor that this stands in for, the value of a dense leaf may be any that broadcasts."""
         if not self._field.varying_dims and tuple(getattr(value, "shape", (None,))) not in (self.shape, ()):
             value = to_numpy(value, self._name)
-            with contextlib.suppress(ValueError):  # `overwrite` says it better
+            with contextlib.suppress(ValueError):  # `write` says it better
                 value = np.broadcast_to(value, self.shape) if value.ndim else value  # type: ignore[arg-type]
-        writing.overwrite(self._columns, self._rows, {self._name: value})
+        self._plan.write(self._rows, value)
 
     def _window(self) -> Array | None:
-        found = self._locate()
-        return found and found[2]
+        location = self._plan.row_map.locate(self._rows)
+        return location.array if location else None
 
     def _read(self, piece: tuple[Any, ...]) -> Array:
         batch_dims = len(self._rows.shape)
@@ -272,11 +266,11 @@ class Leaf(Stored):
         block = leaf._window() if len(piece) > batch_dims else None
         return (np.asarray(leaf) if block is None else block)[*piece[batch_dims:], ...]
 
-    def _is_at(self, source: Source, key: Key, rows: Selection) -> bool:
+    def _is_at(self, plan: LeafPlan, rows: Selection) -> bool:
         own = self._rows
         return (
-            self._columns.source is source
-            and self._columns.prefix + self._name == key
+            self._plan.source is plan.source
+            and self._plan.key == plan.key
             and own.base is rows.base
             and (own.shape, own.strides, own.offset) == (rows.shape, rows.strides, rows.offset)
         )
@@ -285,14 +279,14 @@ class Leaf(Stored):
         for numbers, counts in self._counts():
             blocks = (counts.cumsum() * self._field.numpy.itemsize) // BLOCK_BYTES
             for part in np.split(numbers, np.flatnonzero(np.diff(blocks)) + 1):
-                yield self._gather(part)
+                yield self._plan.gather(part)[0]
 
     def _counts(self) -> Iterator[tuple[Array, Array]]:
         """Blocks of a variable leaf's row numbers, with the number of elements in each row."""
-        key = self._copier.keys[0]
+        row_map = self._plan.row_map
         for piece in pieces(self._rows.shape, BLOCK_ROWS):
-            numbers = self._rows.view(piece).row_numbers().ravel()
-            (entries,) = self._copier.gather_fixed(self._columns.source.place(key, numbers))
+            numbers = self._rows.pick(piece).ravel()
+            (entries,) = row_map.gather(row_map.slots_of(numbers), decode=False)
             yield numbers, element_counts(self._field, entries[:, 1:])
 
     def _nbytes(self) -> int:
@@ -302,16 +296,12 @@ class Leaf(Stored):
         return math.prod(shape) * self._field._itemsize
 
     def _paths(self) -> Iterable[str]:
-        return (table.path for table in self._columns.source.tables())
+        return (table.path for table in self._plan.source.tables())
 
 
 def nbytes_of(leaf: Leaf) -> int:
     """For a variable leaf, this takes a pass over its rows' entries."""
     return leaf._nbytes()
-
-
-def leaf_of(columns: Columns, name: Key, rows: Selection) -> Any:
-    return Leaf(columns, name, rows)._resolve()
 
 
 #: Methods of an array that change it, or that give memory which a write would seem to reach the leaf through.
@@ -325,6 +315,11 @@ _DESCRIBING = {
 
 def _is_integer(item: Any) -> bool:
     return type(item) is not bool and hasattr(item, "__index__") and not getattr(item, "ndim", 0)
+
+
+def _is_positions(index: Any) -> bool:
+    """Whether an array takes one dim, as a mask may not."""
+    return getattr(index, "ndim", 0) == 1
 
 
 def _takes_all(entry: Any, size: int) -> bool:

@@ -8,12 +8,11 @@ from typing import Any
 
 from memmapdict.batch.casts import is_tensor, to_numpy
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.batch.values import value_for
-from memmapdict.container import writing
-from memmapdict.container.columns import Columns
+from memmapdict.batch.values import holds_keys, leaves_of, value_for
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
+from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key, Schema, as_batch_size
 
@@ -30,7 +29,7 @@ def save_store(
     """`progress` is told the size of each piece as it is written."""
     if isinstance(data, MemmapDict):
         warn_of_lost_attrs(data, attrs or ())
-    leaves, groups = writing.leaves_of(data if writing.holds_keys(data) else {"data": data})
+    leaves, groups = leaves_of(data if holds_keys(data) else {"data": data})
     leaves = {key: _with_dtype(key, value) for key, value in leaves.items()}
     schema = _schema_of(data, leaves, groups, None if batch_size is None else as_batch_size(batch_size))
     schema = schema._with(schema.batch_size or (), {**schema.attrs, **(attrs or {})})
@@ -47,14 +46,14 @@ def save_store(
 
 def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
     """A foreign file's attrs may be data: a list with an item for each row that no leaf can hold."""
-    if lost := [repr(name) for name in store._leaves.source.odd_attrs() if name not in given]:
+    if lost := [repr(name) for name in store._plan.source.odd_attrs() if name not in given]:
         message = f"the members differ in the attrs {', '.join(lost[:8])}. The copy has only those of the first."
         warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def handle(store: Store, backend: str) -> MemmapDict:
     store.map_all()
-    return MemmapDict(Columns(store, backend))
+    return MemmapDict(Plan(store, backend))
 
 
 def _with_dtype(key: Key, value: Any) -> Any:

@@ -6,30 +6,28 @@ process when written to through a read-only mapping.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from memmapdict import kernels
-from memmapdict.batch.backends import Origin
 from memmapdict.batch.casts import cast, tensor_to_numpy, to_numpy
+from memmapdict.batch.torch_backend import to_tensor
+from memmapdict.batch.torch_compat import plainly
 from memmapdict.batch.values import may_lie_in
-from memmapdict.container.handout import hand_out, in_torch_save
-from memmapdict.engine.index import positions
-from memmapdict.engine.source import Table
+from memmapdict.container.handout import Handout, in_torch_save, map_for_user, plan_of
+from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import LeafLocation, Table
 from memmapdict.errors import FormatError
-from memmapdict.kernels import pool
-from memmapdict.kernels.types import Array
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.dtypes import numpy_dtype
 from memmapdict.schema.keys import show
-from memmapdict.system.memory_map import MemoryMap, address_of
+from memmapdict.system.memory_map import MemoryMap
 
-_plainly = torch._C.DisableTorchFunctionSubclass
+_Tensor, _getitem, _increment_version = torch.Tensor, torch.Tensor.__getitem__, torch.autograd.graph.increment_version
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
-_WRITERS = {"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS.split())}
+_WRITERS = {"__setitem__", "data", *(f"__i{operator}__" for operator in _OPERATORS.split())}
 #: Names that end like a write's, but change only the tensor's description.
 _RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "rename_"}
 _HARMLESS = {"requires_grad_", "detach_", *_RESHAPERS}
@@ -40,60 +38,51 @@ _MOST_CLONED = 1 << 22
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def to_tensor(array: Array) -> torch.Tensor:
-    """A plain tensor on the same memory."""
-    if array.dtype.isbuiltin != 2:  # 2 marks the types of ml_dtypes
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+def tensor_on(handout: Handout) -> MappedTensor:
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # or it could not be written outside that mode
+            return tensor_on(handout)
+    tensor: Any = to_tensor(handout.array)
+    tensor.__class__ = _WithDims if handout.array.ndim else MappedTensor
+    tensor._handout, tensor._whole = handout, True
+    return tensor
 
 
 class MappedTensor(torch.Tensor):
     """Views of it are of this class too. Everything computed from it is a plain tensor."""
 
-    _origin: Origin
-    #: Whether it is the whole of `_origin.array`, so that it can be gathered from.
+    _handout: Handout
+    #: Whether it is the whole of its handout's array, so that its rows are those of that location's plan.
     _whole = False
-
-    @staticmethod
-    def on(origin: Origin) -> MappedTensor:
-        with torch.inference_mode(False):  # or it could not be written outside that mode
-            tensor = to_tensor(origin.array).as_subclass(_WithDims if origin.array.ndim else MappedTensor)
-        tensor._origin, tensor._whole = origin, True
-        return tensor
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not all(issubclass(kind, torch.Tensor) for kind in types):
-            return NotImplemented
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").partition(".")[0]
-        with _plainly():
-            mapped = list(_among([args, list(kwargs.values())]))
-            targets = list(_among([kwargs.get("out"), _first_if_written(name, args, kwargs)]))
-            if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
-                name, targets = "data", list(_among(args[0]))
-                if targets and isinstance(args[0], torch.nn.Parameter):
-                    return _set_data(*args)
+        for kind in types:
+            if not issubclass(kind, _Tensor):
+                return NotImplemented
+        (name, writes), kwargs = _classify(func), kwargs or {}
+        with plainly():
+            if writes or kwargs:
+                first = (args[0] if args else next(iter(kwargs.values()))) if writes or kwargs.get("inplace") else None
+                if targets := _among((kwargs.get("out"), first)):
+                    return _write(func, name, args, kwargs, targets, kept=int(first is not None))
+            mapped = _among((*args, *kwargs.values()) if kwargs else args)
             if name in _RESHAPERS:
                 mapped[0]._whole = False
-            if not targets:
-                return _adopt(_read_only(func, args, kwargs, mapped), mapped)
-            if name in _DETACHERS:
-                raise _off_its_file(name, targets[0])
-            for target in targets:
-                target._before_write()
-            kept = 1 if _first_if_written(name, args, kwargs) is not None else 0
-            args = (*args[:kept], *_unaliased(args[kept:], targets, spare_targets=name != "__setitem__"))
-            kwargs = {word: value if word == "out" else _unaliased(value, targets) for word, value in kwargs.items()}
-            with torch.set_grad_enabled(torch.is_grad_enabled() and targets[0].requires_grad):
-                result = (_assign if name == "__setitem__" else func)(*args, **kwargs)
-            targets[0]._before_write()
-            return result
+            versions = []  # a function whose name does not say that it writes may do so all the same
+            for tensor in mapped:
+                if not (tensor._handout.writable or tensor.is_inference()):
+                    versions.append((tensor, tensor._version))
+            result = func(*args, **kwargs)
+            for tensor, version in versions:
+                if tensor._version != version and name not in _HARMLESS:
+                    tensor._before_write()
+            return _adopt(result, mapped)
 
     def numpy(self, *, force: bool = False) -> Any:
-        with _plainly():
+        with plainly():
             array = torch.Tensor.numpy(self, force=force)
-        if not self._origin.writable:
+        if not self._handout.writable:
             array.flags.writeable = False
         return array
 
@@ -122,9 +111,9 @@ class MappedTensor(torch.Tensor):
         return repr(self._plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        origin = self._origin
-        mapping = MemoryMap.of_array(origin.array)
-        with _plainly():
+        handout, location = self._handout, self._handout.location
+        mapping = MemoryMap.of_array(handout.array)
+        with plainly():
             start = self.data_ptr() - mapping.address if mapping and self.numel() else -1
             if mapping is None or not 0 <= start < mapping.size or self.is_conj() or self.is_neg() or in_torch_save():
                 return self._like_this(self._plain()).__reduce_ex__(protocol)
@@ -135,23 +124,23 @@ class MappedTensor(torch.Tensor):
             strides = tuple(stride * self.element_size() for stride in self.stride())
             place = (start + mapping.offset, tuple(self.shape), strides, dtype_name(self.dtype))
         role = (self.requires_grad, isinstance(self, torch.nn.Parameter))
-        return _remap, (origin.table, origin.key, origin.heap, origin.writable, *place, *role)
+        return _remap, (location.table, location.key, location.in_values, handout.writable, *place, *role)
 
     def _like_this(self, tensor: torch.Tensor) -> torch.Tensor:
         return _in_role(tensor, self.requires_grad, isinstance(self, torch.nn.Parameter))
 
     def _plain(self) -> torch.Tensor:
         """A plain tensor whose storage has just these elements, so that saving or sharing it cannot touch this one."""
-        with _plainly():
+        with plainly():
             plain = to_tensor(tensor_to_numpy(self.detach().as_subclass(torch.Tensor).contiguous()))
             return plain.requires_grad_(self.requires_grad)
 
     def _before_write(self) -> None:
-        origin = self._origin
-        origin.table.before_write()
-        if not origin.writable:
+        location = self._handout.location
+        location.table.before_write()
+        if not self._handout.writable:
             raise PermissionError(
-                f"{origin.table.path}: this tensor of {show(origin.key)} was taken while the store could not be "
+                f"{location.table.path}: this tensor of {show(location.key)} was taken while the store could not be "
                 "written. Take it from the store again."
             )
 
@@ -160,14 +149,55 @@ class _WithDims(MappedTensor):
     """A class of its own, because torch takes any tensor with a Python `__getitem__` for a sequence."""
 
     def __getitem__(self, index: Any) -> Any:
-        if self._whole and isinstance(index, _ARRAYS):
-            rows = _row_numbers(index)
-            shared = self._origin.shared
-            with _plainly():
-                fast = rows is not None and not self.requires_grad and self.data_ptr() == address_of(self._origin.array)
-            if fast and rows is not None and shared.ndim and shared.size and shared[0, ...].flags.c_contiguous:
-                return to_tensor(_gather(shared, rows))
-        return super().__getitem__(index)
+        if type(index) in (int, slice):
+            with plainly():
+                return _as_view(_getitem(self, index), self._handout)
+        if _picks_rows(index) and (plan := self._plan()):
+            (rows,) = plan.gather(plan.source.rows.pick(index), None, True)
+            return rows if type(rows) is _Tensor else to_tensor(rows)
+        return _getitem(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if (type(index) is int or _picks_rows(index)) and self._handout.writable and (plan := self._plan()):
+            rows = plan.source.rows.pick(index)
+            shape = () if type(value) in (int, float, bool) else getattr(value, "shape", None)
+            if shape in ((), plan.field.shape, rows.shape + plan.field.shape):  # torch broadcasts further than a store
+                plan.write(rows, value)
+                _increment_version(self)
+                return
+        _Tensor.__setitem__(self, index, value)
+
+    def _plan(self) -> Any:
+        """The plan for its rows, unless it has become something else than the leaf that it was taken as."""
+        with plainly():
+            if not self._whole or self.requires_grad:
+                return None
+        return self._handout.location.plan or plan_of(self._handout.location)
+
+
+@functools.lru_cache(4096)
+def _classify(func: Any) -> tuple[str, bool]:
+    """A torch function's name, and whether that says that it writes to its first argument."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
+        name = "data"
+    return name, name in _WRITERS or (name[-1:] == "_" and name[-2:] != "__" and name not in _HARMLESS)
+
+
+def _write(func: Any, name: str, args: Any, kwargs: dict[str, Any], targets: list[MappedTensor], kept: int) -> Any:
+    """Call a function that writes to `targets`. The first `kept` arguments are among them."""
+    if name == "data" and isinstance(args[0], torch.nn.Parameter):
+        return _set_data(*args)
+    if name in _DETACHERS:
+        raise _off_its_file(name, targets[0])
+    for target in targets:
+        target._before_write()
+    args = (*args[:kept], *_unaliased(args[kept:], targets, spare_targets=name != "__setitem__"))
+    kwargs = {word: value if word == "out" else _unaliased(value, targets) for word, value in kwargs.items()}
+    with torch.set_grad_enabled(torch.is_grad_enabled() and targets[0].requires_grad):
+        result = (_assign if name == "__setitem__" else func)(*args, **kwargs)
+    targets[0]._before_write()
+    return result
 
 
 def _set_data(parameter: MappedTensor, value: torch.Tensor) -> None:
@@ -175,49 +205,38 @@ def _set_data(parameter: MappedTensor, value: torch.Tensor) -> None:
     torch.Tensor.data.__set__(parameter, value)  # type: ignore[attr-defined]
     parameter._whole = False
     if isinstance(value, MappedTensor):
-        parameter._origin = value._origin
+        parameter._handout = value._handout
     else:
-        del parameter._origin, parameter._whole
+        del parameter._handout, parameter._whole
         parameter.__class__ = torch.nn.Parameter  # type: ignore[assignment]
 
 
 def _off_its_file(name: str, tensor: MappedTensor) -> RuntimeError:
-    return RuntimeError(f"{name} would take {show(tensor._origin.key)} off its file. Use clone() first.")
+    return RuntimeError(f"{name} would take {show(tensor._handout.location.key)} off its file. Use clone() first.")
 
 
-def _among(value: Any) -> Iterator[MappedTensor]:
-    if isinstance(value, MappedTensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            if isinstance(item, MappedTensor | list | tuple):
-                yield from _among(item)
+def _among(values: Any) -> list[MappedTensor]:
+    found = []
+    for value in values:
+        if isinstance(value, MappedTensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _among(value)
+    return found
 
 
-def _first_if_written(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if name in _WRITERS or kwargs.get("inplace") or (name[-1:] == "_" and name[-2:] != "__" and name not in _HARMLESS):
-        return args[0] if args else next(iter(kwargs.values()))
-    return None
-
-
-def _read_only(func: Any, args: Any, kwargs: Any, mapped: list[MappedTensor]) -> Any:
-    """Call a function whose name does not say that it writes, and find out whether it did."""
-    guarded = [(tensor, tensor._version) for tensor in mapped if not (tensor._origin.writable or tensor.is_inference())]
-    result = func(*args, **kwargs)
-    for tensor, version in guarded:
-        if tensor._version != version and getattr(func, "__name__", "") not in _HARMLESS:
-            tensor._before_write()
-    return result
+def _as_view(view: Any, handout: Handout) -> MappedTensor:
+    view.__class__ = _WithDims if view.ndim else MappedTensor
+    view._handout = handout
+    return view
 
 
 def _adopt(result: Any, mapped: list[MappedTensor]) -> Any:
     """Make every view of a mapped tensor in `result` a mapped tensor."""
-    if type(result) is torch.Tensor and result.layout == torch.strided and not result.is_nested:
+    if type(result) is _Tensor and result.layout is torch.strided and not result.is_nested:
         for tensor in mapped:
             if result.untyped_storage() is tensor.untyped_storage():
-                view = result.as_subclass(_WithDims if result.dim() else MappedTensor)
-                view._origin = tensor._origin
-                return view
+                return _as_view(result, tensor._handout)
     elif type(result) in (tuple, list):
         return type(result)(_adopt(item, mapped) for item in result)
     return result
@@ -233,7 +252,7 @@ def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = Tr
         # Memory that torch did not allocate may be another mapping of the same file, as from `np.load`.
         if value.layout != torch.strided or value.is_nested or value.untyped_storage().resizable():
             return value
-        stores = [target._origin.table.path for target in targets]
+        stores = [target._handout.location.table.path for target in targets]
         return value.clone() if value.nbytes <= _MOST_CLONED or may_lie_in(value, stores) else value
     theirs = _file_span(value)
     for target in targets:
@@ -244,7 +263,7 @@ def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = Tr
 
 
 def _file_span(tensor: MappedTensor) -> tuple[object, int, int] | None:
-    mapping = MemoryMap.of_array(tensor._origin.array)
+    mapping = MemoryMap.of_array(tensor._handout.array)
     if mapping is None or not tensor.numel():
         return None
     start = tensor.data_ptr() - mapping.address + mapping.offset
@@ -255,14 +274,14 @@ def _file_span(tensor: MappedTensor) -> tuple[object, int, int] | None:
 def _assign(target: MappedTensor, index: Any, value: Any) -> None:
     """`target[index] = value`, with the store's rule on casts, and for the dtypes that torch cannot assign to."""
     if not (isinstance(value, torch.Tensor) and value.dtype == target.dtype):
-        key = target._origin.key
+        key = target._handout.location.key
         array = cast(to_numpy(value, key), numpy_dtype(dtype_name(target.dtype)), key)
         value = to_tensor(array if array.base is None and array.flags.writeable else array.copy())
-    rows = _row_numbers(index) if isinstance(index, _ARRAYS) and target.dim() else None
-    if rows is not None and not (target.requires_grad or target.is_conj() or target.is_neg()):
+    if _picks_rows(index) and target.dim() and not (target.requires_grad or target.is_conj() or target.is_neg()):
         # NumPy checks every index before it writes, and the last of repeated ones wins. torch promises neither.
-        tensor_to_numpy(target.as_subclass(torch.Tensor))[positions(rows, len(target))] = tensor_to_numpy(value)
-        torch.autograd.graph.increment_version(target)
+        rows = Selection.run((len(target),)).pick(index)
+        tensor_to_numpy(target.as_subclass(torch.Tensor))[rows] = tensor_to_numpy(value)
+        _increment_version(target)
         return
     if any(isinstance(item, _ARRAYS) for item in (index if isinstance(index, tuple) else (index,))):
         torch.zeros((), dtype=torch.bool).expand(target.shape)[index]  # raises before anything is written
@@ -273,28 +292,19 @@ def _assign(target: MappedTensor, index: Any, value: Any) -> None:
         torch.Tensor.__setitem__(target.view(bits), index, value.detach().cpu().resolve_neg().view(bits))
 
 
-def _row_numbers(index: Any) -> Array | None:
-    if isinstance(index, list):
-        return np.array(index) if index and all(type(item) is int for item in index) else None
-    if isinstance(index, torch.Tensor):
-        return index.numpy() if index.dtype in (torch.int64, torch.int32) and index.is_cpu and index.dim() else None
-    return index if index.dtype.kind == "i" and index.ndim else None
-
-
-def _gather(leaf: Array, rows: Array) -> Array:
-    rows = positions(rows, len(leaf))
-    out = pool.empty(rows.shape + leaf.shape[1:], leaf.dtype)
-    flat = leaf.reshape(len(leaf), -1).view(np.uint8)
-    plan = kernels.Plan([flat.shape[1]], [len(flat)], 0)
-    plan.attach(0, [flat], [])
-    plan.gather(rows.ravel(), [out])
-    return out
+def _picks_rows(index: Any) -> bool:
+    """Whether an index is positions along the first dim, to torch as to a store."""
+    if type(index) is _Tensor:
+        return index.dtype in (torch.int64, torch.int32) and index.ndim > 0
+    if type(index) is list:
+        return bool(index) and type(index[0]) is int
+    return isinstance(index, np.ndarray) and index.dtype.kind == "i" and index.ndim > 0
 
 
 def _remap(
     table: Table,
     key: Key,
-    heap: bool,
+    in_values: bool,
     writable: bool,
     offset: int,
     shape: tuple[int, ...],
@@ -303,9 +313,11 @@ def _remap(
     requires_grad: bool,
     parameter: bool,
 ) -> torch.Tensor:
-    leaf = table.heap(key) if heap else table.array(key)
+    leaf = table.values(key) if in_values else table.array(key)
     view = np.ndarray(shape, numpy_dtype(dtype), np.asarray(MemoryMap.of_array(leaf)), offset, strides)
-    return _in_role(MappedTensor.on(hand_out(table, key, heap, view, writable)), requires_grad, parameter)
+    return _in_role(
+        tensor_on(map_for_user(LeafLocation(table, key, in_values, view), writable)), requires_grad, parameter
+    )
 
 
 def _in_role(tensor: torch.Tensor, requires_grad: bool, parameter: bool) -> torch.Tensor:

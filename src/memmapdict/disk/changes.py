@@ -18,9 +18,10 @@ from memmapdict.batch.ragged import Column
 from memmapdict.disk import names
 from memmapdict.disk.directory import read_own_schema
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
-from memmapdict.disk.leaves import LeafFiles, files_of, folders_of, needing_space, slot_values
+from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
 from memmapdict.disk.state import COMMITTED, GENERATION, RESERVED
 from memmapdict.disk.store import Store
+from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
@@ -40,7 +41,7 @@ def add_leaves(
         if length != store.stop:
             raise SchemaError(f"{store.path} has {length:,} rows by now, not {store.stop:,}. Call refresh() first.")
         needed = sum(leaf.rows.size(length if store.sparse else reserved) for leaf in files.values())
-        with needing_space(store.path, needed):
+        with system.needing_space(store.path, needed):
             for key, leaf in files.items():
                 leaf.create(store.path, length, reserved, store.sparse)
                 leaf.write(store.path, 0, contents[key])
@@ -53,9 +54,9 @@ def set_ring_fields(store: Store, schema: Schema) -> None:
 
     def make(files: Mapping[Key, LeafFiles]) -> None:
         slots = store.reserved
-        with needing_space(store.path, sum(leaf.rows.size(slots) for leaf in files.values())):
+        with system.needing_space(store.path, sum(leaf.rows.size(slots) for leaf in files.values())):
             for key, leaf in files.items():
-                leaf.create(store.path, 0, slots, store.sparse, slots * slot_values(schema.fields[key]))
+                leaf.create(store.path, 0, slots, store.sparse, slots * values_per_slot(schema.fields[key]))
 
     store.locked(_change, store, schema.fields, schema.groups, make)
     if schema.attrs:
@@ -160,5 +161,5 @@ def _link(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:  # a file system without hard links
-        with needing_space(target, os.path.getsize(source)):
+        with system.needing_space(target, os.path.getsize(source)):
             shutil.copyfile(source, target)

@@ -11,7 +11,8 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.disk import scan
-from memmapdict.disk.leaves import LeafFiles, slot_values
+from memmapdict.disk.leaves import LeafFiles
+from memmapdict.engine.storage import values_per_slot
 from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
 
@@ -37,7 +38,7 @@ def faults(
             if field.max_shape is not None:
                 wrong |= (entries[:, 1:] > [field.max_shape[dim] for dim in field.varying_dims]).any(axis=1)
             if ring:
-                wrong |= (starts != (first + np.arange(len(entries))) * slot_values(field)) & (stops > starts)
+                wrong |= (starts != (first + np.arange(len(entries))) * values_per_slot(field)) & (stops > starts)
             if wrong.any():
                 yield OUTSIDE, first + np.flatnonzero(wrong)
             if field.dtype in ("str", "bool"):

@@ -10,9 +10,10 @@ from memmapdict import system
 from memmapdict.batch.ragged import Column
 from memmapdict.disk import names, state
 from memmapdict.disk.flush import sync_folders
-from memmapdict.disk.leaves import files_of, needing_space, slot_values
+from memmapdict.disk.leaves import files_of
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import publish_store
+from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema, StoreIdentity, dump_schema
 from memmapdict.schema.keys import Key, show
@@ -57,7 +58,7 @@ def create_store(
     small = {names.LOCK: b"", names.STATE: b"", names.SCHEMA: dump_schema(schema, identity).encode()}
 
     def build(directory: str) -> None:
-        with needing_space(directory, sum(sizes)):
+        with system.needing_space(directory, sum(sizes)):
             for key, leaf in files.items():
                 leaf.create(directory, length, counters.reserved, sparse, values.get(key, 0))
             for key, pieces in (contents or {}).items():
@@ -88,4 +89,4 @@ def _ring_values(key: Key, schema: Schema, capacity: int | None) -> int:
     field = schema.fields[key]
     if capacity is not None and field.max_shape is None:
         raise SchemaError(f"{show(key)} varies in size, so in a ring buffer it needs a `max_shape`")
-    return (capacity or 0) * slot_values(field)
+    return (capacity or 0) * values_per_slot(field)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from memmapdict.disk import contents, names, state
 from memmapdict.disk.holes import missing_bytes
-from memmapdict.disk.leaves import LeafFiles, files_of, folders_of, slot_values
+from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
+from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Schema, StoreIdentity, parse_schema
 from memmapdict.schema.keys import Key, show
@@ -118,7 +119,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
             with leaf.values.open(directory) as file:
                 count = leaf.values.rows_in_header(file)
                 if identity.capacity is not None:
-                    count = identity.capacity * slot_values(schema.fields[key])
+                    count = identity.capacity * values_per_slot(schema.fields[key])
                 file.stat = os.fstat(file.fd)  # after the header: the values are written before it
                 leaf.values.check_size(file, 0 if counters.unclean_shutdown and identity.capacity is None else count)
                 holes = holes or missing_bytes(file) > 0

@@ -2,46 +2,68 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from memmapdict import system
-from memmapdict.disk.leaves import grow, needing_space
-from memmapdict.disk.state import APPENDED, CLEAN, COMMITTED, DIRTY, RESERVED
+from memmapdict.batch.values import Value
+from memmapdict.disk.leaves import grow
+from memmapdict.disk.state import APPENDED, CLEAN, DIRTY, RESERVED
 from memmapdict.disk.store import Store
+from memmapdict.engine.plan import Plan
+from memmapdict.kernels.reasons import NeedsLock
+from memmapdict.kernels.types import INT64
 from memmapdict.system import lock
 
+#: Above this, new rows go to their files by `write`, which is faster than faulting in the pages of a mapping.
+_STREAMED_BYTES = 1 << 18
 #: Files grow by a quarter, which keeps an append O(1), but by this many bytes in all at the least and at the most.
 _LEAST_SPARE, _MOST_SPARE = 1 << 16, 1 << 30
 
 
-def append(store: Store, count: int, write: Callable[[int], None]) -> None:
-    """Add `count` rows at once or not at all. `write` is given the first of them, and runs under the lock."""
-    store.locked(_append, store, count, write)
+def append(store: Store, plan: Plan, batch: Any, many: bool) -> None:
+    """Add one row, or a batch of them, at once or not at all."""
+    inner = store.inner
+    if inner is None or store.capacity is not None:
+        cause = "has no batch dim" if inner is None else "is a ring buffer; add to it through its buffer class"
+        raise TypeError(f"{store.path} cannot grow: it {cause}")
+    columns, count = plan.check(batch, (-1, *inner) if many else inner, _STREAMED_BYTES)
+    count = count if many else 1
+    try:
+        return store.advance(store.append_at_once(plan, columns, count) + count)
+    except NeedsLock:
+        pass
+    store.locked(add_rows, store, count, functools.partial(_write, store, plan, columns, count))
 
 
-def _append(store: Store, count: int, write: Callable[[int], None]) -> None:
+def add_rows(store: Store, count: int, write: Callable[[int], None]) -> None:
+    """Under the lock: make room for `count` rows, call `write` with the first of them, and commit them."""
     held = lock.held_here(store.lock_path)
     if held is None or held.appending:
         raise RuntimeError(f"{store.path}: rows cannot be added in the middle of adding others, as by a signal handler")
     try:
         held.appending = True
         store.mark(APPENDED)
-        counters = store.state
-        words = counters.words
-        first = words[COMMITTED]
+        words, appender = store.state.words, store.appender()
+        first = appender.next_id()
         if first + count > store.reserved:
             store.check_files()  # they are about to be mapped anew
         if first + count > words[RESERVED]:
             _reserve(store, first + count)
         store.set_reserved(words[RESERVED])
+        appender.begin(first, count)
         if count > 1:
             _write_or_undo(store, first, write)
         else:
             write(first)
         if words[DIRTY] == CLEAN:  # a signal handler has flushed
             store.mark(APPENDED)
-        counters.store(COMMITTED, first + count)
+        appender.commit(first, count, None)
         if words[DIRTY] == CLEAN:
             store.mark(APPENDED)
         store.advance(first + count)
@@ -49,19 +71,31 @@ def _append(store: Store, count: int, write: Callable[[int], None]) -> None:
         held.appending = False
 
 
+def _write(store: Store, plan: Plan, columns: list[Any], count: int, first: int) -> None:
+    if columns and isinstance(columns[0], Value):
+        for key, value in zip(plan.keys, columns, strict=True):
+            store.files[key].write(store.path, first, value.stream())
+        return
+    per_row = math.prod(store.inner or ())
+    slots = np.arange(first * per_row, (first + count) * per_row, dtype=INT64)
+    for key in plan.keys if store.sparse else ():
+        store.reserve(key, slots)
+    plan.scatter_slots(slots, columns)
+
+
 def _write_or_undo(store: Store, first: int, write: Callable[[int], None]) -> None:
     """A batch that fails gives back the space of its values, which no row points at and so no reader touches."""
     counts = {}
-    for heap in (leaf.values for leaf in store.files.values() if leaf.values):
-        with heap.open(store.path) as file:
-            counts[heap] = heap.rows_in_header(file)
+    for values in (leaf.values for leaf in store.files.values() if leaf.values):
+        with values.open(store.path) as file:
+            counts[values] = values.rows_in_header(file)
     try:
         write(first)
     except BaseException:
-        for heap, count in counts.items():
-            with heap.open(store.path, os.O_RDWR) as file:
-                system.write(file, heap.header(count), 0)
-                os.ftruncate(file.fd, min(heap.size(count), file.stat.st_size))
+        for values, before in counts.items():
+            with values.open(store.path, os.O_RDWR) as file:
+                system.write(file, values.header(before), 0)
+                os.ftruncate(file.fd, min(values.size(before), file.stat.st_size))
         raise
 
 
@@ -81,7 +115,7 @@ def _reserve(store: Store, needed: int) -> None:
 def _resize(store: Store, old: int, new: int, row_bytes: int) -> None:
     files = [leaf.rows for leaf in store.files.values()]
     sizes = {}
-    with needing_space(store.path, 0 if store.sparse else (new - old) * row_bytes):
+    with system.needing_space(store.path, 0 if store.sparse else (new - old) * row_bytes):
         try:
             for file in files:
                 with file.open(store.path, os.O_RDWR) as opened:

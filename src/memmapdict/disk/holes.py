@@ -8,7 +8,6 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.disk import npy
-from memmapdict.disk.leaves import needing_space
 from memmapdict.kernels.types import Array
 from memmapdict.system.memory_map import MemoryMap
 
@@ -20,7 +19,7 @@ def missing_bytes(file: system.File) -> int:
 def fill(file: system.File) -> None:
     """Give the whole file its space."""
     if missing := missing_bytes(file):
-        with needing_space(file.path, missing):
+        with system.needing_space(file.path, missing):
             system.allocate(file, 0, file.stat.st_size)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +12,8 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names, npy
-from memmapdict.errors import FormatError, NoSpaceError
+from memmapdict.engine.storage import storage_of
+from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
@@ -108,9 +108,10 @@ class LeafFiles:
             return LeafFile(key, names.stem(key) + ending, descr, shape, leading, math.prod(shape) * int(descr[2:]))
 
         inner, leading = batch_size[1:], bool(batch_size)
-        if not field.varying_dims:
-            return cls(file(".npy", field.dtype, inner + tuple(size or 0 for size in field.shape), leading), None)
-        entries = file("@entries.npy", "int64", (*inner, 1 + len(field.varying_dims)), leading)
+        storage = storage_of(field)
+        if "values" not in storage.files:
+            return cls(file(".npy", field.dtype, inner + storage.slot_shape, leading), None)
+        entries = file("@entries.npy", "int64", inner + storage.slot_shape, leading)
         return cls(entries, file("@values.npy", field.dtype, (), True))
 
     def __iter__(self) -> Iterator[LeafFile]:
@@ -180,26 +181,8 @@ def folders_of(files: Iterable[LeafFiles]) -> list[str]:
     return sorted(found, reverse=True)
 
 
-def slot_values(field: Field) -> int:
-    """How many values each slot of a variable leaf owns in a ring."""
-    return math.prod(field.max_shape or ())
-
-
 def grow(file: system.File, start: int, stop: int, sparse: bool) -> None:
     if not sparse:
         system.allocate(file, start, stop)
     elif stop > file.stat.st_size:
         os.ftruncate(file.fd, stop)
-
-
-@contextlib.contextmanager
-def needing_space(path: str, needed: int) -> Iterator[None]:
-    """Refuse at once what cannot fit, and say how much was needed if the disk fills anyway."""
-    if needed > 1 << 20 and needed > system.filesystem(path).free_bytes():
-        raise system.no_space(path, needed)
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in system.NO_SPACE or isinstance(error, NoSpaceError):
-            raise
-        raise system.no_space(path, needed, error.errno) from None

@@ -7,11 +7,11 @@ from abc import abstractmethod
 from typing import Any, ClassVar, SupportsIndex
 
 from memmapdict import system
-from memmapdict.disk.pread import PreadPlan
 from memmapdict.engine.source import Table
+from memmapdict.engine.storage import storage_of
 from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import Key
-from memmapdict.system import memory_map
+from memmapdict.system import memory_map, pread
 
 #: A table opened on its own maps this many leaves at once, so that it keeps reading them if its files are replaced.
 EAGER_LEAVES = 1024
@@ -29,32 +29,36 @@ class MappedTable(Table):
         self._arrays: dict[tuple[Key, bool], Array] = {}
 
     @abstractmethod
-    def _map(self, key: Key, heap: bool) -> Array:
-        """What `array` or `heap` is to return. Raises if the file is no longer the one that was opened."""
+    def _map(self, key: Key, values: bool) -> Array:
+        """What `array` or `values` is to return. Raises if the file is no longer the one that was opened."""
 
     def array(self, key: Key) -> Array:
         return self._mapped(key, False)
 
-    def heap(self, key: Key) -> Array:
+    def values(self, key: Key) -> Array:
         return self._mapped(key, True)
 
     def map_all(self) -> None:
         if len(self.schema.fields) <= EAGER_LEAVES:
             for key, field in self.schema.fields.items():
                 self.array(key)
-                if field.varying_dims:
-                    self.heap(key)
+                if "values" in storage_of(field).files:
+                    self.values(key)
 
-    def refresh_heap(self, key: Key) -> Array:
-        heap = self._arrays[key, True] = self._map(key, True)
-        self.recall()
-        return heap
+    def refresh_values(self, key: Key) -> Array:
+        values = self._arrays[key, True] = self._map(key, True)
+        self.invalidate_plans()
+        return values
 
     def use_pread(self) -> None:
-        self.plan_type = PreadPlan
+        self.copy_spans = pread.copy_spans
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return (*self.__reduce__()[:2], {"plan_type": self.plan_type} if self.plan_type else None)
+        return (*self.__reduce__()[:2], {"pread": True} if self.copy_spans else None)
+
+    def __setstate__(self, state: dict[str, bool]) -> None:
+        if any(state.values()):  # see _old_pickles.py
+            self.use_pread()
 
     def release(self) -> None:
         for array in list(self._arrays.values()):
@@ -63,14 +67,14 @@ class MappedTable(Table):
     def unmap(self) -> None:
         self._arrays = {}
         self._holders.pop(id(self), None)
-        self.recall()
+        self.invalidate_plans()
 
-    def _mapped(self, key: Key, heap: bool) -> Array:
-        array = self._arrays.get((key, heap))
+    def _mapped(self, key: Key, values: bool) -> Array:
+        array = self._arrays.get((key, values))
         if array is None:
             self._count_mapping()
             arrays = self._arrays  # not the new dict, should another thread unmap meanwhile
-            array = arrays[key, heap] = self._map(key, heap)
+            array = arrays[key, values] = self._map(key, values)
         return array
 
     def _count_mapping(self) -> None:

@@ -13,16 +13,31 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memmapdict import system
+from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, names, npy, state, unclean_shutdown
 from memmapdict.disk.directory import read_directory, read_own_schema
 from memmapdict.disk.exit_flush import unflushed
-from memmapdict.disk.leaves import LeafFiles, slot_values
+from memmapdict.disk.leaves import LeafFiles
 from memmapdict.disk.mapped_table import MappedTable
-from memmapdict.disk.state import COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED, RESERVED, SEALED, SYNCING, State
+from memmapdict.disk.state import (
+    APPENDED,
+    COMMITTED,
+    DIRTY,
+    GENERATION,
+    OVERWRITTEN,
+    REPLACED,
+    RESERVED,
+    SEALED,
+    SYNCING,
+    State,
+)
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.storage import Spans, storage_of, values_per_slot
 from memmapdict.errors import FormatError, SchemaError
+from memmapdict.kernels.appender import Appender
+from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key
@@ -32,11 +47,15 @@ from memmapdict.system.memory_map import MemoryMap, map_bytes
 T = TypeVar("T")
 #: Held for the moment in which a handle's sizes change, so that a thread that refreshes cannot set them back.
 _resizing = threading.RLock()
-os.register_at_fork(after_in_child=_resizing._at_fork_reinit)  # type: ignore[attr-defined]
+system.after_fork(_resizing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Store(MappedTable):
     """A directory in our own format. In a ring, a row's number is its id, and its slot is that modulo the capacity."""
+
+    #: The leaves, nodes and counters of the sum tree that new rows get a priority in, if there is one.
+    priority_tree: tuple[Array, ...] = ()
+    _appender: Appender | None = None
 
     def __init__(
         self, path: str, read_write: bool, known: tuple[Schema, StoreIdentity] | None = None, unfinished: bool = False
@@ -50,7 +69,7 @@ class Store(MappedTable):
         found = read_directory(path, known)
         self.schema, self.identity, self.files, self._holes = found.schema, found.identity, found.files, found.holes
         self.capacity, self.sparse = found.identity.capacity, found.identity.sparse
-        self.direct, self.volatile = self.capacity is None, self.capacity is not None
+        self.rows_are_slots, self.evicts_rows = self.capacity is None, self.capacity is not None
         #: The batch dims after the first; None if there is not even a first.
         self.inner = found.schema.batch_size[1:] if found.schema.batch_size else None
         self._per_row = math.prod(self.inner or ())
@@ -113,9 +132,9 @@ class Store(MappedTable):
 
     def set_keys(self, schema: Schema, identity: StoreIdentity, files: abc.Mapping[Key, LeafFiles]) -> None:
         """Take in a change of keys. A key that is still there may have another file by now."""
-        self.recall()
-        self.schema, self.identity, self.files, self._arrays = schema, identity, files, {}
-        self.recall()
+        self.invalidate_plans()
+        self.schema, self.identity, self.files, self._arrays, self._appender = schema, identity, files, {}, None
+        self.invalidate_plans()
 
     def array(self, key: Key) -> Array:
         array = self._mapped(key, False)
@@ -126,12 +145,12 @@ class Store(MappedTable):
     def remap(self) -> None:
         """Map anew what was mapped, after a change of size or keys."""
         mapped, self._arrays = list(self._arrays), {}
-        self.recall()
-        for key, heap in mapped:
-            if key in self.files and (not heap or self.files[key].values):
-                self._mapped(key, heap)
+        self.invalidate_plans()
+        for key, values in mapped:
+            if key in self.files and (not values or self.files[key].values):
+                self._mapped(key, values)
 
-    def place(self, key: Key, numbers: Array) -> Array:
+    def slots_of(self, key: Key, numbers: Array) -> Array:
         if self.capacity is None:
             return numbers
         if numbers.size and numbers.min() < self.state.load(state.CLAIMED) - self.capacity:
@@ -170,12 +189,12 @@ class Store(MappedTable):
         return self
 
     def locked(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run `work` in this writer's turn, unless the store was replaced or its keys have changed."""
+        """Run `work` under the writers' lock, unless the store was replaced or its keys have changed."""
         if not self.read_write:
             raise PermissionError(f'{self.path} is open read-only. Open it with mode="r+" to write.')
         counters = self._state or self.state
         try:
-            return lock.run(self.lock_path, self._in_turn, counters, work, arguments)
+            return lock.run(self.lock_path, self._under_lock, counters, work, arguments)
         except FileNotFoundError:
             self._check_same(counters)
             raise
@@ -206,7 +225,7 @@ class Store(MappedTable):
         self._check_same(self.state)
 
     def check_files(self) -> None:
-        """Raise if a mapped file was replaced behind the store's back, so that writes to it are lost. In a turn."""
+        """Raise if a mapped file was replaced behind the store's back, so that writes to it are lost. Under the lock."""
         if path := self._displaced():
             raise FormatError(
                 f"{path} was replaced or removed while the store was open for writing, so what this handle wrote to "
@@ -234,14 +253,46 @@ class Store(MappedTable):
     def write_values(self, key: Key, slots: Array, rows: Ragged) -> Array:
         if self.capacity is None:
             return self.locked(self.files[key].append_values, self.path, rows)
-        field = self.schema.fields[key]
-        rows.check_fits(field, key)
-        heap, starts, counts = self.heap(key), slots * slot_values(field), rows.counts()
+        storage, values = Spans(self.schema.fields[key]), self.values(key)
+        rows.check_fits(storage.field, key)
         if self.sparse:
-            holes.claim(heap, starts * heap.itemsize, (starts + counts) * heap.itemsize)
-        for start, count, stop in zip(starts.tolist(), counts.tolist(), counts.cumsum().tolist(), strict=True):
-            heap[start : start + count] = rows.values[stop - count : stop]
-        return starts
+            starts = slots * values_per_slot(storage.field)
+            holes.claim(values, starts * values.itemsize, (starts + rows.counts()) * values.itemsize)
+        return storage.write_in_slots(values, slots, rows)
+
+    def appender(self) -> Appender:
+        """What begins and commits new rows. The lock must be held, and the store marked."""
+        if self._appender is None:
+            counters, generation = self.state, self.identity.generation
+            dirty = (DIRTY, OVERWRITTEN if self.capacity else APPENDED, OVERWRITTEN)
+            self._appender = kernels.Appender(
+                os.fsencode(self.lock_path),
+                os.fsencode(counters.path),
+                counters.inode,
+                counters.array,
+                COMMITTED,
+                state.CLAIMED,
+                (dirty, (SEALED, 0, 0), (SYNCING, 0, 0), (REPLACED, 0, 0), (GENERATION, generation, generation)),
+                self.capacity or 0,
+                self._per_row,
+                self.priority_tree,
+            )
+        return self._appender
+
+    def ready_appender(self) -> Appender:
+        """The appender, for calls that take the lock themselves. After a flush, a write must be `locked` first."""
+        if self._appender is None or self.sparse or self.path not in unflushed:
+            raise NeedsLock
+        return self._appender
+
+    def append_at_once(
+        self, plan: Plan, columns: abc.Sequence[Any], count: int, priorities: Array | None = None
+    ) -> int:
+        """Add checked rows in one native call, and return the first id. Raises `NeedsLock` having done nothing."""
+        addresses = plan.row_map and plan.row_map.addresses
+        if not addresses or plan.seen is not self.schema:
+            raise NeedsLock
+        return self.ready_appender().append(addresses.table, columns, count, priorities)
 
     def flush(self) -> None:
         if self.read_write:
@@ -259,7 +310,7 @@ class Store(MappedTable):
         self.unmap()
 
     def unmap(self) -> None:
-        self._state = None
+        self._state = self._appender = None
         super().unmap()
 
     def map_all(self) -> None:
@@ -277,7 +328,7 @@ class Store(MappedTable):
         flush.flush(self.path, self.state, self.files, self.capacity)
         unflushed.pop(self.path, None)
 
-    def _in_turn(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _under_lock(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self._check_same(counters)
         if counters.words[GENERATION] != self.identity.generation:
             if read_own_schema(self.path)[1].generation != self.identity.generation:
@@ -330,13 +381,13 @@ class Store(MappedTable):
             raise self._replaced()
         return found
 
-    def _map(self, key: Key, heap: bool) -> Array:
+    def _map(self, key: Key, values: bool) -> Array:
         field, leaf = self.schema.fields[key], self.files[key]
-        file = leaf.values if heap and leaf.values else leaf.rows
+        file = leaf.values if values and leaf.values else leaf.rows
         rows = self.reserved  # before the file's size is taken: another thread may be making both grow
         try:
             with file.open(self.path, os.O_RDWR if self.read_write else os.O_RDONLY) as opened:
-                rows = file.whole_rows(opened.stat.st_size) if heap else rows
+                rows = file.whole_rows(opened.stat.st_size) if values else rows
                 file.check_size(opened, rows)
                 # The file is open, so if the store at the path is still ours, the file is too.
                 counters = self.state
@@ -347,9 +398,10 @@ class Store(MappedTable):
         except FormatError:
             self._map_state(False)
             raise
-        shape: tuple[Any, ...] = (1 + len(field.varying_dims),) if field.varying_dims else field.shape
-        dtype = np.int64 if field.varying_dims and not heap else field.numpy
-        return np.ndarray((rows,) if heap else (rows * self._per_row, *shape), dtype, memory, npy.DATA_OFFSET)
+        if values:
+            return np.ndarray((rows,), field.numpy, memory, npy.DATA_OFFSET)
+        slot = storage_of(field).slot_type
+        return np.ndarray((rows * self._per_row, *slot.shape), slot.dtype, memory, npy.DATA_OFFSET)
 
 
 def _reopen(path: str, read_write: bool, store_id: str, first: int, stop: int) -> Store:

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.engine.copier import Copier, check_entries
+from memmapdict.engine.row_map import RowMap, check_entries
+from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Borrower, Segment, Source, Table
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
+from memmapdict.lazy import lazy
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 
 
-def unfold(source: Source, keys: Sequence[Key], rows: Selection, dims: int) -> tuple[Source, Selection]:
+def flatten(source: Source, fields: Mapping[Key, Field], rows: Selection, dims: int) -> tuple[Source, Selection]:
     """A source whose rows are the slices of these rows along their first `dims` dims, and those slices.
 
     The slices come in the shape `rows.shape + those dims`, or all in one dim if the first of them varies.
     """
-    fields = {key: source.schema.fields[key] for key in keys}
+    keys = list(fields)
     if not fields:
         raise SchemaError("there are no leaves whose dims could be flattened")
     lead = fields[keys[0]].shape[:dims]
@@ -42,13 +43,13 @@ def unfold(source: Source, keys: Sequence[Key], rows: Selection, dims: int) -> t
     schema = Schema._of({key: _inner(field, dims) for key, field in fields.items()}, {}, None, source.schema.attrs)
     sizes = tuple(size or 0 for size in lead if size is not None)
     if None in lead:
-        tokens = _Tokens(source, schema, rows, dims, math.prod(sizes))
+        tokens = FlatRagged(source, schema, rows, dims, math.prod(sizes))
         return tokens, tokens.rows
-    return _Unfolded(source, schema, dims, math.prod(sizes)), unfold_rows(rows, sizes)
+    return FlatDense(source, schema, dims, math.prod(sizes)), flatten_rows(rows, sizes)
 
 
-def unfold_rows(rows: Selection, sizes: Shape) -> Selection:
-    """What these rows become when leading row dims of these sizes are unfolded."""
+def flatten_rows(rows: Selection, sizes: Shape) -> Selection:
+    """What these rows become when leading row dims of these sizes become batch dims."""
     count = math.prod(sizes)
     if rows.base is not None:
         return Selection.run(rows.shape + sizes, 0, _Slices(rows, count))
@@ -72,11 +73,11 @@ class _Slices:
 
 
 class _Reshaped(Table):
-    """Another table's memory, with `dims` fewer row dims. A variable leaf's heap becomes a dense leaf."""
+    """Another table's memory, with `dims` fewer row dims. A variable leaf's values become a dense leaf."""
 
     def __init__(self, table: Table, dims: int, count: int) -> None:
         self._table, self._dims, self._count = table, dims, count
-        self.path, self.sparse, self.plan_type = table.path, table.sparse, table.plan_type
+        self.path, self.sparse, self.fetch, self.copy_spans = table.path, table.sparse, table.fetch, table.copy_spans
 
     @property
     def writable(self) -> bool:  # type: ignore[override]
@@ -85,8 +86,8 @@ class _Reshaped(Table):
     def array(self, key: Key) -> Array:
         if self._varies(key):
             inner = tuple(size or 0 for size in self._table.schema.fields[key].shape[self._dims :])
-            heap, items = self._table.heap(key), math.prod(inner)
-            return heap[: len(heap) // items * items].reshape(len(heap) // items, *inner)
+            values, items = self._table.values(key), math.prod(inner)
+            return values[: len(values) // items * items].reshape(len(values) // items, *inner)
         leaf = self._table.array(key)
         if not _mergeable(leaf, self._dims):
             raise SchemaError(f"{self.path}: the dims of {show(key)} are not in C order on disk. Copy it with md.save.")
@@ -96,9 +97,9 @@ class _Reshaped(Table):
         outer = self._table.field(key)
         return outer and _inner(outer, self._dims)
 
-    @cached_property
-    def home(self) -> object:
-        return self._table.home
+    @lazy
+    def file_id(self) -> object:
+        return self._table.file_id
 
     def tables(self) -> Iterable[Table]:
         return self._table.tables()
@@ -106,8 +107,8 @@ class _Reshaped(Table):
     def unmap(self) -> None:
         self._table.unmap()
 
-    def lend_to(self, borrower: Borrower) -> None:
-        self._table.lend_to(borrower)
+    def add_plan(self, borrower: Borrower) -> None:
+        self._table.add_plan(borrower)
 
     def before_write(self) -> None:
         self._table.before_write()
@@ -136,12 +137,12 @@ class _Derived(Source):
         return self._source.tables()
 
 
-class _Unfolded(_Derived):
+class FlatDense(_Derived):
     """Dense leaves: row `r` becomes rows `r * count` and on."""
 
-    def __init__(self, source: Source, schema: Schema, dims: int, count: int) -> None:
-        super().__init__(source, schema, dims, count)
-        self.direct, self.aligned, self.volatile = source.direct, source.aligned, source.volatile
+    rows_are_slots = lazy(lambda self: self._source.rows_are_slots)
+    one_row_map = lazy(lambda self: self._source.one_row_map)
+    evicts_rows = lazy(lambda self: self._source.evicts_rows)
 
     def segments(self, key: Key) -> Sequence[Segment]:
         return [
@@ -149,94 +150,103 @@ class _Unfolded(_Derived):
             for table, rename, start, length in self._source.segments(key)
         ]
 
-    def place(self, key: Key, numbers: Array) -> Array:
+    def slots_of(self, key: Key, numbers: Array) -> Array:
         outer, inner = np.divmod(numbers, self.count)
-        return self._source.place(key, outer) * self.count + inner
+        return self._source.slots_of(key, outer) * self.count + inner
 
 
-class _Tokens(_Derived):
-    """Leaves whose first dim varies: the rows are read straight from the heaps. Keeps a few numbers for each old row.
+class FlatRagged(_Derived):
+    """Leaves whose first dim varies: the rows are read straight from the values.
 
-    Overwriting an old row moves its values, so each use checks that the rows that it touches are where they were.
+    Overwriting an old row moves its values past all those that there were, or leaves it with none. So its entry shows
+    whether it is the one that was flattened, and each use checks the entries of the rows that it touches.
     """
 
-    direct = False
+    rows_are_slots = False
 
     def __init__(
         self, source: Source, schema: Schema, rows: Selection, dims: int, count: int, lengths_digest: int | None = None
     ) -> None:
         super().__init__(source, schema, dims, count)
-        if source.volatile:
+        if source.evicts_rows:
             raise SchemaError("the variable-length rows of a ring buffer cannot be flattened. Take a snapshot first.")
-        self._selection = rows
-        self._segments: dict[Key, list[Segment]] = {}
-        #: For each leaf: what reads its entries, their places, and where each old row's values started.
-        self._starts: dict[Key, tuple[Copier, Array, Array]] = {}
-        firsts: dict[Key, Array] = {}
-        lengths = None
-        numbers = rows.row_numbers().ravel()
+        self._selection, self._old_rows = rows, rows.flatten(0, len(rows.shape))
+        self._leaves: dict[Key, _Values] = {}
+        firsts: list[Array] = []
+        first_key, lengths = next(iter(schema.fields)), np.empty(0, INT64)
         for key in schema.fields:
-            firsts[key], own = self._survey(key, numbers)
-            if lengths is not None and not np.array_equal(own, lengths):
+            self._leaves[key], starts, own = self._survey(key)
+            if firsts and not np.array_equal(own, lengths):
                 raise SchemaError(
-                    f"flattening needs leaves of equal lengths, but {show(key)} and {show(next(iter(firsts)))} differ "
+                    f"flattening needs leaves of equal lengths, but {show(key)} and {show(first_key)} differ "
                     f"in row {np.flatnonzero(own != lengths)[0]}. Choose the leaves with select()."
                 )
+            firsts.append(starts[own > 0])
             lengths = own
-        self._ends = own.cumsum()
-        if lengths_digest not in (None, zlib.crc32(self._ends.data)):
-            raise self._moved(key, "a row")
-        self.rows = Selection.run((int(own.sum()),))
-        #: For each leaf and old row, what turns a row number into a place.
-        self._shifts = {key: np.where(own > 0, first - (self._ends - own), 0) for key, first in firsts.items()}
-        sizes = {tuple(segment.length for segment in segments) for segments in self._segments.values()}
-        self.aligned = len(sizes) == 1 and all(np.array_equal(s, self._shifts[key]) for s in self._shifts.values())
-        self._any_key = key
+        self._runs, self._first_key = Runs(lengths), first_key
+        if lengths_digest not in (None, self._digest()):
+            raise self._moved(first_key, "a row")
+        self.rows = Selection.run((self._runs.total,))
+        sizes = {tuple(leaf.bounds.tolist()) for leaf in self._leaves.values()}
+        self.one_row_map = len(sizes) == 1 and all(np.array_equal(starts, firsts[0]) for starts in firsts)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        digest = zlib.crc32(self._ends.data)
-        return _Tokens, (self._source, self.schema, self._selection, self._dims, self.count, digest)
+        return FlatRagged, (self._source, self.schema, self._selection, self._dims, self.count, self._digest())
 
     def segments(self, key: Key) -> Sequence[Segment]:
-        return self._segments[key or self._any_key]
+        return self._leaves[key or self._first_key].segments
 
-    def place(self, key: Key, numbers: Array) -> Array:
-        owners = self._ends.searchsorted(numbers, side="right")
-        for checked in self._starts if self.aligned else [key or self._any_key]:
-            copier, places, starts = self._starts[checked]
-            moved = copier.gather_fixed(places[owners])[0][..., 0] != starts[owners]
+    def slots_of(self, key: Key, numbers: Array) -> Array:
+        owners, positions, lengths = self._runs.find(numbers)
+        old_rows = self._old_rows.take(owners)
+        for checked in self._leaves if self.one_row_map else [key or self._first_key]:
+            entries, old, items, segments, bounds = self._leaves[checked]
+            old_slots = entries.slots_of(old_rows)
+            starts, sizes = entries.gather(old_slots, decode=False)[0].T
+            at = old.find(old_slots)[0] if len(segments) > 1 else 0
+            slots = (starts if items == 1 else starts // items) + positions
+            if len(segments) > 1:
+                slots += bounds[at]
+            moved = (slots >= bounds[at + 1]) | ((sizes if self.count == 1 else sizes * self.count) != lengths)
             if moved.any():
                 raise self._moved(checked, f"row {owners[moved][0]}")
-        return numbers + self._shifts[key or self._any_key][owners]
+        return slots
+
+    def _digest(self) -> int:
+        return zlib.crc32(self._runs.starts[1:].data)
 
     def _moved(self, key: Key, row: str) -> SchemaError:
         return SchemaError(
-            f"{self.path or 'a join'}: {row} of {show(key)} was overwritten after this view was flattened. "
-            "Call flatten again."
+            f"{row} of {show(key)} was overwritten after this view was flattened",
+            place=self.path or "a join",
+            advice="Call flatten again.",
         )
 
-    def _survey(self, key: Key, numbers: Array) -> tuple[Array, Array]:
-        """Lay out the heaps of one leaf as segments. Returns the first place and the length of each old row."""
-        places = self._source.place(key, numbers)
-        copier = Copier(self._source, [key])
-        (entries,) = copier.gather_fixed(places)
-        self._starts[key] = copier, places, entries[:, 0].copy()
+    def _survey(self, key: Key) -> tuple[_Values, Array, Array]:
+        """Lay out the values of one leaf as segments. Also returns the first slot and the length of each old row."""
         items = math.prod(size or 0 for size in self.schema.fields[key].shape)
         if not items:
             raise SchemaError(f"{show(key)} has no elements to flatten")
-        firsts, lengths = entries[:, 0] // items, entries[:, 1] * self.count
-        old = self._source.segments(key)
-        ends = np.cumsum([segment.length for segment in old], dtype=INT64)
-        owners = ends.searchsorted(places, side="right")
-        order = owners.argsort(kind="stable")
-        segments, first = [], 0
-        groups = np.split(order, owners[order].searchsorted(np.arange(1, len(old))))
-        for segment, end, which in zip(old, ends, groups, strict=True):
-            slots = places[which] - end + segment.length + segment.start
-            check_entries(segment.table, segment.key(key), slots, entries[which])
-            length = int((firsts[which] + lengths[which]).max(initial=0))
-            segments.append(Segment(_Reshaped(segment.table, self._dims, self.count), segment.rename, 0, length))
-            firsts[which] += first
-            first += length
-        self._segments[key] = segments
-        return firsts, lengths
+        row_map, old = RowMap(self._source, {key: self._source.schema.fields[key]}), self._source.segments(key)
+        slots, runs = row_map.slots_of(self._old_rows.pick()), Runs([segment.length for segment in old])
+        (entries,) = row_map.gather(slots, decode=False)
+        firsts, lengths, used = entries[:, 0] // items, entries[:, 1] * self.count, [0] * len(old)
+        for at, which, positions in runs.split(slots):
+            check_entries(old[at].table, old[at].key(key), positions + old[at].start, entries[which])
+            used[at] = int((firsts[which] + lengths[which]).max())
+        segments = [
+            Segment(_Reshaped(segment.table, self._dims, self.count), segment.rename, 0, length)
+            for segment, length in zip(old, used, strict=True)
+        ]
+        bounds = Runs(used).starts
+        return _Values(row_map, runs, items, segments, bounds), firsts + bounds[runs.find(slots)[0]], lengths
+
+
+class _Values(NamedTuple):
+    """The values of one variable leaf, as rows of `items` elements, in segments that start at `bounds`."""
+
+    entries: RowMap
+    old_segments: Runs
+    items: int
+    segments: list[Segment]
+    bounds: Array

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.casts import own_memory
-from memmapdict.kernels import within
 from memmapdict.kernels.types import INT64, Array, Shape
 
 #: An int, a slice or an array stands for one dim. `None` and a bool add one. `...` stands for nothing, and is kept
@@ -44,15 +42,6 @@ def expand(index: object, shape: Shape) -> list[Entry]:
     return entries + list(rest)
 
 
-def integer_array(item: Any) -> Array | None:
-    """The item as an array, if it is plainly an array or a tensor of integers, with dims. The quick way in."""
-    if type(item) is not np.ndarray:
-        if type(item) is not getattr(sys.modules.get("torch"), "Tensor", None):
-            return None
-        item = own_memory(item)
-    return item if item is not None and item.ndim and item.dtype.kind in "iu" else None
-
-
 def takes_dim(entry: Entry) -> bool:
     """Whether an expanded entry stands for a dim of the indexed shape."""
     return not (entry is None or entry is Ellipsis or isinstance(entry, bool))
@@ -71,9 +60,7 @@ def position(item: int, size: int, dim: int = 0) -> int:
 
 
 def positions(array: Array, size: int, dim: int = 0) -> Array:
-    """Checked int64 positions, counted from the start. May be `array` itself."""
-    if array.dtype == INT64 and within(array.ravel(), size):
-        return array
+    """Checked int64 positions, counted from the start."""
     if not array.size:
         return array.astype(INT64)
     position(int(array.min()), size, dim)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Segment, Source, Table
 from memmapdict.errors import SchemaError
@@ -50,12 +51,12 @@ class Joined(Source):
         self._members, self._dim, self._find = members, dim, find
         self.schema = _widest(members)
         self.rows = _end_to_end(members) if dim is None else _side_by_side(members, dim)
-        self._bounds = np.cumsum([0, *(member.rows.size for member in members)], dtype=INT64)
-        self._plain = np.array([member.source.direct and member.rows.consecutive for member in members])
-        self.aligned = all(member.source.aligned for member in members)
-        self.direct = self.aligned and bool(self._plain.all())
-        self.volatile = any(member.source.volatile for member in members)
-        self._layouts: dict[Key, tuple[list[Segment], Array]] = {}
+        self._runs = Runs([member.rows.size for member in members])
+        self._plain = np.array([member.source.rows_are_slots and member.rows.consecutive for member in members])
+        self.one_row_map = all(member.source.one_row_map for member in members)
+        self.rows_are_slots = self.one_row_map and bool(self._plain.all())
+        self.evicts_rows = any(member.source.evicts_rows for member in members)
+        self._layouts: dict[object, tuple[list[Segment], Array]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Joined, (self._members, self._dim)
@@ -66,15 +67,15 @@ class Joined(Source):
     def tables(self) -> Iterable[Table]:
         return (table for member in self._members for table in member.source.tables())
 
-    def place(self, key: Key, numbers: Array) -> Array:
-        if self.direct:
+    def slots_of(self, key: Key, numbers: Array) -> Array:
+        if self.rows_are_slots:
             return numbers
-        owners = self._bounds.searchsorted(numbers, side="right") - 1
-        places = numbers - self._bounds[owners]
-        for number in np.unique(owners[~self._plain[owners]]).tolist():
-            member, which = self._members[number], owners == number
-            places[which] = member.source.place(member.key(key), member.rows.take(places[which]))
-        return places + self._layout(key)[1][owners]
+        owners, slots, _ = self._runs.find(numbers)
+        for number, which, positions in self._runs.split(numbers):
+            if not self._plain[number]:
+                member = self._members[number]
+                slots[which] = member.source.slots_of(member.key(key), member.rows.take(positions))
+        return slots + self._layout(key)[1][owners]
 
     def refreshed(self) -> Joined:
         members = self._find(self._members) if self._find else [member.refreshed() for member in self._members]
@@ -90,9 +91,9 @@ class Joined(Source):
         return list(odd)
 
     def _layout(self, key: Key) -> tuple[list[Segment], Array]:
-        """The segments, and the first place of each member. Worked out once, since tables may grow."""
-        lane = () if self.aligned else key
-        if lane not in self._layouts:
+        """The segments, and the first slot of each member. Worked out once, since tables may grow."""
+        row_map = self.row_map_of(key)
+        if row_map not in self._layouts:
             segments: list[Segment] = []
             firsts, first = [], 0
             for member, plain in zip(self._members, self._plain.tolist(), strict=True):
@@ -103,12 +104,12 @@ class Joined(Source):
                         segment = segment._replace(rename={new: segment.key(old) for new, old in member.rename.items()})
                     segments.append(segment)
                     first += segment.length
-            self._layouts.setdefault(lane, (segments, np.array(firsts, INT64)))
-        return self._layouts[lane]
+            self._layouts.setdefault(row_map, (segments, np.array(firsts, INT64)))
+        return self._layouts[row_map]
 
 
 def _cut(segments: Sequence[Segment], start: int, count: int) -> list[Segment]:
-    """The parts of `segments` that hold `count` places from `start` on. Never none, so that a table can be asked."""
+    """The parts of `segments` that hold `count` slots from `start` on. Never none, so that a table can be asked."""
     parts = []
     for table, rename, first, length in segments:
         taken = min(length, start + count) - max(start, 0)

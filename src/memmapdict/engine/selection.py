@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from memmapdict.engine.index import expand, integer_array, is_basic, position, positions
+from memmapdict import kernels
+from memmapdict.engine.index import expand, is_basic, position
+from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import INT64, Array, Shape
 
 
@@ -50,14 +52,29 @@ class Selection:
         """Whether these are the rows from `offset` on, in order."""
         return self.base is None and self._merged_stride(0, len(self.shape)) == 1
 
-    def select(self, index: object) -> Selection | Array:
+    def pick(self, index: Any = ...) -> Array:
+        """The row numbers at any index, in the shape of the result, as a new C-contiguous array."""
+        try:
+            return kernels.pick(self, index)
+        except NeedsChecking:
+            pass
+        found = self._spell_out(index)
+        if not isinstance(found, Selection):
+            return found
+        if isinstance(found.base, np.ndarray | None) and found.size:
+            return kernels.pick(found, ...)
+        return found._spread(np.zeros((), INT64), 0)
+
+    def select(self, index: Any) -> Selection | Array:
         """A view for a basic index; for index arrays and masks, the row numbers in the shape of the result."""
         if self.shape and type(index) is int:
             offset = self.offset + position(index, self.shape[0]) * self.strides[0]
             return Selection(self.shape[1:], self.strides[1:], offset, self.base)
-        if len(self.shape) == 1 and (array := integer_array(index)) is not None:
-            return self.take(positions(array, self.shape[0]))
-        if type(index) is tuple and len(index) == len(self.shape) > 1 and (found := self._pick(index)) is not None:
+        return self.pick(index) if type(index) is list or getattr(index, "ndim", False) else self._spell_out(index)
+
+    def _spell_out(self, index: object) -> Selection | Array:
+        """`select`, by all of NumPy's rules."""
+        if type(index) is tuple and len(index) == len(self.shape) > 1 and (found := self._pick_each(index)) is not None:
             return found
         entries = expand(index, self.shape)
         dims = zip(self.shape, self.strides, strict=True)
@@ -96,12 +113,6 @@ class Selection:
         selected = self.select(index)
         return selected if isinstance(selected, Selection) else Selection.of(selected)
 
-    def row_numbers(self) -> Array:
-        """Every row number, in this shape."""
-        if self.consecutive:
-            return np.arange(self.offset, self.offset + self.size, dtype=INT64).reshape(self.shape)
-        return self._spread(np.zeros((), INT64), 0)
-
     def take(self, positions: Array, /) -> Array:
         """The row numbers at these positions in C order. May be `positions` itself."""
         stride = self.strides[0] if len(self.shape) == 1 else self._merged_stride(0, len(self.shape))
@@ -124,29 +135,30 @@ class Selection:
             return Selection.run(shape, 0, self)
         return Selection(shape, (*self.strides[:start], stride, *self.strides[stop:]), self.offset, self.base)
 
-    def window(self, leaf: Array) -> Array:
-        """These rows of `leaf`, sharing its memory. There must be no `base`, and no negative stride."""
+    def window(self, leaf: Array, first: int) -> Array:
+        """These rows of `leaf` from slot `first` on, sharing its memory. There is no `base`, and no negative stride."""
+        if not self.shape:
+            return leaf[first, ...]
         shape = self.shape + leaf.shape[1:]
         if self.consecutive:
-            return leaf[self.offset : self.offset + self.size].reshape(shape)
+            return leaf[first : first + self.size].reshape(shape)
         strides = tuple(stride * leaf.strides[0] for stride in self.strides) + leaf.strides[1:]
         # as_strided cannot describe the ml_dtypes types, so it is given plain bytes.
-        return as_strided(leaf[self.offset :].view(f"V{leaf.itemsize}"), shape, strides).view(leaf.dtype)
+        return as_strided(leaf[first:].view(f"V{leaf.itemsize}"), shape, strides).view(leaf.dtype)
 
-    def _pick(self, index: tuple[object, ...]) -> Array | None:
-        """`select` in short, for an integer array of one shape on every dim. None for any other index."""
-        found = None
-        for dim, item in enumerate(index):
-            array = integer_array(item)
-            if array is None or (found is not None and array.shape != found.shape):
-                return None
-            array = positions(array, self.shape[dim], dim)
-            if self.strides[dim] != 1:
-                array = array * self.strides[dim]
-            found = array if found is None else found + array
-        if found is not None and self.offset:
-            found += self.offset
-        return found if self.base is None or found is None else self.base.take(found)
+    def _pick_each(self, index: tuple[Any, ...]) -> Array | None:
+        """For an array of positions on every dim, all of one shape. None for any other index."""
+        if not all(getattr(item, "ndim", 0) for item in index):
+            return None
+        try:
+            dims = (Selection((size,), (step,), 0, None) for size, step in zip(self.shape, self.strides, strict=True))
+            first, *others = map(kernels.pick, dims, index)
+        except NeedsChecking:
+            return None
+        if any(other.shape != first.shape for other in others):
+            return None
+        found = sum(others, first + self.offset if self.offset else first)
+        return found if self.base is None else self.base.take(found.ravel()).reshape(found.shape)
 
     def _merged_stride(self, start: int, stop: int) -> int | None:
         """The stride that walks dims `start` to `stop - 1` as one, if there is one."""
@@ -167,7 +179,7 @@ class Selection:
             found = np.add.outer(np.arange(self.shape[dim], dtype=INT64) * self.strides[dim], found)
         for dim in range(place, len(self.shape)):
             found = np.add.outer(found, np.arange(self.shape[dim], dtype=INT64) * self.strides[dim])
-        found = np.asarray(found)
+        found = np.asarray(found, order="C")
         return found if self.base is None or not found.size else self.base.take(found.ravel()).reshape(found.shape)
 
 

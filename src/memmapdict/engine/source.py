@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.selection import Selection
-from memmapdict.kernels.interface import Plan
 from memmapdict.kernels.types import Array
+from memmapdict.lazy import lazy
 from memmapdict.schema import Field, Schema
 from memmapdict.schema.keys import Key
 
@@ -32,8 +31,8 @@ class Segment(NamedTuple):
 class Source(ABC):
     """Numbered rows that lie in segments.
 
-    Laid end to end, the segments have numbered *places*. `place` finds the place of a row number. Both methods take
-    one of the keys in question, which matters only where the source is not `aligned`.
+    Laid end to end, the segments have numbered *joined slots*, which `slots_of` finds for row numbers. It and
+    `segments` take one of the keys in question, which matters only where the source has not `one_row_map`.
     """
 
     #: The fields, groups and attrs. Replaced by a new object when they change. Its batch size is not kept current.
@@ -42,12 +41,12 @@ class Source(ABC):
     rows: Selection
     #: The directory or file, if there is just one.
     path: str | None = None
-    #: Whether a row's number is its place.
-    direct = True
-    #: Whether a row has the same place in every leaf.
-    aligned = True
-    #: Whether a row can be evicted while it is being copied, which calling `place` again will report.
-    volatile = False
+    #: Whether a row's number is its slot.
+    rows_are_slots = True
+    #: Whether a row has the same slot in every leaf.
+    one_row_map = True
+    #: Whether a row can be evicted while it is being copied, which calling `slots_of` again will report.
+    evicts_rows = False
 
     @abstractmethod
     def segments(self, key: Key) -> Sequence[Segment]: ...
@@ -56,7 +55,11 @@ class Source(ABC):
     def tables(self) -> Iterable[Table]:
         """The tables that own the memory. May repeat."""
 
-    def place(self, key: Key, numbers: Array) -> Array:
+    def row_map_of(self, key: Key) -> Hashable | None:
+        """A name that is equal for leaves which share their slots. None for a leaf that is computed, not stored."""
+        return () if self.one_row_map else key
+
+    def slots_of(self, key: Key, numbers: Array) -> Array:
         return numbers
 
     def refreshed(self) -> Source:
@@ -69,7 +72,7 @@ class Source(ABC):
 
 
 class Borrower(Protocol):
-    def reset(self) -> None:
+    def invalidate(self) -> None:
         """Let go of all arrays borrowed from tables."""
 
 
@@ -83,15 +86,18 @@ class Table(Source):
     checksummed = False
     #: Whether slots may have no disk space behind them, so that `reserve` must precede a write.
     sparse = False
-    #: How its rows are read, if not by the kernels.
-    plan_type: type[Plan] | None = None
+    #: If it has one, `fetch(arrays, starts, counts)` is called before those rows of some of its arrays are copied.
+    #: Unlike advice to read ahead, it must make them present or raise.
+    fetch: Callable[[Sequence[Array], Array, Array | int], None] | None = None
+    #: How its bytes are read, if not from the mappings. The arguments are those of `kernels.copy_spans`.
+    copy_spans: Callable[[Array, Array, Array, Array, Array], None] | None = None
     _borrowers: weakref.WeakSet[Borrower] | None = None
 
     @abstractmethod
     def array(self, key: Key) -> Array:
         """A dense leaf as `[slots, *shape]`; of a variable one, the int64 `[slots, (start, *sizes)]` entries."""
 
-    def heap(self, key: Key) -> Array:
+    def values(self, key: Key) -> Array:
         """The flat values of a variable leaf."""
         raise TypeError(f"{self.path} has no variable-length leaves")
 
@@ -99,8 +105,8 @@ class Table(Source):
         """What the leaf under this key is now, if there still is one."""
         return self.schema.fields.get(key)
 
-    @cached_property
-    def home(self) -> object:
+    @lazy
+    def file_id(self) -> object:
         """Equal for tables on the same files, by whatever path they were opened."""
         try:
             found = os.stat(self.path)
@@ -114,21 +120,21 @@ class Table(Source):
     def tables(self) -> Iterable[Table]:
         return (self,)
 
-    def lend_to(self, borrower: Borrower) -> None:
-        """Note that `borrower` keeps arrays of this table, so that `recall` reaches it."""
+    def add_plan(self, borrower: Borrower) -> None:
+        """Note that `borrower` keeps arrays of this table, so that `invalidate_plans` reaches it."""
         if self._borrowers is None:
             self._borrowers = weakref.WeakSet()
         self._borrowers.add(borrower)
 
-    def recall(self) -> None:
+    def invalidate_plans(self) -> None:
         borrowers, self._borrowers = self._borrowers, None
         for reference in tuple(borrowers.data) if borrowers else ():  # type: ignore[attr-defined]  # other threads add
             if borrower := reference():
-                borrower.reset()
+                borrower.invalidate()
 
-    def refresh_heap(self, key: Key) -> Array:
-        """`heap`, with the values that were added since it was first called."""
-        return self.heap(key)
+    def refresh_values(self, key: Key) -> Array:
+        """`values`, with those that were added since it was first called."""
+        return self.values(key)
 
     def before_write(self) -> None:
         """Raise unless rows may be overwritten now. Call it after the write as well, in case a flush ran between."""
@@ -138,7 +144,7 @@ class Table(Source):
         """Make sure of disk space for these slots of a sparse table."""
 
     def write_values(self, key: Key, slots: Array, rows: Ragged) -> Array:
-        """Put the values for these slots of a variable leaf in its heap, and return where each row starts."""
+        """Put the values for these slots of a variable leaf among its values, and return where each row starts."""
         raise TypeError(f"{self.path} has no variable-length leaves that can be written")
 
     def flush(self) -> None:
@@ -153,3 +159,15 @@ class Table(Source):
     def close(self) -> None:
         self.flush()
         self.unmap()
+
+
+class LeafLocation:
+    """Some rows of a leaf as one array on its table's own memory. That is its values, if the leaf is a variable one."""
+
+    __slots__ = ("array", "in_values", "key", "plan", "private", "rows", "table")
+
+    def __init__(self, table: Table, key: Key, in_values: bool, array: Array, rows: Selection | None = None) -> None:
+        self.table, self.key, self.in_values, self.array, self.rows = table, key, in_values, array, rows
+        #: A plan for `array` alone, and its `PrivateViews`, once a user's tensor has needed them.
+        self.plan: Any = None
+        self.private: Any = None

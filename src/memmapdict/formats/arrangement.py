@@ -215,7 +215,7 @@ def _settled(key: Key, entry: Entry, batch: Shape) -> Entry:
             field, own = describe(entry.value, len(batch))
             if own == batch:
                 value = values.value_for(key, field, entry.value, batch)
-                if isinstance(value, values.Dense):
+                if isinstance(value, values.DenseValue):
                     return held(value.take(()))
                 rows = value.whole()
                 return Varying(batch, field, lambda _: iter([rows]), rows.values.nbytes)

@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from memmapdict import system
-from memmapdict.disk.leaves import needing_space
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import printable
@@ -212,7 +211,7 @@ class Scratch:
     @contextlib.contextmanager
     def file(self, size: int) -> Iterator[system.File]:
         """An empty file with no name, which is to take `size` bytes."""
-        with needing_space(self.directory or tempfile.gettempdir(), size):
+        with system.needing_space(self.directory or tempfile.gettempdir(), size):
             with tempfile.NamedTemporaryFile(dir=self.directory) as named:
                 file = system.File(named.name, os.O_RDWR)
             with file:

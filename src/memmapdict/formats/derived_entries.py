@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.backends import in_lists, items_of
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS
+from memmapdict.batch.numpy_backend import in_lists, items_of
 from memmapdict.batch.ragged import Ragged
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, held

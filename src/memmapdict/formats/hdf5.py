@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.backends import items_of
+from memmapdict.batch.numpy_backend import items_of
 from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, npy
 from memmapdict.formats.arrangement import Arrangement

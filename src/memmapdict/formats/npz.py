@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from memmapdict.batch.backends import items_of
+from memmapdict.batch.numpy_backend import items_of
 from memmapdict.disk.npy import descr_of
 from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, npy

@@ -8,7 +8,8 @@ import itertools
 import math
 import os
 import shlex
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,13 +23,21 @@ from memmapdict.formats import registry
 from memmapdict.formats.arrangement import Arrangement, Unstorable, arrange, enumerated
 from memmapdict.formats.blobs import Archive, Blob, FileVersion, Scratch, parsing
 from memmapdict.formats.entries import BlobArray, Contents, Dense, Varying
-from memmapdict.formats.watching import WatchingPlan, WatchingPreadPlan, watch
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
+from memmapdict.system.memory_map import MemoryMap
 
 #: What lies in no mappable form (texts, lists, NumPy arrays in a pickle) is held in memory, up to this much.
 MOST_HELD_BYTES = 1 << 26
 _MOST_KEYS_SHOWN = 24
+_watched: weakref.WeakKeyDictionary[MemoryMap, FileVersion] = weakref.WeakKeyDictionary()
+
+
+def _check_files(arrays: Sequence[Array], starts: Array, counts: Array | int) -> None:
+    """Raise in place of reading a file that was changed: `torch.save` and `np.save` write over the old one."""
+    for mapping in set(map(MemoryMap.of_array, arrays)):
+        if mapping and (file := _watched.get(mapping)):
+            file.check_in_place()
 
 
 class ForeignTable(MappedTable):
@@ -50,7 +59,7 @@ class ForeignTable(MappedTable):
             else:
                 self._parts[key, True], self._parts[key, False] = _gathered(leaf)
         if any(file.modified is not None for file in self._files):
-            self.plan_type = WatchingPlan
+            self.fetch = _check_files
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self._fingerprint())
@@ -71,9 +80,6 @@ class ForeignTable(MappedTable):
         with contextlib.ExitStack() as closing, parsing(self.path):
             return list(Archive(self._files[0], closing).damaged())
 
-    def use_pread(self) -> None:
-        self.plan_type = WatchingPreadPlan
-
     def before_write(self) -> None:
         raise read_only(self.path)
 
@@ -81,14 +87,15 @@ class ForeignTable(MappedTable):
         self._memory = {}
         super().unmap()
 
-    def _map(self, key: Key, heap: bool) -> Array:
-        part = self._parts[key, heap]
+    def _map(self, key: Key, values: bool) -> Array:
+        part = self._parts[key, values]
         if not isinstance(part, BlobArray):
             return part
         blob, mapped = part.blob, self._memory
         if (memory := mapped.get(blob.file)) is None:
             memory = blob.file.map()
-            watch(memory, blob.file)
+            if blob.file.modified is not None and (mapping := MemoryMap.of_array(memory)):
+                _watched[mapping] = blob.file
             mapped[blob.file] = memory
         return part.on(memory[blob.offset : blob.offset + blob.size])
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from memmapdict import system
-from memmapdict.batch.backends import items_of
+from memmapdict.batch.numpy_backend import items_of
 from memmapdict.errors import FormatError
 from memmapdict.formats import notes
 from memmapdict.formats.arrangement import Arrangement

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
-from memmapdict.batch.backends import Tree, tree_of
+from memmapdict.batch.numpy_backend import tree_of
+from memmapdict.batch.torch_backend import to_tensor
 from memmapdict.batch.values import encode
-from memmapdict.container.tensor import to_tensor
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.interface import Tree
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show, suggestion

@@ -13,8 +13,8 @@ from tensordict import TensorDictBase
 from torch.utils._pytree import tree_map
 
 from memmapdict.batch.arguments import check_int
+from memmapdict.batch.torch_backend import to_tensor
 from memmapdict.batch.values import encode
-from memmapdict.container.tensor import to_tensor
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import FormatError

@@ -11,26 +11,28 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from memmapdict.kernels import interface, links, numpy_kernels, shortcut, steps, sumtree, tensors
+from memmapdict.kernels import appender, interface, links, numpy_kernels, steps, sumtree
 from memmapdict.kernels.threads import get_threads, set_threads
 
 __all__ = [
-    "Plan",
-    "Shortcut",
+    "AddressTable",
+    "Appender",
+    "BatchFormat",
     "StepLinker",
-    "Tensors",
     "arrange",
+    "copy_spans",
     "even_draw",
+    "find_runs",
     "follow",
     "get_threads",
     "load",
     "native",
+    "pick",
     "set_threads",
     "store",
     "tree_draw",
     "tree_set",
     "tree_values",
-    "within",
 ]
 
 
@@ -53,16 +55,16 @@ def _choose() -> ModuleType:
 _chosen = _choose()
 
 native: bool = _chosen is not numpy_kernels
-Plan: type[interface.Plan] = _chosen.Plan
+AddressTable: type[interface.AddressTable] = _chosen.AddressTable
+BatchFormat: type[interface.BatchFormat] = _chosen.BatchFormat
 load: Callable[[Any, int], int] = _chosen.load
 store: Callable[[Any, int, int], None] = _chosen.store
-within: Callable[[Any, int], bool] = _chosen.within
+pick, find_runs, copy_spans = _chosen.pick, _chosen.find_runs, _chosen.copy_spans
 even_draw = _chosen.even_draw if native else sumtree.even_draw
 tree_set = _chosen.tree_set if native else sumtree.tree_set
 tree_draw = _chosen.tree_draw if native else sumtree.tree_draw
 tree_values = _chosen.tree_values if native else sumtree.tree_values
-Shortcut: type[shortcut.Shortcut] = _chosen.Shortcut if native else shortcut.Shortcut
+Appender: type[appender.Appender] = _chosen.Appender if native else appender.Appender
 StepLinker: type[steps.StepLinker] = _chosen.StepLinker if native else steps.StepLinker
-Tensors: type[tensors.Tensors] = _chosen.Tensors if native else tensors.Tensors
 arrange = _chosen.arrange if native else links.arrange
 follow = _chosen.follow if native else links.follow

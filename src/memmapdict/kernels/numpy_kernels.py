@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import mmap
 import operator
-import resource
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,19 +11,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memmapdict import system
+from memmapdict.kernels import pool
+from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, pick
+from memmapdict.kernels.reasons import NeedsMapping
 from memmapdict.kernels.threads import get_threads, set_threads
 from memmapdict.kernels.types import Array
 
-__all__ = ["Plan", "get_threads", "load", "set_threads", "store", "within"]
+__all__ = [
+    "AddressTable",
+    "BatchFormat",
+    "copy_spans",
+    "find_runs",
+    "get_threads",
+    "load",
+    "pick",
+    "set_threads",
+    "store",
+]
 
 _COLD_BATCHES = 4  # batches in a row that read nothing from disk before the data counts as warm again
 _WATCHED_ROWS = 8  # smaller batches are not worth watching
-_ADVICE_BYTES = 128 << 10  # the kernel caps one request at the device's read-ahead, which is seldom less than this
 _MOST_ADVISED = 256 << 20  # asking for more at once could evict the first pages before they are copied
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _Part = tuple[int, Any, Array]  # a segment, where its rows stand in the batch, and their numbers within it
 _Ranges = Iterator[tuple[Array, Any]]  # addresses, and their sizes
@@ -45,11 +51,11 @@ class _Heat:
 
     @contextlib.contextmanager
     def watch(self, ranges: Callable[[], _Ranges]) -> Iterator[None]:
-        before = resource.getrusage(_THIS_THREAD).ru_inblock
+        before = system.blocks_read()
         if self.cold:
             _advise(ranges())
         yield
-        waited = resource.getrusage(_THIS_THREAD).ru_inblock != before
+        waited = system.blocks_read() != before
         self.cold = _COLD_BATCHES if waited else max(self.cold - 1, 0)
 
 
@@ -57,17 +63,15 @@ def _advise(ranges: _Ranges) -> None:
     budget = _MOST_ADVISED
     for addresses, sizes in ranges:
         order = np.argsort(addresses)
-        starts = addresses[order] & -mmap.PAGESIZE
+        starts = addresses[order] & -system.PAGE
         ends = np.maximum.accumulate((addresses + sizes)[order])
         breaks = np.flatnonzero(starts[1:] > ends[:-1])
         firsts, lasts = [*starts[:1].tolist(), *starts[breaks + 1].tolist()], [*ends[breaks].tolist(), *ends[-1:]]
         for start, end in zip(firsts, map(int, lasts), strict=True):
-            for at in range(start, end, _ADVICE_BYTES):
-                size = min(end - at, _ADVICE_BYTES)
-                _madvise(at, size, mmap.MADV_WILLNEED)
-                budget -= max(size, mmap.PAGESIZE)
-                if budget < 0:
-                    return
+            system.want_pages(start, min(end - start, budget))
+            budget -= max(end - start, system.PAGE)
+            if budget <= 0:
+                return
 
 
 def _count(value: int, name: str) -> int:
@@ -101,19 +105,18 @@ def _bytes(value: Array, *, writable: bool = False) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def _expect(items: Sequence[Array], count: int, name: str) -> None:
+def _expect(items: Sequence[Any], count: int, name: str) -> None:
     if len(items) != count:
         raise ValueError(f"expected {count} {name}, got {len(items)}")
 
 
-class Plan:
-    """See `interface.Plan`."""
+class AddressTable:
+    """See `interface.AddressTable`."""
 
-    def __init__(self, row_bytes: Sequence[int], lengths: Sequence[int], heaps: int) -> None:
-        self._row_bytes = [_count(size, "a row size") for size in row_bytes]
+    def __init__(self, format: BatchFormat, lengths: Sequence[int], heaps: int) -> None:
+        self._leaves, self._row_bytes = format.leaves, [leaf.nbytes for leaf in format.leaves]
         self._lengths = [_count(length, "a length") for length in lengths]
         self._heaps = _count(heaps, "the number of heaps")
-        _count(sum(self._row_bytes), "the size of a row")
         self._total = _count(sum(self._lengths), "the total length")
         self._starts = np.cumsum([0, *self._lengths], dtype=np.int64)
         self._segments: dict[int, _Segment] = {}
@@ -135,12 +138,15 @@ class Plan:
         attached = _Segment(tuple(leaf.view(np.uint8) for leaf in arrays), tuple(_bytes(heap) for heap in heaps))
         self._segments.setdefault(segment, attached)
 
-    def gather(self, rows: Array, outs: Sequence[Array]) -> bool:
-        rows = _integers(rows, "rows")
+    def gather(self, slots: Array, outs: Sequence[Any] | None = None, tensors: bool = False, /) -> list[Any]:
+        rows = _integers(slots, "slots")
+        _expect(outs := [None] * len(self._leaves) if outs is None else outs, len(self._leaves), "arrays")
+        outs = [
+            pool.empty(slots.shape + leaf.shape, leaf.dtype) if out is None else out
+            for out, leaf in zip(outs, self._leaves, strict=True)
+        ]
         tables = self._tables(len(rows), outs, gathering=True)
         parts = self._split(rows)
-        if parts is None:
-            return False
         with self._watch(rows, parts):
             for segment, where, local in parts:
                 for leaf, table in zip(self._segments[segment].leaves, tables, strict=True):
@@ -148,23 +154,20 @@ class Plan:
                         leaf.take(local, axis=0, out=table, mode="clip")
                     else:
                         table[where] = leaf[local]
-        return True
+        return outs
 
-    def scatter(self, rows: Array, values: Sequence[Array]) -> bool:
-        rows = _integers(rows, "rows")
+    def scatter(self, slots: Array, values: Sequence[Any], /) -> None:
+        rows = _integers(slots, "slots")
         tables = self._tables(len(rows), values, gathering=False)
         parts = self._split(rows)
-        if parts is None:
-            return False
         if not all(leaf.flags.writeable for segment, _, _ in parts for leaf in self._segments[segment].leaves):
             raise ValueError("a leaf is read-only")
         with self._watch(rows, parts):
             for segment, where, local in parts:
                 for leaf, table in zip(self._segments[segment].leaves, tables, strict=True):
                     leaf[local] = table if len(table) == 1 else table[where]
-        return True
 
-    def gather_spans(self, heap: int, rows: Array, starts: Array, sizes: Array, out: Array, places: Array) -> bool:
+    def gather_spans(self, heap: int, rows: Array, starts: Array, sizes: Array, out: Array, places: Array) -> None:
         heap = operator.index(heap)
         if not 0 <= heap < self._heaps:
             raise IndexError(f"heap {heap} is out of range for {self._heaps} heaps")
@@ -175,8 +178,6 @@ class Plan:
         if not len(rows) == len(starts) == len(sizes) == len(places):
             raise ValueError("rows, starts, sizes and places must be equally long")
         parts = self._split(rows)
-        if parts is None:
-            return False
         sources = [(self._segments[segment].heaps[heap], where) for segment, where, _ in parts]
         for source, where in sources:
             if _outside(starts[where], sizes[where], len(source)):
@@ -189,31 +190,29 @@ class Plan:
         with self._heat[heap].watch(lambda: ((s.ctypes.data + starts[w], sizes[w]) for s, w in sources)):
             for owner, start, size, place in np.stack([owners, starts, sizes, places], axis=1).tolist():
                 target[place : place + size] = sources[owner][0][start : start + size]
-        return True
 
-    def prefetch(self, rows: Array) -> bool:
-        rows = _integers(rows, "rows")
+    def prefetch(self, slots: Array, /) -> None:
+        rows = _integers(slots, "slots")
         parts = self._split(rows)
-        if parts is not None and self._heat[-1].cold:
+        if self._heat[-1].cold:
             with self._watch(rows, parts):
                 pass
-        return parts is not None
 
     def _tables(self, count: int, arrays: Sequence[Array], *, gathering: bool) -> list[Array]:
         _expect(arrays, len(self._row_bytes), "arrays")
         tables = []
-        for number, (array, size) in enumerate(zip(arrays, self._row_bytes, strict=True)):
+        for array, size in zip(arrays, self._row_bytes, strict=True):
             flat = _bytes(array, writable=gathering)
             if len(flat) == count * size:
                 tables.append(flat.reshape(count, size))
             elif len(flat) == size and not gathering:
                 tables.append(flat.reshape(1, size))
             else:
-                raise ValueError(f"array {number} has {len(flat)} bytes, not {count} rows of {size}")
+                raise ValueError(f"an array has {len(flat)} bytes, not {count} rows of {size}")
         return tables
 
-    def _split(self, rows: Array) -> list[_Part] | None:
-        """The rows by segment, each segment's in their given order; `None` if one of those is not attached."""
+    def _split(self, rows: Array) -> list[_Part]:
+        """The rows by segment, each segment's in their given order."""
         if not len(rows):
             return []
         rows = rows.copy()  # what was checked is what is used, whatever other threads do to the caller's array
@@ -230,7 +229,9 @@ class Plan:
             order = np.argsort(owners, kind="stable")
             groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
             parts = [(int(owners[where[0]]), where, rows[where]) for where in groups]
-        return parts if all(segment in self._segments for segment, _, _ in parts) else None
+        if not all(segment in self._segments for segment, _, _ in parts):
+            raise NeedsMapping
+        return parts
 
     def _watch(self, rows: Array, parts: list[_Part]) -> contextlib.AbstractContextManager[None]:
         def ranges() -> _Ranges:
@@ -248,10 +249,13 @@ def _outside(starts: Array, sizes: Array, limit: int) -> bool:
     return bool(((starts < 0) | (sizes < 0) | (starts > limit - sizes)).any())
 
 
-def within(positions: Array, size: int) -> bool:
-    """Whether all of a contiguous int64 array lies in `[0, size)`. Read as unsigned, a negative position is huge."""
-    flat = _integers(positions, "positions")
-    return not flat.size or bool(flat.view(np.uint64).max() < size)
+def copy_spans(source: Array, starts: Array, sizes: Array, out: Array, places: Array, /) -> None:
+    """For each i in order, copy `sizes[i]` bytes from `starts[i]` in `source` to `places[i]` in `out`."""
+    source, out = _bytes(source), _bytes(out, writable=True)
+    if _outside(starts, sizes, len(source)) or _outside(places, sizes, len(out)):
+        raise ValueError("a span lies outside its array")
+    for start, size, place in zip(starts.tolist(), sizes.tolist(), places.tolist(), strict=True):
+        out[place : place + size] = source[start : start + size]
 
 
 def _fence() -> None:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.container import reading
-from memmapdict.container.columns import Columns
+from memmapdict.engine.plan import Plan
 from memmapdict.kernels.types import Array
 from memmapdict.loading.buffers import OutputBuffers
 from memmapdict.loading.shuffle import derive
@@ -28,23 +27,23 @@ class BatchReader:
     """`key` stands for the seed, the epoch and the rank."""
 
     def __init__(
-        self, columns: Columns, pad: Any, transform: Callable[..., Any] | None, slots: OutputBuffers | None, key: int
+        self, plan: Plan, pad: Any, transform: Callable[..., Any] | None, slots: OutputBuffers | None, key: int
     ) -> None:
-        self._columns, self._pad, self._transform, self._slots, self._key = columns, pad, transform, slots, key
+        self._plan, self._pad, self._transform, self._slots, self._key = plan, pad, transform, slots, key
         self._takes_rng = transform is not None and _takes_rng(transform)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._columns.backend  # noqa: B018  # a spawned worker must have torch by the time that it limits its threads
+        self._plan.backend  # noqa: B018  # a spawned worker must have torch by the time that it limits its threads
 
     def load(self, job: Job) -> Any:
         """The batch; with buffers, only the leaves that are not in them."""
         if job.soon.size:
-            self._columns.copier.prefetch(job.soon)
+            self._plan.prefetch(job.soon)
         slots = self._slots
         if slots and self._transform is None:
-            return slots.read(job.batch % len(slots), self._columns, job.numbers, self._pad)
-        batch = reading.read(self._columns, job.numbers, None, self._pad)
+            return slots.read(job.batch % len(slots), self._plan, job.numbers, self._pad)
+        batch = self._plan.read(job.numbers, None, self._pad)
         if self._transform is None:
             return batch
         extra = {"rng": np.random.default_rng(derive(self._key, job.batch, "rng"))} if self._takes_rng else {}
@@ -62,7 +61,7 @@ class BatchReader:
         """What `load` returned, as the batch."""
         if not self._slots:
             return loaded
-        return self._slots.batch(job.batch % len(self._slots), job.numbers.shape, loaded, self._columns.backend_name)
+        return self._slots.batch(job.batch % len(self._slots), job.numbers.shape, loaded, self._plan.backend_name)
 
 
 def _takes_rng(transform: Callable[..., Any]) -> bool:

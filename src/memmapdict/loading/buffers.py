@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from memmapdict import system
-from memmapdict.batch.backends import get_backend, tree_of
+from memmapdict.batch.backends import get_backend
+from memmapdict.batch.buffers import Buffers, mark_changed
 from memmapdict.batch.casts import is_tensor, tensor_to_numpy
-from memmapdict.container import reading
-from memmapdict.container.columns import Columns
+from memmapdict.batch.numpy_backend import tree_of
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Key, dtype_name, is_tree
@@ -41,10 +42,10 @@ class OutputBuffers:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def check_fit(self, columns: Columns, shape: Shape, pad: Any) -> None:
+    def check_fit(self, plan: Plan, shape: Shape, pad: Any) -> None:
         """Raise unless rows can be read into every slot."""
         for slot in range(len(self)):
-            reading.Buffers(nest(self._cut(slot, shape[0]).items()), columns.fields, shape, pad, f"buffers[{slot}]")
+            Buffers(plan, nest(self._cut(slot, shape[0]).items()), shape, pad, f"buffers[{slot}]")
 
     def check_shared(self, forked: bool) -> None:
         """Raise unless what a worker process writes will be seen here."""
@@ -58,9 +59,9 @@ class OutputBuffers:
                         "Make each a TensorDict or a dict of tensors, and call share_memory_() on it or on them."
                     )
 
-    def read(self, slot: int, columns: Columns, numbers: Array, pad: Any) -> Leaves:
+    def read(self, slot: int, plan: Plan, numbers: Array, pad: Any) -> Leaves:
         own = self._cut(slot, len(numbers))
-        filled = walk(reading.read(columns, numbers, nest(own.items()), pad), unwrap=False)[0]
+        filled = walk(plan.read(numbers, nest(own.items()), pad), unwrap=False)[0]
         return {key: leaf for key, leaf in filled.items() if key not in own}
 
     def copy(self, slot: int, rows: int, result: Any) -> Leaves:
@@ -96,7 +97,7 @@ class OutputBuffers:
 
     def give_up(self, slot: int) -> None:
         """Before a worker process fills a slot, which autograd cannot see."""
-        reading.mark_changed(self._slots[slot].values())
+        mark_changed(self._slots[slot].values())
 
     def _cut(self, slot: int, rows: int) -> Leaves:
         return {key: leaf if len(leaf) == rows else leaf[:rows] for key, leaf in self._slots[slot].items()}

@@ -16,11 +16,11 @@ import numpy as np
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store
+from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.loading import samples
 from memmapdict.loading.draft import Draft
@@ -209,7 +209,7 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None) -> None:
         own = samples.field_of(key, value) if draft.inferred and isinstance(value, np.ndarray) and value.size else None
         if own and own.dtype != fields[key].dtype:
             raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
-    stored = Columns(draft.store, "numpy").copier.gather(np.zeros(1, np.int64))
+    stored = Plan(draft.store, "numpy").gather(np.zeros(1, np.int64))
     for key, before, after in zip(fields, stored, row, strict=True):
         if _contents(before) != _contents(after):
             warnings.warn(

@@ -14,12 +14,12 @@ from collections.abc import Iterable, Mapping
 from memmapdict import system
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import value_for
-from memmapdict.container.columns import Columns
 from memmapdict.container.leaf import Leaf
 from memmapdict.disk import names, state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.loading.samples import Fields
@@ -84,9 +84,9 @@ class Draft:
     def widen(self, fields: Fields) -> None:
         """Replace the store, all or nothing, by one of these fields that has the same complete rows."""
         old, rows = self.store.schema, Selection.run((self.done,))
-        columns = Columns(Store(self.path, False, unfinished=True), "numpy")
+        plan = Plan(Store(self.path, False, unfinished=True), "numpy")
         contents = {
-            key: value_for(key, field, Leaf(columns, key, rows), rows.shape).stream()
+            key: value_for(key, field, Leaf(plan, key, rows), rows.shape).stream()
             for key, field in fields.items()
             if self.done
         }

@@ -17,9 +17,8 @@ import numpy as np
 import xxhash
 
 from memmapdict.batch.arguments import check_int
-from memmapdict.container import reading
-from memmapdict.container.columns import Columns
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.loading.batch_reader import BatchReader, Job
 from memmapdict.loading.buffers import OutputBuffers
@@ -106,7 +105,7 @@ class Loader:
             raise TypeError(f"transform must be callable, not a {type(transform).__name__}")
         if block is not None and (weights is not None or not shuffle):
             raise ValueError("block is a way to shuffle: it needs shuffle=True, and does not go with weights")
-        columns = store._leaves
+        plan = store._plan
         self._store, self._transform, self._pad = store, transform, pad
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._batch_size = check_int("batch_size", batch_size, 1)
@@ -116,17 +115,17 @@ class Loader:
         self._rank, self._world_size = _ranks(rank, world_size)
         self._bounds = None if weights is None else cumulative(weights, len(store))
         self._weights_digest = None if self._bounds is None else xxhash.xxh3_64_hexdigest(self._bounds.data)
-        self._device = _checked_device(device, columns)
+        self._device = _checked_device(device, plan)
         self._slots = None if buffers is None else OutputBuffers(buffers, self._batch_size)
         if self._slots and transform is None:
-            self._slots.check_fit(columns, (self._batch_size, *store.batch_size[1:]), pad)
+            self._slots.check_fit(plan, (self._batch_size, *store.batch_size[1:]), pad)
         if self._slots and self._workers:
             self._slots.check_shared(start_method() == "fork")
         if pad is not None:
-            reading.read(columns, np.empty(0, np.int64), None, pad)  # a bad `pad` raises now, and not in a thread
+            plan.read(np.empty(0, np.int64), None, pad)  # a bad `pad` raises now, and not in a thread
         if seed is None:
             random = self._shuffle or weights is not None or transform is not None
-            seed = _fresh_seed(columns) if random and self._world_size == 1 else 0
+            seed = _fresh_seed(plan) if random and self._world_size == 1 else 0
         self._seed = check_int("seed", seed, -math.inf, math.inf)
         self._place = _Place(0)
         self._loop: weakref.ref[_Loop] | None = None
@@ -153,7 +152,7 @@ class Loader:
         if self._place.taken:
             self._place = _Place(self._place.epoch + 1)
         self._place.taken = True
-        loop = self._epoch(share, self._place, self._seed, self._store._leaves, self._store._selection)
+        loop = self._epoch(share, self._place, self._seed, self._store._plan, self._store._selection)
         if self._slots:
             if earlier := self._loop and self._loop():
                 earlier.close()
@@ -243,10 +242,10 @@ class Loader:
     def _share(self) -> RankShare:
         return RankShare(len(self._store), self._batch_size, self._drop_last, self._rank, self._world_size)
 
-    def _epoch(self, share: RankShare, place: _Place, seed: int, columns: Columns, rows: Selection) -> _Loop:
+    def _epoch(self, share: RankShare, place: _Place, seed: int, plan: Plan, rows: Selection) -> _Loop:
         key = derive(seed, place.epoch)
         order = Order(share, key, self._shuffle, self._block, self._bounds)
-        reader = BatchReader(columns, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
+        reader = BatchReader(plan, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
         threads, ahead = self._concurrency()
         jobs = _jobs(order, rows, range(place.batch, share.batches), max(threads, 1))
         with contextlib.ExitStack() as stack:
@@ -328,16 +327,16 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return operator.index(rank), world_size
 
 
-def _checked_device(device: Any, columns: Columns) -> Any:
-    if device is None or columns.backend_name == "numpy":
-        return device and columns.backend.to_device(None, device)
-    columns.backend  # noqa: B018  # imports torch
+def _checked_device(device: Any, plan: Plan) -> Any:
+    if device is None or plan.backend_name == "numpy":
+        return device and plan.backend.to_device(None, device)
+    plan.backend  # noqa: B018  # imports torch
     return sys.modules["torch"].device(device)
 
 
-def _fresh_seed(columns: Columns) -> int:
+def _fresh_seed(plan: Plan) -> int:
     """From torch's generator where batches are torch's, so that `torch.manual_seed` fixes it as for DataLoader."""
     torch = sys.modules.get("torch")
-    if torch and columns.backend_name == "torch":
+    if torch and plan.backend_name == "torch":
         return int(torch.randint(1 << 62, (), device="cpu"))
     return int.from_bytes(os.urandom(8)) >> 2

@@ -154,6 +154,6 @@ def _write(store: Store, first: int, count: int, columns: list[Column]) -> None:
     """Under the lock, which also makes sure that the files at the path are still this store's."""
     store.mark(OVERWRITTEN)
     if first + count > store.stop:
-        growth.append(store, first + count - store.stop, lambda first: None)
+        growth.add_rows(store, first + count - store.stop, lambda first: None)
     for key, column in zip(store.schema.fields, columns, strict=True):
         store.files[key].write(store.path, first, [column])

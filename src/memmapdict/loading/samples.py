@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
 from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import Varied
+from memmapdict.batch.values import RaggedValue
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.errors import SchemaError, inside
 from memmapdict.schema import Field, Key, flatten, is_tree
@@ -111,7 +111,7 @@ def encode(fields: Fields, sample: Sample) -> list[Column]:
 
 def _encode(key: Key, field: Field, value: Any) -> Column:
     if field.varying_dims:
-        return Varied(key, field, value, ()).whole()
+        return RaggedValue(key, field, value, ()).whole()
     array = None if value is None or isinstance(value, str | bytes) else to_numpy(value, key)
     if array is None or array.shape != field.shape:
         found = f"is {value!r:.40}" if array is None else f"has shape {list(array.shape)}"

@@ -16,7 +16,8 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.batch.arguments import check_float, check_int
-from memmapdict.batch.backends import BackendName, check_backend, get_backend, tree_of
+from memmapdict.batch.backends import BackendName, check_backend, get_backend
+from memmapdict.batch.numpy_backend import tree_of
 from memmapdict.batch.ragged import Column
 from memmapdict.container.reading import Buffers, padded
 from memmapdict.disk.ring import Copied, read_live

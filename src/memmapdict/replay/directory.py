@@ -12,7 +12,6 @@ from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk import changes
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.leaves import needing_space
 from memmapdict.disk.store import flush_at_exit
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import SchemaError
@@ -93,7 +92,7 @@ def _create(path: str, capacity: int, schema: Schema | None, settings: Settings)
         nonlocal needed
         own = sum(file.size(rows) for file, rows in fixed_arrays(settings, capacity).values())
         needed = own + sum(file.stat().st_size for file in Path(directory).rglob("*.npy"))
-        with needing_space(directory, own):
+        with system.needing_space(directory, own):
             create_files(directory, settings, capacity)
         if schema is not None and settings.envs is not None:
             create_tails(directory, schema)

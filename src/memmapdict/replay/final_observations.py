@@ -16,10 +16,11 @@ import numpy as np
 from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk.flush import sync_own_folders
-from memmapdict.disk.leaves import LeafFile, LeafFiles, needing_space, slot_values
+from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.store import Store
 from memmapdict.engine.copier import Copier
 from memmapdict.engine.source import Segment, Source, Table
+from memmapdict.engine.storage import values_per_slot
 from memmapdict.kernels.types import Array
 from memmapdict.replay.files import FOLDER, TAILS, array_file, map_rows
 from memmapdict.replay.schemas import OBS, under
@@ -48,7 +49,7 @@ class FinalObservations(Table):
             rows = map_rows(self.path, leaf.rows, count, self.writable)
             self._arrays[key] = np.ndarray((count, *leaf.rows.shape), np.int64 if leaf.values else field.numpy, rows)
             if leaf.values:
-                values = map_rows(self.path, leaf.values, count * slot_values(field), self.writable)
+                values = map_rows(self.path, leaf.values, count * values_per_slot(field), self.writable)
                 self._heaps[key] = values.view(field.numpy)
         store.check_current()
         self.keys = tuple(fields)
@@ -58,14 +59,14 @@ class FinalObservations(Table):
     def array(self, key: Key) -> Array:
         return self._arrays[key]
 
-    def heap(self, key: Key) -> Array:
+    def values(self, key: Key) -> Array:
         return self._heaps[key]
 
     def mapped(self) -> list[Array]:
         return [self.owners, *self._arrays.values(), *self._heaps.values()]
 
     def write_ragged(self, key: Key, tails: Array, rows: Ragged) -> None:
-        starts = tails * slot_values(self.schema.fields[key])
+        starts = tails * values_per_slot(self.schema.fields[key])
         for start, row in zip(starts.tolist(), rows.rows(), strict=True):
             self._heaps[key][start : start + row.size] = row.ravel()
         self._arrays[key][tails, 0], self._arrays[key][tails, 1:] = starts, rows.sizes
@@ -73,7 +74,9 @@ class FinalObservations(Table):
     def grow(self, count: int) -> None:
         """Under the lock. The files are long enough, on disk, before the counter says so."""
         files = list(_files(self._directory, self.schema))
-        with needing_space(self._directory, (count - self.slots) * sum(file.row_bytes * per for _, file, per in files)):
+        with system.needing_space(
+            self._directory, (count - self.slots) * sum(file.row_bytes * per for _, file, per in files)
+        ):
             for directory, file, per_tail in files:
                 with file.open(directory, os.O_RDWR) as opened:
                     system.allocate(opened, 0, file.size(count * per_tail))
@@ -113,4 +116,4 @@ def _files(directory: str, schema: Schema) -> Iterator[tuple[str, LeafFile, int]
         leaf = LeafFiles.of(key, field, (0,))
         yield f"{directory}/{_POOL}", leaf.rows, 1
         if leaf.values:
-            yield f"{directory}/{_POOL}", leaf.values, slot_values(field)
+            yield f"{directory}/{_POOL}", leaf.values, values_per_slot(field)

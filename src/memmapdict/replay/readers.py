@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from memmapdict.batch.backends import tree_of
+from memmapdict.batch.numpy_backend import tree_of
 from memmapdict.batch.ragged import Column
 from memmapdict.disk.ring import Copied
 from memmapdict.kernels.types import Array, Shape

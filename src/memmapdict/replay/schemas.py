@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.container.writing import leaves_of
+from memmapdict.batch.values import leaves_of
 from memmapdict.errors import BatchDimsError, SchemaError, reworded
 from memmapdict.schema import Field, Key, Schema, as_schema, dtype_name
 from memmapdict.schema.keys import show

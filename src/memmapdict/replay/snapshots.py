@@ -36,7 +36,7 @@ def _copy(ring: Ring, target: str, overwrite: bool) -> None:
     ring.look_for_fields()
     schema, files = store.schema, store.files
     arrays = {leaf.rows.name: store.array(key) for key, leaf in files.items()}
-    arrays |= {leaf.values.name: store.heap(key) for key, leaf in files.items() if leaf.values}
+    arrays |= {leaf.values.name: store.values(key) for key, leaf in files.items() if leaf.values}
     row_bytes = {name: array.nbytes // ring.capacity for name, array in arrays.items()}
 
     def copy_rows(directory: str, done: int) -> tuple[int, int]:

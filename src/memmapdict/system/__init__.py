@@ -3,9 +3,28 @@
 The plain calls are named here. `lock`, `memory_map` and `publish` are built on them, and are imported by name.
 """
 
-from memmapdict.system.capabilities import NO_LOCKS, NO_SPACE, FileSystem, filesystem, no_space, with_sizes
+from memmapdict.system.capabilities import (
+    NO_LOCKS,
+    NO_SPACE,
+    FileSystem,
+    filesystem,
+    needing_space,
+    no_space,
+    with_sizes,
+)
 from memmapdict.system.files import File, allocate, announce, nameless_file, read_into, rename, sync, uncache, write
-from memmapdict.system.pages import PAGE, bytes_at, claim_pages, drop_pages, map_file, push_pages, unmap, want_pages
+from memmapdict.system.pages import (
+    PAGE,
+    blocks_read,
+    bytes_at,
+    claim_pages,
+    discard_pages,
+    drop_pages,
+    map_file,
+    push_pages,
+    unmap,
+    want_pages,
+)
 from memmapdict.system.process import (
     after_fork,
     boot_id,
@@ -19,8 +38,39 @@ from memmapdict.system.process import (
 )
 
 __all__ = [
-    "NO_LOCKS", "NO_SPACE", "PAGE", "File", "FileSystem", "after_fork", "allocate", "announce", "boot_id", "bytes_at",
-    "claim_pages", "cpu_quota", "drop_pages", "file_at", "filesystem", "is_shared", "map_file", "memory_bytes",
-    "most_mappings", "nameless_file", "no_space", "push_pages", "read_into", "rename", "sync", "trim_memory", "uncache",
-    "unmap", "usable_cpus", "want_pages", "with_sizes", "write",
+    "NO_LOCKS",
+    "NO_SPACE",
+    "PAGE",
+    "File",
+    "FileSystem",
+    "after_fork",
+    "allocate",
+    "announce",
+    "blocks_read",
+    "boot_id",
+    "bytes_at",
+    "claim_pages",
+    "cpu_quota",
+    "discard_pages",
+    "drop_pages",
+    "file_at",
+    "filesystem",
+    "is_shared",
+    "map_file",
+    "memory_bytes",
+    "most_mappings",
+    "nameless_file",
+    "needing_space",
+    "no_space",
+    "push_pages",
+    "read_into",
+    "rename",
+    "sync",
+    "trim_memory",
+    "uncache",
+    "unmap",
+    "usable_cpus",
+    "want_pages",
+    "with_sizes",
+    "write",
 ]  # fmt: skip

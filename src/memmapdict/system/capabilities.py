@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
+from collections.abc import Iterator
 
 from memmapdict.errors import NoSpaceError
 from memmapdict.system.libc import MACOS, UNSUPPORTED, last_error, libc
@@ -53,3 +55,16 @@ def no_space(path: str, needed: int, cause: int | None = errno.ENOSPC) -> NoSpac
     """The error for a write to `path` that did not fit."""
     cause, free = cause or errno.ENOSPC, filesystem(path).free_bytes()
     return NoSpaceError(cause, f"{os.strerror(cause)}: {needed:,} bytes are needed and {free:,} are free", path)
+
+
+@contextlib.contextmanager
+def needing_space(path: str, needed: int) -> Iterator[None]:
+    """Refuse at once what cannot fit, and say how much was needed if the disk fills anyway."""
+    if needed > 1 << 20 and needed > filesystem(path).free_bytes():
+        raise no_space(path, needed)
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_SPACE or isinstance(error, NoSpaceError):
+            raise
+        raise no_space(path, needed, error.errno) from None

@@ -14,8 +14,6 @@ from memmapdict import system
 from memmapdict.errors import FormatError
 
 Array = NDArray[Any]
-#: The largest read-only view that is served as a copy when it cannot have a mapping of its own.
-_MOST_COPIED = 1 << 28
 
 
 class MemoryMap:
@@ -23,6 +21,8 @@ class MemoryMap:
 
     _live: ClassVar[set[int]] = set()
     address = 0
+    #: Private mappings of the same bytes, which private_map.py uses again.
+    spares: tuple[Array, ...] = ()
 
     def __init__(self, file: system.File, offset: int, size: int, writable: bool, private: bool = False) -> None:
         self.path, self.file_id = file.path, file.id
@@ -59,6 +59,11 @@ class MemoryMap:
         return False
 
     @classmethod
+    def count(cls) -> int:
+        """How many there are in this process."""
+        return len(cls._live)
+
+    @classmethod
     def of_array(cls, array: Any) -> MemoryMap | None:
         """The mapping that an array is a view of."""
         while array is not None and not isinstance(array, MemoryMap):
@@ -77,44 +82,20 @@ def address_of(array: Array) -> int:
 
 def crowded() -> bool:
     """Whether so many mappings are live that no more should be made for single tensors."""
-    return len(MemoryMap._live) > system.most_mappings() * 3 // 4
+    return MemoryMap.count() > system.most_mappings() * 3 // 4
 
 
-def _span(view: Array) -> int:
+def span_of(view: Array) -> int:
     """The bytes from the first element of a view to the end of its last."""
+    if view.flags.c_contiguous:
+        return view.nbytes
     return view.itemsize + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-
-
-def private_view(view: Array) -> Array:
-    """A view like this one (which has no negative strides) on a throwaway mapping of the same bytes.
-
-    It follows the file, and a stray write to it reaches neither the file nor any other view. torch has no read-only
-    tensors, so a write to a read-only mapping would kill the process.
-    """
-    shared = MemoryMap.of_array(view)
-    if shared is None or not view.size:
-        return view.copy()
-    if crowded() and view.nbytes <= _MOST_COPIED:
-        return view.copy()
-    first = address_of(view) - shared.address + shared.offset
-    span = _span(view)
-    skip = first % system.PAGE
-    try:
-        file = shared.reopen()
-    except FormatError:
-        if view.nbytes > _MOST_COPIED:
-            raise
-        return view.copy()
-    with file:
-        if file.stat.st_size < first + span:
-            raise FormatError(f"{shared.path} was cut to {file.stat.st_size:,} bytes after it was opened")
-        memory = np.asarray(MemoryMap(file, first - skip, skip + span, writable=True, private=True))
-    return np.ndarray(view.shape, view.dtype, memory, skip, view.strides)
 
 
 def drop_pages(array: Array) -> None:
     """Take the pages of the shared mapping behind an array out of this process."""
     if mapping := MemoryMap.of_array(array):
+        mapping.spares = ()
         system.drop_pages(mapping.address, mapping.size)
 
 
@@ -130,8 +111,8 @@ def evict(view: Array) -> None:
     The cache holds pages in runs of up to that size, and drops only whole runs: the last view may have left one.
     """
     if (mapping := MemoryMap.of_array(view)) and view.size:
-        first = address_of(view) - mapping.address
-        stop = first + _span(view)
+        first, mapping.spares = address_of(view) - mapping.address, ()
+        stop = first + span_of(view)
         first -= first % (2 << 20)
         system.drop_pages(mapping.address + first, stop - first)
         with contextlib.suppress(FormatError), mapping.reopen() as file:

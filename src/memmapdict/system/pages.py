@@ -6,6 +6,7 @@ import ctypes
 import errno
 import mmap
 import os
+import resource
 
 from memmapdict.system.libc import MACOS, last_error, libc
 
@@ -32,6 +33,16 @@ def map_file(fd: int, offset: int, size: int, writable: bool, private: bool) -> 
 def drop_pages(address: int, size: int) -> None:
     """Take shared pages out of this process. The file, and what was written to it, stay."""
     libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def discard_pages(address: int, size: int) -> bool:
+    """Make a private mapping forget what was written to it, and show the file again. False if it cannot."""
+    return not MACOS and not libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
+def blocks_read() -> int:
+    """A count that rises when this thread reads from a disk."""
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock
 
 
 def want_pages(address: int, size: int) -> None:

@@ -14,7 +14,8 @@ from memmapdict.disk import checksums, contents, names, npy, scan, state
 from memmapdict.disk.contents import name_rows, runs_of
 from memmapdict.disk.directory import check_agreement, read_own_schema
 from memmapdict.disk.integrity.verify import changed_rows
-from memmapdict.disk.leaves import LeafFile, files_of, folders_of, slot_values
+from memmapdict.disk.leaves import LeafFile, files_of, folders_of
+from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import Key, show
@@ -71,7 +72,7 @@ class RepairPlan:
         """How many values a values file has."""
         whole, stated, _ = self.found[file]
         if self.identity.capacity is not None:
-            return self.identity.capacity * slot_values(self.schema.fields[file.key])
+            return self.identity.capacity * values_per_slot(self.schema.fields[file.key])
         if self.sealed and file.name in self.sealed.files:
             stated = self.sealed.files[file.name].rows
         return whole if stated is None else min(whole, stated)

@@ -14,6 +14,32 @@ int borrow_bytes(PyObject *array, Py_buffer *view, bool writable);
 /* A C-contiguous int64 array, which need not be aligned. */
 int borrow_integers(PyObject *array, Py_buffer *view, const char *name);
 
+enum { MOST_DIMS = 64 }; /* NumPy's */
+
+typedef struct {
+    size_t dims;
+    int64_t sizes[MOST_DIMS];
+} Shape;
+
+/* From a tuple of ints. */
+int read_shape(PyObject *tuple, Shape *shape);
+
+/* A new array of this dtype and the two shapes end to end, borrowed. `row` may be NULL. A large one is the pool's. */
+PyObject *new_array(PyObject *dtype, const Shape *batch, const int64_t *row, size_t row_dims, size_t bytes,
+                    Py_buffer *view);
+
+/* SIZE_MAX if it overflows. */
+static inline size_t product_or_most(size_t a, size_t b) {
+    size_t product;
+    return __builtin_mul_overflow(a, b, &product) ? SIZE_MAX : product;
+}
+
+static inline size_t size_of(const Shape *shape) {
+    size_t size = 1;
+    for (size_t dim = 0; dim < shape->dims; dim++) size = product_or_most(size, (size_t)shape->sizes[dim]);
+    return size;
+}
+
 void release_all(Py_buffer *views, size_t count);
 
 /* A sequence as a tuple, which no other thread can change; NULL unless it has `count` items. */

@@ -8,7 +8,8 @@
 #define EXCHANGE_ATTRIBUTE "__dlpack_c_exchange_api__" /* of the tensors' type */
 #define EXCHANGE_CAPSULE "dlpack_exchange_api"
 
-enum { DLPACK_MAJOR = 1, DLPACK_CPU = 1, DLPACK_COMPLEX = 5 };
+enum { DLPACK_MAJOR = 1, DLPACK_CPU = 1 };
+enum { DLPACK_INT, DLPACK_UINT, DLPACK_FLOAT, DLPACK_COMPLEX = 5, DLPACK_BOOL };
 
 typedef struct {
     uint8_t kind, bits;

@@ -2,7 +2,7 @@
  * asks for exactly its pages, all at once. That costs a system call a row, which a warm batch must not pay.
  *
  * Two things tell us that data is cold. A probe asks for a few of the batch's rows and sees whether the disk was
- * read: it is made on a plan's first batch, now and then after it, and on every large one. And the warm copy watches
+ * read: it is made on a table's first batch, now and then after it, and on every large one. And the warm copy watches
  * the clock: after a piece that took too long, it checks whether the disk was why, and if so hands the rest to the
  * cold path. Data is warm again when enough batches in a row have read nothing. */
 #include "job.h"

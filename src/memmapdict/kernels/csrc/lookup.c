@@ -1,20 +1,20 @@
 /* From a batch's row numbers to segments and rows within them. */
-#include "plan.h"
+#include "table.h"
 
 #include <stdlib.h>
 
 /* The last segment that starts at or before the row, which is never an empty one. */
-static inline size_t segment_of(const Plan *plan, size_t row) {
-    if (plan->segment_count == 1) return 0;
-    if (plan->even_length) return row / plan->even_length;
+static inline size_t segment_of(const AddressTable *table, size_t row) {
+    if (table->segment_count == 1) return 0;
+    if (table->even_length) return row / table->even_length;
     size_t low = 0;
-    for (size_t left = plan->segment_count; left > 1; left -= left / 2)
-        low += left / 2 & -(size_t)(plan->starts[low + left / 2] <= row); /* no branch: it would be a coin toss */
+    for (size_t left = table->segment_count; left > 1; left -= left / 2)
+        low += left / 2 & -(size_t)(table->starts[low + left / 2] <= row); /* no branch: it would be a coin toss */
     return low;
 }
 
-Outcome look_up(Lookup *lookup, const Plan *plan, const Py_buffer *rows) {
-    size_t count = integer_count(rows), total = plan->starts[plan->segment_count];
+Outcome look_up(Lookup *lookup, const AddressTable *table, const Py_buffer *rows) {
+    size_t count = integer_count(rows), total = table->starts[table->segment_count];
     Spot *spots = lookup->spots = count <= BLOCK_ROWS ? lookup->few : malloc(count * sizeof *spots);
     if (!spots) return NO_MEMORY;
     size_t end = 0, followers = 0;
@@ -31,11 +31,11 @@ Outcome look_up(Lookup *lookup, const Plan *plan, const Py_buffer *rows) {
         followers += i && row == end;
         ascending &= row >= end;
         end = row + 1;
-        size_t number = segment_of(plan, row);
-        const Segment *segment = atomic_load_explicit(&plan->segments[number], memory_order_acquire);
+        size_t number = segment_of(table, row);
+        const Segment *segment = atomic_load_explicit(&table->segments[number], memory_order_acquire);
         if (segment) read_only |= segment->read_only;
         else attached = false;
-        spots[i] = (Spot){segment, row - plan->starts[number]};
+        spots[i] = (Spot){segment, row - table->starts[number]};
     }
     lookup->end = end;
     lookup->followers = followers;
@@ -66,10 +66,10 @@ bool drop_repeats(Lookup *lookup, size_t count) {
     return true;
 }
 
-PyObject *report(Outcome outcome, const Lookup *lookup, const Plan *plan) {
+PyObject *report(Outcome outcome, const Lookup *lookup, const AddressTable *table) {
     if (outcome == NO_MEMORY) return PyErr_NoMemory();
     if (outcome == OUT_OF_RANGE)
         return PyErr_Format(PyExc_IndexError, "index %lld is out of range for %zu rows", (long long)lookup->bad_row,
-                            plan->starts[plan->segment_count]);
-    return PyBool_FromLong(outcome == FOUND);
+                            table->starts[table->segment_count]);
+    return outcome == FOUND ? Py_NewRef(Py_None) : stop_for(known.needs_mapping);
 }

@@ -1,7 +1,43 @@
 /* memmapdict.kernels._native: puts the parts together. */
 #include "module.h"
 
+Known known;
 static PyObject *get_threads;
+
+static PyObject *imported(const char *module_name, const char *name) {
+    PyObject *module = PyErr_Occurred() ? NULL : PyImport_ImportModule(module_name);
+    PyObject *found = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return found;
+}
+
+static int find_known(PyObject *Py_UNUSED(module)) {
+    known.array_type = imported("numpy", "ndarray");
+    known.scalar_type = imported("numpy", "generic");
+    known.empty = imported("numpy", "empty");
+    known.int64 = imported("memmapdict.kernels.types", "INT64");
+    known.pooled_empty = imported("memmapdict.kernels.pool", "empty");
+    known.needs_checking = imported("memmapdict.kernels.reasons", "NeedsChecking");
+    known.needs_lock = imported("memmapdict.kernels.reasons", "NeedsLock");
+    known.needs_mapping = imported("memmapdict.kernels.reasons", "NeedsMapping");
+    PyObject *pooled_bytes = imported("memmapdict.kernels.pool", "POOLED_BYTES");
+    if (pooled_bytes) known.pooled_bytes = PyLong_AsSize_t(pooled_bytes);
+    Py_XDECREF(pooled_bytes);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+PyObject *stop_for(PyObject *reason) {
+    if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_Exception)) {
+        PyErr_Clear();
+        PyErr_SetNone(reason);
+    }
+    return NULL;
+}
+
+bool has_arguments(const char *name, Py_ssize_t count, Py_ssize_t least, Py_ssize_t most) {
+    if (count < least || count > most) PyErr_Format(PyExc_TypeError, "%s cannot take %zd arguments", name, count);
+    return count >= least && count <= most;
+}
 
 /* The number of threads is policy, so it is decided in Python, once for us and the twin. */
 static int add_threads(PyObject *module) {
@@ -32,21 +68,23 @@ int add_type(PyObject *module, const char *name, PyType_Spec *spec) {
 }
 
 static int (*const parts[])(PyObject *) = {
-    add_bounds,
+    find_known,
+    add_append,
+    add_format,
     add_links,
     add_counters,
-    add_plan,
-    add_shortcut,
     add_steps,
+    add_table,
+    add_pick,
+    add_spans,
     add_sumtree,
-    add_tensors,
     add_threads,
 };
 
 static PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "memmapdict.kernels._native",
-    .m_doc = "Moves bytes and counters. The contract is in interface.py, and twin.py does the same in NumPy.",
+    .m_doc = "Moves bytes and counters. The contract is in interface.py, and numpy_kernels.py does the same in NumPy.",
     .m_size = -1,
 };
 

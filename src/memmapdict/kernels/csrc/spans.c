@@ -1,5 +1,5 @@
-/* `gather_spans`: a job over pieces of a heap, each with its own size. */
-#include "plan.h"
+/* `gather_spans`: a job over pieces of a heap, each with its own size. `copy_spans`: the same within memory. */
+#include "table.h"
 
 #include "copy.h"
 
@@ -27,7 +27,7 @@ static Range span_range(const Job *job, size_t Py_UNUSED(column), size_t row) {
     return (Range){(uintptr_t)span.from, (uintptr_t)span.from + span.size};
 }
 
-static void copy_spans(const Job *job, size_t Py_UNUSED(column), size_t first, size_t last) {
+static void copy_some(const Job *job, size_t Py_UNUSED(column), size_t first, size_t last) {
     const Spans *all = (const Spans *)job;
     for (size_t i = first; i < last; i++) {
         if (i + AHEAD < job->rows) fetch_line(all->spans[i + AHEAD].from);
@@ -71,14 +71,14 @@ static Fit list_spans(Spans *all, const Lookup *lookup, size_t view, const Py_bu
     return fit;
 }
 
-static PyObject *perform(Plan *plan, size_t heap, const Py_buffer *arrays) {
+static PyObject *perform(AddressTable *table, size_t heap, const Py_buffer *arrays) {
     Spans all = {
         .job.rows = integer_count(&arrays[ROWS]),
         .job.columns = 1,
         .job.bytes = (size_t)arrays[OUT].len, /* an estimate, until the spans are listed */
         .job.threads = 1,
-        .job.heat = &plan->heats[heap],
-        .job.copy = copy_spans,
+        .job.heat = &table->heats[heap],
+        .job.copy = copy_some,
         .job.range = span_range,
     };
     for (int i = STARTS; i <= PLACES; i++)
@@ -89,8 +89,8 @@ static PyObject *perform(Plan *plan, size_t heap, const Py_buffer *arrays) {
 
     Lookup lookup;
     PyThreadState *released = job_is_brief(&all.job) ? NULL : PyEval_SaveThread();
-    Outcome outcome = look_up(&lookup, plan, &arrays[ROWS]);
-    Fit fit = outcome == FOUND ? list_spans(&all, &lookup, plan->leaf_count + heap, arrays) : FITS;
+    Outcome outcome = look_up(&lookup, table, &arrays[ROWS]);
+    Fit fit = outcome == FOUND ? list_spans(&all, &lookup, table->leaf_count + heap, arrays) : FITS;
     if (outcome == FOUND && fit == FITS) run_job(&all.job);
     end_lookup(&lookup);
     free(all.spans);
@@ -98,25 +98,60 @@ static PyObject *perform(Plan *plan, size_t heap, const Py_buffer *arrays) {
 
     if (fit == OUTSIDE_HEAP) return PyErr_Format(PyExc_OverflowError, "a span lies outside its heap");
     if (fit == OUTSIDE_OUTPUT) return PyErr_Format(PyExc_ValueError, "a span lies outside the output");
-    return report(outcome, &lookup, plan);
+    return report(outcome, &lookup, table);
 }
 
-PyObject *plan_gather_spans(PyObject *self, PyObject *args, PyObject *keywords) {
+PyObject *table_gather_spans(PyObject *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"heap", "rows", "starts", "sizes", "out", "places", NULL};
     static const char *const labels[] = {"rows", "starts", "sizes", "places"};
-    Plan *plan = (Plan *)self;
+    AddressTable *table = (AddressTable *)self;
     PyObject *given[ARRAYS];
     Py_buffer arrays[ARRAYS];
     Py_ssize_t heap;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOOOOO:gather_spans", names, &heap, &given[ROWS], &given[STARTS],
                                      &given[SIZES], &given[OUT], &given[PLACES]))
         return NULL;
-    if (heap < 0 || (size_t)heap >= plan->heap_count)
-        return PyErr_Format(PyExc_IndexError, "heap %zd is out of range for %zu heaps", heap, plan->heap_count);
+    if (heap < 0 || (size_t)heap >= table->heap_count)
+        return PyErr_Format(PyExc_IndexError, "heap %zd is out of range for %zu heaps", heap, table->heap_count);
     size_t held = 0;
     while (held < OUT && borrow_integers(given[held], &arrays[held], labels[held]) == 0) held++;
     if (held == OUT && borrow_bytes(given[OUT], &arrays[OUT], true) == 0) held++;
-    PyObject *result = held == ARRAYS ? perform(plan, (size_t)heap, arrays) : NULL;
+    PyObject *result = held == ARRAYS ? perform(table, (size_t)heap, arrays) : NULL;
     release_all(arrays, held);
     return result;
 }
+
+static PyObject *copy_between(const Py_buffer *source, const Py_buffer *arrays) {
+    size_t count = integer_count(&arrays[STARTS]), i = 0;
+    if (arrays[SIZES].len != arrays[STARTS].len || arrays[PLACES].len != arrays[STARTS].len)
+        return PyErr_Format(PyExc_ValueError, "starts, sizes and places must be equally long");
+    PyThreadState *released = arrays[OUT].len < 1 << 20 ? NULL : PyEval_SaveThread();
+    for (; i < count; i++) {
+        int64_t start = integer_at(&arrays[STARTS], i), size = integer_at(&arrays[SIZES], i);
+        int64_t place = integer_at(&arrays[PLACES], i);
+        if (!inside(start, size, source) || !inside(place, size, &arrays[OUT])) break;
+        if (size) memmove((char *)arrays[OUT].buf + place, (const char *)source->buf + start, (size_t)size);
+    }
+    if (released) PyEval_RestoreThread(released);
+    return i < count ? PyErr_Format(PyExc_ValueError, "a span lies outside its array") : Py_NewRef(Py_None);
+}
+
+static PyObject *copy_spans(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!has_arguments("copy_spans", count, ARRAYS, ARRAYS)) return NULL;
+    PyObject *given[ARRAYS] = {args[0], args[1], args[2], args[4], args[3]};
+    Py_buffer arrays[ARRAYS]; /* the source stands where the rows do */
+    size_t held = 0;
+    for (; held < ARRAYS; held++) {
+        bool data = held == ROWS || held == OUT;
+        if ((data ? borrow_bytes(given[held], &arrays[held], held == OUT)
+                  : borrow_integers(given[held], &arrays[held], "starts, sizes and places")) < 0)
+            break;
+    }
+    PyObject *result = held == ARRAYS ? copy_between(&arrays[ROWS], arrays) : NULL;
+    release_all(arrays, held);
+    return result;
+}
+
+static PyMethodDef functions[] = {{"copy_spans", FAST(copy_spans), NULL}, {0}};
+
+int add_spans(PyObject *module) { return PyModule_AddFunctions(module, functions); }

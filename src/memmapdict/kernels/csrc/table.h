@@ -1,8 +1,8 @@
-/* The `Plan` of interface.py. */
-#ifndef MEMMAPDICT_PLAN_H
-#define MEMMAPDICT_PLAN_H
+/* The `AddressTable` of interface.py. */
+#ifndef MEMMAPDICT_TABLE_H
+#define MEMMAPDICT_TABLE_H
 
-#include "buffers.h"
+#include "format.h"
 #include "job.h"
 
 /* A leaf of one segment. Addresses are integers, since a stride may be negative. */
@@ -10,7 +10,7 @@ typedef struct {
     uintptr_t base, stride;
 } Strip;
 
-/* Allocated when it is attached, and unchanged until the plan goes, so it may be read without the GIL. */
+/* Allocated when it is attached, and unchanged until the table goes, so it may be read without the GIL. */
 typedef struct {
     Py_buffer *views; /* the leaves, then the heaps */
     bool read_only;   /* some leaf is */
@@ -19,15 +19,14 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
+    Format *format;
     size_t leaf_count, heap_count, segment_count;
-    size_t *row_bytes;
-    size_t whole_row_bytes, widest;
     size_t *starts;     /* each segment's first row, and then the total */
     size_t even_length; /* the length of all segments, if the last alone may be shorter; otherwise 0 */
     _Atomic(Segment *) *segments;
     Heat *heats;         /* each heap's, and then the leaves' */
     atomic_bool aliased; /* the rows of some leaf overlap, so only one thread may write */
-} Plan;
+} AddressTable;
 
 /* A row of a batch, found. */
 typedef struct {
@@ -40,7 +39,7 @@ typedef enum { FOUND, OUT_OF_RANGE, NOT_ATTACHED, NO_MEMORY } Outcome;
 /* A private, checked copy of a batch's rows: whatever other threads do to the caller's array, this stays in range. */
 typedef struct {
     Spot *spots;
-    size_t first, end; /* the first row, and one past the last, in the plan's numbering */
+    size_t first, end; /* the first row, and one past the last, in the table's numbering */
     size_t followers;  /* rows that come straight after the one before them */
     bool ascending;    /* strictly, so no row is repeated */
     bool read_only;
@@ -49,26 +48,20 @@ typedef struct {
 } Lookup;
 
 /* Needs no GIL. Whatever the outcome, call `end_lookup` after it. */
-Outcome look_up(Lookup *lookup, const Plan *plan, const Py_buffer *rows);
+Outcome look_up(Lookup *lookup, const AddressTable *table, const Py_buffer *rows);
 void end_lookup(Lookup *lookup);
 
 /* Of each repeated row, leave a segment to the last spot alone. False if memory ran out. Needs no GIL. */
 bool drop_repeats(Lookup *lookup, size_t count);
 
-/* What a copying method returns for an outcome: True, False, or NULL with an exception set. */
-PyObject *report(Outcome outcome, const Lookup *lookup, const Plan *plan);
+/* What a copying method returns for an outcome: None, or NULL with an exception set. */
+PyObject *report(Outcome outcome, const Lookup *lookup, const AddressTable *table);
 
-bool is_plan(PyObject *object);
+bool is_table(PyObject *object);
 
-typedef enum { GATHER, SCATTER, PREFETCH } Action;
-enum { FEW_LEAVES = 16 }; /* whose buffers are kept on the stack */
-
-/* The work of the methods below, on one array a leaf that is known to fit. Of each, only `buf` and `len` count. */
-PyObject *copy_dense(Plan *plan, const Py_buffer *rows, const Py_buffer *arrays, Action action);
-
-PyObject *plan_gather(PyObject *self, PyObject *args, PyObject *keywords);
-PyObject *plan_scatter(PyObject *self, PyObject *args, PyObject *keywords);
-PyObject *plan_prefetch(PyObject *self, PyObject *args, PyObject *keywords);
-PyObject *plan_gather_spans(PyObject *self, PyObject *args, PyObject *keywords);
+PyObject *table_gather(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *table_scatter(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *table_prefetch(PyObject *self, PyObject *slots);
+PyObject *table_gather_spans(PyObject *self, PyObject *args, PyObject *keywords);
 
 #endif

@@ -8,16 +8,17 @@ from collections.abc import Iterator, KeysView, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
-from memmapdict.batch.backends import Tree
+from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES
-from memmapdict.container import collate, display, reading
-from memmapdict.container.columns import Columns
+from memmapdict.container import collate, display
 from memmapdict.container.leaf import Leaf, leaf_of
 from memmapdict.container.members import stack_siblings
-from memmapdict.engine.flatten import unfold
+from memmapdict.engine.flatten import flatten
+from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.kernels.interface import Tree
 from memmapdict.schema import Key, Schema, is_tree
-from memmapdict.schema.keys import KeyLike, as_key, is_key, nest, show
+from memmapdict.schema.keys import KeyLike, as_key, is_key, show
 from memmapdict.system import memory_map
 
 V = TypeVar("V", bound="View")
@@ -25,7 +26,7 @@ _TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(
 
 
 class Closed:
-    """Stands in for the columns of a handle that was closed."""
+    """Stands in for the plan of a handle that was closed."""
 
     def __init__(self, path: str | None) -> None:
         self.path = path
@@ -37,23 +38,27 @@ class Closed:
 class View:
     """Some leaves and some rows of a source. With no `rows`, all of them, however many they come to be."""
 
-    __slots__ = ("__weakref__", "_columns", "_rows")
+    __slots__ = ("__weakref__", "_last_plan", "_rows")
 
-    def __init__(self, columns: Columns, rows: Selection | None = None) -> None:
-        if not isinstance(columns, Columns):
+    def __init__(self, plan: Plan, rows: Selection | None = None) -> None:
+        if not isinstance(plan, Plan):
             raise TypeError("a MemmapDict comes from md.open, md.create or md.save")
-        self._columns, self._rows = columns, rows
+        self._last_plan, self._rows = plan, rows
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._leaves, self._rows)
+        return type(self), (self._plan, self._rows)
 
     @property
-    def _leaves(self) -> Columns:
-        return self._columns.current()
+    def _plan(self) -> Plan:
+        """The plan for the keys as they are now."""
+        plan = self._last_plan
+        if plan.seen is not plan.source.schema:
+            plan = self._last_plan = plan.current()
+        return plan
 
     @property
     def _selection(self) -> Selection:
-        return self._rows or self._columns.source.rows
+        return self._rows or self._last_plan.source.rows
 
     @property
     def batch_size(self) -> tuple[int, ...]:
@@ -65,19 +70,19 @@ class View:
     @property
     def schema(self) -> Schema:
         """The fields, batch size and attrs of what this handle shows."""
-        schema = self._leaves.schema
+        schema = self._plan.schema
         return schema._with(self.batch_size, schema.attrs)
 
     @property
     def path(self) -> Path | None:
         """The store's directory or file. None for a stack or a concat."""
-        path = self._columns.path if isinstance(self._columns, Closed) else self._columns.source.path
+        path = self._last_plan.path if isinstance(self._last_plan, Closed) else self._last_plan.source.path
         return None if path is None else Path(path)
 
     @property
     def paths(self) -> list[Path]:
         """The directory or file of each store that it reads from, in order: the members of a stack or a concat."""
-        return [Path(path) for path in dict.fromkeys(table.path for table in self._columns.source.tables())]
+        return [Path(path) for path in dict.fromkeys(table.path for table in self._last_plan.source.tables())]
 
     @property
     def nbytes(self) -> int:
@@ -97,26 +102,23 @@ class View:
         return (self[row] for row in range(len(self)))
 
     def __contains__(self, key: object) -> bool:
-        return is_key(key) and (self._leaves.field(as_key(key)) is not None or self._leaves.is_group(as_key(key)))
+        return is_key(key) and (self._plan.is_leaf(as_key(key)) or self._plan.is_group(as_key(key)))
 
     def __getitem__(self, index: Any) -> Any:
         """A leaf or a group for a key; a view for integers and slices; a copy for index arrays and masks."""
-        columns = self._columns.current()
-        if isinstance(index, str | tuple) and is_key(index):
-            name = as_key(index)
-            if columns.field(name) is not None:
-                return leaf_of(columns, name, self._selection)
-            if columns.is_group(name):
-                return type(self)(columns.group(name), self._rows)
-            raise columns.missing(name)
-        rows: Any = self._rows or columns.source.rows
-        if columns.express and (batch := columns.express.read(rows, index)) is not None:
-            return batch
-        rows = rows.select(index)
-        if isinstance(rows, Selection):
+        plan = self._plan
+        rows = self._rows or plan.source.rows
+        if type(index) is str:
+            child = plan.children.get(index) or plan.keep(index, plan.child((index,)))
+        elif isinstance(index, (str, tuple)) and is_key(index):
+            child = plan.child(as_key(index))
+        else:
+            found = rows.select(index)
+            if not isinstance(found, Selection):
+                return plan.read(found)
             collate.register(type(self))
-            return type(self)(columns, rows)
-        return columns.gather(rows)
+            return type(self)(plan, found)
+        return leaf_of(child, rows) if type(child) is LeafPlan else type(self)(child, self._rows)
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Self]:
         """For torch's DataLoader."""
@@ -127,7 +129,7 @@ class View:
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> KeysView[KeyLike]:
         """Names at the top level as strings; with `include_nested`, those below as tuples too."""
-        names = _names(self._leaves.tree, (), include_nested, leaves_only)
+        names = _names(self._plan.tree, (), include_nested, leaves_only)
         return dict.fromkeys(name if len(name) > 1 else name[0] for name in names).keys()
 
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> Iterator[Any]:
@@ -138,37 +140,35 @@ class View:
 
     def select(self, *keys: KeyLike, strict: bool = True) -> Self:
         """A view of just these leaves and groups. Without `strict`, a key that is not there is ignored."""
-        names = [as_key(key) for key in keys if strict or as_key(key) in self]
-        return type(self)(self._leaves.select(names, keep=True), self._rows)
+        return type(self)(self._selected(keys, strict, True), self._rows)
 
     def exclude(self, *keys: KeyLike) -> Self:
         """A view without these leaves and groups. A key that is not there is left out already."""
-        return type(self)(
-            self._leaves.select([as_key(key) for key in keys if as_key(key) in self], keep=False), self._rows
-        )
+        return type(self)(self._selected(keys, False, False), self._rows)
 
     def subset(self, indices: Any) -> Self:
         """A view of the rows that an index array or a mask picks. Nothing is read."""
-        return type(self)(self._leaves, self._selection.view(indices))
+        return type(self)(self._plan, self._selection.view(indices))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """A view with these batch dims as one. An `end_dim` past them takes in row dims that all leaves share."""
-        columns, rows = self._leaves, self._selection
+        plan, rows = self._plan, self._selection
         dims = len(rows.shape)
         start, end = (dim + max(dims, 1) if dim < 0 else dim for dim in map(operator.index, (start_dim, end_dim)))
         if not 0 <= start <= end or start >= max(dims, 1):
             raise IndexError(f"cannot flatten dims {start_dim} to {end_dim} of batch size {list(rows.shape)}")
         if end >= dims and end_dim >= 0:
-            if start and any(field.varying_dims for field in columns.fields.values()):
+            if start and any(field.varying_dims for field in plan.fields.values()):
                 raise IndexError("flattening into a dim that varies must start at dim 0")
-            source, rows = unfold(columns.source, columns.keys, rows, end + 1 - dims)
-            columns = Columns(source, columns.backend_name, columns.prefix)
-        return type(self)(columns, rows.flatten(start, min(end + 1, len(rows.shape))))
+            fields = dict(zip(plan.keys, plan.fields.values(), strict=True))
+            source, rows = flatten(plan.source, fields, rows, end + 1 - dims)
+            plan = Plan(source, plan.backend_name, plan.prefix)
+        return type(self)(plan, rows.flatten(start, min(end + 1, len(rows.shape))))
 
     def stack_keys(self, prefix: KeyLike, dim: int = 0) -> Self:
         """Sibling groups whose names start with `prefix` as one more batch dim; sibling leaves likewise, as `data`."""
-        joined = stack_siblings(self._leaves, self._rows, as_key(prefix), dim)
-        return type(self)(Columns(joined, self._leaves.backend_name))
+        joined = stack_siblings(self._plan, self._rows, as_key(prefix), dim)
+        return type(self)(Plan(joined, self._plan.backend_name))
 
     def blocks(self, rows: int | None = None, *, evict: bool = False) -> Iterator[Self]:
         """Consecutive views along the first dim, of `rows` rows or of about 32 MiB, for a pass over everything.
@@ -191,25 +191,25 @@ class View:
         `out` is a batch of the same keys, shapes and dtypes, which is filled and returned. `pad` is a number (or a dict
         with one for each key) to pad variable leaves with; their true sizes go under `("sizes", *key)`.
         """
-        rows = self._selection.select(index)
-        return reading.read(self._leaves, rows.row_numbers() if isinstance(rows, Selection) else rows, out, pad)
+        return self._plan.read(self._selection.pick(index), out, pad)
 
     def to(self, device: Any) -> Any:
         """A copy of everything, on a device."""
-        return self._leaves.backend.to_device(self.read(), device)
+        return self._plan.backend.to_device(self.read(), device)
 
     def to_dict(self) -> dict[str, Any]:
         """The leaves in nested dicts. Nothing is copied."""
-        return nest(((name, self[name]) for name in self._leaves.fields), self._leaves.groups)
+        plan, rows = self._plan, self._selection
+        return get_backend("numpy").assemble(plan.tree, [leaf_of(plan.leaf(name), rows) for name in plan.fields], ())
 
     def as_tensordict(self) -> Any:
         """A locked TensorDict whose tensors are on the files."""
-        columns = self._leaves.with_backend("torch")
-        leaves = [leaf_of(columns, name, self._selection) for name in columns.fields]
-        for name, leaf in zip(columns.fields, leaves, strict=True):
+        plan = self._plan.with_backend("torch")
+        leaves = [leaf_of(plan.leaf(name), self._selection) for name in plan.fields]
+        for name, leaf in zip(plan.fields, leaves, strict=True):
             if isinstance(leaf, Leaf | str | bytes):
                 raise TypeError(f"{show(name)} is not one tensor on a file. Exclude it, or take a copy with read().")
-        return columns.backend.assemble(columns.tree, leaves, self.batch_size).lock_()
+        return plan.backend.assemble(plan.tree, leaves, self.batch_size).lock_()
 
     def __eq__(self, other: object) -> bool:
         if other is not self and (isinstance(other, View | int | float) or is_tree(other)):
@@ -238,23 +238,37 @@ class View:
         if name not in ("stack", "cat") or not args or isinstance(args[0], View):
             raise TypeError(f"{name} cannot take a MemmapDict. Pass a leaf, store[key], or a TensorDict, store.read().")
         batches = [
-            cls(item._leaves.with_backend("torch"), item._rows).read() if isinstance(item, View) else item
+            cls(item._plan.with_backend("torch"), item._rows).read() if isinstance(item, View) else item
             for item in args[0]
         ]
         return func(batches, *args[1:], **(kwargs or {}))
 
     def __repr__(self) -> str:
-        if isinstance(self._columns, Closed):
-            return f"MemmapDict({self._columns.path!r}, closed)"
-        return display.as_text(self._leaves, self._selection)
+        if isinstance(self._last_plan, Closed):
+            return f"MemmapDict({self._last_plan.path!r}, closed)"
+        return display.as_text(self._plan, self._selection)
 
     def _repr_html_(self) -> str | None:
-        return None if isinstance(self._columns, Closed) else display.as_html(self._leaves, self._selection)
+        return None if isinstance(self._last_plan, Closed) else display.as_html(self._plan, self._selection)
+
+    def _selected(self, keys: tuple[KeyLike, ...], strict: bool, keep: bool) -> Plan:
+        plan = self._plan
+        try:
+            return plan.children[keys, strict, keep]
+        except (KeyError, TypeError):  # the latter for what is no key, which `as_key` says better
+            pass
+        names = tuple(as_key(key) for key in keys if strict or as_key(key) in self)
+        return plan.keep((keys, strict, keep), plan.select(names, keep))
 
     def _lazy_leaves(self) -> tuple[dict[Key, Any], list[Key]]:
         """Every leaf as a `Leaf`, and the groups. How a handle serves as a value."""
-        columns = self._leaves
-        return {name: Leaf(columns, name, self._selection) for name in columns.fields}, list(columns.groups)
+        plan = self._plan
+        return {name: Leaf(plan, name, self._selection) for name in plan.fields}, list(plan.groups)
+
+
+def plan_and_rows(view: View) -> tuple[Plan, Selection]:
+    """What a handle is, for the features that read through it."""
+    return view._plan, view._selection
 
 
 def _not_a_tensordict() -> NoReturn:
@@ -264,12 +278,13 @@ def _not_a_tensordict() -> NoReturn:
 def _evicting(views: Iterator[V]) -> Iterator[V]:
     for view in views:
         yield view
-        for extent in view._leaves.copier.extents(view._selection.row_numbers()):
-            memory_map.evict(extent)
+        for _, _, row_map in view._plan.row_maps:
+            for extent in row_map.extents(row_map.slots_of(view._selection.pick())):
+                memory_map.evict(extent)
 
 
 def _names(tree: Tree, path: Key, nested: bool, leaves_only: bool) -> Iterator[Key]:
-    for name, at in tree:
+    for name, at in tree.items():
         if isinstance(at, int) or not leaves_only:
             yield (*path, name)
         if nested and not isinstance(at, int):

@@ -1,5 +1,6 @@
-"""From a handle's second batch on, tensors go straight to and from the extension. Nothing but the speed may differ."""
+"""Tensors go straight to and from the extension. Nothing but the speed may differ."""
 
+import contextlib
 import gc
 import pickle
 
@@ -10,7 +11,9 @@ from support import container as c
 from tensordict import TensorDict
 
 import memmapdict as md
+from memmapdict import kernels
 from memmapdict.kernels.pool import POOLED_BYTES
+from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.schema.dtypes import EXTENDED, PLAIN
 
 SHAPES = {"scalar": [], "odd": [3, 5], "ones": [1, 1]}
@@ -42,11 +45,16 @@ def test_every_dtype_is_read_and_written_bit_for_bit(tmp_path, dtype):
     c.assert_holds(store.read(), model)
 
 
-def test_it_serves_exactly_where_there_is_an_extension_and_a_table_of_torch(handle):
-    expected = md.native and hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
-    express, rows, index = handle._columns.express, handle._selection, torch.tensor([1, 0])
-    assert (express.read(rows, index) is not None) == expected
-    assert express.write(rows, index, handle[index]) == expected
+def test_the_kernels_take_tensors_exactly_where_there_is_an_extension_and_a_table_of_torch(handle):
+    index = torch.tensor([1, 0])
+    calls = [
+        lambda: kernels.pick(handle._selection, index),
+        lambda: handle._plan.format.pack(handle[index], (2,), True),
+    ]
+    for call in calls:
+        taken = md.native and hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+        with contextlib.nullcontext() if taken else pytest.raises(NeedsChecking):
+            assert len(call()) == 2
 
 
 def test_small_and_pooled_leaves_in_one_batch_outlive_the_store(tmp_path):

@@ -1,0 +1,64 @@
+"""What leaves and batches look like to a user of NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.errors import FormatError
+from memmapdict.kernels.interface import Tree
+from memmapdict.kernels.types import Shape
+from memmapdict.schema import Field, Key
+from memmapdict.schema.keys import nest
+
+
+def tree_of(names: Iterable[Key], groups: Iterable[Key] = ()) -> Tree:
+    return nest(((name, position) for position, name in enumerate(names)), groups)
+
+
+class NumpyBackend:
+    """Batches are nested dicts of arrays, with lists for variable leaves. The torch backend is a variation of this."""
+
+    #: Whether the kernels may make its leaves as tensors.
+    tensors = False
+
+    def dtype(self, field: Field) -> Any:
+        return {"str": str, "bytes": bytes}.get(field.dtype, field.numpy)
+
+    def column(self, column: Column, shape: Shape) -> Any:
+        """A leaf of a batch of this shape."""
+        return in_lists(items_of(column), shape) if type(column) is Ragged else column
+
+    def batch(self, tree: Tree, columns: Sequence[Column], shape: Shape) -> Any:
+        return self.assemble(tree, [self.column(c, shape) if type(c) is Ragged else c for c in columns], shape)
+
+    def assemble(self, tree: Tree, leaves: Sequence[Any], shape: Shape) -> Any:
+        """A batch of leaves that are as the user is to have them."""
+        return {name: leaves[at] if type(at) is int else self.assemble(at, leaves, shape) for name, at in tree.items()}
+
+    def to_device(self, batch: Any, device: Any, move: Callable[[Any], Any] | None = None) -> Any:
+        if str(device) != "cpu":
+            raise ValueError(f'the NumPy backend has no device {device!r}. Use backend="torch".')
+        return batch
+
+
+def items_of(rows: Ragged) -> list[Any]:
+    """The rows as arrays, str or bytes."""
+    if not rows.field.text:
+        return rows.rows()
+    data, stops = rows.values.tobytes(), rows.sizes[:, 0].cumsum().tolist()
+    items = [data[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+    try:
+        return items if rows.field.dtype == "bytes" else [item.decode() for item in items]
+    except UnicodeDecodeError as error:
+        raise FormatError(f"a str leaf is damaged: {error.object!r:.60} is not UTF-8") from None
+
+
+def in_lists(items: list[Any], shape: Shape) -> Any:
+    """Flat items as one level of list for each dim."""
+    if len(shape) <= 1:
+        return items if shape else items[0]
+    step = math.prod(shape[1:])
+    return [in_lists(items[row * step : (row + 1) * step], shape[1:]) for row in range(shape[0])]

@@ -1,0 +1,67 @@
+"""A large write: one pass that checks it all, and then a loop of small writes, in bounded memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
+from memmapdict.batch.values import DenseValue, RaggedValue, Value
+from memmapdict.engine.row_map import RowMap
+from memmapdict.engine.selection import Selection
+from memmapdict.kernels.types import Array
+from memmapdict.schema import Key
+
+
+class Writable(Protocol):
+    """As much of a `Plan` as this needs."""
+
+    @property
+    def row_maps(self) -> list[tuple[Hashable, list[int], RowMap]]: ...
+
+    def leaf(self, name: Key) -> Any: ...
+
+    def scatter(self, numbers: Array, columns: Sequence[Any]) -> None: ...
+
+
+def write_in_blocks(plan: Writable, rows: Selection, values: list[Value]) -> None:
+    paths: dict[str, None] = {}
+    for piece in pieces(rows.shape, BLOCK_ROWS):
+        numbers = rows.pick(piece)
+        for _, _, row_map in plan.row_maps:
+            paths |= dict.fromkeys(table.path for table in row_map.prepare(row_map.slots_of(numbers)))
+    if not (stores := list(paths)):
+        return
+    ragged = {value.key: value.whole(stores[0]) for value in values if isinstance(value, RaggedValue)}
+    dense = {value.key: value for value in values if isinstance(value, DenseValue)}
+    size = sum(value.nbytes for value in dense.values())
+    size += sum(part.values.nbytes * (1 if len(part) == rows.size else rows.size) for part in ragged.values())
+    if rows.size <= BLOCK_ROWS and size <= BLOCK_BYTES:
+        plan.scatter(numbers, [ragged[value.key] if value.key in ragged else value.whole() for value in values])
+        return
+
+    for name, value in list(dense.items()):
+        leaf = plan.leaf(name)
+        location = leaf.row_map.locate(rows)
+        if value.is_at(leaf, rows, location and location.array):
+            del dense[name]
+        else:
+            value.copy_if_aliased(stores)
+    flat = rows.flatten(0, len(rows.shape))
+    for writing in (False, True):  # every row is checked against its store's `max_shape` first
+        for name, whole in ragged.items():
+            leaf = plan.leaf(name)
+            for span, part in whole.blocks(rows.size, BLOCK_ROWS, BLOCK_BYTES):
+                if writing:
+                    leaf.scatter(flat.pick(span), [part])
+                else:
+                    leaf.row_map.prepare(leaf.row_map.slots_of(flat.pick(span)), [part])
+    for name, value in dense.items():
+        leaf = plan.leaf(name)
+        if location := leaf.row_map.locate(rows):  # in pieces of elements, since one row may be larger than memory
+            for piece in value.pieces():
+                location.array[piece] = value.take(piece)
+            location.table.before_write()
+            continue
+        for piece in pieces(rows.shape, min(BLOCK_BYTES * rows.size // max(value.nbytes, 1), BLOCK_ROWS)):
+            leaf.scatter(rows.pick(piece), [value.take(piece)])

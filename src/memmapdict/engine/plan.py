@@ -1,0 +1,277 @@
+"""The one way to read rows and the one way to write them, under every view, leaf, buffer, loader and integration.
+
+    read   row numbers -> slots -> fetch -> kernels.gather -> still live? -> decode -> build
+    write  check all values -> row numbers -> slots -> mark dirty -> encode -> kernels.scatter -> mark dirty
+
+A handle is a plan and a `Selection`, which turns an index into row numbers. New rows take the same `check` and
+`scatter_slots`, between the `begin` and `commit` of an `Appender`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from memmapdict.batch.batch_type import BatchType
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS
+from memmapdict.batch.buffers import Buffers
+from memmapdict.batch.values import encode, value_for
+from memmapdict.engine.flatten import flatten
+from memmapdict.engine.large_write import write_in_blocks
+from memmapdict.engine.row_map import MOST_ARRAYS, RowMap
+from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Source
+from memmapdict.kernels.reasons import NeedsChecking
+from memmapdict.kernels.types import Array
+from memmapdict.lazy import lazy
+from memmapdict.schema import Field, Key, Schema
+from memmapdict.schema.keys import show
+
+P = TypeVar("P", bound="Plan")
+_MOST_CHILDREN = 1024
+
+
+class Plan(BatchType):
+    """What lies under `prefix` in a source; of that, only the `chosen` leaves and groups, if they are given.
+
+    A *name* is a key as the plan's user sees it, and a *key* is the source's. A plan describes one version of the
+    source's keys, `seen`: `current` gives the plan for the keys as they are now. What it works out, it keeps.
+    """
+
+    def __init__(self, source: Source, backend: str, prefix: Key = (), chosen: dict[Key, None] | None = None) -> None:
+        self.source, self.backend_name, self.prefix, self.chosen = source, backend, prefix, chosen
+        self.seen = source.schema
+        #: Plans for parts of this one, by what they were asked for with. None of them refers to this one.
+        self.children: dict[Hashable, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.source, self.backend_name, self.prefix, self.chosen)
+
+    # Reading
+
+    def read(self, numbers: Array, out: Any = None, pad: Any = None) -> Any:
+        """These rows as a new batch in the shape of `numbers`, or in `out`."""
+        if out is None:
+            return self.build(self.gather(numbers, None, self.backend.tensors), numbers.shape, pad)
+        buffers = Buffers(self, out, numbers.shape, pad)
+        return buffers.fill(self.gather(numbers, buffers.direct))
+
+    def gather(self, numbers: Array, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
+        """These rows as columns. `outs` and `tensors` are as for `AddressTable.gather`."""
+        if self.source.rows_are_slots:
+            return self.gather_slots(numbers, outs, tensors)
+        slots = {name: row_map.slots_of(numbers) for name, _, row_map in self.row_maps}
+        columns = self.gather_slots(slots, outs, tensors)
+        if self.source.evicts_rows:
+            for _, _, row_map in self.row_maps:
+                row_map.slots_of(numbers)  # raises if a row was evicted while it was copied
+        return columns
+
+    def gather_slots(self, slots: Any, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
+        """`slots` is one array, or a dict with one for each of the source's row maps. A computed leaf is left None."""
+        if self.row_map and type(slots) is not dict:
+            return self.row_map.gather(slots, outs, tensors)
+        columns: list[Any] = [None] * len(self.fields)
+        for name, leaves, row_map in self.row_maps:
+            own = slots[name] if type(slots) is dict else slots
+            for leaf, column in zip(leaves, row_map.gather(own, outs and _at(outs, leaves), tensors), strict=True):
+                columns[leaf] = column
+        return columns
+
+    def prefetch(self, numbers: Array) -> None:
+        """Start reading these rows from disk, if they seem to be there and not in memory."""
+        for _, _, row_map in self.row_maps:
+            row_map.prefetch(row_map.slots_of(numbers))
+
+    # Writing
+
+    def write(self, rows: Selection | Array, batch: Any) -> None:
+        """Overwrite these rows of some leaves, or of all. Everything is checked before a byte moves."""
+        count = rows.size
+        if count <= BLOCK_ROWS and count * self.row_bytes <= BLOCK_BYTES:
+            try:
+                columns = self.format.pack(batch, rows.shape, True)[0]
+            except NeedsChecking:
+                pass
+            else:
+                return self.scatter(rows.pick() if type(rows) is Selection else rows, columns)  # type: ignore[arg-type]
+        given = self.values_of(batch)
+        plan = self if given.keys() == self.fields.keys() else self.select(tuple(given))
+        values = [(name, field, given[name], rows.shape) for name, field in plan.fields.items()]
+        if plan.dense and count <= BLOCK_ROWS and max(count, 1) * plan.row_bytes <= BLOCK_BYTES:
+            arrays: list[Any] = [encode(*value) for value in values]
+            # Whatever does not own its memory may be a view of the destination, through any mapping of it.
+            columns = [array if array.base is None else array.copy() for array in arrays]
+            return plan.scatter(rows.pick() if isinstance(rows, Selection) else rows, columns)
+        rows = rows if isinstance(rows, Selection) else Selection.of(rows)
+        write_in_blocks(plan, rows, [value_for(*value) for value in values])
+
+    def scatter(self, numbers: Array, columns: Sequence[Any]) -> None:
+        """Overwrite these rows with checked columns."""
+        if row_map := self.row_map:
+            slots = row_map.slots_of(numbers)
+            tables = row_map.prepare(slots, columns)
+            row_map.scatter(slots, columns)
+        else:
+            parts = [(own, own.slots_of(numbers), _at(columns, leaves)) for _, leaves, own in self.row_maps]
+            tables = [table for own, slots, part in parts for table in own.prepare(slots, part)]
+            for own, slots, part in parts:
+                own.scatter(slots, part)
+        for table in tables:
+            table.before_write()  # again, in case a flush ran meanwhile
+
+    def scatter_slots(self, slots: Array, columns: Sequence[Any]) -> None:
+        """Fill slots that the caller has claimed, under the lock, with checked columns."""
+        for _, leaves, row_map in self.row_maps:
+            row_map.scatter(slots, _at(columns, leaves))
+
+    # What it works out once
+
+    @lazy
+    def fields(self) -> Mapping[Key, Field]:
+        if self.prefix and self.prefix not in self.seen.groups:
+            raise KeyError(f"the group {show(self.prefix)} was removed or renamed after this view was taken")
+        if self.chosen is None:
+            return self._under_prefix(self.seen.fields.items())
+        for key in self.chosen:
+            if key not in self.seen.fields and key not in self.seen.groups:
+                raise KeyError(f"{show(key)} was removed or renamed after this view was taken")
+        return self._under_prefix((key, self.seen.fields[key]) for key in self.chosen if key in self.seen.fields)
+
+    @lazy
+    def groups(self) -> Mapping[Key, str | None]:
+        return self._under_prefix((key, doc) for key, doc in self.seen.groups.items() if self._has(key))
+
+    @lazy
+    def keys(self) -> list[Key]:
+        return [self.prefix + name for name in self.fields]
+
+    @lazy
+    def schema(self) -> Schema:
+        """Its batch size is not the handle's."""
+        return self.seen if self.whole else Schema._of(self.fields, self.groups, None, self.seen.attrs)
+
+    @lazy
+    def row_maps(self) -> list[tuple[Hashable, list[int], RowMap]]:
+        """The leaves that share their slots: the source's name for their map, their positions, and the `RowMap`."""
+        keys, fields, most = self.keys, list(self.fields.values()), MOST_ARRAYS // 2
+        sharing: dict[Hashable, list[int]] = {} if keys else {(): []}
+        for leaf, key in enumerate(keys):
+            if (name := self.source.row_map_of(key)) is not None:
+                sharing.setdefault(name, []).append(leaf)
+        return [
+            (name, leaves, RowMap(self.source, {keys[leaf]: fields[leaf] for leaf in leaves}))
+            for name, alike in sharing.items()
+            for leaves in (alike[first : first + most] for first in range(0, len(alike) or 1, most))
+        ]
+
+    @lazy
+    def row_map(self) -> RowMap | None:
+        """The one that has every leaf, as a rule."""
+        return self.row_maps[0][2] if len(self.row_maps[0][1]) == len(self.fields) else None
+
+    # Other plans
+
+    @property
+    def whole(self) -> bool:
+        return not self.prefix and self.chosen is None
+
+    def current(self) -> Plan:
+        return self if self.seen is self.source.schema else self.on(self.source)
+
+    def on(self, source: Source) -> Plan:
+        return Plan(source, self.backend_name, self.prefix, self.chosen)
+
+    def with_backend(self, backend: str) -> Plan:
+        if backend == self.backend_name:
+            return self
+        return self.children.get((None, backend)) or self.keep(
+            (None, backend), Plan(self.source, backend, self.prefix, self.chosen)
+        )
+
+    def is_leaf(self, name: Key) -> bool:
+        return self.prefix + name in self.seen.fields and self._has(self.prefix + name)
+
+    def is_group(self, name: Key) -> bool:
+        return self.prefix + name in self.seen.groups and self._has(self.prefix + name)
+
+    def leaf(self, name: Key) -> LeafPlan:
+        key = self.prefix + name
+        return self.children.get(name) or self.keep(
+            name, LeafPlan(self.source, self.backend_name, key, name, self.seen.fields[key])
+        )
+
+    def child(self, name: Key) -> Plan:
+        """The plan of a leaf or a group."""
+        if self.is_leaf(name):
+            return self.leaf(name)
+        if not self.is_group(name):
+            raise self.missing(name)
+        return self.children.get(name) or self.keep(
+            name, Plan(self.source, self.backend_name, self.prefix + name, self.chosen)
+        )
+
+    def select(self, names: tuple[Key, ...], keep: bool = True) -> Plan:
+        """Only these leaves and groups, or all but them."""
+        if found := self.children.get((keep, names)):
+            return found
+        for name in names:
+            if not self.is_leaf(name) and not self.is_group(name):
+                raise self.missing(name)
+        given, kept = set(names), list(names)
+        if not keep or any(map(self.is_group, names)):
+            kept = [
+                name
+                for name in (*self.fields, *self.groups)
+                if keep == any(name[:depth] in given for depth in range(1, len(name) + 1))
+            ]
+        chosen = dict.fromkeys(self.prefix + name[:depth] for name in kept for depth in range(1, len(name) + 1))
+        return self.keep((keep, names), Plan(self.source, self.backend_name, self.prefix, chosen))
+
+    def keep(self, asked: Hashable, child: P) -> P:
+        if len(self.children) >= _MOST_CHILDREN:
+            self.children.clear()
+        self.children[asked] = child
+        return child
+
+    def _has(self, key: Key) -> bool:
+        return self.chosen is None or key in self.chosen
+
+    def _under_prefix(self, items: Iterable[tuple[Key, Any]]) -> dict[Key, Any]:
+        depth = len(self.prefix)
+        return {key[depth:]: value for key, value in items if key[:depth] == self.prefix and len(key) > depth}
+
+
+class LeafPlan(Plan):
+    """The plan of one leaf, whose value for a write is the leaf's own and no dict."""
+
+    row_map: RowMap
+    _accepted = 0
+
+    def __init__(self, source: Source, backend: str, key: Key, name: Key, field: Field) -> None:
+        super().__init__(source, backend)
+        self.key, self.name, self.field = key, name, field
+        self.__dict__.update(fields={name: field}, groups={}, keys=[key])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LeafPlan, (self.source, self.backend_name, self.key, self.name, self.field)
+
+    def values_of(self, batch: Any) -> dict[Key, Any]:
+        return {self.name: batch}
+
+    def leaf(self, name: Key) -> LeafPlan:
+        return self
+
+    def with_backend(self, backend: str) -> LeafPlan:
+        return self if backend == self.backend_name else LeafPlan(self.source, backend, self.key, self.name, self.field)
+
+    def flattened(self, dims: int) -> LeafPlan:
+        """The same dense leaf, with its first `dims` row dims as batch dims."""
+        if found := self.children.get(dims):
+            return found
+        source = flatten(self.source, {self.key: self.field}, Selection.run(()), dims)[0]
+        return self.keep(dims, LeafPlan(source, self.backend_name, self.key, self.name, source.schema.fields[self.key]))
+
+
+def _at(items: Sequence[Any], positions: list[int]) -> list[Any]:
+    return [items[position] for position in positions]
