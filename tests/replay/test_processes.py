@@ -151,7 +151,8 @@ def test_a_stopped_writer_holds_up_no_reader(path):
     buffer.extend(rows(range(8)))
 
     def write():
-        buffer._ring.commit = lambda stop: os.kill(os.getpid(), signal.SIGSTOP)
+        buffer.flush()  # so that the next write takes the lock in Python
+        buffer._ring.commit = lambda *rows: os.kill(os.getpid(), signal.SIGSTOP)
         buffer.extend(rows(range(8, 13)), priority=1)
 
     writer = start(write)

@@ -91,7 +91,7 @@ def test_strided_and_repeated_values(path):
     for count in (2, 5):
         buffer.extend({"a": square, "b": np.arange(count)})
         assert (buffer[-2:]["a"] == square).all() and buffer[-2:]["b"].tolist() == [count - 2, count - 1]
-    with pytest.raises(md.SchemaError, match=r"One row goes to add\(\)"):
+    with pytest.raises(md.SchemaError, match=r"One row goes to .* add\(\)"):
         buffer.extend({"a": square, "b": 1})
 
 

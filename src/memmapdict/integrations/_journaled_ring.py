@@ -15,6 +15,7 @@ import numpy as np
 from memmapdict import kernels, system
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.disk.state import CLAIMED, COMMITTED, OVERWRITTEN
+from memmapdict.engine.addresses import as_rows
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.replay import snapshots
@@ -31,13 +32,15 @@ _JOINED_BYTES = 1 << 15
 
 
 class JournaledRing:
-    """Dense rows. A column here is a contiguous array that holds every row."""
+    """Dense rows. The columns of a write are all bytes or all contiguous arrays, and each holds every row."""
 
     def __init__(self, ring: Ring) -> None:
         self.ring, self.capacity, self.counters = ring, ring.capacity, ring.counters
         self.fields = dict(ring.store.schema.fields)
         self._journal = ring.own_path("torchrl-journal")
         self._words = ring.store.locked(self._map_counters)
+        #: The same words, for use under the lock, and for those that nothing depends on.
+        self._counts = self._words.data
         self.under_lock(tuple)
 
     @property
@@ -51,7 +54,7 @@ class JournaledRing:
 
     @property
     def write_count(self) -> int:
-        return self.written + int(self._words[CARRIED])
+        return self.written + self._counts[CARRIED]
 
     @write_count.setter
     def write_count(self, count: int) -> None:
@@ -64,7 +67,7 @@ class JournaledRing:
 
     def changed(self) -> None:
         """Only under the lock."""
-        kernels.store(self._words, REVISION, self.revision + 1)
+        kernels.store(self._words, REVISION, self._counts[REVISION] + 1)
 
     def under_lock(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` while no other writer does, with every slot whole."""
@@ -89,28 +92,28 @@ class JournaledRing:
         if kernels.load(self._words, STOP):
             self.under_lock(tuple)
 
-    def append(self, columns: Sequence[Array], count: int) -> None:
-        """Only inside `write`."""
-        start = self.ring.next_id()
-        if self.written + count > self.capacity:
-            columns = [  # the new rows may be views of those that they replace
-                column.copy() if np.may_share_memory(column, self.ring.store.array(key)) else column
-                for key, column in zip(self.fields, columns, strict=True)
-            ]
+    def append(self, columns: Sequence[Any], count: int) -> Array:
+        """Only inside `write`. Returns the slots."""
+        start = self.ring.writable_ids()[1]
+        if start - self._counts[BASE] + count > self.capacity:
+            if type(columns[0]) is not bytes:
+                columns = [  # the new rows may be views of those that they replace
+                    as_rows(column.copy() if np.may_share_memory(column, self.ring.store.array(key)) else column, 1)[0]
+                    for key, column in zip(self.fields, columns, strict=True)
+                ]
             with system.File(self._journal, os.O_WRONLY | os.O_CREAT, follow_link=False) as file:
-                parts: list[Any] = [column.reshape(-1).view(np.uint8).data for column in columns]
                 offset = 0
-                for part in [b"".join(parts)] if sum(map(len, parts)) <= _JOINED_BYTES else parts:
+                for part in [b"".join(columns)] if count * self.ring.plan.row_bytes <= _JOINED_BYTES else columns:
                     system.write(file, part, offset)
                     offset += len(part)
-            kernels.store(self._words, START, start)
+            self._counts[START] = start
             kernels.store(self._words, STOP, start + count)
-        self._finish(start, count, columns)
+        return self._finish(start, count, columns)
 
     def empty(self) -> None:
         """Only inside `write`."""
         count = self.write_count
-        kernels.store(self._words, BASE, -(-self.ring.next_id() // self.capacity) * self.capacity)
+        kernels.store(self._words, BASE, -(-self.ring.writable_ids()[1] // self.capacity) * self.capacity)
         self._words[CARRIED] = count
         self._evict_below_base()
         self.changed()
@@ -130,11 +133,12 @@ class JournaledRing:
                 system.write(file, bytes(_COUNTER_BYTES - size), size)
             return map_bytes(file, _COUNTER_BYTES, True).view(np.int64)
 
-    def _finish(self, start: int, count: int, columns: Sequence[Array]) -> None:
-        self.ring.fill(start, count, columns, None)
-        self.ring.commit(start + count)
+    def _finish(self, start: int, count: int, columns: Sequence[Any]) -> Array:
+        slots = self.ring.fill(start, count, columns)
+        self.ring.commit(start, count)
         self.changed()
         kernels.store(self._words, STOP, 0)
+        return slots
 
     def _evict_below_base(self) -> None:
         base = kernels.load(self._words, BASE)
@@ -143,7 +147,7 @@ class JournaledRing:
             self.ring.state.store(CLAIMED, base + self.capacity)
 
     def _mended(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
-        if stop := kernels.load(self._words, STOP):
+        if stop := self._counts[STOP]:
             if self.ring.state.load(COMMITTED) < stop:
                 self._redo(kernels.load(self._words, START), stop)
             else:
@@ -164,10 +168,6 @@ class JournaledRing:
         sizes = [(stop - start) * field.fixed_items * field.numpy.itemsize for field in self.fields.values()]
         if not os.path.isfile(self._journal) or os.path.getsize(self._journal) < sum(sizes):
             raise FormatError(f"{self._journal} is cut short or missing. md.open still reads the rows.")
-        parts = np.split(np.fromfile(self._journal, np.uint8, sum(sizes)), np.cumsum(sizes)[:-1])
-        columns = [
-            part.copy().view(field.numpy).reshape(stop - start, *(size or 0 for size in field.shape))
-            for part, field in zip(parts, self.fields.values(), strict=True)
-        ]
+        columns = np.split(np.fromfile(self._journal, np.uint8, sum(sizes)), np.cumsum(sizes)[:-1])
         self.ring.store.mark(OVERWRITTEN)
         self._finish(start, stop - start, columns)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase, is_tensor_collection
 
 from memmapdict.batch.numpy_backend import tree_of
 from memmapdict.batch.torch_backend import to_tensor
+from memmapdict.batch.torch_compat import new_tensordict
 from memmapdict.batch.values import encode
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.interface import Tree
@@ -126,17 +127,17 @@ class Samples:
 
     def build(self, columns: Sequence[Any], shape: tuple[int, ...], used: int = 0) -> Any:
         """A sample that shares the columns' memory. The index, of this shape, has used up `used` of a row's dims."""
-        tensors = [to_tensor(column) for column in columns]
+        tensors = [column if type(column) is torch.Tensor else to_tensor(column) for column in columns]
         return tensors[0] if self._lone else self._group(self._tree, (), tensors, shape, used)
 
     def _group(self, tree: Tree, key: Key, tensors: list[Any], shape: tuple[int, ...], used: int) -> Any:
         nodes = {
             name: tensors[at] if isinstance(at, int) else self._group(at, (*key, name), tensors, shape, used)
-            for name, at in tree
+            for name, at in tree.items()
         }
         if (size := self._sizes.get(key)) is None:
             return nodes
-        group = TensorDict._new_unsafe(nodes, batch_size=torch.Size(shape + size[used:]), device=_CPU, nested=False)
+        group = new_tensordict(nodes, torch.Size(shape + size[used:]), _CPU)
         if any(names := self._names.get(key, [])[used:]):
             group.names = [None] * len(shape) + names
         return group

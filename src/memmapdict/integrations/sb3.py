@@ -13,11 +13,11 @@ import torch
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
-from memmapdict.engine.copier import Copier
 from memmapdict.integrations._extras import needing
 from memmapdict.kernels.types import Array
 from memmapdict.replay import ReplayBuffer
-from memmapdict.schema import Key, Schema
+from memmapdict.replay.base import ring_of
+from memmapdict.schema import Schema
 from memmapdict.system.paths import PathLike, absolute
 
 with needing("sb3"):
@@ -27,8 +27,6 @@ with needing("sb3"):
     from stable_baselines3.common.utils import get_device
 
 __all__ = ["MemmapDictReplayBuffer"]
-
-_OUTCOME = (("reward",), ("done",), ("timeout",), ("run",))
 
 
 class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
@@ -186,7 +184,7 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         """The path, not the rows. They are flushed, as SB3 pickles a buffer to checkpoint it."""
         if self._exists():
             self._opened().flush()
-        return {**self.__dict__, "_copiers": {}}
+        return dict(self.__dict__)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -195,7 +193,6 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def _start_run(self) -> None:
         #: Marks this handle's rows. A return never runs on into another's: those are of other episodes.
         self._run = np.full(self.n_envs, secrets.randbits(63))
-        self._copiers: dict[tuple[Key, ...], Copier] = {}
 
     def _exists(self) -> bool:
         return self._rows is not None or is_native(self._path)
@@ -248,7 +245,7 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def _batch(self, choose: Callable[[int], Array], env: Any) -> Any:
         if not self._exists():
             raise ValueError(f"{self._path}: the buffer is empty")
-        ring = self._opened()._ring
+        ring = ring_of(self._opened())
 
         def copy(first: int, stop: int, _: object) -> Copied[Any]:
             if not (size := (stop - first) // self.n_envs):
@@ -263,7 +260,7 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     def _transitions(self, ids: Array, stop: int, env: Any) -> Any:
         ahead = ids[:, None] + self.n_envs * np.arange(self.n_steps)
-        rewards, dones, timeouts, runs = self._read(_OUTCOME, np.minimum(ahead, stop - 1))
+        rewards, dones, timeouts, runs = self._read(np.minimum(ahead, stop - 1), "reward", "done", "timeout", "run")
         rewards, dones, discounts = self._normalize_reward(rewards, env), dones & ~timeouts, None
         if self.gamma is not None and self.n_steps > 1:
             counted = (ahead < stop) & (runs == runs[:, :1])
@@ -276,7 +273,7 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             discounts = self._tensor(self.gamma ** taken.astype(np.float32))
         return (DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples)(
             observations=self._observations("obs", ids, env),
-            actions=self._tensor(self._read((("action",),), ids)[0]),
+            actions=self._tensor(self._read(ids, "action")[0]),
             next_observations=self._observations("next_obs", ahead[:, 0], env),
             dones=self._tensor(dones.astype(np.float32)),
             rewards=self._tensor(rewards),
@@ -284,16 +281,17 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         )
 
     def _observations(self, name: str, ids: Array, env: Any) -> Any:
-        if not isinstance(self.obs_shape, dict):
-            return self._tensor(self._normalize_obs(self._read(((name,),), ids)[0], env))
-        parts = dict(zip(self.obs_shape, self._read(tuple((name, part) for part in self.obs_shape), ids), strict=True))
-        return {part: self._tensor(value) for part, value in self._normalize_obs(parts, env).items()}
+        obs = self._normalize_obs(self._read(ids, name)[0], env)
+        return (
+            {part: self._tensor(obs[part]) for part in self.obs_shape} if isinstance(obs, dict) else self._tensor(obs)
+        )
 
-    def _read(self, keys: tuple[Key, ...], ids: Array) -> list[Any]:
-        ring = self._opened()._ring
-        if keys not in self._copiers:
-            self._copiers[keys] = Copier(ring.store, keys)
-        return self._copiers[keys].gather_places(ids % ring.capacity)
+    def _read(self, ids: Array, *names: str) -> list[Any]:
+        """The leaves or groups with these names."""
+        ring = ring_of(self._opened())
+        plan = ring.plan.select(tuple((name,) for name in names))
+        batch = plan.build(plan.gather_slots(ids % ring.capacity), ids.shape)
+        return [batch[name] for name in names]
 
     def _tensor(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -367,7 +367,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
                 raise IndexError(f"index {high if high >= length else low} is out of range for {length:,} rows")
             places = places % length if low < 0 else np.ascontiguousarray(places)
         if len(arrays) == 1:
-            return slots.ring.copier.gather_places(places)
+            return slots.ring.plan.gather_slots(places, None, True)
         return [slots.ring.store.array(key)[(places, *arrays[1:])] for key in slots.fields]
 
     def _append(self, data: Any, batch_dims: int, expected: Any = None, stamp: bool = False) -> torch.Tensor:

@@ -155,5 +155,6 @@ class StepLinker:
             asked *= 2
 
 
-def _bytes_of(array: Array, size: int) -> Array:
-    return array.reshape(-1).view(np.uint8).reshape(-1 if size else 1, size)
+def _bytes_of(column: Array | bytes, size: int) -> Array:
+    flat = np.frombuffer(column, np.uint8) if isinstance(column, bytes) else column.reshape(-1).view(np.uint8)
+    return flat.reshape(-1 if size else 1, size)

@@ -17,9 +17,9 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.batch.backends import BackendName, check_backend, get_backend
-from memmapdict.batch.numpy_backend import tree_of
+from memmapdict.batch.batch_type import BatchType
+from memmapdict.batch.buffers import Buffers
 from memmapdict.batch.ragged import Column
-from memmapdict.container.reading import Buffers, padded
 from memmapdict.disk.ring import Copied, read_live
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Shape
@@ -27,9 +27,8 @@ from memmapdict.replay import snapshots
 from memmapdict.replay.arguments import integers, positions
 from memmapdict.replay.directory import settle_schema
 from memmapdict.replay.draw import EMPTY, Draw
-from memmapdict.replay.encoding import Encoder
 from memmapdict.replay.priorities import Priorities
-from memmapdict.replay.readers import Form, Reader
+from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.samplers import Custom, Prioritized, Uniform
 from memmapdict.replay.schemas import inferred
@@ -61,8 +60,8 @@ class Buffer(ABC):
         self._capacity, self._settings = ring.capacity, ring.settings
         if ring.priorities and sampler is None:
             self._sampler = Prioritized(ring, ring.priorities)
-        self._encoder: Encoder | None = None
-        self._by_position: tuple[Reader, Form] | None = None
+        self._row_type: BatchType | None = None
+        self._by_position: Reader | None = None
         _handles.add(self)
 
     @property
@@ -131,21 +130,20 @@ class Buffer(ABC):
         if self._by_position is None:
             if not ring.look_for_fields():
                 raise IndexError(f"{self._path} is empty, and has no schema yet")
-            schema = self._as_added(ring.store.schema)
-            self._by_position = self._plain_reader(), Form(schema.fields, schema.groups)
-        reader, form = self._by_position
+            self._by_position = self._plain_reader()
+        reader, row_type = self._by_position, self._row_type or self._settle_row_type()
 
         def copy(first: int, stop: int, _: object) -> Copied[tuple[list[Column], Shape]]:
             ids = positions(index, stop - first) + first
-            columns, least, oldest = reader.read(ids.ravel(), first, stop, None)
+            columns, least, oldest = reader.read(ids.ravel(), first, stop, None, False)
             return (columns, ids.shape), least, oldest
 
         found, shape = read_live(ring, copy, tries=2)
-        by_key = dict(zip(reader.form.fields, found, strict=False))
-        columns = [by_key[key] for key in form.fields]
+        by_key = dict(zip(reader.batch_type.fields, found, strict=False))
+        columns = [by_key[key] for key in row_type.fields]
         if len(shape) != 1:
             columns = [c.reshape(shape + c.shape[1:]) if isinstance(c, np.ndarray) else c for c in columns]
-        return get_backend(self._backend).batch(form.tree, columns, shape, form.plain)
+        return row_type.build(columns, shape)
 
     def update_priority(self, row_id: Any, priority: Any) -> None:
         """Set the priorities of some rows. Ids whose rows were overwritten since are ignored.
@@ -167,10 +165,8 @@ class Buffer(ABC):
         ring, priorities = self._ring, self._priorities()
         ids = integers("row_id", row_id)
         values = priorities.values_of(priority, ids.shape)
-        shortcut = ring.shortcut
-        if ids.size and not (shortcut and shortcut.update(ids.ravel(), values)):
-            ring.look_for_fields()
-            ring.write(ring.reprioritize, priorities, ids.ravel(), values)
+        if ids.size:
+            ring.prioritize(ids.ravel(), values)
 
     def wait(self, min_size: int = 1, timeout: float | None = None) -> None:
         """Return once the buffer has `min_size` rows, whichever process adds them.
@@ -309,7 +305,7 @@ class Buffer(ABC):
         """
         if (ring := self._open) is not None:
             ring.push()
-            self._open = self._encoder = self._by_position = None
+            self._open = self._row_type = self._by_position = None
             self._sampler = Uniform()
             self._let_go()
             ring.store.close()
@@ -358,18 +354,22 @@ class Buffer(ABC):
             raise ValueError(f"{self._path} has no priorities. They need a buffer that was made with prioritized=True.")
         return priorities
 
-    def _first_encoder(self, data: Any, batch_dims: int, check: Callable[[Encoder], object]) -> Encoder:
-        """The encoder for a handle's first write. That sets the schema if there is none, unless `check` raises."""
+    def _first_write(self, data: Any, batch_dims: int, check: Callable[[BatchType], object]) -> BatchType:
+        """The row type for a handle's first write. That sets the schema if there is none, unless `check` raises."""
 
         def infer() -> Schema:
             schema = self._inferred(inferred(data, batch_dims))
-            check(Encoder(self._as_added(schema)))
+            added = self._as_added(schema)
+            check(BatchType(added.fields, added.groups))
             return schema
 
-        ring = self._ring
-        settle_schema(ring, infer)
-        self._encoder = Encoder(self._as_added(ring.store.schema))
-        return self._encoder
+        settle_schema(self._ring, infer)
+        return self._settle_row_type()
+
+    def _settle_row_type(self) -> BatchType:
+        schema = self._as_added(self._ring.store.schema)
+        self._row_type = BatchType(schema.fields, schema.groups, self._backend)
+        return self._row_type
 
     def _need_fields(self) -> Ring:
         ring = self._ring
@@ -380,23 +380,33 @@ class Buffer(ABC):
     def _sample(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
         count = check_int("batch_size", count)
         reader.ring.check_not_replaced()
-        form, shape, backend = reader.form, (count, *reader.inner), get_backend(self._backend)
+        batch_type, shape = reader.batch_type, (count, *reader.inner)
         draw = Draw(reader, self._sampler, self._rng, self._beta, count)
         if out is not None:
             if device is not None:
                 raise ValueError("give `out` or `device`, not both: `out` may be on any device")
-            buffers = Buffers(out, form.fields, shape, pad)
-            columns = draw.columns(buffers.direct(list(form.fields)))
-            return buffers.fill(dict(zip(form.fields, columns, strict=True)), backend)
-        if pad is None:
-            batch = backend.batch(form.tree, draw.columns(None), shape, form.plain)
-        else:
-            found = padded(dict(zip(form.fields, draw.columns(None), strict=True)), shape, pad)
-            batch = backend.batch(tree_of(list(found), form.groups), list(found.values()), shape)
-        return batch if device is None else backend.to_device(batch, device)
+            buffers = Buffers(batch_type, out, shape, pad)
+            return buffers.fill(draw.columns(buffers.direct, False))
+        batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
+        return batch if device is None else batch_type.backend.to_device(batch, device)
+
+    def _batches(self, sample: Callable[[Any], Any], prefetch: int, device: Any) -> Generator[Any, None, None]:
+        """`sample(device)` for ever. Only CUDA takes copies from another thread, which has its own current device."""
+        prefetch, backend = check_int("prefetch", prefetch, 0, 1024), get_backend(self._backend)
+        if device is None or not prefetch:
+            return _endless(lambda: sample(device), prefetch)
+        device = getattr(backend.to_device(backend.assemble({}, [], ()), device), "device", device)
+        if str(device).startswith("cuda"):
+            return _endless(lambda: sample(device), prefetch)
+        return (backend.to_device(batch, device) for batch in _endless(lambda: sample(None), prefetch))
 
 
-def endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, None]:
+def ring_of(buffer: Buffer) -> Ring:
+    """For an integration that reads the rows in its own way."""
+    return buffer._ring
+
+
+def _endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, None]:
     """Batches for ever, `prefetch` of them made ahead by a thread that ends with the iterator."""
     while not prefetch:
         yield sample()
@@ -409,7 +419,7 @@ def endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, No
     finally:
         if os.getpid() == process:
             pool.shutdown(wait=False, cancel_futures=True)
-    yield from endless(sample, prefetch)  # in a forked child, which has no such thread
+    yield from _endless(sample, prefetch)  # in a forked child, which has no such thread
 
 
 def _plain(state: Any) -> Any:

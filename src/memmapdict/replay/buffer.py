@@ -7,10 +7,9 @@ from typing import Any
 
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName
-from memmapdict.batch.ragged import Column
-from memmapdict.kernels.types import Array
+from memmapdict.batch.batch_type import BatchType
 from memmapdict.replay import schemas
-from memmapdict.replay.base import Buffer, Sampler, endless
+from memmapdict.replay.base import Buffer, Sampler
 from memmapdict.replay.directory import attach
 from memmapdict.replay.readers import Reader
 from memmapdict.schema import Schema
@@ -89,11 +88,9 @@ class ReplayBuffer(Buffer):
             >>> md.ReplayBuffer("buffer", 100).add({"obs": np.zeros(4), "reward": 0.5})
             0
         """
-        if priority is None and (shortcut := self._ring.shortcut) and (row_id := shortcut.add(row)) is not None:
-            return row_id
         values = None if priority is None else self._priorities().values_of(priority, ())
-        columns = (self._encoder or self._first_encoder(row, 0, lambda encoder: encoder.row(row))).row(row)
-        return self._append(columns, 1, values)
+        row_type = self._row_type or self._first_write(row, 0, lambda row_type: row_type.check(row, ()))
+        return self._ring.append(row_type.check(row, ())[0], 1, values)
 
     def extend(self, rows: Any, *, priority: Any = None) -> range:
         """Add a batch of rows, all or none. Of more than `capacity`, the last ones stay.
@@ -114,12 +111,12 @@ class ReplayBuffer(Buffer):
             range(0, 3)
         """
 
-        def checked(encoder: Any) -> tuple[Any, ...]:
-            columns, count = encoder.rows(rows)
+        def checked(row_type: BatchType) -> tuple[Any, ...]:
+            columns, count = row_type.check(rows, (-1,))
             return columns, count, None if priority is None else self._priorities().values_of(priority, (count,))
 
-        columns, count, values = checked(self._encoder or self._first_encoder(rows, 1, checked))
-        start = self._append(columns, count, values)
+        columns, count, values = checked(self._row_type or self._first_write(rows, 1, checked))
+        start = self._ring.append(columns, count, values)
         return range(start, start + count)
 
     def sample(self, batch_size: int, out: Any = None, *, device: Any = None, pad: Any = None) -> Any:
@@ -166,15 +163,7 @@ class ReplayBuffer(Buffer):
             torch.Size([4])
         """
         check_int("batch_size", batch_size)
-        return endless(
-            lambda: self.sample(batch_size, device=device, pad=pad), check_int("prefetch", prefetch, 0, 1024)
-        )
-
-    def _append(self, columns: list[Column], count: int, values: Array | None) -> int:
-        ring = self._ring
-        if values is None and (shortcut := ring.shortcut) and (start := shortcut.put(columns, count)) is not None:
-            return start
-        return ring.write(ring.append, columns, count, values)
+        return self._batches(lambda device: self.sample(batch_size, device=device, pad=pad), prefetch, device)
 
     def _as_added(self, stored: Schema) -> Schema:
         return stored._with(None, stored.attrs)
@@ -184,7 +173,7 @@ class ReplayBuffer(Buffer):
 
     def _plain_reader(self) -> Reader:
         ring = self._need_fields()
-        self._reader = Reader(ring, self._sampler.weighted, ring.store.schema.fields, ring.store.schema.groups)
+        self._reader = Reader(ring, self._sampler.weighted, self._backend, ring.plan.fields, ring.plan.groups)
         return self._reader
 
     def _let_go(self) -> None:

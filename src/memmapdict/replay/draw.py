@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.kernels.types import Array
@@ -20,14 +22,14 @@ _MOST_LINKS = 1 << 20
 class Draw:
     """One batch of `count` rows."""
 
-    __slots__ = ("beta", "count", "outs", "reader", "rng", "sampler")
+    __slots__ = ("beta", "count", "outs", "reader", "rng", "sampler", "tensors")
 
     def __init__(self, reader: Reader, sampler: Uniform, rng: np.random.Generator, beta: float, count: int) -> None:
         self.reader, self.sampler, self.rng, self.beta, self.count = reader, sampler, rng, beta, count
 
-    def columns(self, outs: Sequence[Array | None] | None) -> list[Column]:
-        """The columns of the reader's form."""
-        self.outs = outs
+    def columns(self, outs: Sequence[Any] | None, tensors: bool) -> list[Column]:
+        """The columns of the reader's `batch_type`. `outs` and `tensors` are as for `Plan.gather_slots`."""
+        self.outs, self.tensors = outs, tensors
         try:
             return read_live(self.reader.ring, self._copy, self._patch)
         except TooFewRows as error:
@@ -42,8 +44,8 @@ class Draw:
                 order = np.arange(len(column)).reshape(self.count, -1)
                 order[positions] = len(column) + np.arange(len(other)).reshape(len(positions), -1)
                 columns[number] = Ragged(column.field, values, sizes).take(order.ravel())
-            elif isinstance(column, np.ndarray):
-                column[positions] = other
+            else:
+                to_numpy(column, ())[positions] = to_numpy(other, ())
 
     def _copy(self, first: int, stop: int, torn: Array | None) -> Copied[list[Column]]:
         reader, count = self.reader, self.count if torn is None else len(torn)
@@ -57,7 +59,7 @@ class Draw:
             ids, weights = ids[:count], None if weights is None else weights[:count]
         elif len(ids) < count:
             ids, weights = self._make_up(count, first, stop, (ids, weights))
-        columns, least, oldest = reader.read(ids, first, stop, self.outs if torn is None else None)
+        columns, least, oldest = reader.read(ids, first, stop, self.outs if torn is None else None, self.tensors)
         if weights is not None:
             columns.append(weights[:, None].repeat(reader.inner[0], axis=1) if reader.inner else weights)
         return columns, least, oldest

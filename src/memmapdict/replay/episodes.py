@@ -11,19 +11,20 @@ import numpy as np
 
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.batch.backends import BackendName
+from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.casts import to_numpy
+from memmapdict.batch.ragged import Ragged
+from memmapdict.engine.addresses import as_rows
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
-from memmapdict.replay.base import Buffer, Sampler, endless
+from memmapdict.replay.base import Buffer, Sampler
 from memmapdict.replay.directory import attach
-from memmapdict.replay.encoding import Encoder
 from memmapdict.replay.readers import Reader
-from memmapdict.replay.ring import take
 from memmapdict.replay.step_writer import StepWriter
 from memmapdict.replay.transitions import Options, Transitions
-from memmapdict.schema import Schema
+from memmapdict.schema import Field, Schema
 from memmapdict.system.paths import PathLike, absolute
 
 _MOST_READERS = 32
@@ -127,8 +128,8 @@ class EpisodeBuffer(Buffer):
         """
         envs = np.array([self._env(env)])
         values = None if priority is None else self._priorities().values_of(priority, ())
-        encoder = self._encoder or self._first_encoder(step, 0, lambda encoder: encoder.row(step))
-        return self._writer(encoder).append(encoder.row(step), envs, values)
+        row_type = self._row_type or self._first_write(step, 0, lambda row_type: row_type.check(step, ()))
+        return (self._step_writer or self._new_writer(row_type)).append(row_type.check(step, ())[0], envs, values)
 
     def extend(self, steps: Any, env: Any = None, *, mask: Any = None, priority: Any = None) -> range:
         """Add a batch of steps, all or none. By default it has one row for each env.
@@ -154,21 +155,20 @@ class EpisodeBuffer(Buffer):
             range(0, 1)
         """
 
-        def checked(encoder: Encoder) -> tuple[Any, ...]:
-            columns, count = encoder.rows(steps)
+        def checked(row_type: BatchType) -> tuple[Any, ...]:
+            columns, count = row_type.check(steps, (-1,))
             envs = self._envs_of(env, count)
             values = None if priority is None else self._priorities().values_of(priority, (count,))
             if mask is not None and len(kept := _chosen(mask, count)) < count:
-                fields = encoder.fields.values()
-                columns = [
-                    take(column, field.shape, count, kept) for column, field in zip(columns, fields, strict=True)
-                ]
+                pairs = zip(columns, row_type.fields.values(), strict=True)
+                columns = [_take(column, field, count, kept) for column, field in pairs]
                 envs, values = envs[kept], None if values is None else values[kept]
             return columns, envs, values
 
-        encoder = self._encoder or self._first_encoder(steps, 1, checked)
-        columns, envs, values = checked(encoder)
-        start = self._writer(encoder).append(columns, envs, values, self._resets_take_a_step and mask is None)
+        row_type = self._row_type or self._first_write(steps, 1, checked)
+        columns, envs, values = checked(row_type)
+        writer = self._step_writer or self._new_writer(row_type)
+        start = writer.append(columns, envs, values, self._resets_take_a_step and mask is None)
         return range(start, start + len(envs))
 
     def sample(
@@ -291,9 +291,8 @@ class EpisodeBuffer(Buffer):
         """
         check_int("batch_size", batch_size)
         options = self._options(length, n_step, gamma, frame_stack)
-        return endless(
-            lambda: self._sample(self._reader(*options), batch_size, None, pad, device),
-            check_int("prefetch", prefetch, 0, 1024),
+        return self._batches(
+            lambda device: self._sample(self._reader(*options), batch_size, None, pad, device), prefetch, device
         )
 
     def _as_added(self, stored: Schema) -> Schema:
@@ -318,12 +317,12 @@ class EpisodeBuffer(Buffer):
         if self._step_writer:
             self._step_writer.resign()
 
-    def _writer(self, encoder: Encoder) -> StepWriter:
+    def _new_writer(self, row_type: BatchType) -> StepWriter:
         def make() -> StepWriter:
-            self._step_writer = self._step_writer or StepWriter(self._ring, encoder.fields)
+            self._step_writer = self._step_writer or StepWriter(self._ring, row_type.fields)
             return self._step_writer
 
-        return self._step_writer or self._ring.store.locked(make)  # under the lock, so that threads share one
+        return self._ring.store.locked(make)  # under the lock, so that threads share one
 
     def _reader(self, *given: Any) -> Transitions:
         reader, last = self._latest
@@ -334,7 +333,7 @@ class EpisodeBuffer(Buffer):
         if reader is None:
             if len(self._readers) >= _MOST_READERS:
                 self._readers = {}
-            reader = Transitions(self._need_fields(), self._sampler.weighted, options)
+            reader = Transitions(self._need_fields(), self._sampler.weighted, self._backend, options)
             self._readers[options] = reader
         self._latest = reader, options
         return reader
@@ -374,3 +373,11 @@ def _chosen(mask: Any, count: int) -> Array:
     if flags.dtype != bool or flags.shape != (count,):
         raise ValueError(f"mask must be bool[{count}], one flag a row, not {flags.dtype}{list(flags.shape)}")
     return np.flatnonzero(flags)
+
+
+def _take(column: Any, field: Field, count: int, chosen: Array) -> Any:
+    """Some rows of a checked column, which holds `count` rows or the one that they all get."""
+    if isinstance(column, Ragged):
+        return column.take(chosen % len(column))
+    shared = as_rows(column, 1).size == field.fixed_items * field.numpy.itemsize
+    return column if shared else as_rows(column, count).take(chosen, axis=0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -18,9 +18,8 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk.flush import sync_own_folders
 from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.store import Store
-from memmapdict.engine.copier import Copier
-from memmapdict.engine.source import Segment, Source, Table
-from memmapdict.engine.storage import values_per_slot
+from memmapdict.engine.source import Table
+from memmapdict.engine.storage import Spans, values_per_slot
 from memmapdict.kernels.types import Array
 from memmapdict.replay.files import FOLDER, TAILS, array_file, map_rows
 from memmapdict.replay.schemas import OBS, under
@@ -41,60 +40,42 @@ class FinalObservations(Table):
         self.writable = store.read_write
         self.owners = map_rows(store.path, _OWNERS, count, self.writable).view(np.int64)
         self._arrays: dict[Key, Array] = {}
-        self._heaps: dict[Key, Array] = {}
-        fields = under(self.schema.fields, OBS)
-        for key, field in fields.items():
+        self._values: dict[Key, Array] = {}
+        for key, field in under(self.schema.fields, OBS).items():
             leaf = LeafFiles.of(key, field, (0,))
             check_inside(store.path, f"{_POOL}/{leaf.rows.name}")
             rows = map_rows(self.path, leaf.rows, count, self.writable)
             self._arrays[key] = np.ndarray((count, *leaf.rows.shape), np.int64 if leaf.values else field.numpy, rows)
             if leaf.values:
                 values = map_rows(self.path, leaf.values, count * values_per_slot(field), self.writable)
-                self._heaps[key] = values.view(field.numpy)
+                self._values[key] = values.view(field.numpy)
         store.check_current()
-        self.keys = tuple(fields)
-        #: Copies observations by place: a slot of the ring, or the capacity plus a tail.
-        self.frames = Copier(_Frames(store, self), self.keys)
 
     def array(self, key: Key) -> Array:
         return self._arrays[key]
 
     def values(self, key: Key) -> Array:
-        return self._heaps[key]
+        return self._values[key]
 
     def mapped(self) -> list[Array]:
-        return [self.owners, *self._arrays.values(), *self._heaps.values()]
+        return [self.owners, *self._arrays.values(), *self._values.values()]
 
     def write_ragged(self, key: Key, tails: Array, rows: Ragged) -> None:
-        starts = tails * values_per_slot(self.schema.fields[key])
-        for start, row in zip(starts.tolist(), rows.rows(), strict=True):
-            self._heaps[key][start : start + row.size] = row.ravel()
-        self._arrays[key][tails, 0], self._arrays[key][tails, 1:] = starts, rows.sizes
+        storage = Spans(self.schema.fields[key])
+        starts = storage.write_in_slots(self._values[key], tails, rows)
+        self._arrays[key][tails] = np.column_stack([starts, rows.sizes])
 
     def grow(self, count: int) -> None:
         """Under the lock. The files are long enough, on disk, before the counter says so."""
         files = list(_files(self._directory, self.schema))
-        with system.needing_space(
-            self._directory, (count - self.slots) * sum(file.row_bytes * per for _, file, per in files)
-        ):
+        tail_bytes = sum(file.row_bytes * per_tail for _, file, per_tail in files)
+        with system.needing_space(self._directory, (count - self.slots) * tail_bytes):
             for directory, file, per_tail in files:
                 with file.open(directory, os.O_RDWR) as opened:
                     system.allocate(opened, 0, file.size(count * per_tail))
                     system.write(opened, file.header(count * per_tail), 0)
                     system.sync(opened.path)
         kernels.store(self._counters, TAILS, count)
-
-
-class _Frames(Source):
-    def __init__(self, store: Store, tails: FinalObservations) -> None:
-        self.schema = tails.schema
-        self._segments = [Segment(store, None, 0, store.capacity or 0), Segment(tails, None, 0, tails.slots)]
-
-    def segments(self, key: Key) -> Sequence[Segment]:
-        return self._segments
-
-    def tables(self) -> list[Table]:
-        return [segment.table for segment in self._segments]
 
 
 def create_tails(directory: str, schema: Schema) -> None:

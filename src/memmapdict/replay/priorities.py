@@ -63,18 +63,6 @@ class Priorities:
     def begin(self) -> None:
         kernels.store(self.counters, BUSY, 1)
 
-    def end(self) -> None:
-        kernels.store(self.counters, BUSY, 0)
-
-    def set(self, slots: Array, values: Array | None) -> None:
-        """With no values, the slots get the highest so far."""
-        if values is None:
-            values = np.empty(len(slots))
-            values.fill(self.highest)
-        elif values.size and (high := values.max()) > self._floats[HIGHEST]:
-            self._floats[HIGHEST] = high
-        kernels.tree_set(self.leaves, self.nodes, slots, values)
-
     def forget_highest(self) -> None:
         self._floats[HIGHEST] = 0
 
@@ -89,4 +77,4 @@ class Priorities:
             values[~((values >= 0) & (values <= _LARGEST))] = self.highest
             values[((slots - first) % self.capacity >= stop - first) | (slots >= self.capacity)] = 0
             kernels.tree_set(self.leaves, self.nodes, slots, values)
-        self.end()
+        kernels.store(self.counters, BUSY, 0)

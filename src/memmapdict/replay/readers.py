@@ -3,45 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.numpy_backend import tree_of
-from memmapdict.batch.ragged import Column
+from memmapdict.batch.batch_type import BatchType
 from memmapdict.disk.ring import Copied
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import ROW_ID, WEIGHT
 from memmapdict.schema import Field, Key
-from memmapdict.schema.dtypes import PLAIN
-
-
-class Form:
-    """The keys of a batch, in the order of its columns."""
-
-    def __init__(self, fields: Mapping[Key, Field], groups: Mapping[Key, object]) -> None:
-        self.fields, self.groups = dict(fields), groups
-        self.tree = tree_of(list(fields), groups)
-        self.plain = all(not field.varying_dims and field.dtype in PLAIN for field in fields.values())
 
 
 class Reader:
-    """Rows as they were added. `read` gives the columns of `form`, up to and including the row ids."""
+    """Rows as they were added. `read` gives the columns of `batch_type`, up to and including the row ids."""
 
     #: The batch dims after the first.
     inner: Shape = ()
     #: What checking one id costs, in links followed; 0 if every live row can be drawn.
     links_needed = 0
 
-    def __init__(self, ring: Ring, weighted: bool, fields: Mapping[Key, Field], groups: Mapping[Key, object]) -> None:
+    def __init__(
+        self, ring: Ring, weighted: bool, backend: str, fields: Mapping[Key, Field], groups: Mapping[Key, str | None]
+    ) -> None:
         self.ring = ring
-        self.form = Form({**fields, ROW_ID: Field("int64"), **({WEIGHT: Field("float32")} if weighted else {})}, groups)
+        weight: dict[Key, Field] = {WEIGHT: Field("float32")} if weighted else {}
+        self.batch_type = BatchType({**fields, ROW_ID: Field("int64"), **weight}, groups, backend)
 
-    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Array | None] | None) -> Copied[list[Column]]:
-        ring, copier = self.ring, self.ring.copier
+    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
+        """`outs` and `tensors` are as for `Plan.gather_slots`."""
+        plan, capacity = self.ring.plan, self.ring.capacity
         # Cheaper than a modulo: the ids of the lap before come out negative, and so count from the end.
-        slots = ids - stop // ring.capacity * ring.capacity if stop > ring.capacity else ids
-        columns = copier.gather_places(slots, outs and outs[: len(copier.keys)])
+        slots = ids - stop // capacity * capacity if stop > capacity else ids
+        columns = plan.gather_slots(slots, outs and outs[: len(plan.fields)], tensors)
         columns.append(ids)
         return columns, first, ids
 

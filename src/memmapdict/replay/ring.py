@@ -1,4 +1,4 @@
-"""A buffer's directory, open: the ring of rows, and the order in which writers change it."""
+"""A buffer's directory, open: the ring of rows, its priorities, and the lock that changes them."""
 
 from __future__ import annotations
 
@@ -10,20 +10,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memmapdict import kernels, system
-from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names
-from memmapdict.disk.exit_flush import unflushed
 from memmapdict.disk.ring import live_ids
-from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED, SEALED, SYNCING
+from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED
 from memmapdict.disk.store import Store
-from memmapdict.engine.copier import Copier
-from memmapdict.kernels.shortcut import Shortcut
+from memmapdict.engine.plan import Plan
+from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.files import BUSY, FOLDER, TAILS, Settings, map_arrays
 from memmapdict.replay.final_observations import FinalObservations
 from memmapdict.replay.priorities import Priorities
-from memmapdict.schema.dtypes import PLAIN
-from memmapdict.schema.keys import nest
 from memmapdict.system import lock
 from memmapdict.system.memory_map import MemoryMap
 
@@ -47,26 +43,22 @@ class Ring:
         self.counters, self._words = self.state.array, self.state.words
         alpha = self.settings.alpha
         self.priorities = None if alpha is None else Priorities(self.arrays, alpha, self.capacity)
-        if self.priorities and store.read_write and store._unclean:
-            self.priorities.begin()  # after a power loss, any page of the tree may be an old one
-        self.copier = Copier(store, tuple(store.schema.fields))
-        self._shortcut: Shortcut | None = None
+        if tree := self.priorities:
+            store.priority_tree = tree.leaves, tree.nodes, tree.counters
+            if store.read_write and store._unclean:
+                tree.begin()  # after a power loss, any page of the tree may be an old one
+        self.plan = Plan(store, "numpy")
         self._finals: FinalObservations | None = None
         self._next_check = 0.0
-
-    @property
-    def shortcut(self) -> Shortcut | None:
-        """There is one once a write has gone the general way since this process last flushed."""
-        return self._shortcut if self.path in unflushed else None
 
     def look_for_fields(self) -> bool:
         """Whether the buffer has a schema, which another process may have given it since it was opened."""
         store = self.store
         if not store.schema.fields and self.state.load(GENERATION) != store.identity.generation:
             store.refreshed()
-        if store.schema.fields and not self.copier.keys:
+        if store.schema.fields and not self.plan.seen.fields:
             store.map_all()
-            self.copier = Copier(store, tuple(store.schema.fields))
+            self.plan = self.plan.current()
         return bool(store.schema.fields)
 
     def final_observations(self) -> FinalObservations:
@@ -109,62 +101,42 @@ class Ring:
         first = max(self._words[CLAIMED] - self.capacity, 0)
         return first, max(self._words[COMMITTED], first)
 
-    def next_id(self) -> int:
-        return max(self._words[COMMITTED], self._words[CLAIMED] - self.capacity)
+    def append(self, columns: Sequence[Any], count: int, priorities: Array | None) -> int:
+        """Add checked rows, and return the id of the first."""
+        try:
+            return self.store.append_at_once(self.plan, columns, count, priorities)
+        except NeedsLock:
+            pass
+        return self.write(self._append, columns, count, priorities)
 
-    def append(self, columns: Sequence[Column], count: int, values: Array | None) -> int:
-        """Add rows, under the lock, and return the id of the first."""
-        start = self.next_id()
-        if count:
-            self.fill(start, count, columns, values)
-            self.commit(start + count)
-        return start
-
-    def fill(self, start: int, count: int, columns: Sequence[Column], values: Array | None) -> Array:
-        """Claim ids and write their rows. Returns the slots, which of too many rows are those of the last ones."""
-        capacity, stop = self.capacity, start + count
-        if count > capacity:
-            kept = np.arange(count - capacity, count)
-            columns = [
-                take(column, field.shape, count, kept)
-                for column, field in zip(columns, self.copier.fields, strict=True)
-            ]
-            start, count, values = stop - capacity, capacity, None if values is None else values[kept]
-        slot = start % capacity
+    def fill(self, start: int, count: int, columns: Sequence[Any]) -> Array:
+        """Inside `write`: claim ids and write their rows, which `commit` then shows. Returns their slots."""
+        slot = start % self.capacity
         slots = np.arange(slot, slot + count, dtype=INT64)
-        if slot + count > capacity:
-            slots %= capacity
-        if self.priorities:
-            self.priorities.begin()
-        if stop > self._words[CLAIMED]:
-            kernels.store(self.counters, CLAIMED, stop)
-        self.copier.scatter_places(slots, columns)
-        if self.priorities:
-            self.priorities.set(slots, values)
+        if slot + count > self.capacity:
+            slots %= self.capacity
+        self.store.appender().begin(start, count)
+        self.plan.scatter_slots(slots, columns)
         return slots
 
-    def commit(self, stop: int) -> None:
-        kernels.store(self.counters, COMMITTED, stop)
-        if self.priorities:
-            self.priorities.end()
+    def commit(self, start: int, count: int, priorities: Array | None = None) -> None:
+        self.store.appender().commit(start, count, priorities)
 
-    def reprioritize(self, priorities: Priorities, ids: Array, values: Array) -> None:
-        """Under the lock, give new values to those of these rows that are still live."""
-        first, stop = self.live()
-        low, high = ids.min(), ids.max()
-        if low < 0 or high >= stop:
-            raise IndexError(f"{self.path} has never had a row with the id {low if low < 0 else high}")
-        if low < first:
-            ids, values = ids[ids >= first], values[ids >= first]
-        priorities.begin()
-        priorities.set(ids % self.capacity, values)
-        priorities.end()
+    def prioritize(self, ids: Array, values: Array) -> None:
+        """Give new values in the tree to those of these rows that are still live."""
+        try:
+            unknown = self.store.ready_appender().prioritize(ids, values, False)
+        except NeedsLock:
+            self.look_for_fields()
+            unknown = self.write(lambda: self.store.appender().prioritize(ids, values, True))
+        if unknown is not None:
+            raise IndexError(f"{self.path} has never had a row with the id {unknown}")
 
     def clear(self) -> None:
         """Under the lock, evict every row."""
         if self.priorities:
             self.priorities.begin()
-        kernels.store(self.counters, CLAIMED, self.next_id() + self.capacity)
+        kernels.store(self.counters, CLAIMED, self.writable_ids()[1] + self.capacity)
         if self.priorities:
             self.priorities.forget_highest()
             self.priorities.repair(*self.live())
@@ -177,6 +149,13 @@ class Ring:
 
     def own_path(self, name: str) -> str:
         return f"{self.path}/{FOLDER}/{name}"
+
+    def _append(self, columns: Sequence[Any], count: int, priorities: Array | None) -> int:
+        start = self.writable_ids()[1]
+        if count:
+            self.fill(start, count, columns)
+            self.commit(start, count, priorities)
+        return start
 
     def _write(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         held = lock.held_here(self.store.lock_path)
@@ -192,8 +171,8 @@ class Ring:
                 self.store.mark(OVERWRITTEN)
         finally:
             held.appending = False
-        if self._shortcut is None and self.copier.keys:
-            self._shortcut = self._make_shortcut()
+        if self.plan.seen is not self.store.schema and self.plan.seen.fields:  # the attrs have changed
+            self.plan = self.plan.current()
         return result
 
     def _mended(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
@@ -202,34 +181,3 @@ class Ring:
             if held and not held.appending:
                 self._write(tuple, ())
         return work(*arguments)
-
-    def _make_shortcut(self) -> Shortcut:
-        store, tree = self.store, self.priorities
-        fields = dict(zip(self.copier.keys, self.copier.fields, strict=True))
-        if self.settings.envs is not None or any(field.varying_dims for field in fields.values()):
-            fields = {}
-        return kernels.Shortcut(
-            os.fsencode(store.lock_path),
-            os.fsencode(self.state.path),
-            self.state.inode,
-            self.counters,
-            COMMITTED,
-            CLAIMED,
-            ((DIRTY, OVERWRITTEN), (SEALED, 0), (SYNCING, 0), (REPLACED, 0), (GENERATION, store.identity.generation)),
-            self.capacity,
-            tuple(
-                (store.array(key), field.numpy, field.numpy.kind.encode() if field.dtype in PLAIN else b"V")
-                for key, field in fields.items()
-            ),
-            nest(((key, at) for at, key in enumerate(fields)), store.schema.groups),
-            (tree.leaves, tree.nodes, tree.counters) if tree else (),
-            np.ndarray,
-            np.generic,
-        )
-
-
-def take(column: Column, row_shape: tuple[Any, ...], count: int, chosen: Array) -> Column:
-    """Some rows of an encoded column, which holds `count` rows or the one that they all get."""
-    if isinstance(column, Ragged):
-        return column.take(chosen if len(column) == count else np.zeros_like(chosen))
-    return np.broadcast_to(column, (count, *row_shape))[chosen]

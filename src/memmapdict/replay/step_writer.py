@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from memmapdict.kernels import steps
 from memmapdict.kernels.links import ENV, TAIL, successors, tails_in_use
 from memmapdict.kernels.steps import CUTS, LATEST, MOST_CUTS, NOT_OURS, SPARE_COUNT, STATUS, TAKEN_OVER, WRITER
 from memmapdict.kernels.types import INT64, Array
-from memmapdict.replay.ring import Ring, take
+from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import NEXT_OBS, OBS, TERMINATED, TRUNCATED, under
 from memmapdict.schema import Field, Key
 from memmapdict.system import lock
@@ -29,11 +29,11 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 class StepWriter:
     """One handle's writing of steps. It is the writer of the envs that it has written, until `resign`."""
 
-    def __init__(self, ring: Ring, fields: dict[Key, Field]) -> None:
-        """`fields` are those of the columns that will be given, which include `next_obs`."""
+    def __init__(self, ring: Ring, fields: Mapping[Key, Field]) -> None:
+        """`fields` are those of the columns that will be given, which are the ring's and then `next_obs`."""
         self._ring, self._links, self._envs = ring, ring.arrays["links"], ring.arrays["envs"]
         at = {key: number for number, key in enumerate(fields)}
-        self._stored = [at[key] for key in ring.copier.keys]
+        self._stored = len(ring.plan.fields)
         self._flags = tuple((at[key], _true_bits(fields[key])) for key in (TERMINATED, TRUNCATED))
         #: For each leaf of an observation: the positions of `obs` and `next_obs`, and the bytes that are compared.
         self._leaves = {
@@ -41,7 +41,8 @@ class StepWriter:
             for key, field in under(fields, OBS).items()
         }
         self._ragged = [key for key in self._leaves if fields[key].varying_dims]
-        self._heads, self._tally = np.zeros((len(self._envs), 4), INT64), np.array([0, 0, _MOST_CUTS], INT64)
+        self._heads = np.zeros((len(self._envs), 4), INT64)
+        self._tally: Array = np.array([0, 0, _MOST_CUTS], INT64)
         self._last_seen = np.zeros((len(self._envs), sum(leaf[2] for leaf in self._leaves.values())), np.uint8)
         self._number = 0
         self._lock: lock.HeldLock | None = None
@@ -99,13 +100,15 @@ class StepWriter:
             elif reason != steps.READY:
                 return reason, start
             else:
-                slots = ring.fill(start, count, [columns[at] for at in self._stored], values)
+                slots = ring.fill(start, count, columns[: self._stored])
                 self._linker.write(compared)
                 for key in self._ragged:
-                    rows = np.flatnonzero(tails := self._links[slots, TAIL])
-                    following: Any = take(columns[self._leaves[key][1]], (), count, rows + count - len(slots))
-                    self._finals.write_ragged(key, tails[rows], following)
-                ring.commit(start + count)
+                    kept = np.arange(max(count - ring.capacity, 0), count)
+                    rows, following = kept[self._links[slots[kept], TAIL] > 0], columns[self._leaves[key][1]]
+                    self._finals.write_ragged(
+                        key, self._links[slots[rows], TAIL], following.take(rows % len(following))
+                    )
+                ring.commit(start, count, values)
                 self._linker.settle()
                 break
         return steps.READY, start
@@ -113,11 +116,13 @@ class StepWriter:
     def _map_tails(self) -> None:
         """Link into the pool at the size that it has now, with no spare tails."""
         finals, truncated = self._ring.final_observations(), self._ring.store.array(TRUNCATED)
-        spare, self._tally[SPARE_COUNT] = np.zeros(finals.slots, INT64), 0
-        arrays = self._links, self._envs, self._heads, self._tally, spare, finals.owners, self._last_seen, truncated
+        self._tally[SPARE_COUNT] = 0  # for good: another thread may be about to call the linker that has this tally
+        spare, tally = np.zeros(finals.slots, INT64), self._tally.copy()
+        arrays = self._links, self._envs, self._heads, tally, spare, finals.owners, self._last_seen, truncated
         leaves = [(*leaf, None if key in self._ragged else finals.array(key)) for key, leaf in self._leaves.items()]
         linker = kernels.StepLinker(*arrays, np.ones(1, truncated.dtype).tobytes(), self._flags, tuple(leaves))
-        self._linker, self._finals, self._spare = linker, finals, spare  # one statement, which a Ctrl-C cannot split
+        # One statement, which a Ctrl-C cannot split.
+        self._linker, self._finals, self._spare, self._tally = linker, finals, spare, tally
 
     def _find_tails(self, count: int) -> None:
         """List the tails that no live step uses. A search of the pool leaves enough spare ones to pay for itself."""

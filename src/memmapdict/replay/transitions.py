@@ -8,17 +8,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memmapdict import kernels
-from memmapdict.batch.ragged import Column
+from memmapdict.batch.casts import to_numpy
 from memmapdict.disk.ring import Copied, TooFewRows
-from memmapdict.engine.copier import Copier
+from memmapdict.engine.plan import Plan
+from memmapdict.engine.source import Segment, Source, Table
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.links import EPISODE, LAST_TAIL, OLDEST, PREVIOUS, STEPS, TAIL_OWNER
 from memmapdict.kernels.types import INT64, Array
+from memmapdict.replay.final_observations import FinalObservations
 from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import Ring
-from memmapdict.replay.schemas import DISCOUNT, NEXT_OBS, OBS, REWARD, TERMINATED, TRUNCATED, under, with_next_obs
-from memmapdict.schema import Field, Key
+from memmapdict.replay.schemas import (
+    DISCOUNT,
+    NEXT_OBS,
+    OBS,
+    REWARD,
+    ROW_ID,
+    TERMINATED,
+    TRUNCATED,
+    under,
+    with_next_obs,
+)
+from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
+
+#: Links are followed so many steps ahead, and further only while an episode goes on, whatever `n_step` is.
+_FIRST_AHEAD = 16
 
 
 class Options(NamedTuple):
@@ -30,16 +45,36 @@ class Options(NamedTuple):
     frame_stack: int = 1
 
 
+class _Parts(Source):
+    """The leaves of a transition as they are stored. Slots past the ring's capacity are tails."""
+
+    def __init__(self, ring: Ring, finals: FinalObservations, row_maps: dict[Key, str | None]) -> None:
+        self.finals, self._row_maps = finals, row_maps
+        stored = ring.store.schema.fields
+        names = {key: (OBS, *key[1:]) if key[0] == NEXT_OBS else key for key in row_maps}
+        self.schema = Schema._of({key: stored.get(name, Field("int64")) for key, name in names.items()}, {})
+        self._segments = [Segment(ring.store, names, 0, ring.capacity), Segment(finals, names, 0, finals.slots)]
+
+    def row_map_of(self, key: Key) -> str | None:
+        return self._row_maps[key]
+
+    def segments(self, key: Key) -> Sequence[Segment]:
+        return self._segments if self._row_maps[key] in (OBS, NEXT_OBS) else self._segments[:1]
+
+    def tables(self) -> list[Table]:
+        return [segment.table for segment in self._segments]
+
+
 class Transitions(Reader):
     """The columns are the observations, the other fields, the reward, the flags, the next observations, and so on."""
 
-    def __init__(self, ring: Ring, weighted: bool, options: Options) -> None:
+    def __init__(self, ring: Ring, weighted: bool, backend: str, options: Options) -> None:
         stored, frames = ring.store.schema.fields, options.frame_stack
         self._links = ring.arrays["links"]
         self._length, self._behind = options.length or 1, frames - 1
         self._ahead = min(options.n_step, ring.capacity)  # no episode has more live steps than that
         self._summed = options.n_step > 1
-        self._form, self._stack = (self._length, self._ahead, frames), (frames,) if frames > 1 else ()
+        self._stack = (frames,) if frames > 1 else ()
         self.inner = () if options.length is None else (options.length,)
         self.links_needed = self._behind + self._length if self._behind or self._length > 1 else 0
 
@@ -50,47 +85,54 @@ class Transitions(Reader):
                     raise SchemaError(f"{show(key)} varies in size, so its frames cannot be stacked")
             obs = {key: Field(field.dtype, (frames, *field.shape)) for key, field in obs.items()}
         flags = (TERMINATED, TRUNCATED)
-        others = [key for key in stored if key not in obs and key not in (REWARD, *flags)]
-        own = (*(() if self._stack else obs), *others, *(() if self._summed else (REWARD, *flags)))
-        #: All that lies in the first step's own slot; and for a sum of steps, what does not.
-        self._own = Copier(ring.store, own) if own else None
-        self._rewards, self._flags = Copier(ring.store, (REWARD,)), Copier(ring.store, flags)
+        others = {key: field for key, field in stored.items() if key not in obs and key not in (REWARD, *flags)}
+        following = {(NEXT_OBS, *key[1:]): field for key, field in obs.items()}
         reward = stored[REWARD]
         # With as many dims as the reward, so that `reward + discount * value` never pairs one step with another.
         discount = Field("float64" if reward.dtype == "float64" else "float32", (1,) * len(reward.shape))
-        self._unit = discount.shape
-        fields: dict[Key, Field] = {
-            **obs,
-            **{key: stored[key] for key in others},
-            REWARD: Field(discount.dtype, reward.shape) if self._summed else reward,
-            **{key: stored[key] for key in flags},
-            **{(NEXT_OBS, *key[1:]): field for key, field in obs.items()},
-            DISCOUNT: discount,
-        }
-        super().__init__(ring, weighted, fields, with_next_obs(ring.store.schema).groups)
-        self._obs_count, self._powers = len(obs), options.gamma ** np.arange(self._ahead + 1)
+        self._unit = (1,) * len(reward.shape)
+        summed = Field(discount.dtype, reward.shape) if self._summed else reward
+        #: The fields, in groups that share their slots. All that lies in the first step's own slot is copied at once.
+        parts: list[tuple[str | None, dict[Key, Field]]] = [
+            (OBS if self._stack else "first", obs),
+            ("first", others),
+            ("each" if self._summed else "first", {REWARD: summed}),
+            ("last" if self._summed else "first", {key: stored[key] for key in flags}),
+            (NEXT_OBS, following),
+            (None, {DISCOUNT: discount}),
+        ]
+        fields = {key: field for _, part in parts for key, field in part.items()}
+        super().__init__(ring, weighted, backend, fields, with_next_obs(ring.store.schema).groups)
+        self._row_maps = {key: name for name, part in parts for key in part} | {ROW_ID: None}
+        self._plan = Plan(_Parts(ring, ring.final_observations(), self._row_maps), "numpy")
+        self._reward_at, self._powers = len(obs) + len(others), options.gamma ** np.arange(self._ahead + 1)
         self._discounts = self._powers.astype(discount.numpy)
         self._zero, self._gamma = np.zeros((), discount.numpy), np.array(self._discounts[1])
 
-    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Array | None] | None) -> Copied[list[Column]]:
-        ring, shape, leaves = self.ring, (len(ids), *self.inner), self._obs_count
-        places, found = self._follow(ids, first, stop, self._behind + self._length + self._ahead)
-        tails = ring.final_observations()
-        frames, slots = np.empty((2, *shape, *self._stack), INT64), np.empty((self._ahead, *shape), INT64)
-        row_ids, taken = np.empty(shape, INT64), np.empty(shape, INT64)
+    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
+        ring, shape, ahead = self.ring, (len(ids), *self.inner), min(self._ahead, _FIRST_AHEAD)
+        places, found = self._follow(ids, first, stop, ahead)
+        while ahead < self._ahead and found[STEPS].max(initial=0) == self._length + ahead - 1:
+            places, found = self._follow(ids, first, stop, ahead := min(4 * ahead, self._ahead))
+        tails, plan = ring.final_observations(), self._plan
+        if plan.source.finals is not tails:  # type: ignore[attr-defined]
+            plan = self._plan = Plan(_Parts(ring, tails, self._row_maps), "numpy")
+        frames, slots = np.empty((2, *shape, *self._stack), INT64), np.empty((ahead, *shape), INT64)
+        row_ids, taken, form = np.empty(shape, INT64), np.empty(shape, INT64), (self._length, ahead, self._behind + 1)
         doubtful, least = kernels.arrange(
-            places, found, first, ring.capacity, tails.slots, self._form, frames, slots, row_ids, taken
+            places, found, first, ring.capacity, tails.slots, form, frames, slots, row_ids, taken
         )
 
-        columns: list[Any] = tails.frames.gather_places(frames[0], outs and outs[:leaves]) if self._stack else []
-        if self._own:
-            columns += self._own.gather_places(slots[0], outs and outs[len(columns) :][: len(self._own.keys)])
+        at = self._reward_at
+        if outs and self._summed:
+            outs = [*outs[:at], None, *outs[at + 1 :]]
+        by_map = {OBS: frames[0], "first": slots[0], "each": slots, "last": slots[-1], NEXT_OBS: frames[1]}
+        columns = plan.gather_slots(by_map, outs)
         if self._summed:
-            columns += [self._returns(slots, taken), *self._flags.gather_places(slots[-1])]
-        ended = columns[-2].reshape(shape)
+            columns[at] = self._returns(columns[at], taken)
+        ended = (to_numpy(columns[at + 1], TERMINATED) if outs else columns[at + 1]).reshape(shape)
         discount = np.where(ended, self._zero, self._discounts[taken] if self._summed else self._gamma)
-        columns += tails.frames.gather_places(frames[1], outs and outs[len(columns) :][:leaves])
-        columns += (discount.reshape(shape + self._unit) if self._unit else discount, row_ids)
+        columns[-2:] = discount.reshape(shape + self._unit) if self._unit else discount, row_ids
 
         if doubtful:
             kernels.load(tails.owners, 0)  # the fence between the copies and the look at the tails' owners
@@ -104,7 +146,7 @@ class Transitions(Reader):
         return columns, least, found[OLDEST]
 
     def eligible(self, ids: Array, first: int, stop: int) -> Array:
-        return self._follow(ids, first, stop, self._behind + self._length + 1)[1][STEPS] == self._length
+        return self._follow(ids, first, stop, 1)[1][STEPS] == self._length
 
     def all_eligible(self, first: int, stop: int) -> Array:
         ids = np.arange(first, stop)
@@ -130,17 +172,17 @@ class Transitions(Reader):
             "use a larger capacity."
         )
 
-    def _follow(self, ids: Array, first: int, stop: int, width: int) -> tuple[Array, Array]:
+    def _follow(self, ids: Array, first: int, stop: int, ahead: int) -> tuple[Array, Array]:
+        width = self._behind + self._length + ahead
         places, found = np.empty((len(ids), width), INT64), np.empty((4, len(ids)), INT64)
         kernels.follow(self._links, ids, first, stop, self._behind, places, found)
         return places, found
 
-    def _returns(self, slots: Array, taken: Array) -> Array:
-        """The discounted sum of each transition's rewards."""
-        rewards: Any = self._rewards.gather_places(slots)[0]
-        rewards = rewards.astype(np.float64).reshape(len(slots), taken.size, -1)
-        rewards[np.arange(len(slots))[:, None] >= taken.ravel()] = 0  # not times zero, as one may be infinite
+    def _returns(self, rewards: Array, taken: Array) -> Array:
+        """The discounted sum of each transition's rewards, which are along the first dim."""
+        rewards = rewards.astype(np.float64).reshape(len(rewards), taken.size, -1)
+        rewards[np.arange(len(rewards))[:, None] >= taken.ravel()] = 0  # not times zero, as one may be infinite
         with np.errstate(all="ignore"):
-            rewards *= self._powers[:-1, None, None]
+            rewards *= self._powers[: len(rewards), None, None]
             summed = rewards.sum(axis=0).astype(self._zero.dtype)
-        return summed.reshape(taken.shape + self.form.fields[REWARD].shape)
+        return summed.reshape(taken.shape + self.batch_type.fields[REWARD].shape)
