@@ -61,6 +61,11 @@ class Leaf(Stored):
 
     Index it to read and write. As everywhere, integers and slices give views, and index arrays and masks give copies.
     torch and NumPy functions, operators and tensor methods read all of it first.
+
+    Example:
+        >>> leaf = md.save("texts", {"tokens": [[5, 6], [7], [8, 9, 10]]})["tokens"]
+        >>> leaf.shape, leaf[2].tolist()
+        ((3, None), [8, 9, 10])
     """
 
     __slots__ = ("__weakref__", "_field", "_name", "_plan", "_rows")  # setting `requires_grad` must not seem to work
@@ -88,6 +93,7 @@ class Leaf(Stored):
 
     @property
     def ndim(self) -> int:
+        """The number of dims, those of the batch included."""
         return len(self.shape)
 
     @property
@@ -132,7 +138,15 @@ class Leaf(Stored):
         table.before_write()
 
     def tolist(self) -> Any:
-        """Nested lists: of numbers for a dense leaf, and of the rows themselves for a variable one."""
+        """Read all of the leaf into lists.
+
+        Returns:
+            Nested lists: of numbers for a dense leaf, and of the rows themselves for a variable one.
+
+        Example:
+            >>> md.save("texts", {"lang": ["en", "fr"]})["lang"].tolist()
+            ['en', 'fr']
+        """
         column = self._gather_all()
         if not isinstance(column, Ragged):
             return column.tolist()
@@ -171,12 +185,41 @@ class Leaf(Stored):
         return func(*_guarded(args), **{word: _guarded(value) for word, value in kwargs.items()})
 
     def fill_(self, value: Any) -> Leaf:
+        """Overwrite all of the leaf, as `leaf[...] = value` does. `copy_` is another name for it.
+
+        Args:
+            value: One row, or all the rows. For a dense leaf, anything that broadcasts to its shape, such as a scalar.
+
+        Returns:
+            This leaf.
+
+        Raises:
+            SchemaError: The value has the wrong shape, or a cast would change it. Nothing is written.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [1, 2, 3]})
+            >>> store.subset([2, 0])["x"].fill_(7).tolist(), store["x"].tolist()
+            ([7, 7], [7, 2, 7])
+        """
         self._write(value)
         return self
 
     copy_ = fill_
 
     def zero_(self) -> Leaf:
+        """Set every element to zero. The rows of a variable leaf become empty.
+
+        Returns:
+            This leaf.
+
+        Raises:
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> md.save("texts", {"lang": ["en", "fr"]})["lang"].zero_().tolist()
+            ['', '']
+        """
         return self.fill_(zero(self._field))
 
     def __getattr__(self, name: str) -> Any:

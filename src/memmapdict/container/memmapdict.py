@@ -22,8 +22,15 @@ _ONLY_WHOLE = "only through a whole store, not through a view or a join."
 class MemmapDict(View):
     """A handle on a store, on part of one, or on many joined together.
 
-    Keys, integers and slices give views that write through. Index arrays and masks give copies. A write is checked
-    whole before a byte moves. It is no `MutableMapping`, because torch would collate batches into the store.
+    It comes from `md.open`, `md.create`, `md.save`, `md.stack` or `md.concat`. Keys, integers and slices give views
+    that write through. Index arrays and masks give copies. A write is checked whole before a byte moves. It is no
+    `MutableMapping`, because torch would collate batches into the store.
+
+    Example:
+        >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+        >>> store[1:]["x"] = 7
+        >>> store[[2, 0]]["x"].tolist()
+        [7, 0]
     """
 
     __slots__ = ()
@@ -64,7 +71,26 @@ class MemmapDict(View):
         changes.drop(self._store("A key can be removed"), self._existing(key))
 
     def rename_key_(self, old_key: KeyLike, new_key: KeyLike) -> Self:
-        """Give a leaf or a group a key that is free. No data is copied."""
+        """Give a leaf or a group a key that is free. No data is copied.
+
+        Args:
+            old_key: The key that it has.
+            new_key: The key that it gets, which may be in another group.
+
+        Returns:
+            This handle.
+
+        Raises:
+            KeyError: `old_key` is not there, or `new_key` is taken or is inside `old_key`.
+            SchemaError: `new_key` is inside a leaf.
+            TypeError: This is a join, or a view of some rows or chosen keys.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.rename_key_("y", ("next", "x"))["next", "x"].tolist()
+            [3, 4, 5]
+        """
         old, new = self._existing(old_key), self._plan.prefix + as_key(new_key)
         if new != old:
             if new_key in self:
@@ -75,11 +101,49 @@ class MemmapDict(View):
         return self
 
     def set_(self, key: KeyLike, value: Any) -> Self:
-        """Overwrite a key that exists."""
+        """Overwrite a key that exists.
+
+        Args:
+            key: A leaf or a group.
+            value: Values of the exact shape, one row, or a scalar. For a group, a dict or a TensorDict of those.
+
+        Returns:
+            This handle.
+
+        Raises:
+            KeyError: The key is not there. `store[key] = value` would add it.
+            SchemaError: A value has the wrong shape, or a cast would change it. Nothing is written.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.set_("x", [7, 8, 9])["x"].tolist()
+            [7, 8, 9]
+        """
         return self.set_at_(key, value, ...)
 
     def set_at_(self, key: KeyLike, value: Any, index: Any) -> Self:
-        """Overwrite some rows of a key that exists."""
+        """Overwrite some rows of a key that exists.
+
+        Args:
+            key: A leaf or a group.
+            value: As for `set_`, but for these rows.
+            index: Any index of the batch dims. The last of repeated indices wins.
+
+        Returns:
+            This handle.
+
+        Raises:
+            KeyError: The key is not there.
+            IndexError: The index is out of range, or is not an index.
+            SchemaError: A value has the wrong shape, or a cast would change it. Nothing is written.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.set_at_("x", [7, 8], [2, 0])["x"].tolist()
+            [8, 1, 7]
+        """
         plan, name, rows = self._plan, as_key(key), self._selection.select(index)
         if plan.is_leaf(name) and not holds_keys(value):
             plan.leaf(name).write(rows, value)
@@ -88,65 +152,230 @@ class MemmapDict(View):
         return self
 
     def update_(self, batch: Any) -> Self:
-        """Overwrite some keys that exist."""
+        """Overwrite some keys that exist.
+
+        Args:
+            batch: A dict, a TensorDict or a `MemmapDict`, with some or all of the keys.
+
+        Returns:
+            This handle.
+
+        Raises:
+            TypeError: `batch` is none of those.
+            KeyError: One of its keys is not there.
+            SchemaError: A value has the wrong shape, or a cast would change it. Nothing is written.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.update_({"x": [7, 8, 9], "y": 0})["y"].tolist()
+            [0, 0, 0]
+        """
         return self.update_at_(batch, ...)
 
     def update_at_(self, batch: Any, index: Any) -> Self:
-        """Overwrite some rows of some keys that exist."""
+        """Overwrite some rows of some keys that exist, as `store[index] = batch` does.
+
+        Args:
+            batch: A dict, a TensorDict or a `MemmapDict`, with some or all of the keys.
+            index: Any index of the batch dims. The last of repeated indices wins.
+
+        Returns:
+            This handle.
+
+        Raises:
+            TypeError: `batch` is none of those.
+            KeyError: One of its keys is not there.
+            IndexError: The index is out of range, or is not an index.
+            SchemaError: A value has the wrong shape, or a cast would change it. Nothing is written.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.update_at_({"x": [7, 8]}, [2, 0])["x"].tolist()
+            [8, 1, 7]
+        """
         if not holds_keys(batch):
             raise TypeError(f"a batch is a dict, a TensorDict or a MemmapDict, not {type(batch).__name__}")
         self._plan.write(self._selection.select(index), batch)
         return self
 
     def fill_(self, key: KeyLike, value: Any) -> Self:
-        """Set every element of a leaf, or of all the leaves in a group."""
+        """Set every element of a leaf, or of all the leaves in a group.
+
+        Args:
+            key: A leaf or a group.
+            value: A scalar.
+
+        Returns:
+            This handle.
+
+        Raises:
+            KeyError: The key is not there.
+            SchemaError: A leaf's dtype cannot represent the value. Nothing is written.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.fill_("x", 7)["x"].tolist()
+            [7, 7, 7]
+        """
         if self._plan.is_group(as_key(key)):
             self[key][...] = value
             return self
         return self.set_(key, value)
 
     def zero_(self) -> Self:
-        """Set every element to zero. The rows of variable leaves become empty, as in a new store."""
+        """Set every element to zero. The rows of variable leaves become empty, as in a new store.
+
+        Returns:
+            This handle.
+
+        Raises:
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store[1:].zero_()["y"].tolist(), store["y"].tolist()
+            ([0, 0], [3, 0, 0])
+        """
         self._plan.write(self._selection, {name: zero(field) for name, field in self._plan.fields.items()})
         return self
 
     def append(self, row: Any) -> None:
-        """Add one row, with every key. Once this returns, killing the process cannot lose it."""
+        """Add one row. Once this returns, killing the process cannot lose it.
+
+        Args:
+            row: A dict, a TensorDict or a `MemmapDict`, with every key.
+
+        Raises:
+            KeyError: The row has a key that the store has not.
+            SchemaError: A key is missing, or a value does not fit. Nothing is added.
+            TypeError: This is a view, a join or a ring buffer, or has no batch dim.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.create("steps", {"obs": "float32[2]", "label": "int64"})
+            >>> store.append({"obs": [0.5, 1.5], "label": 7})
+            >>> store["label"].tolist()
+            [7]
+        """
         growth.append(self._growable(), self._plan, row, False)
 
     def extend(self, rows: Any) -> None:
-        """Add a batch of rows, with every key: all of them or none."""
+        """Add a batch of rows: all of them or none. Once this returns, killing the process cannot lose them.
+
+        Args:
+            rows: A dict, a TensorDict or a `MemmapDict`, with every key. A scalar serves for all the rows.
+
+        Raises:
+            KeyError: The batch has a key that the store has not.
+            SchemaError: A key is missing, or a value does not fit. Nothing is added.
+            TypeError: This is a view, a join or a ring buffer, or has no batch dim.
+            PermissionError: The handle is read-only, or the store is sealed.
+
+        Example:
+            >>> store = md.create("steps", {"obs": "float32[2]", "label": "int64"})
+            >>> store.extend({"obs": np.ones((3, 2)), "label": 7})
+            >>> store["label"].tolist()
+            [7, 7, 7]
+        """
         growth.append(self._growable(), self._plan, rows, True)
 
     def refresh(self) -> Self:
-        """Take in the rows, keys and members that others have added. A view of some rows keeps to those."""
+        """Take in the rows, keys, attrs and members that others have added. A view of some rows keeps to those.
+
+        Returns:
+            This handle.
+
+        Raises:
+            FormatError: The store was replaced, moved or removed after it was opened.
+
+        Example:
+            >>> writer, reader = md.save("steps", {"x": [0, 1]}), md.open("steps")
+            >>> writer.append({"x": 2})
+            >>> len(reader), len(reader.refresh())
+            (2, 3)
+        """
         source = self._last_plan.source
         if (self._rows is None or isinstance(source, Table)) and (fresh := source.refreshed()) is not source:
             self._last_plan = self._last_plan.on(fresh)
         return self
 
     def flush(self) -> None:
-        """Make all that was written safe from power loss, and bring the `.npy` headers up to date."""
+        """Make all that was written safe from power loss, and bring the `.npy` headers up to date.
+
+        On a read-only handle it does nothing.
+
+        Raises:
+            SchemaError: Another writer changed the keys. Call `refresh` first.
+            FormatError: The store, or one of its files, was replaced after it was opened.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1]})
+            >>> store.append({"x": 2})
+            >>> store.flush()
+            >>> np.load("steps/x.npy")
+            array([0, 1, 2])
+        """
         for table in self._tables():
             table.flush()
 
     def seal(self) -> None:
-        """Flush, record checksums for `md.verify`, and refuse writes until `unseal`."""
+        """Flush, record checksums for `md.verify`, and refuse writes until `unseal`. A view seals its whole store.
+
+        Raises:
+            PermissionError: The handle is read-only, or its files are not in memmapdict's own format.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.seal()
+            >>> store["x"] = 0
+            Traceback (most recent call last):
+            PermissionError: ...steps is sealed. Call unseal() to write to it.
+        """
         for store in self._stores():
             seal.seal(store)
 
     def unseal(self) -> None:
-        """Allow writes again, and drop the checksums."""
+        """Allow writes again, and drop the checksums.
+
+        Raises:
+            PermissionError: The handle is read-only, or its files are not in memmapdict's own format.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.seal()
+            >>> store.unseal()
+            >>> store["x"] = 0
+        """
         for store in self._stores():
             seal.unseal(store)
 
     def release(self) -> None:
-        """Drop the store's pages from this process's resident memory. Nothing is lost."""
+        """Drop the store's pages from this process's resident memory. Nothing is lost, and the handle stays open.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.release()
+            >>> store["x"].tolist()
+            [0, 1, 2]
+        """
         for table in self._tables():
             table.release()
 
     def close(self) -> None:
-        """Flush and let go. Leaves and views that were taken before stay valid."""
+        """Flush and let go, as leaving a `with` block does. Leaves and views that were taken before stay valid.
+
+        After that, reading or writing through the handle raises `ValueError`. Closing it again does nothing.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> leaf = store["x"]
+            >>> store.close()
+            >>> leaf.tolist()
+            [0, 1, 2]
+        """
         if not isinstance(self._last_plan, Closed):
             tables, path = self._tables(), self._last_plan.source.path
             for table in tables:

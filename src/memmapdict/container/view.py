@@ -125,33 +125,150 @@ class View:
         return collate.RowList(self, indices)
 
     def get(self, key: KeyLike, default: Any = None) -> Any:
+        """`store[key]`, or a default.
+
+        Args:
+            key: A string, or a tuple of strings.
+            default: What to return if the key is not there.
+
+        Returns:
+            A leaf, a view of a group, or `default`.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.get("x").tolist(), store.get("z")
+            ([0, 1, 2], None)
+        """
         return self[key] if as_key(key) in self else default
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> KeysView[KeyLike]:
-        """Names at the top level as strings; with `include_nested`, those below as tuples too."""
+        """The names of the leaves and groups.
+
+        Args:
+            include_nested: Whether to go on into the groups.
+            leaves_only: Whether to leave out the groups themselves.
+
+        Returns:
+            Strings for the top level, and tuples of strings for what is below it.
+
+        Example:
+            >>> store = md.save("steps", {"obs": np.zeros((3, 2)), "next": {"reward": [0.0, 0.5, 1.0]}})
+            >>> list(store.keys()), list(store.keys(include_nested=True, leaves_only=True))
+            (['obs', 'next'], ['obs', ('next', 'reward')])
+        """
         names = _names(self._plan.tree, (), include_nested, leaves_only)
         return dict.fromkeys(name if len(name) > 1 else name[0] for name in names).keys()
 
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> Iterator[Any]:
+        """The leaves and groups, as `store[key]` gives them.
+
+        Args:
+            include_nested: Whether to go on into the groups.
+            leaves_only: Whether to leave out the groups themselves.
+
+        Returns:
+            An iterator, in the order of `keys`.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> [leaf.tolist() for leaf in store.values()]
+            [[0, 1, 2], [3, 4, 5]]
+        """
         return (self[key] for key in self.keys(include_nested, leaves_only))
 
     def items(self, include_nested: bool = False, leaves_only: bool = False) -> Iterator[tuple[KeyLike, Any]]:
+        """Each key with its leaf or group.
+
+        Args:
+            include_nested: Whether to go on into the groups.
+            leaves_only: Whether to leave out the groups themselves.
+
+        Returns:
+            An iterator of `(key, store[key])`, in the order of `keys`.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> {key: leaf.tolist() for key, leaf in store.items()}
+            {'x': [0, 1, 2], 'y': [3, 4, 5]}
+        """
         return ((key, self[key]) for key in self.keys(include_nested, leaves_only))
 
     def select(self, *keys: KeyLike, strict: bool = True) -> Self:
-        """A view of just these leaves and groups. Without `strict`, a key that is not there is ignored."""
+        """A view of just these leaves and groups.
+
+        Args:
+            *keys: Strings, or tuples of strings.
+            strict: If false, a key that is not there is ignored.
+
+        Returns:
+            A view of the same rows, whose reads touch only those leaves.
+
+        Raises:
+            KeyError: A key is not there, and `strict` is true.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> list(store.select("y")[[2, 0]].keys())
+            ['y']
+        """
         return type(self)(self._selected(keys, strict, True), self._rows)
 
     def exclude(self, *keys: KeyLike) -> Self:
-        """A view without these leaves and groups. A key that is not there is left out already."""
+        """A view without these leaves and groups.
+
+        Args:
+            *keys: Strings, or tuples of strings. One that is not there is ignored.
+
+        Returns:
+            A view of the same rows.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> list(store.exclude("y").keys())
+            ['x']
+        """
         return type(self)(self._selected(keys, False, False), self._rows)
 
     def subset(self, indices: Any) -> Self:
-        """A view of the rows that an index array or a mask picks. Nothing is read."""
+        """A view of the rows that `store[indices]` would copy. Nothing is read.
+
+        Args:
+            indices: An index array, a mask, or any other index of the batch dims.
+
+        Returns:
+            A view that writes through. Its leaves are `Leaf`s if an array or a mask picked the rows.
+
+        Raises:
+            IndexError: An index is out of range, or is not an index.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.subset([2, 0])["x"] = [7, 8]
+            >>> store["x"].tolist()
+            [8, 1, 7]
+        """
         return type(self)(self._plan, self._selection.view(indices))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
-        """A view with these batch dims as one. An `end_dim` past them takes in row dims that all leaves share."""
+        """A view with some batch dims as one.
+
+        Args:
+            start_dim: The first of the dims.
+            end_dim: The last. One past the batch dims takes in leading row dims that all leaves share, even a first
+                dim that varies. A negative one counts from the end of the batch dims.
+
+        Returns:
+            A view that writes through.
+
+        Raises:
+            IndexError: The dims are out of range or out of order.
+            SchemaError: The leaves do not share the row dims.
+
+        Example:
+            >>> store = md.save("acts", {"hidden": np.zeros((5, 8, 2))})
+            >>> store.flatten(0, 1).batch_size
+            (40,)
+        """
         plan, rows = self._plan, self._selection
         dims = len(rows.shape)
         start, end = (dim + max(dims, 1) if dim < 0 else dim for dim in map(operator.index, (start_dim, end_dim)))
@@ -166,14 +283,44 @@ class View:
         return type(self)(plan, rows.flatten(start, min(end + 1, len(rows.shape))))
 
     def stack_keys(self, prefix: KeyLike, dim: int = 0) -> Self:
-        """Sibling groups whose names start with `prefix` as one more batch dim; sibling leaves likewise, as `data`."""
+        """A view with sibling groups, or sibling leaves, as one more batch dim.
+
+        Args:
+            prefix: What their names start with, such as `"layer_"` or `("model", "layer_")`.
+            dim: Where the new dim goes. Along it, the siblings are in natural order: `layer_2` before `layer_10`.
+
+        Returns:
+            A view that writes through. Groups keep their keys, and leaves come under the key `data`.
+
+        Raises:
+            KeyError: No key starts with `prefix`.
+            SchemaError: The siblings differ in keys, dtypes or row shapes.
+
+        Example:
+            >>> store = md.save("acts", {"layer_0": [0, 1, 2], "layer_1": [3, 4, 5]})
+            >>> store.stack_keys("layer_", dim=1)["data"].tolist()
+            [[0, 3], [1, 4], [2, 5]]
+        """
         joined = stack_siblings(self._plan, self._rows, as_key(prefix), dim)
         return type(self)(Plan(joined, self._plan.backend_name))
 
     def blocks(self, rows: int | None = None, *, evict: bool = False) -> Iterator[Self]:
-        """Consecutive views along the first dim, of `rows` rows or of about 32 MiB, for a pass over everything.
+        """Consecutive views along the first dim, for a pass over everything.
 
-        With `evict`, each leaves the page cache when the next is asked for, so that the pass pushes nothing else out.
+        Args:
+            rows: The rows in each. By default, as many as make about 32 MiB.
+            evict: Drop each from the page cache when the next is asked for, so that the pass pushes nothing else out.
+
+        Returns:
+            An iterator of views. A handle with no batch dim is one block.
+
+        Raises:
+            ValueError: `rows` is less than 1.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> [block["x"].tolist() for block in store.blocks(2)]
+            [[0, 1], [2]]
         """
         if not self.batch_size:
             return iter([self])
@@ -188,22 +335,74 @@ class View:
     def read(self, index: Any = ..., out: Any = None, pad: Any = None) -> Any:
         """A copy of the rows at any index.
 
-        `out` is a batch of the same keys, shapes and dtypes, which is filled and returned. `pad` is a number (or a dict
-        with one for each key) to pad variable leaves with; their true sizes go under `("sizes", *key)`.
+        Args:
+            index: Anything that NumPy allows on the batch dims. By default, all rows.
+            out: A batch of the same keys, shapes and dtypes, to fill and return. Variable leaves need `pad` for it.
+            pad: A number, or a dict with one for each key, to pad variable leaves with, except text. Their true sizes
+                go under `("sizes", *key)`.
+
+        Returns:
+            A TensorDict, or nested dicts of arrays with the NumPy backend.
+
+        Raises:
+            IndexError: The index is out of range, or is not an index.
+            KeyError: `out`, or a dict given as `pad`, lacks a key.
+            SchemaError: A value in `out` or `pad` does not fit its leaf.
+
+        Example:
+            >>> batch = md.save("texts", {"tokens": [[5, 6], [7], [8, 9, 10]]}).read([0, 1], pad=-1)
+            >>> batch["tokens"].tolist(), batch["sizes", "tokens"].tolist()
+            ([[5, 6], [7, -1]], [[2], [1]])
         """
         return self._plan.read(self._selection.pick(index), out, pad)
 
     def to(self, device: Any) -> Any:
-        """A copy of everything, on a device."""
+        """A copy of everything, on a device.
+
+        Args:
+            device: A `torch.device`, or its name.
+
+        Returns:
+            A batch, as from `read`.
+
+        Raises:
+            ValueError: The backend is NumPy, and the device is not the CPU.
+
+        Example:
+            >>> md.save("steps", {"x": [0, 1, 2]}).to("cpu").device
+            device(type='cpu')
+        """
         return self._plan.backend.to_device(self.read(), device)
 
     def to_dict(self) -> dict[str, Any]:
-        """The leaves in nested dicts. Nothing is copied."""
+        """The leaves in nested dicts. Nothing is copied.
+
+        Returns:
+            A dict for each group, with each leaf as `store[key]` gives it.
+
+        Example:
+            >>> store = md.save("steps", {"obs": np.zeros((3, 2)), "next": {"reward": [0.0, 0.5, 1.0]}})
+            >>> store.to_dict()["next"]["reward"].tolist()
+            [0.0, 0.5, 1.0]
+        """
         plan, rows = self._plan, self._selection
         return get_backend("numpy").assemble(plan.tree, [leaf_of(plan.leaf(name), rows) for name in plan.fields], ())
 
     def as_tensordict(self) -> Any:
-        """A locked TensorDict whose tensors are on the files."""
+        """A TensorDict whose tensors are on the files. Nothing is copied.
+
+        Returns:
+            A locked TensorDict, whatever the backend.
+
+        Raises:
+            TypeError: A leaf is not one tensor, as when it is text or variable-length, or the rows are a subset.
+
+        Example:
+            >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
+            >>> store.as_tensordict()["x"][0] = 7
+            >>> store["x"].tolist()
+            [7, 1, 2]
+        """
         plan = self._plan.with_backend("torch")
         leaves = [leaf_of(plan.leaf(name), self._selection) for name in plan.fields]
         for name, leaf in zip(plan.fields, leaves, strict=True):

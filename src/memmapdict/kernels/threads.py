@@ -31,7 +31,21 @@ system.after_fork(_policy.note_fork)
 
 
 def set_threads(n: int | None) -> None:
-    """Let a large copy use `n` threads, the caller's included. `None` follows the CPU affinity and quota."""
+    """Choose how many threads a large copy may use, as `MEMMAPDICT_THREADS` does at import.
+
+    Args:
+        n: From 1 to 256, the caller's own included. `None` goes back to the default, which `get_threads` describes.
+
+    Raises:
+        ValueError: `n` is out of that range.
+        TypeError: `n` is not an integer.
+
+    Example:
+        >>> md.set_threads(2)
+        >>> md.get_threads()
+        2
+        >>> md.set_threads(None)
+    """
     if n is not None:
         n = operator.index(n)
         if not 1 <= n <= MOST_THREADS:
@@ -40,7 +54,16 @@ def set_threads(n: int | None) -> None:
 
 
 def get_threads() -> int:
-    """The threads that a large copy may use now. Unless set, it is 1 in a forked child or a `DataLoader` worker."""
+    """How many threads a large copy may use now.
+
+    Returns:
+        The number that was set. Failing that, 1 in a forked child or a `DataLoader` worker, and elsewhere as many as
+        the CPU affinity and quota allow, up to 8.
+
+    Example:
+        >>> md.get_threads() >= 1
+        True
+    """
     if _policy.chosen is not None:
         return _policy.chosen
     if _policy.forked:
