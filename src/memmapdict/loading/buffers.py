@@ -124,7 +124,7 @@ def _leaves(number: int, buffer: Any, batch_size: int) -> Leaves:
     for key, leaf in leaves.items():
         if leaf.shape[:1] != (batch_size,):
             raise SchemaError(f"{show(key)} of buffers[{number}] is {_form(leaf)}, and batch_size is {batch_size}")
-        if hasattr(leaf, "_origin") or memory_map.MemoryMap.of_array(leaf):
+        if hasattr(leaf, "_handout") or memory_map.MemoryMap.of_array(leaf):
             raise ValueError(
                 f"{show(key)} of buffers[{number}] is a view of a store, whose rows each batch would overwrite. "
                 f"store.read(slice({batch_size})) gives a copy."
