@@ -9,10 +9,9 @@ import types
 
 import numpy as np
 import pytest
+from support.kernels import both, byte_table
 
 from memmapdict.kernels import _native, numpy_kernels
-
-both = pytest.mark.parametrize("kernels", [_native, numpy_kernels], ids=["native", "twin"])
 
 WORDS = 12 << 20  # 96 MiB, in which each 8 bytes hold their own number
 PAGE = mmap.PAGESIZE
@@ -45,23 +44,23 @@ def disk():
     read.bytes = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before)
 
 
-def make_plan(kernels, memory, size, segments=1):
+def make_table(kernels, memory, size, segments=1):
     length = len(memory) // size // segments
-    plan = kernels.Plan([size], [length] * segments, 1)
+    table = byte_table(kernels, [size], [length] * segments, 1)
     for number, leaf in enumerate(memory[: segments * length * size].reshape(segments, length, size)):
-        plan.attach(number, [leaf], [memory])
-    return plan, np.random.default_rng(0).permutation(length * segments)
+        table.attach(number, [leaf], [memory])
+    return table, np.random.default_rng(0).permutation(length * segments)
 
 
 def contents(rows, size):
     return rows[:, None] * (size // 8) + np.arange(size // 8)
 
 
-def gather(plan, rows, size):
+def gather(table, rows, size):
     """Check a gather, and return the bytes that it read from disk."""
     out = np.zeros((len(rows), size // 8), np.int64)
     with disk() as read:
-        plan.gather(rows, [out])
+        table.gather(rows, [out])
     assert np.array_equal(out, contents(rows, size))
     return read.bytes
 
@@ -69,12 +68,12 @@ def gather(plan, rows, size):
 def rehearse():
     """Run the code on plain memory first. Its own pages may have to come from the disk too, and would be counted."""
     for kernels, segments in itertools.product((_native, numpy_kernels), (1, 7)):
-        plan, rows = make_plan(kernels, np.arange(1 << 18).view(np.uint8), 1536, segments)
+        table, rows = make_table(kernels, np.arange(1 << 18).view(np.uint8), 1536, segments)
         rows, sizes = rows[:1000], np.full(1000, 8)
-        plan.prefetch(rows)
-        gather(plan, rows, 1536)
-        plan.scatter(rows, [contents(rows, 1536)])
-        plan.gather_spans(0, rows, rows * 8, sizes, np.zeros(1000), sizes.cumsum() - 8)
+        table.prefetch(rows)
+        gather(table, rows, 1536)
+        table.scatter(rows, [contents(rows, 1536)])
+        table.gather_spans(0, rows, rows * 8, sizes, np.zeros(1000), sizes.cumsum() - 8)
 
 
 def enough(count, size):
@@ -90,44 +89,44 @@ def own(count, size):
 @both
 @pytest.mark.parametrize(("size", "count", "segments"), [(1536, 128, 1), (1536, 128, 7), (393_216, 12, 1)])
 def test_every_batch_from_the_first_reads_only_its_own_pages(kernels, memory, size, count, segments):
-    plan, rows = make_plan(kernels, memory, size, segments)
+    table, rows = make_table(kernels, memory, size, segments)
     for batch in rows[: 6 * count].reshape(6, count):
-        assert own(count, size) <= gather(plan, batch, size) <= enough(count, size)
+        assert own(count, size) <= gather(table, batch, size) <= enough(count, size)
 
 
 def test_single_rows_read_only_their_own_pages(memory):
-    plan, rows = make_plan(_native, memory, 1536)
-    assert own(50, 1536) <= sum(gather(plan, rows[i : i + 1], 1536) for i in range(50)) <= enough(50, 1536)
+    table, rows = make_table(_native, memory, 1536)
+    assert own(50, 1536) <= sum(gather(table, rows[i : i + 1], 1536) for i in range(50)) <= enough(50, 1536)
 
 
 def test_a_batch_of_several_windows(memory):
-    plan, rows = make_plan(_native, memory, 393_216)
-    assert own(100, 393_216) <= gather(plan, rows[:100], 393_216) <= enough(100, 393_216)
+    table, rows = make_table(_native, memory, 393_216)
+    assert own(100, 393_216) <= gather(table, rows[:100], 393_216) <= enough(100, 393_216)
 
 
 @both
 def test_spans_read_only_their_own_pages(kernels, memory):
-    plan, rows = make_plan(kernels, memory, 800)
+    table, rows = make_table(kernels, memory, 800)
     rows, out = rows[:128], np.zeros((128, 100), np.int64)
     with disk() as read:
-        plan.gather_spans(0, rows, rows * 800, np.full(128, 800), out, np.arange(128) * 800)
+        table.gather_spans(0, rows, rows * 800, np.full(128, 800), out, np.arange(128) * 800)
     assert np.array_equal(out, contents(rows, 800))
     assert own(128, 800) <= read.bytes <= enough(128, 800)
 
 
 @both
 def test_a_scatter_reads_only_its_own_pages(kernels, memory):
-    plan, rows = make_plan(kernels, memory, 1536)
+    table, rows = make_table(kernels, memory, 1536)
     values = contents(rows[:128], 1536)
     with disk() as read:
-        plan.scatter(rows[:128], [values])
+        table.scatter(rows[:128], [values])
     assert own(128, 1536) <= read.bytes <= enough(128, 1536)
-    assert gather(plan, rows[:128], 1536) == 0
+    assert gather(table, rows[:128], 1536) == 0
 
 
-def settle(plan, rows, size):
+def settle(table, rows, size):
     for _ in range(12):
-        gather(plan, rows, size)
+        gather(table, rows, size)
 
 
 def hide_from_probes(rows, warm_row):
@@ -137,44 +136,44 @@ def hide_from_probes(rows, warm_row):
 
 
 @pytest.mark.parametrize("count", [200, 1000])
-def test_a_plan_that_was_warm_notices_cold_rows_in_the_middle_of_a_batch(memory, count):
-    plan, rows = make_plan(_native, memory, 1536)
-    settle(plan, rows[:256], 1536)
+def test_a_table_that_was_warm_notices_cold_rows_in_the_middle_of_a_batch(memory, count):
+    table, rows = make_table(_native, memory, 1536)
+    settle(table, rows[:256], 1536)
     batch = hide_from_probes(rows[256 : 256 + count], rows[0])
-    assert own(count, 1536) <= gather(plan, batch, 1536) < count * (64 << 10)  # a fault reads at least twice this
-    assert own(128, 1536) <= gather(plan, rows[2000:2128], 1536) <= enough(128, 1536) + (8 << 20)
+    assert own(count, 1536) <= gather(table, batch, 1536) < count * (64 << 10)  # a fault reads at least twice this
+    assert own(128, 1536) <= gather(table, rows[2000:2128], 1536) <= enough(128, 1536) + (8 << 20)
 
 
 def test_the_last_row_wins_when_a_scatter_turns_cold_midway(memory):
-    plan, rows = make_plan(_native, memory, 64)
-    settle(plan, rows[:256], 64)
+    table, rows = make_table(_native, memory, 64)
+    settle(table, rows[:256], 64)
     batch = np.tile(hide_from_probes(rows[256:456], rows[0]), 4)
     values = contents(batch, 64)
     values[:600] = -1
     with disk() as read:
-        plan.scatter(batch, [values])
+        table.scatter(batch, [values])
     assert read.bytes >= own(200, 64)
-    assert gather(plan, batch, 64) == 0
+    assert gather(table, batch, 64) == 0
 
 
 @both
 def test_prefetch_reads_ahead_only_while_the_data_is_cold(kernels, memory):
-    plan, rows = make_plan(kernels, memory, 1536)
+    table, rows = make_table(kernels, memory, 1536)
     first, second, third = rows[:768].reshape(3, 256)
-    gather(plan, first, 1536)
+    gather(table, first, 1536)
     with disk() as read:
-        assert plan.prefetch(second)
+        table.prefetch(second)
     assert read.bytes >= own(256, 1536)
-    assert gather(plan, second, 1536) == 0
-    settle(plan, first, 1536)
+    assert gather(table, second, 1536) == 0
+    settle(table, first, 1536)
     with disk() as read:
-        assert plan.prefetch(hide_from_probes(third, first[0]))
+        table.prefetch(hide_from_probes(third, first[0]))
     assert read.bytes == 0
 
 
 @both
 def test_a_scan_keeps_the_read_ahead(kernels, memory):
-    plan, _ = make_plan(kernels, memory, PAGE)
-    reads = [gather(plan, np.arange(start, start + 8), PAGE) for start in range(0, 512, 8)]
+    table, _ = make_table(kernels, memory, PAGE)
+    reads = [gather(table, np.arange(start, start + 8), PAGE) for start in range(0, 512, 8)]
     assert sum(reads) >= own(512, PAGE)
     assert reads.count(0) > len(reads) // 2

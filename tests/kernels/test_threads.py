@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support.kernels import both, byte_table
 
 from memmapdict import system
-from memmapdict.kernels import _native, numpy_kernels, threads
+from memmapdict.kernels import _native, threads
 
-both = pytest.mark.parametrize("kernels", [_native, numpy_kernels], ids=["native", "twin"])
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
 
@@ -26,19 +26,19 @@ def four_threads(monkeypatch):
     monkeypatch.setattr(threads._policy, "chosen", 4)
 
 
-def make_plan(kernels, sizes, lengths):
+def make_table(kernels, sizes, lengths):
     rng = np.random.default_rng(0)
     leaves = [rng.integers(0, 256, (sum(lengths), size), np.uint8) for size in sizes]
-    plan = kernels.Plan(sizes, lengths, 0)
+    table = byte_table(kernels, sizes, lengths, 0)
     for number, end in enumerate(np.cumsum(lengths)):
-        plan.attach(number, [leaf[end - lengths[number] : end] for leaf in leaves], [])
-    return plan, leaves
+        table.attach(number, [leaf[end - lengths[number] : end] for leaf in leaves], [])
+    return table, leaves
 
 
-def gathers_rightly(plan, leaves, count=500, seed=0):
+def gathers_rightly(table, leaves, count=500, seed=0):
     rows = np.random.default_rng(seed).integers(0, len(leaves[0]), count)
     outs = [np.zeros((count, leaf.shape[1]), np.uint8) for leaf in leaves]
-    plan.gather(rows, outs)
+    table.gather(rows, outs)
     return all(np.array_equal(out, leaf[rows]) for out, leaf in zip(outs, leaves, strict=True))
 
 
@@ -86,39 +86,39 @@ SHAPES = [([3, 70_001, 0, 8], 40), ([1, 4, 68], 20_000), ([600, 2], 3000), ([32]
 @pytest.mark.parametrize(("sizes", "count"), SHAPES)
 @pytest.mark.parametrize("lengths", [[30], [7, 0, 23]])
 def test_large_batches_keep_the_last_of_repeated_rows(sizes, count, lengths):
-    plan, leaves = make_plan(_native, sizes, lengths)
+    table, leaves = make_table(_native, sizes, lengths)
     rng = np.random.default_rng(1)
     for seed in range(3):
         rows = rng.integers(-30, 30, count)
         values = [rng.integers(0, 256, (count, size), np.uint8) for size in sizes]
         last = {row % 30: i for i, row in enumerate(rows.tolist())}
-        plan.scatter(rows, values)
+        table.scatter(rows, values)
         for leaf, value in zip(leaves, values, strict=True):
             assert np.array_equal(leaf[list(last)], value[list(last.values())])
-        assert gathers_rightly(plan, leaves, count, seed)
+        assert gathers_rightly(table, leaves, count, seed)
 
 
 @both
 def test_rows_that_share_their_memory_are_written_in_order(kernels):
     row = np.zeros(50_000, np.uint8)
-    plan = kernels.Plan([len(row)], [200], 0)
-    plan.attach(0, [np.lib.stride_tricks.as_strided(row, (200, len(row)), (0, 1))], [])
-    plan.scatter(np.arange(200), [np.arange(200, dtype=np.uint8).repeat(len(row))])
+    table = byte_table(kernels, [len(row)], [200], 0)
+    table.attach(0, [np.lib.stride_tricks.as_strided(row, (200, len(row)), (0, 1))], [])
+    table.scatter(np.arange(200), [np.arange(200, dtype=np.uint8).repeat(len(row))])
     assert (row == 199).all()
 
 
 @both
-def test_many_threads_use_one_plan(kernels):
-    plan, leaves = make_plan(kernels, [3000, 5], [100, 200])
+def test_many_threads_use_one_table(kernels):
+    table, leaves = make_table(kernels, [3000, 5], [100, 200])
     with ThreadPoolExecutor(4) as callers:
-        assert all(callers.map(lambda seed: gathers_rightly(plan, leaves, seed=seed), range(60)))
+        assert all(callers.map(lambda seed: gathers_rightly(table, leaves, seed=seed), range(60)))
 
 
 @both
 def test_rows_that_change_during_the_call_never_lead_out_of_the_leaf(kernels):
     leaf = np.full((100, 40), 7, np.uint8)
-    plan = kernels.Plan([40], [100], 0)
-    plan.attach(0, [leaf], [])
+    table = byte_table(kernels, [40], [100], 0)
+    table.attach(0, [leaf], [])
     rows, out = np.zeros(20_000, np.int64), np.zeros((20_000, 40), np.uint8)
 
     def spoil():
@@ -128,26 +128,26 @@ def test_rows_that_change_during_the_call_never_lead_out_of_the_leaf(kernels):
     with meanwhile(spoil):
         for _ in range(30):
             with contextlib.suppress(IndexError):
-                plan.gather(rows, [out])
-                plan.scatter(rows, [out])
+                table.gather(rows, [out])
+                table.scatter(rows, [out])
     assert (leaf == 7).all()
 
 
 def test_a_child_forked_during_a_copy_has_workers_of_its_own():
-    plan, leaves = make_plan(_native, [3000], [300])
-    with meanwhile(lambda: gathers_rightly(plan, leaves)):
+    table, leaves = make_table(_native, [3000], [300])
+    with meanwhile(lambda: gathers_rightly(table, leaves)):
         for _ in range(4):
-            assert in_child(lambda: not workers() and gathers_rightly(plan, leaves) and len(workers()) == 3)
+            assert in_child(lambda: not workers() and gathers_rightly(table, leaves) and len(workers()) == 3)
 
 
 def test_a_forked_child_keeps_to_one_thread_by_default():
-    plan, leaves = make_plan(_native, [3000], [300])
+    table, leaves = make_table(_native, [3000], [300])
     threads.set_threads(None)
-    assert in_child(lambda: threads.get_threads() == 1 and gathers_rightly(plan, leaves) and not workers())
+    assert in_child(lambda: threads.get_threads() == 1 and gathers_rightly(table, leaves) and not workers())
 
 
 def test_workers_leave_signals_to_python():
-    assert gathers_rightly(*make_plan(_native, [3000], [300]))
+    assert gathers_rightly(*make_table(_native, [3000], [300]))
     statuses = [(task / "status").read_text() for task in workers()]
     masks = [int(status.split("SigBlk:")[1].split()[0], 16) for status in statuses]
     assert len(masks) >= 3
