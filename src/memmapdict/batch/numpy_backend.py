@@ -49,9 +49,11 @@ def items_of(rows: Ragged) -> list[Any]:
     if not rows.field.text:
         return rows.rows()
     data, stops = rows.values.tobytes(), rows.sizes[:, 0].cumsum().tolist()
-    items = [data[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
     try:
-        return items if rows.field.dtype == "bytes" else [item.decode() for item in items]
+        # The offsets of ASCII's bytes are those of its characters, so it is decoded in one piece.
+        whole = data.decode() if rows.field.dtype == "str" and data.isascii() else data
+        items: list[Any] = [whole[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+        return [item.decode() for item in items] if rows.field.dtype == "str" and whole is data else items
     except UnicodeDecodeError as error:
         raise FormatError(f"a str leaf is damaged: {error.object!r:.60} is not UTF-8") from None
 

@@ -16,8 +16,9 @@ from memmapdict.schema.keys import Key, show
 
 
 def element_counts(field: Field, sizes: Array) -> Array:
-    """The number of elements in each row, from the sizes of its varying dims."""
-    return (sizes[:, 0] if sizes.shape[1] == 1 else sizes.prod(axis=1)) * field.fixed_items
+    """The number of elements in each row, from the sizes of its varying dims. It may be a view of `sizes`."""
+    counts = sizes[:, 0] if sizes.shape[1] == 1 else sizes.prod(axis=1)
+    return counts if field.fixed_items == 1 else counts * field.fixed_items
 
 
 def row_shape(field: Field, sizes: list[int]) -> tuple[int, ...]:

@@ -49,15 +49,19 @@ class TorchBackend(NumpyBackend):
         return _stacked(in_lists(items, shape), shape)
 
     def batch(self, tree: Tree, columns: Sequence[Any], shape: Shape) -> Any:
-        leaves = list(columns)
-        for at, column in enumerate(leaves):
-            if type(column) is not _Tensor:
+        nodes = {}
+        for name, at in tree.items():
+            if type(at) is not int:
+                nodes[name] = self.batch(at, columns, shape)
+            elif type(column := columns[at]) is _Tensor:
+                nodes[name] = column
+            else:
                 plain = type(column) is np.ndarray and column.dtype.isbuiltin != 2
-                leaves[at] = _from_numpy(column) if plain else self.column(column, shape)
-        return _assemble(tree, leaves, _Size(shape))
+                nodes[name] = _from_numpy(column) if plain else self.column(column, shape)
+        return new_tensordict(nodes, _Size(shape))
 
     def assemble(self, tree: Tree, leaves: Sequence[Any], shape: Shape) -> Any:
-        return _assemble(tree, leaves, _Size(shape))
+        return new_tensordict(super().assemble(tree, leaves, shape), _Size(shape))
 
     def to_device(self, batch: Any, device: Any, move: Callable[[Any], Any] | None = None) -> Any:
         """A batch, or whatever a transform may make of one. Unlike `TensorDict.to`, this enters a NonTensorStack too.
@@ -88,13 +92,6 @@ class TorchBackend(NumpyBackend):
 
 def _moves_whole(node: Any) -> bool:
     return isinstance(node, TensorDictBase) or (is_tree(node, DATACLASS) and hasattr(node, "to"))
-
-
-def _assemble(tree: Tree, leaves: Sequence[Any], size: torch.Size) -> Any:
-    nodes = {}
-    for name, at in tree.items():
-        nodes[name] = leaves[at] if type(at) is int else _assemble(at, leaves, size)
-    return new_tensordict(nodes, size)
 
 
 def _stacked(items: list[Any], shape: Shape) -> Any:

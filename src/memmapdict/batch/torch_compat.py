@@ -6,6 +6,7 @@ Their public constructors check what is known to hold here, and take longer over
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 
 F = TypeVar("F", bound=Callable[..., Any])
-_new, _NO_DIMS = object.__new__, torch.Size()
+_new, _set, _NO_DIMS = object.__new__, object.__setattr__, torch.Size()
 
 
 def _state(value: Any) -> Any:
@@ -60,16 +61,16 @@ def _own_stack(items: list[Any]) -> Any:
     members = []
     for item in items:
         inner, member = _new(TensorDict), _new(NonTensorData)
-        inner.__dict__.update(_EMPTY, _tensordict=_Entries())
+        inner.__dict__ = {"_device": None, "_tensordict": _Entries(), "_batch_size": _NO_DIMS, "_td_dim_names": None}
         held = {"data": item, "_metadata": None, "_is_non_tensor": True}
-        member.__dict__.update(_tensordict=inner, _non_tensordict=held, _is_initialized=True)
+        _set(member, "__dict__", {"_tensordict": inner, "_non_tensordict": held, "_is_initialized": True})
         members.append(member)
     stack = _new(NonTensorStack)
     stack.__dict__.update(_STACK, _batch_size=torch.Size([len(members)]), tensordicts=members)
     return stack
 
 
-_EMPTY, _STACK = vars(new_tensordict({}, _NO_DIMS)), vars(_public_stack([""]))
+_STACK = vars(_public_stack([""]))
 #: A NonTensorStack of one dim, of one or more items.
 new_stack = _if_alike(_own_stack, _public_stack, ["a", "b"])
 
@@ -77,8 +78,18 @@ new_stack = _if_alike(_own_stack, _public_stack, ["a", "b"])
 def new_jagged(values: torch.Tensor, offsets: torch.Tensor, shortest: int, longest: int) -> torch.Tensor:
     if _NestedTensor is None:
         return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
-    known = {"min_seqlen": torch.empty(shortest, 0), "max_seqlen": torch.empty(longest, 0)}  # torch reads their lengths
-    return _NestedTensor(values, offsets, _metadata_cache=known)
+    jagged = _NestedTensor(values, offsets)
+    jagged._metadata_cache = {"min_seqlen": _length("min_seqlen", shortest), "max_seqlen": _length("max_seqlen", longest)}
+    return jagged
+
+
+@functools.lru_cache(1024)
+def _length(name: str, length: int) -> torch.Tensor:
+    """torch keeps a length as the size of a tensor with no elements, which the constructor marks for its compiler."""
+    with torch.inference_mode(False):
+        known = {name: torch.empty(length, 0, device="cpu")}
+        _NestedTensor(torch.empty(0, device="cpu"), torch.zeros(1, dtype=torch.int64, device="cpu"), _metadata_cache=known)
+    return known[name]
 
 
 _NestedTensor: Any = None

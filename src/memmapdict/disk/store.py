@@ -97,7 +97,7 @@ class Store(MappedTable):
 
     @property
     def writable(self) -> bool:  # type: ignore[override]
-        return self.read_write and not self.state.words[SEALED]
+        return self.read_write and not (self._state or self.state).words[SEALED]
 
     @property
     def checksummed(self) -> bool:  # type: ignore[override]
@@ -225,7 +225,7 @@ class Store(MappedTable):
         self._check_same(self.state)
 
     def check_files(self) -> None:
-        """Raise if a mapped file was replaced behind the store's back, so that writes to it are lost. Under the lock."""
+        """Raise if a mapped file was replaced behind the store's back, which loses writes. Under the lock."""
         if path := self._displaced():
             raise FormatError(
                 f"{path} was replaced or removed while the store was open for writing, so what this handle wrote to "

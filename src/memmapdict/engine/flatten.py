@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from memmapdict import kernels
 from memmapdict.engine.row_map import RowMap, check_entries
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
@@ -197,19 +198,15 @@ class FlatRagged(_Derived):
         return self._leaves[key or self._first_key].segments
 
     def slots_of(self, key: Key, numbers: Array) -> Array:
-        owners, positions, lengths = self._runs.find(numbers)
-        old_rows = self._old_rows.take(owners)
+        found, slots = self._runs.find(numbers), np.empty_like(numbers)
+        old_rows = self._old_rows.take(found[0])
         for checked in self._leaves if self.one_row_map else [key or self._first_key]:
-            entries, old, items, segments, bounds = self._leaves[checked]
-            old_slots = entries.slots_of(old_rows)
-            starts, sizes = entries.gather(old_slots, decode=False)[0].T
-            at = old.find(old_slots)[0] if len(segments) > 1 else 0
-            slots = (starts if items == 1 else starts // items) + positions
-            if len(segments) > 1:
-                slots += bounds[at]
-            moved = (slots >= bounds[at + 1]) | ((sizes if self.count == 1 else sizes * self.count) != lengths)
-            if moved.any():
-                raise self._moved(checked, f"row {owners[moved][0]}")
+            row_map, old, items, segments, bounds = self._leaves[checked]
+            old_slots = row_map.slots_of(old_rows)
+            (entries,) = row_map.gather(old_slots, decode=False)
+            at = old.find(old_slots)[0] if len(segments) > 1 else old_slots[:0]
+            if (moved := kernels.slots_in_runs(found, entries, items, self.count, at, bounds, slots)) >= 0:
+                raise self._moved(checked, f"row {found[0, moved]}")
         return slots
 
     def _digest(self) -> int:

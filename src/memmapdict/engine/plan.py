@@ -58,8 +58,8 @@ class Plan(BatchType):
 
     def gather(self, numbers: Array, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
         """These rows as columns. `outs` and `tensors` are as for `AddressTable.gather`."""
-        if self.source.rows_are_slots:
-            return self.gather_slots(numbers, outs, tensors)
+        if self.source.rows_are_slots and (only := self.row_map):
+            return only.gather(numbers, outs, tensors)
         slots = {name: row_map.slots_of(numbers) for name, _, row_map in self.row_maps}
         columns = self.gather_slots(slots, outs, tensors)
         if self.source.evicts_rows:
@@ -109,7 +109,7 @@ class Plan(BatchType):
     def scatter(self, numbers: Array, columns: Sequence[Any]) -> None:
         """Overwrite these rows with checked columns."""
         if row_map := self.row_map:
-            slots = row_map.slots_of(numbers)
+            slots = numbers if self.source.rows_are_slots else row_map.slots_of(numbers)
             tables = row_map.prepare(slots, columns)
             row_map.scatter(slots, columns)
         else:

@@ -87,7 +87,7 @@ class RowMap:
         for table in tables:
             table.before_write()
             sparse |= table.sparse
-        for leaf in self._spans if columns else ():  # the members of a join each have their own `max_shape`
+        for leaf in self._spans if self._spans and columns else ():  # the members of a join each have their own `max_shape`
             for segment, which, _ in self._split(slots):
                 rows, field = columns[leaf], self._current_field(segment, leaf)
                 sizes = rows.sizes[which] if len(rows) == slots.size else rows.sizes
@@ -143,9 +143,9 @@ class RowMap:
             if first + sum((size - 1) * step for size, step in zip(slots.shape, slots.strides, strict=True)) >= length:
                 return None
         segment = addresses.segments[number]
-        self._current_field(segment, 0)
+        if number not in addresses.arrays:
+            addresses.attach(number, *self._arrays_of(segment))
         table, key, first = segment.table, segment.key(self._key), first + segment.start
-        table.add_plan(self)
         array = slots.window(table.array(key), first)
         if self._spans:
             return LeafLocation(table, key, True, _row_of(table, key, first, array.tolist()))
@@ -238,9 +238,11 @@ class RowMap:
     def _copy_values(
         self, at: int, slots: Array, check: Any, starts: Array, sizes: Array, out: Array, places: Array
     ) -> None:
-        with contextlib.suppress(NeedsMapping, IndexError, OverflowError):
-            if (addresses := self.addresses) and addresses.plain:
+        if (addresses := self.addresses) and addresses.plain:
+            try:
                 return addresses.table.gather_spans(at, slots, starts, sizes, out, places)
+            except (NeedsMapping, IndexError, OverflowError):
+                pass
         while True:
             with contextlib.suppress(OverflowError):
                 for addresses, some, which in self._attach(slots):

@@ -24,7 +24,7 @@ class Runs:
     @lazy
     def _guide(self) -> Array:
         """The run of a number every run or two apart. Without it, a million runs take ten times as long."""
-        marks = np.arange((self.total >> self._shift) + 2, dtype=INT64) << self._shift
+        marks = np.arange((self.total >> self._shift) + 1, dtype=INT64) << self._shift
         return self.starts.searchsorted(np.minimum(marks, self.total - 1), side="right") - 1
 
     def find(self, numbers: Array) -> Array:

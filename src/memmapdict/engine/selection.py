@@ -13,6 +13,8 @@ from memmapdict.engine.index import expand, is_basic, position
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import INT64, Array, Shape
 
+_NO_ARRAYS = {int, slice, tuple, type(...)}
+
 
 class Lookup(Protocol):
     """Turns positions into row numbers. An array of row numbers is one."""
@@ -67,10 +69,15 @@ class Selection:
 
     def select(self, index: Any) -> Selection | Array:
         """A view for a basic index; for index arrays and masks, the row numbers in the shape of the result."""
-        if self.shape and type(index) is int:
-            offset = self.offset + position(index, self.shape[0]) * self.strides[0]
+        if self.shape and (type(index) is int or isinstance(index, np.integer)):
+            offset = self.offset + position(int(index), self.shape[0]) * self.strides[0]
             return Selection(self.shape[1:], self.strides[1:], offset, self.base)
-        return self.pick(index) if type(index) is list or getattr(index, "ndim", False) else self._spell_out(index)
+        if type(index) not in _NO_ARRAYS:
+            try:
+                return kernels.pick(self, index)
+            except NeedsChecking:
+                pass
+        return self._spell_out(index)
 
     def _spell_out(self, index: object) -> Selection | Array:
         """`select`, by all of NumPy's rules."""

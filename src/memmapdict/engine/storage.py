@@ -58,11 +58,13 @@ class Spans(Fixed):
         """The rows of these entries. `copy(starts, sizes, out, places)` counts bytes; `check` finds bad entries."""
         field, size = self.field, self.field.numpy.itemsize
         sizes, largest = entries[:, 1:].copy(), int(entries.view(np.uint64).max(initial=0))
-        if largest >> 56 or element_counts(field, sizes.astype(float)).sum() * size > _SUSPICIOUS_BYTES:
-            check()
         counts = element_counts(field, sizes) * size
         ends = counts.cumsum()
-        values = pool.empty((int(ends[-1]) // size if len(ends) else 0,), field.numpy)
+        total = int(ends[-1]) if len(ends) else 0
+        may_overflow = (largest ** sizes.shape[1] * max(field.fixed_items, 1) * size * len(sizes)) >> 63
+        if may_overflow or total > _SUSPICIOUS_BYTES:
+            check()
+        values = pool.empty((total // size,), field.numpy)
         copy(entries[:, 0] * size, counts, values, ends - counts)
         return Ragged(field, values, sizes)
 

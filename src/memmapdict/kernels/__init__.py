@@ -29,6 +29,7 @@ __all__ = [
     "native",
     "pick",
     "set_threads",
+    "slots_in_runs",
     "store",
     "tree_draw",
     "tree_set",
@@ -59,7 +60,8 @@ AddressTable: type[interface.AddressTable] = _chosen.AddressTable
 BatchFormat: type[interface.BatchFormat] = _chosen.BatchFormat
 load: Callable[[Any, int], int] = _chosen.load
 store: Callable[[Any, int, int], None] = _chosen.store
-pick, find_runs, copy_spans = _chosen.pick, _chosen.find_runs, _chosen.copy_spans
+pick, copy_spans = _chosen.pick, _chosen.copy_spans
+find_runs, slots_in_runs = _chosen.find_runs, _chosen.slots_in_runs
 even_draw = _chosen.even_draw if native else sumtree.even_draw
 tree_set = _chosen.tree_set if native else sumtree.tree_set
 tree_draw = _chosen.tree_draw if native else sumtree.tree_draw

@@ -1,4 +1,4 @@
-"""csrc/pick.c and csrc/format.c in NumPy: the kernels that look at indices and batches."""
+"""csrc/pick.c, runs.c and format.c in NumPy: the kernels that look at indices and batches."""
 
 from __future__ import annotations
 
@@ -49,6 +49,21 @@ def find_runs(starts: Array, guide: Array, shift: int, numbers: Array, found: Ar
         raise IndexError("a number is in no run")
     owners = starts.searchsorted(numbers, side="right") - 1
     found[...] = owners, numbers - starts[owners], starts[owners + 1] - starts[owners]
+
+
+def slots_in_runs(
+    found: Array, entries: Array, items: int, scale: int, segments: Array, bounds: Array, slots: Array, /
+) -> int:
+    """Fill `slots` for the numbers that `find_runs` found in the rows of a variable leaf, given those rows' entries.
+
+    A slot holds `items` values, and a row has `scale` of them for each of its size. `segments` has the segment of each
+    number, or is empty for the first; a segment's slots run between two `bounds`. Returns the first number whose entry
+    does not fit its run or its segment, or -1.
+    """
+    at = segments if segments.size else 0
+    slots[...] = bounds[at] + entries[:, 0] // items + found[1]
+    wrong = np.flatnonzero((entries[:, 0] < 0) | (slots >= bounds[at + 1]) | (entries[:, 1] * scale != found[2]))
+    return int(wrong[0]) if wrong.size else -1
 
 
 class BatchFormat:

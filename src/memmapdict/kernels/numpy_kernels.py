@@ -13,7 +13,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels import pool
-from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, pick
+from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, pick, slots_in_runs
 from memmapdict.kernels.reasons import NeedsMapping
 from memmapdict.kernels.threads import get_threads, set_threads
 from memmapdict.kernels.types import Array
@@ -27,6 +27,7 @@ __all__ = [
     "load",
     "pick",
     "set_threads",
+    "slots_in_runs",
     "store",
 ]
 

@@ -6,6 +6,7 @@
 
 /* Threads can share a scatter only once repeats are dropped, which takes as long as writing a row this size. */
 enum { SHARED_SCATTER_ROW_BYTES = 512 };
+enum { EARLY_ROWS = 64 };
 
 typedef enum { GATHER, SCATTER, PREFETCH } Action;
 
@@ -32,7 +33,13 @@ static void copy_block(const Job *job, size_t leaf, size_t first, size_t last) {
     size_t size = dense->table->format->leaves[leaf].bytes, count = last - first;
     if (!size || !count) return;
     char *rows[BLOCK_ROWS];
-    for (size_t i = 0; i < count; i++) rows[i] = (char *)address(dense->spots[first + i], leaf);
+    const Spot *spots = dense->spots + first;
+    if (dense->table->segment_count == 1 && (!job->writes || job->threads == 1)) { /* no repeats were dropped */
+        Strip strip = spots->segment->strips[leaf];
+        for (size_t i = 0; i < count; i++) rows[i] = (char *)(strip.base + spots[i].row * strip.stride);
+    } else {
+        for (size_t i = 0; i < count; i++) rows[i] = (char *)address(spots[i], leaf);
+    }
     const Py_buffer *array = &dense->arrays[leaf];
     size_t step = (size_t)array->len == size ? 0 : size;
     char *packed = (char *)array->buf + first * step;
@@ -109,6 +116,17 @@ static PyObject *output_for(const RowType *leaf, PyObject *out, const Shape *bat
     return NULL;
 }
 
+/* Making a leaf's output takes about as long as its first rows take to arrive, so they are asked for first. A slot is
+ * not checked yet, which does no harm here. */
+static void ask_for_first_rows(const AddressTable *table, size_t leaf, const Py_buffer *slots) {
+    const Segment *segment = table->segment_count == 1 ? table->segments[0] : NULL;
+    size_t count = integer_count(slots) < EARLY_ROWS ? integer_count(slots) : EARLY_ROWS;
+    for (size_t i = 0; segment && i < count; i++) {
+        uintptr_t row = segment->strips[leaf].base + (uintptr_t)integer_at(slots, i) * segment->strips[leaf].stride;
+        fetch_line((const void *)row);
+    }
+}
+
 static PyObject *gather_into(AddressTable *table, const Py_buffer *slots, PyObject *outs, bool tensors,
                              Py_buffer *views) {
     Shape batch;
@@ -117,6 +135,7 @@ static PyObject *gather_into(AddressTable *table, const Py_buffer *slots, PyObje
     PyObject *columns = PyList_New((Py_ssize_t)table->leaf_count);
     size_t held = 0;
     for (; columns && held < table->leaf_count; held++) {
+        if (held < FEW_LEAVES) ask_for_first_rows(table, held, slots);
         PyObject *out = outs ? PyTuple_GetItem(outs, (Py_ssize_t)held) : Py_None;
         PyObject *column = output_for(&table->format->leaves[held], out, &batch, tensors, &views[held]);
         if (!column) break;

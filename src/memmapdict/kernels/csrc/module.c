@@ -76,6 +76,7 @@ static int (*const parts[])(PyObject *) = {
     add_steps,
     add_table,
     add_pick,
+    add_runs,
     add_spans,
     add_sumtree,
     add_threads,

@@ -15,6 +15,7 @@ int add_counters(PyObject *module);
 int add_steps(PyObject *module);
 int add_table(PyObject *module);
 int add_pick(PyObject *module);
+int add_runs(PyObject *module);
 int add_spans(PyObject *module);
 int add_sumtree(PyObject *module);
 

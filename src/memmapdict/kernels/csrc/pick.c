@@ -1,5 +1,4 @@
-/* From an index to row numbers (`pick`), and from row numbers to the runs that hold them (`find_runs`). */
-#include "copy.h"
+/* `pick`: from an index to row numbers. */
 #include "tensors.h"
 
 /* A `Selection`: the row at some positions is `offset` plus each times its stride, looked up in `base` if it has one. */
@@ -85,6 +84,7 @@ static bool copy_positions(const Positions *given, size_t count, int64_t *out) {
     if (given->list) return true;
     if (!given->data)
         for (size_t i = 0; i < count; i++) out[i] = given->start + (int64_t)i * given->step;
+    else if (given->width == 8 && given->step == 8) memcpy(out, given->data, count * 8);
     else if (given->width == 8) COPY_AS(int64_t)
     else if (given->width == 4 && given->is_signed) COPY_AS(int32_t)
     else if (given->width == 4) COPY_AS(uint32_t)
@@ -97,13 +97,18 @@ static bool copy_positions(const Positions *given, size_t count, int64_t *out) {
     return true;
 }
 
+static bool any_outside(const int64_t *positions, size_t count, uint64_t length) {
+    uint64_t outside = 0; /* its top bit is set by a position that is negative, or that is not below `length` */
+    for (size_t i = 0; i < count; i++) outside |= (uint64_t)positions[i] | (length - 1 - (uint64_t)positions[i]);
+    return outside >> 63;
+}
+
 /* Turn the `count` positions at the start of `rows` into all their row numbers. False if one is out of range. */
 static bool number_rows(const Grid *grid, size_t count, int64_t *rows) {
-    uint64_t length = (uint64_t)grid->shape.sizes[0], stride = (uint64_t)grid->strides.sizes[0], outside = 0;
-    for (size_t i = 0; i < count; i++) {
-        uint64_t position = (uint64_t)rows[i] + (length & -((uint64_t)rows[i] >> 63));
-        outside |= position | (length - 1 - position); /* its top bit is set by a position that is out of range */
-        rows[i] = (int64_t)position;
+    uint64_t length = (uint64_t)grid->shape.sizes[0], stride = (uint64_t)grid->strides.sizes[0];
+    if (any_outside(rows, count, length)) {
+        for (size_t i = 0; i < count; i++) rows[i] = (int64_t)((uint64_t)rows[i] + (rows[i] < 0 ? length : 0));
+        if (any_outside(rows, count, length)) return false;
     }
     if (stride != 1 || grid->offset)
         for (size_t i = 0; i < count; i++) rows[i] = (int64_t)((uint64_t)rows[i] * stride + (uint64_t)grid->offset);
@@ -117,7 +122,7 @@ static bool number_rows(const Grid *grid, size_t count, int64_t *rows) {
         if ((uint64_t)rows[i] >= integer_count(&grid->base)) return false;
         rows[i] = integer_at(&grid->base, (size_t)rows[i]);
     }
-    return !(outside >> 63);
+    return true;
 }
 
 static PyObject *pick_rows(Grid *grid, PyObject *index, Positions *positions) {
@@ -151,56 +156,6 @@ static PyObject *pick(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
     return rows ? rows : stop_for(known.needs_checking);
 }
 
-enum { STARTS, GUIDE, NUMBERS, FOUND, ARRAYS };
-enum { AHEAD = 32 };
-
-/* In two passes, each of which asks for its memory ahead: the numbers are random, and the tables are large. */
-static bool search_runs(const Py_buffer *views, unsigned shift) {
-    const Py_buffer *starts = &views[STARTS], *guide = &views[GUIDE], *numbers = &views[NUMBERS];
-    size_t count = integer_count(numbers), runs = integer_count(starts) - 1;
-    int64_t *owners = views[FOUND].buf, *within = owners + count, *lengths = within + count;
-    for (size_t i = 0; i < count; i++) {
-        size_t mark = (uint64_t)integer_at(numbers, i) >> shift;
-        if (mark + 1 >= integer_count(guide) || mark + 1 == 0) return false;
-        if (i + AHEAD < count)
-            fetch_line((const void *)((uintptr_t)guide->buf + ((uint64_t)integer_at(numbers, i + AHEAD) >> shift) * 8));
-        owners[i] = integer_at(guide, mark), within[i] = integer_at(guide, mark + 1);
-    }
-    for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) fetch_line((const void *)((uintptr_t)starts->buf + (uint64_t)owners[i + AHEAD] * 8 + 8));
-        int64_t number = integer_at(numbers, i);
-        size_t low = (size_t)owners[i], last = (size_t)within[i];
-        if (low > last || last >= runs) return false;
-        for (size_t left = last - low + 1; left > 1; left -= left / 2)
-            low += left / 2 & -(size_t)(integer_at(starts, low + left / 2) <= number); /* no branch: a coin toss */
-        uint64_t start = (uint64_t)integer_at(starts, low);
-        owners[i] = (int64_t)low, within[i] = (int64_t)((uint64_t)number - start);
-        lengths[i] = (int64_t)((uint64_t)integer_at(starts, low + 1) - start);
-        if ((uint64_t)within[i] >= (uint64_t)lengths[i]) return false;
-    }
-    return true;
-}
-
-static PyObject *find_runs(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *arrays[ARRAYS], *result = NULL;
-    unsigned char shift;
-    Py_buffer views[ARRAYS];
-    if (!PyArg_ParseTuple(args, "OObOO:find_runs", &arrays[STARTS], &arrays[GUIDE], &shift, &arrays[NUMBERS],
-                          &arrays[FOUND]))
-        return NULL;
-    size_t held = 0;
-    while (held < ARRAYS && borrow_integers(arrays[held], &views[held], "each array") == 0) held++;
-    if (held == ARRAYS) {
-        if (!views[STARTS].len || shift > 62 || views[FOUND].len != 3 * views[NUMBERS].len || views[FOUND].readonly ||
-            (views[FOUND].len && (uintptr_t)views[FOUND].buf % sizeof(int64_t)))
-            PyErr_SetString(PyExc_ValueError, "the arrays do not fit each other");
-        else if (search_runs(views, shift)) result = Py_NewRef(Py_None);
-        else PyErr_SetString(PyExc_IndexError, "a number is in no run");
-    }
-    release_all(views, held);
-    return result;
-}
-
-static PyMethodDef functions[] = {{"pick", FAST(pick), NULL}, {"find_runs", find_runs, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {{"pick", FAST(pick), NULL}, {0}};
 
 int add_pick(PyObject *module) { return PyModule_AddFunctions(module, functions); }
