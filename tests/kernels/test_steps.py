@@ -9,7 +9,7 @@ from support.disk import without_syncs
 
 import memmapdict as md
 from memmapdict import kernels
-from memmapdict.kernels import _native, steps
+from memmapdict.kernels import _native, appender, steps
 
 OBS = {"a": "int16[3]", "none": "int8[0]", "b": "uint8"}
 FLAGS = [("bool", "bool"), ("float32[1]", "int16"), ("bfloat16", "float64")]
@@ -55,6 +55,7 @@ def test_both_kernels_leave_the_same_bytes(tmp_path, monkeypatch, seed):
     histories = []
     for kind in (_native.StepLinker, steps.StepLinker):
         monkeypatch.setattr(kernels, "StepLinker", kind)
+        monkeypatch.setattr(kernels, "Appender", _native.Appender if kind is _native.StepLinker else appender.Appender)
         with without_syncs(), warnings.catch_warnings(action="error"):
             histories.append(list(play(tmp_path / kind.__module__, seed)))
     for ours, theirs in zip(*histories, strict=True):
@@ -79,6 +80,6 @@ def test_the_native_kernel_refuses_arrays_that_do_not_fit(short):
 def test_the_native_kernel_refuses_columns_that_do_not_fit():
     linker, flags = _native.StepLinker(*arguments()), [np.zeros(3, bool)] * 2
     with pytest.raises(ValueError, match="do not fit"):
-        linker.plan([*flags, np.zeros(3), np.zeros(2)], np.zeros(3, np.int64), 3, 0, 0, False)
+        linker.plan([*flags, np.zeros(3), np.zeros(2)], np.zeros(3, np.int64), False, 0, 0)
     with pytest.raises(IndexError):
-        linker.plan(flags, np.zeros(3, np.int64), 3, 0, 0, False)
+        linker.plan(flags, np.zeros(3, np.int64), False, 0, 0)

@@ -286,13 +286,13 @@ class Store(MappedTable):
         return self._appender
 
     def append_at_once(
-        self, plan: Plan, columns: abc.Sequence[Any], count: int, priorities: Array | None = None
+        self, plan: Plan, columns: abc.Sequence[Any], count: int, priorities: Array | None = None, steps: Any = None
     ) -> int:
         """Add checked rows in one native call, and return the first id. Raises `NeedsLock` having done nothing."""
         addresses = plan.row_map and plan.row_map.addresses
         if not addresses or plan.seen is not self.schema:
             raise NeedsLock
-        return self.ready_appender().append(addresses.table, columns, count, priorities)
+        return self.ready_appender().append(addresses.table, columns, count, priorities, steps)
 
     def flush(self) -> None:
         if self.read_write:

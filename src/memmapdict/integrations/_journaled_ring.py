@@ -20,6 +20,7 @@ from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.replay import snapshots
 from memmapdict.replay.ring import Ring
+from memmapdict.schema import Key
 from memmapdict.system.memory_map import map_bytes
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ _JOINED_BYTES = 1 << 15
 
 
 class JournaledRing:
-    """Dense rows. The columns of a write are all bytes or all contiguous arrays, and each holds every row."""
+    """Dense rows. The columns of a write are bytes or contiguous arrays, and each holds every row."""
 
     def __init__(self, ring: Ring) -> None:
         self.ring, self.capacity, self.counters = ring, ring.capacity, ring.counters
@@ -92,15 +93,18 @@ class JournaledRing:
         if kernels.load(self._words, STOP):
             self.under_lock(tuple)
 
-    def append(self, columns: Sequence[Any], count: int) -> Array:
-        """Only inside `write`. Returns the slots."""
+    def next_slots(self, count: int) -> Array:
+        """Only inside `write`: where so many new rows will go."""
+        return self.ring.slots(self.ring.writable_ids()[1], count)
+
+    def append(self, columns: Sequence[Any], count: int) -> None:
+        """Only inside `write`."""
         start = self.ring.writable_ids()[1]
         if start - self._counts[BASE] + count > self.capacity:
-            if type(columns[0]) is not bytes:
-                columns = [  # the new rows may be views of those that they replace
-                    as_rows(column.copy() if np.may_share_memory(column, self.ring.store.array(key)) else column, 1)[0]
-                    for key, column in zip(self.fields, columns, strict=True)
-                ]
+            columns = [
+                column if type(column) is bytes else self._apart(key, column)
+                for key, column in zip(self.fields, columns, strict=True)
+            ]
             with system.File(self._journal, os.O_WRONLY | os.O_CREAT, follow_link=False) as file:
                 offset = 0
                 for part in [b"".join(columns)] if count * self.ring.plan.row_bytes <= _JOINED_BYTES else columns:
@@ -108,7 +112,7 @@ class JournaledRing:
                     offset += len(part)
             self._counts[START] = start
             kernels.store(self._words, STOP, start + count)
-        return self._finish(start, count, columns)
+        self._finish(start, count, columns)
 
     def empty(self) -> None:
         """Only inside `write`."""
@@ -133,12 +137,15 @@ class JournaledRing:
                 system.write(file, bytes(_COUNTER_BYTES - size), size)
             return map_bytes(file, _COUNTER_BYTES, True).view(np.int64)
 
-    def _finish(self, start: int, count: int, columns: Sequence[Any]) -> Array:
-        slots = self.ring.fill(start, count, columns)
+    def _apart(self, key: Key, column: Array) -> Array:
+        """The bytes of new rows, which may have been views of those that they replace."""
+        return as_rows(column.copy() if np.may_share_memory(column, self.ring.store.array(key)) else column, 1)[0]
+
+    def _finish(self, start: int, count: int, columns: Sequence[Any]) -> None:
+        self.ring.fill(start, count, columns)
         self.ring.commit(start, count)
         self.changed()
         kernels.store(self._words, STOP, 0)
-        return slots
 
     def _evict_below_base(self) -> None:
         base = kernels.load(self._words, BASE)

@@ -9,19 +9,20 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
-from memmapdict.batch.numpy_backend import tree_of
+from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.torch_backend import to_tensor
 from memmapdict.batch.torch_compat import new_tensordict
 from memmapdict.batch.values import encode
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.interface import Tree
+from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show, suggestion
 from memmapdict.schema.tree import MAPPING, is_tree, walk
 
 ATTR = "torchrl"
-_LONE = ("data",)
+INDEX, _LONE = ("index",), ("data",)
 
 
 def leaves_of(data: Any) -> dict[Key, torch.Tensor]:
@@ -80,9 +81,9 @@ def describe(data: Any, batch_dims: int, max_size: int, ndim: int) -> tuple[Sche
             if isinstance(node, TensorDictBase)
         ],
     }
-    groups: dict[Key, str | None] = {key: None for key in nodes if key}
+    empty: dict[Key, Any] = {key: {} for key, node in nodes.items() if key and not list(node.keys())}
     fields = Schema.infer(leaves, batch_dims).fields
-    return Schema._of(fields, groups, (0,), {ATTR: layout}), -(-max_size // int(np.prod(inner)))
+    return Schema({**fields, **empty}, (0,), {ATTR: layout}), -(-max_size // int(np.prod(inner)))
 
 
 def _names_of(node: TensorDictBase, batch_dims: int) -> dict[str, list[str | None]]:
@@ -102,23 +103,47 @@ class Samples:
         self._lone = layout["lone"]
         self._sizes = {tuple(group["key"]): tuple(group["batch_size"]) for group in layout["tensordicts"]}
         self._names = {tuple(group["key"]): group["names"] for group in layout["tensordicts"] if "names" in group}
-        self._tree = tree_of(list(self.fields), schema.groups)
+        unstamped = {key: field for key, field in self.fields.items() if key != INDEX}
+        self._row_types = BatchType(self.fields, schema.groups), BatchType(unstamped, schema.groups)
 
-    def columns(self, leaves: Mapping[Key, torch.Tensor], batch_dims: int) -> tuple[list[Array], int]:
-        """New rows, checked, and how many they are."""
-        if leaves.keys() != self.fields.keys():
+    def columns(self, data: Any, batch_dims: int, stamp: bool = False) -> tuple[list[Any], int]:
+        """New rows, checked, and how many they are. With `stamp`, the caller makes the column of `index`."""
+        row_type = self._row_types[stamp]
+        if type(data) is TensorDict:
+            entries = {name: value for name, value in data.items() if name != "index"} if stamp else data
+            try:
+                columns, count = row_type.format.pack(entries, (-1,) * batch_dims, True)
+                if sum(map(len, columns)) == count * row_type.row_bytes:  # or a leaf has one row for all
+                    return columns, count
+            except NeedsChecking:
+                pass
+        leaves = leaves_of(data)
+        if stamp:
+            leaves.pop(INDEX, None)
+        return self.checked(leaves, batch_dims, stamp)
+
+    def checked(
+        self, leaves: Mapping[Key, torch.Tensor], batch_dims: int, stamp: bool = False
+    ) -> tuple[list[Any], int]:
+        """`columns`, from flat leaves."""
+        fields = self._row_types[stamp].fields
+        if leaves.keys() != fields.keys():
             self.check_known(leaves)
-            missing = ", ".join(show(key) for key in self.fields if key not in leaves)
+            missing = ", ".join(show(key) for key in fields if key not in leaves)
             raise SchemaError(f"new rows need every key, and these lack {missing}")
         shape = tuple(next(iter(leaves.values())).shape[:batch_dims])
         count, columns = shape[0] if shape else 1, []
-        for key, field in self.fields.items():
+        for key, field in fields.items():
             if leaves[key].shape != shape + field.shape:
                 needed = list(shape + field.shape)
                 raise SchemaError(f"{show(key)} must have the shape {needed}, not {list(leaves[key].shape)}")
-            column: Any = encode(key, field, leaves[key], shape)
-            columns.append(column.reshape(count, *field.shape))
+            columns.append(encode(key, field, leaves[key], shape))
         return columns, count
+
+    def index_column(self, places: Array) -> bytes:
+        """Each row's index in the storage, as the column of `index`."""
+        field = self.fields[INDEX]
+        return places.astype(field.numpy).repeat(field.fixed_items).tobytes()
 
     def check_known(self, leaves: Mapping[Key, Any]) -> None:
         for key in leaves:
@@ -128,7 +153,7 @@ class Samples:
     def build(self, columns: Sequence[Any], shape: tuple[int, ...], used: int = 0) -> Any:
         """A sample that shares the columns' memory. The index, of this shape, has used up `used` of a row's dims."""
         tensors = [column if type(column) is torch.Tensor else to_tensor(column) for column in columns]
-        return tensors[0] if self._lone else self._group(self._tree, (), tensors, shape, used)
+        return tensors[0] if self._lone else self._group(self._row_types[0].tree, (), tensors, shape, used)
 
     def _group(self, tree: Tree, key: Key, tensors: list[Any], shape: tuple[int, ...], used: int) -> Any:
         nodes = {

@@ -20,7 +20,7 @@ from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
 from memmapdict.integrations._journaled_ring import JournaledRing
-from memmapdict.integrations._samples import ATTR, Samples, describe, leaves_of, stacked
+from memmapdict.integrations._samples import ATTR, INDEX, Samples, describe, leaves_of, stacked
 from memmapdict.kernels.types import Array
 from memmapdict.replay.directory import attach
 from memmapdict.replay.ring import Ring
@@ -33,7 +33,6 @@ with needing("torchrl"):
 
 __all__ = ["MemmapDictStorage", "MemmapDictWriter"]
 
-_INDEX = ("index",)
 _BLOCK_BYTES = 1 << 26
 
 
@@ -214,7 +213,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         spans = [slice(start, min(start + block, stop)) for stop in stops for start in range(0, stop, block)]
 
         def columns(span: slice) -> tuple[list[Array], int]:
-            return samples.columns({key: leaf[span] for key, leaf in leaves.items()}, 1)
+            return samples.checked({key: leaf[span] for key, leaf in leaves.items()}, 1)
 
         def refill() -> None:
             slots.empty()
@@ -370,27 +369,23 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             return slots.ring.plan.gather_slots(places, None, True)
         return [slots.ring.store.array(key)[(places, *arrays[1:])] for key in slots.fields]
 
-    def _append(self, data: Any, batch_dims: int, expected: Any = None, stamp: bool = False) -> torch.Tensor:
+    def _append(self, data: Any, batch_dims: int, expected: Any = None, stamp: bool = False) -> Array:
         """Add rows and return their indices, which must be the `expected` ones. `stamp` puts them in `index` too."""
-        slots, samples = self._made(data, batch_dims)
-        leaves = leaves_of(data)
-        if stamp:
-            leaves[_INDEX] = torch.zeros(data.shape, dtype=torch.int64)
-        columns, count = samples.columns(leaves, batch_dims)
+        slots, samples = self._open or self._made(data, batch_dims)
+        columns, count = samples.columns(data, batch_dims, stamp)
 
-        def write() -> torch.Tensor:
-            places = (slots.written + np.arange(count)) % slots.capacity
+        def write() -> Array:
+            places = slots.next_slots(count)
             if expected is not None and not np.array_equal(expected.numpy(), places):
                 raise ValueError(
                     f"{self._path}: the next row goes at index {self._cursor:,}, and the writer has another cursor. "
                     "Give the buffer writer=MemmapDictWriter()."
                 )
             if stamp:
-                column = columns[list(samples.fields).index(_INDEX)]
-                column.T[...] = places
+                columns.insert(list(samples.fields).index(INDEX), samples.index_column(places))
             if count:
                 slots.append(columns, count)
-            return torch.from_numpy(places)
+            return places
 
         return slots.write(write)
 
@@ -454,7 +449,7 @@ class MemmapDictWriter(RoundRobinWriter):  # type: ignore[misc]
         Returns:
             Its index in the storage.
         """
-        return self._announce(int(self._write(data, 0)), data)
+        return self._announce(self._write(data, 0).item(), data)
 
     def extend(self, data: Any) -> Any:
         """Add rows, all or none.
@@ -466,18 +461,18 @@ class MemmapDictWriter(RoundRobinWriter):  # type: ignore[misc]
             Their indices in the storage.
         """
         data = stacked(data) if isinstance(data, list) else data
-        return self._announce(self._write(data, 1), data)
+        return self._announce(torch.from_numpy(self._write(data, 1)), data)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_rng": None}
 
-    def _write(self, data: Any, batch_dims: int) -> torch.Tensor:
+    def _write(self, data: Any, batch_dims: int) -> Array:
         """As with TorchRL's own writer, the rows of a `TensorDictReplayBuffer` hold their index."""
         storage, stamp = self._storage, False
         if isinstance(data, TensorDictBase):
             stamp = any(getattr(buffer, "_is_tensordict", False) for buffer in storage._attached_entities)
             if found := storage._found():  # which the other kind of buffer may have made
-                stamp = _INDEX in found[1].fields and (stamp or data.get("index", None) is None)
+                stamp = INDEX in found[1].fields and (stamp or data.get("index", None) is None)
             elif stamp:
                 data = data.exclude("index").unlock_().set("index", torch.zeros(data.shape, dtype=torch.int64))
         return storage._append(data, batch_dims, stamp=stamp)

@@ -59,11 +59,16 @@ class Appender:
         store(self._state, self._committed, start + count)
         self._set_busy(0)
 
-    def append(self, table: AddressTable, columns: Sequence[Any], count: int, priorities: Array | None, /) -> int:
+    def append(
+        self, table: AddressTable, columns: Sequence[Any], count: int, priorities: Array | None, steps: Any, /
+    ) -> int:
         """Lock, `begin`, scatter, `commit` and unlock as one step, for a few dense rows. Returns the first id.
 
-        It `NeedsLock` if the lock is taken, the state file has another inode, a guard fails, the tree is busy, or the
-        rows do not fit the table. In Python no step is safe from signal handlers, so here it always does.
+        `steps` is None, or `(linker, columns, envs, watch)` for a `StepLinker`, whose three calls then come between.
+
+        It `NeedsLock` if the lock is taken, the state file has another inode, a guard fails, the tree is busy, the
+        rows do not fit the table, or the linker is not READY. In Python no step is safe from signal handlers, so here
+        it always does.
         """
         raise NeedsLock
 

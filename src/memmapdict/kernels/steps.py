@@ -60,17 +60,15 @@ class StepLinker:
         self._owners, self._last_seen, self._flags, self._leaves = owners, last_seen, flags, leaves
         self._truncated, self._one = _bytes_of(truncated, len(one)), np.frombuffer(one, np.uint8)
 
-    def plan(
-        self, columns: list[Any], envs: Array, count: int, first: int, start: int, watch: bool, /
-    ) -> tuple[int, int]:
-        """Work out the links of `count` steps, changing nothing. Returns READY or why not, and the tails they need.
+    def plan(self, columns: list[Any], envs: Array, watch: bool, first: int, start: int, /) -> tuple[int, int]:
+        """Work out the links of a step for each of `envs`, and change nothing.
 
-        A column is contiguous and holds every row or just one, and so does `envs`. The live ids are `[first, start)`.
-        LIKE_RESET is said only with `watch`.
+        A column is contiguous and holds every row or just one. The live ids are `[first, start)`. Returns READY or why
+        not, which is LIKE_RESET only with `watch`, and the number of tails that are needed.
         """
         if self._tally[CUTS] >= self._tally[MOST_CUTS]:
             return MANY_CUTS, 0
-        envs = np.broadcast_to(envs, count)
+        count = len(envs)
         if envs.min() < 0 or envs.max() >= len(self._heads) or (self._heads[envs, STATUS] == NOT_OURS).any():
             return NOT_TAKEN_OVER, 0
         ends = np.zeros(count, bool)
@@ -108,13 +106,13 @@ class StepLinker:
         self._ends, self._following = ends[latest], following[latest]
         return READY, needed
 
-    def write(self, columns: list[Any], /) -> None:
+    def write(self, columns: list[Any], envs: Array, /) -> None:
         """Write the links, the flags of the episodes that are cut short, the owners, and then the tails.
 
         Until `settle` the envs are NOT_OURS, so after an interrupt they are taken over afresh.
         """
         rows, kept, capacity = self._rows, self._kept, len(self._links)
-        ids, envs, needy = self._start + np.arange(len(rows)), rows[self._latest, ENV], np.flatnonzero(rows[:, TAIL])
+        ids, envs, needy = self._start + np.arange(len(rows)), envs[self._latest], np.flatnonzero(rows[:, TAIL])
         self._heads[envs, STATUS], self._tally[SPARE_COUNT] = NOT_OURS, self._spare_left
         self._links[ids[-capacity:] % capacity] = rows[-capacity:]
         linked = rows[:, PREVIOUS] >= kept

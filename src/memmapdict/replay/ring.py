@@ -109,12 +109,15 @@ class Ring:
             pass
         return self.write(self._append, columns, count, priorities)
 
-    def fill(self, start: int, count: int, columns: Sequence[Any]) -> Array:
-        """Inside `write`: claim ids and write their rows, which `commit` then shows. Returns their slots."""
+    def slots(self, start: int, count: int) -> Array:
+        """Those of so many ids from `start` on. Of more than the capacity, the later ones repeat them."""
         slot = start % self.capacity
         slots = np.arange(slot, slot + count, dtype=INT64)
-        if slot + count > self.capacity:
-            slots %= self.capacity
+        return slots % self.capacity if slot + count > self.capacity else slots
+
+    def fill(self, start: int, count: int, columns: Sequence[Any]) -> Array:
+        """Inside `write`: claim ids and write their rows, which `commit` then shows. Returns their slots."""
+        slots = self.slots(start, count)
         self.store.appender().begin(start, count)
         self.plan.scatter_slots(slots, columns)
         return slots

@@ -14,6 +14,7 @@ from memmapdict import kernels
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.kernels import steps
 from memmapdict.kernels.links import ENV, TAIL, successors, tails_in_use
+from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.steps import CUTS, LATEST, MOST_CUTS, NOT_OURS, SPARE_COUNT, STATUS, TAKEN_OVER, WRITER
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.ring import Ring
@@ -60,12 +61,17 @@ class StepWriter:
 
         `may_be_resets` says that they come unmasked from an environment that spends a call on each reset.
         """
+        ring, linked = self._ring, (self._linker, columns, envs, may_be_resets)
+        try:
+            return ring.store.append_at_once(ring.plan, columns[: self._stored], len(envs), values, linked)
+        except NeedsLock:
+            pass
         compared: list[Any] = list(columns)
         for key in self._ragged:
             for at in self._leaves[key][:2]:
                 compared[at] = _digests(compared[at])
         while True:
-            reason, start = self._ring.write(self._append, columns, compared, envs, values, may_be_resets)
+            reason, start = ring.write(self._append, columns, compared, envs, values, may_be_resets)
             if reason == steps.READY:
                 return start
             if reason == steps.LIKE_RESET:
@@ -83,7 +89,7 @@ class StepWriter:
                     "ReplayBuffer."
                 )
             # Before the write, as a warning may be raised.
-            warnings.warn(f"{self._ring.path}: {problem}", RuntimeWarning, stacklevel=3)
+            warnings.warn(f"{ring.path}: {problem}", RuntimeWarning, stacklevel=3)
 
     def _append(
         self, columns: Sequence[Any], compared: list[Any], envs: Array, values: Array | None, watch: bool
@@ -92,7 +98,7 @@ class StepWriter:
         ring, count = self._ring, len(envs)
         first, start = ring.writable_ids()
         while count:
-            reason, needed = self._linker.plan(compared, envs, count, first, start, watch)
+            reason, needed = self._linker.plan(compared, envs, watch, first, start)
             if reason == steps.NOT_TAKEN_OVER:
                 self._take_over(np.unique(envs[self._heads[envs, STATUS] == NOT_OURS]))
             elif reason == steps.FEW_TAILS:
@@ -101,7 +107,7 @@ class StepWriter:
                 return reason, start
             else:
                 slots = ring.fill(start, count, columns[: self._stored])
-                self._linker.write(compared)
+                self._linker.write(compared, envs)
                 for key in self._ragged:
                     kept = np.arange(max(count - ring.capacity, 0), count)
                     rows, following = kept[self._links[slots[kept], TAIL] > 0], columns[self._leaves[key][1]]

@@ -2,8 +2,11 @@
  *
  * Where it takes the lock itself, it holds the GIL until it has freed it, so no signal handler, fork or other thread
  * comes between. */
+#include "steps.h"
 #include "sumtree.h"
 #include "table.h"
+
+#include "mortal.h"
 
 #include <fcntl.h>
 #include <math.h>
@@ -34,18 +37,6 @@ typedef struct {
     Tree tree;                  /* of no levels unless rows have priorities */
 } Appender;
 
-#ifdef MEMMAPDICT_MORTAL /* a build for tests, which kills itself at the store that its environment names */
-#include <signal.h>
-#include <stdlib.h>
-static void before_store(void) {
-    static long done;
-    const char *last = getenv("MEMMAPDICT_STORES");
-    if (last && done++ == atol(last)) raise(SIGKILL);
-}
-#else
-static void before_store(void) {}
-#endif
-
 static void publish(Word *word, uint64_t value) {
     before_store();
     atomic_thread_fence(memory_order_seq_cst);
@@ -75,9 +66,14 @@ static void set_busy(const Appender *self, bool busy) {
     if (self->tree.levels) publish((Word *)self->counters.buf + BUSY, busy);
 }
 
+static uint64_t first_live_id(const Appender *self) {
+    uint64_t claimed = self->capacity ? atomic_load(self->claimed) : 0;
+    return claimed > self->capacity ? claimed - self->capacity : 0;
+}
+
 static uint64_t first_free_id(const Appender *self) {
-    uint64_t committed = atomic_load(self->committed), claimed = self->capacity ? atomic_load(self->claimed) : 0;
-    return claimed > committed + self->capacity ? claimed - self->capacity : committed;
+    uint64_t committed = atomic_load(self->committed), first = first_live_id(self);
+    return first > committed ? first : committed;
 }
 
 /* Give values in the tree to those of `count` rows whose ids are from `first` on. `ids` is NULL for the ids from
@@ -125,19 +121,22 @@ static void fill_slots(const AddressTable *table, const Columns *columns, size_t
 }
 
 static PyObject *append_columns(const Appender *self, const AddressTable *table, const Columns *columns, size_t count,
-                                const double *priorities) {
+                                const double *priorities, const Steps *steps) {
     int fd = lock_at_once(self);
     if (fd < 0) return stop_for(known.needs_lock);
     uint64_t start = first_free_id(self), first = self->capacity ? start % self->capacity : start;
     bool room = self->capacity ? count <= self->capacity && table->starts[1] == self->capacity * self->per_row
                                : product_or_most(start + count, self->per_row) <= table->starts[1];
-    if (room) {
+    bool ready = room && (!steps || plan_steps(steps, (int64_t)first_live_id(self), (int64_t)start) == STEPS_READY);
+    if (ready) {
         begin(self, start, count);
         fill_slots(table, columns, first * self->per_row, count * self->per_row);
+        if (steps) write_steps(steps);
         commit(self, start, count, priorities);
+        if (steps) settle_steps(steps->linker);
     }
     unlock(fd);
-    return room ? PyLong_FromUnsignedLongLong(start) : stop_for(known.needs_lock);
+    return ready ? PyLong_FromUnsignedLongLong(start) : stop_for(known.needs_lock);
 }
 
 /* None, or a value for each of `count` rows. `view->buf` is NULL for None. */
@@ -153,7 +152,7 @@ static int borrow_priorities(PyObject *given, size_t count, Py_buffer *view) {
 
 static PyObject *appender_append(PyObject *object, PyObject *const *args, Py_ssize_t given) {
     const Appender *self = (Appender *)object;
-    if (!has_arguments("append", given, 4, 4)) return NULL;
+    if (!has_arguments("append", given, 5, 5)) return NULL;
     if (!is_table(args[0])) return PyErr_Format(PyExc_TypeError, "expected an AddressTable");
     const AddressTable *table = (AddressTable *)args[0];
     size_t count = PyLong_AsSize_t(args[2]), rows = product_or_most(count, self->per_row);
@@ -165,10 +164,14 @@ static PyObject *appender_append(PyObject *object, PyObject *const *args, Py_ssi
     Py_buffer priorities;
     PyObject *result = NULL;
     if (borrow_priorities(args[3], count, &priorities) < 0) return NULL;
-    if (borrow_columns(&columns, table->format, args[1], rows) == 0) {
-        result = append_columns(self, table, &columns, count, priorities.buf);
+    Steps steps, *linked = args[4] == Py_None ? NULL : &steps;
+    if (linked && (borrow_steps(linked, args[4]) < 0 || steps.count != count)) {
+        if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "each step needs one env");
+    } else if (borrow_columns(&columns, table->format, args[1], rows) == 0) {
+        result = append_columns(self, table, &columns, count, priorities.buf, linked);
         release_columns(&columns);
     }
+    if (linked) release_steps(linked);
     PyBuffer_Release(&priorities);
     return result;
 }
@@ -196,12 +199,12 @@ static PyObject *appender_commit(PyObject *self, PyObject *args) {
 }
 
 static PyObject *prioritize_rows(const Appender *self, const Py_buffer *ids, const double *values) {
-    uint64_t stop = atomic_load(self->committed), claimed = atomic_load(self->claimed);
+    uint64_t stop = atomic_load(self->committed);
     size_t count = integer_count(ids);
     for (size_t i = 0; i < count; i++)
         if ((uint64_t)integer_at(ids, i) >= stop) return PyLong_FromLongLong(integer_at(ids, i));
     set_busy(self, true);
-    set_priorities(self, ids, 0, count, claimed > self->capacity ? claimed - self->capacity : 0, values);
+    set_priorities(self, ids, 0, count, first_live_id(self), values);
     set_busy(self, false);
     Py_RETURN_NONE;
 }

@@ -1,6 +1,8 @@
 /* `StepLinker`: links new steps into their episodes. steps.py has the contract. */
 #include "steps.h"
 
+#include "mortal.h"
+
 #include <stdatomic.h>
 
 enum { PREVIOUS, NEXT, TAIL, EPISODE, ENV, LINK_WORDS };
@@ -31,7 +33,7 @@ struct StepLinker {
     int64_t capacity, env_count, tail_count;
     const char *one;
     Column *columns;
-    size_t column_count, width, obs_bytes;
+    size_t column_count, obs_bytes;
     /* For each env, `planned` plus its last row in the plan. `planned` only rises, so nothing has to be cleared. */
     uint64_t *marks, planned;
     /* The plan. */
@@ -43,14 +45,13 @@ struct StepLinker {
 
 static PyObject *linker_type;
 
-static inline const char *row_of(const Rows *columns, const Column *column, size_t row) {
-    return columns[column->position].data + row * columns[column->position].step;
-}
+static inline const char *row_of(const Rows *rows, size_t row) { return rows->data + row * rows->step; }
 
 static inline bool ends_episode(const StepLinker *linker, const Rows *columns, size_t row) {
     char bits = 0;
-    for (const Column *flag = linker->columns; flag < linker->columns + FLAGS; flag++)
-        for (size_t i = 0; i < flag->size; i++) bits |= row_of(columns, flag, row)[i] & flag->true_bits[i];
+    for (size_t at = 0; at < FLAGS; at++)
+        for (size_t i = 0; i < linker->columns[at].size; i++)
+            bits |= row_of(&columns[at], row)[i] & linker->columns[at].true_bits[i];
     return bits;
 }
 
@@ -60,11 +61,9 @@ static inline char *last_seen(const StepLinker *linker, int64_t env) {
 
 /* Whether a row's `obs` is what its env saw last: the `next_obs` of the `earlier` row, unless `seen` is given. */
 static inline bool same_obs(const StepLinker *linker, const Rows *columns, size_t row, size_t earlier, const char *seen) {
-    size_t offset = 0;
-    for (const Column *obs = linker->columns + FLAGS; obs < linker->columns + linker->column_count; obs += 2) {
-        if (memcmp(row_of(columns, obs, row), seen ? seen + offset : row_of(columns, obs + 1, earlier), obs->size))
-            return false;
-        offset += obs->size;
+    for (size_t at = FLAGS, offset = 0; at < linker->column_count; offset += linker->columns[at].size, at += 2) {
+        const char *last = seen ? seen + offset : row_of(&columns[at + 1], earlier);
+        if (memcmp(row_of(&columns[at], row), last, linker->columns[at].size)) return false;
     }
     return true;
 }
@@ -111,7 +110,10 @@ static bool make_room(StepLinker *linker, size_t count) {
     return linker->steps;
 }
 
-int plan_steps(StepLinker *linker, const Rows *columns, Rows envs, size_t count, int64_t first, int64_t start, bool watch) {
+int plan_steps(const Steps *steps, int64_t first, int64_t start) {
+    StepLinker *linker = steps->linker;
+    const Rows *columns = steps->columns;
+    size_t count = steps->count;
     linker->count = linker->tails_needed = 0;
     if (first < 0 || start < first || start >> 62) return PyErr_SetString(PyExc_ValueError, "the ids are no ring's"), -1;
     if (linker->tally[CUTS] >= linker->tally[MOST_CUTS]) return STEPS_MANY_CUTS;
@@ -123,8 +125,7 @@ int plan_steps(StepLinker *linker, const Rows *columns, Rows envs, size_t count,
     bool like_reset = false, went_on = false;
     int64_t cuts = 0;
     for (size_t row = 0; row < count; row++) {
-        int64_t env, before, episode, tail = 0, id = start + (int64_t)row;
-        memcpy(&env, envs.data + row * envs.step, sizeof env);
+        int64_t env = integer_at(&steps->envs, row), before, episode, tail = 0, id = start + (int64_t)row;
         if (env < 0 || env >= linker->env_count) return STEPS_NOT_TAKEN_OVER;
         bool open, same;
         if (linker->marks[env] >= base) {
@@ -136,7 +137,8 @@ int plan_steps(StepLinker *linker, const Rows *columns, Rows envs, size_t count,
             const int64_t *head = linker->heads + env * HEAD_WORDS;
             if (head[STATUS] == NOT_OURS) return STEPS_NOT_TAKEN_OVER;
             open = head[STATUS] == OPEN, before = head[HEAD_ID], episode = head[HEAD_EPISODE];
-            same = (open || (watch && head[STATUS] == ENDED)) && same_obs(linker, columns, row, 0, last_seen(linker, env));
+            same = (open || (steps->watch && head[STATUS] == ENDED)) &&
+                   same_obs(linker, columns, row, 0, last_seen(linker, env));
             if (same && !open) like_reset = true, same = false;
             if (same && before >= first) tail = head[HEAD_TAIL]; /* an evicted step's may be listed already */
         }
@@ -153,9 +155,11 @@ int plan_steps(StepLinker *linker, const Rows *columns, Rows envs, size_t count,
     return STEPS_READY;
 }
 
-void write_steps(StepLinker *linker, const Rows *columns) {
+void write_steps(const Steps *given) {
+    StepLinker *linker = given->linker;
     const Step *steps = linker->steps;
     size_t count = linker->count, flag_size = linker->columns[1].size;
+    char *truncated = linker->views[TRUNCATED].buf;
     if (!count) return;
     int64_t start = linker->start, kept = start + (int64_t)count - linker->capacity;
     if (kept < linker->first) kept = linker->first;
@@ -163,28 +167,30 @@ void write_steps(StepLinker *linker, const Rows *columns) {
     for (size_t row = linker->skipped; row < count; row++) {
         const Step *step = &steps[row];
         int64_t id = start + (int64_t)row, *links = links_of(linker, id);
+        before_store();
         links[PREVIOUS] = step->previous, links[NEXT] = 0, links[TAIL] = step->tail;
         links[EPISODE] = step->episode, links[ENV] = step->env;
-        if (step->previous >= kept) links_of(linker, step->previous)[NEXT] = id;
+        if (step->previous >= kept) before_store(), links_of(linker, step->previous)[NEXT] = id;
         if (step->cut >= kept)
-            memcpy((char *)linker->views[TRUNCATED].buf + (size_t)slot_of(linker, step->cut) * flag_size, linker->one, flag_size);
-        if (step->tail) linker->owners[step->tail] = id;
+            before_store(), memcpy(truncated + (size_t)slot_of(linker, step->cut) * flag_size, linker->one, flag_size);
+        if (step->tail) before_store(), linker->owners[step->tail] = id;
     }
     atomic_thread_fence(memory_order_seq_cst); /* the owners tell readers that the tails have changed */
     for (size_t row = 0; row < count; row++) {
         const Step *step = &steps[row];
         if (step->continued) continue;
         char *seen = last_seen(linker, step->env);
-        for (const Column *next = linker->columns + FLAGS + 1; next < linker->columns + linker->column_count; next += 2) {
-            const char *value = row_of(columns, next, row);
+        for (size_t at = FLAGS + 1; at < linker->column_count; at += 2) {
+            const Column *next = &linker->columns[at];
+            const char *value = row_of(&given->columns[at], row);
             if (step->latest) memcpy(seen, value, next->size);
             if (step->tail && next->tails.obj)
-                memmove((char *)next->tails.buf + (size_t)step->tail * next->size, value, next->size);
+                before_store(), memmove((char *)next->tails.buf + (size_t)step->tail * next->size, value, next->size);
             seen += next->size;
         }
         if (step->latest) {
             linker->heads[step->env * HEAD_WORDS + STATUS] = NOT_OURS;
-            linker->envs[step->env * ENV_WORDS + LATEST] = start + (int64_t)row;
+            before_store(), linker->envs[step->env * ENV_WORDS + LATEST] = start + (int64_t)row;
         }
     }
 }
@@ -197,7 +203,7 @@ void settle_steps(StepLinker *linker) {
         if (step->freed && spare < linker->tail_count) linker->spare[spare++] = step->freed;
         if (!step->latest) continue;
         int64_t *head = linker->heads + step->env * HEAD_WORDS;
-        linker->envs[step->env * ENV_WORDS + SETTLED] = head[HEAD_ID] = linker->start + (int64_t)row;
+        before_store(), linker->envs[step->env * ENV_WORDS + SETTLED] = head[HEAD_ID] = linker->start + (int64_t)row;
         head[STATUS] = step->ends ? ENDED : OPEN, head[HEAD_EPISODE] = step->episode, head[HEAD_TAIL] = step->tail;
     }
     linker->tally[SPARE_COUNT] = spare;
@@ -212,70 +218,57 @@ static int refuse(void) {
     return -1;
 }
 
-StepLinker *as_linker(PyObject *object, const size_t *row_bytes, size_t columns) {
-    StepLinker *linker = (StepLinker *)object;
-    bool fits = (PyObject *)Py_TYPE(object) == linker_type && linker->width <= columns;
-    for (size_t i = 0; fits && i < linker->column_count; i++)
-        fits = row_bytes[linker->columns[i].position] == linker->columns[i].size;
-    return fits ? linker : (refuse(), NULL);
-}
-
-/* The same three for Python, which gives the columns as arrays. */
-
-typedef struct {
-    Py_buffer *views;
-    Rows *columns;
-    size_t held;
-} Borrowed;
-
-static int as_rows(const Py_buffer *view, size_t size, size_t count, Rows *rows) {
-    *rows = (Rows){view->buf, (size_t)view->len == size ? 0 : size};
-    return !rows->step || ((size_t)view->len % size == 0 && (size_t)view->len / size == count) ? 0 : refuse();
-}
-
-static int borrow_columns(const StepLinker *linker, PyObject *list, size_t count, Borrowed *given) {
-    *given = (Borrowed){PyMem_New(Py_buffer, linker->column_count), PyMem_New(Rows, linker->width), 0};
-    if (!given->views || !given->columns) return PyErr_NoMemory(), -1;
-    for (const Column *column = linker->columns; given->held < linker->column_count; column++) {
+static int borrow_rows(Steps *steps, PyObject *linker, PyObject *list, PyObject *envs) {
+    steps->linker = (StepLinker *)linker;
+    size_t needed = steps->linker->column_count;
+    if (borrow_integers(envs, &steps->envs, "envs") < 0) return -1;
+    steps->count = integer_count(&steps->envs);
+    if (needed > FEW_LEAVES && !(steps->columns = PyMem_New(Rows, needed))) return PyErr_NoMemory(), -1;
+    for (const Column *column = steps->linker->columns; steps->held < needed; column++) {
         PyObject *array = PyList_GetItem(list, (Py_ssize_t)column->position);
-        if (!array || borrow_bytes(array, &given->views[given->held], false) < 0 ||
-            as_rows(&given->views[given->held++], column->size, count, &given->columns[column->position]) < 0)
-            return -1;
+        Rows *rows = &steps->columns[steps->held];
+        if (!array || borrow_bytes(array, &rows->view, false) < 0) return -1;
+        steps->held++;
+        rows->data = rows->view.buf, rows->step = (size_t)rows->view.len == column->size ? 0 : column->size;
+        if (rows->step && (size_t)rows->view.len != product_or_most(steps->count, column->size)) return refuse();
     }
     return 0;
 }
 
-static void give_back(Borrowed *given) {
-    release_all(given->views, given->held);
-    PyMem_Free(given->views);
-    PyMem_Free(given->columns);
+static void start_borrowing(Steps *steps) { steps->envs.obj = NULL, steps->held = 0, steps->columns = steps->few; }
+
+int borrow_steps(Steps *steps, PyObject *tuple) {
+    PyObject *linker, *list, *envs;
+    start_borrowing(steps);
+    if (!PyArg_Parse(tuple, "(O!OOp)", linker_type, &linker, &list, &envs, &steps->watch)) return -1;
+    return borrow_rows(steps, linker, list, envs);
+}
+
+void release_steps(Steps *steps) {
+    for (size_t at = 0; at < steps->held; at++) PyBuffer_Release(&steps->columns[at].view);
+    if (steps->columns != steps->few) PyMem_Free(steps->columns);
+    PyBuffer_Release(&steps->envs);
 }
 
 static PyObject *plan(PyObject *self, PyObject *args) {
-    StepLinker *linker = (StepLinker *)self;
-    PyObject *list, *env_array;
-    Py_ssize_t count;
+    PyObject *list, *envs;
     long long first, start;
-    int watch, reason = -1;
-    Py_buffer view;
-    if (!PyArg_ParseTuple(args, "OOnLLp:plan", &list, &env_array, &count, &first, &start, &watch) ||
-        borrow_integers(env_array, &view, "envs") < 0)
-        return NULL;
-    Borrowed given;
-    Rows envs;
-    if (borrow_columns(linker, list, (size_t)count, &given) == 0 && as_rows(&view, sizeof(int64_t), (size_t)count, &envs) == 0)
-        reason = plan_steps(linker, given.columns, envs, (size_t)count, first, start, watch);
-    give_back(&given);
-    PyBuffer_Release(&view);
-    return reason < 0 ? NULL : Py_BuildValue("in", reason, (Py_ssize_t)linker->tails_needed);
+    Steps steps;
+    start_borrowing(&steps);
+    if (!PyArg_ParseTuple(args, "OOpLL:plan", &list, &envs, &steps.watch, &first, &start)) return NULL;
+    int reason = borrow_rows(&steps, self, list, envs) < 0 ? -1 : plan_steps(&steps, first, start);
+    release_steps(&steps);
+    return reason < 0 ? NULL : Py_BuildValue("in", reason, (Py_ssize_t)steps.linker->tails_needed);
 }
 
-static PyObject *write_planned(PyObject *self, PyObject *list) {
-    StepLinker *linker = (StepLinker *)self;
-    Borrowed given;
-    int status = borrow_columns(linker, list, linker->count, &given);
-    if (status == 0) write_steps(linker, given.columns);
-    give_back(&given);
+static PyObject *write_planned(PyObject *self, PyObject *args) {
+    PyObject *list, *envs;
+    Steps steps;
+    start_borrowing(&steps);
+    if (!PyArg_ParseTuple(args, "OO:write", &list, &envs)) return NULL;
+    int status = borrow_rows(&steps, self, list, envs) < 0 || steps.count != steps.linker->count ? refuse() : 0;
+    if (status == 0) write_steps(&steps);
+    release_steps(&steps);
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
@@ -285,8 +278,7 @@ static PyObject *settle(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 }
 
 static bool has_rows(const Py_buffer *view, int64_t count, size_t size) {
-    size_t bytes;
-    return !__builtin_mul_overflow((size_t)count, size, &bytes) && (size_t)view->len == bytes;
+    return (size_t)view->len == product_or_most((size_t)count, size);
 }
 
 static int set_columns(StepLinker *linker, PyObject *flags, PyObject *leaves) {
@@ -306,10 +298,6 @@ static int set_columns(StepLinker *linker, PyObject *flags, PyObject *leaves) {
             (borrow_bytes(tails, &column[1].tails, true) < 0 || !has_rows(&column[1].tails, linker->tail_count, column->size)))
             return refuse();
         if (__builtin_add_overflow(linker->obs_bytes, column[1].size = column->size, &linker->obs_bytes)) return refuse();
-    }
-    for (column = linker->columns; column < linker->columns + count; column++) {
-        if ((Py_ssize_t)column->position < 0) return refuse();
-        if (column->position >= linker->width) linker->width = column->position + 1;
     }
     return 0;
 }
@@ -364,7 +352,7 @@ static void destroy(PyObject *self) {
 
 static PyMethodDef methods[] = {
     {"plan", plan, METH_VARARGS, NULL},
-    {"write", write_planned, METH_O, NULL},
+    {"write", write_planned, METH_VARARGS, NULL},
     {"settle", settle, METH_NOARGS, NULL},
     {0},
 };
