@@ -9,28 +9,32 @@ from memmapdict.api.open import concat, open, stack
 from memmapdict.container.leaf import Leaf
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.errors import FormatError, SchemaError
-from memmapdict.kernels import get_threads, native, set_threads
+from memmapdict.kernels import native
+from memmapdict.kernels.threads import get_threads, set_threads
 from memmapdict.schema import Schema
 
 if _typing.TYPE_CHECKING:
-    from memmapdict.activations import offload, record, save_step
+    from memmapdict.activations.offloader import offload
+    from memmapdict.activations.recorder import record
+    from memmapdict.activations.steps import save_step
     from memmapdict.api.convert import convert, export
     from memmapdict.api.verify import repair, verify
-    from memmapdict.loading import Loader, build
+    from memmapdict.loading.builder import build
+    from memmapdict.loading.loader import Loader
     from memmapdict.replay import EpisodeBuffer, ReplayBuffer
 
 #: Features are imported on first use, to keep `import memmapdict` light.
 _MODULES = {
     "EpisodeBuffer": "replay",
-    "Loader": "loading",
+    "Loader": "loading.loader",
     "ReplayBuffer": "replay",
-    "build": "loading",
+    "build": "loading.builder",
     "convert": "api.convert",
     "export": "api.convert",
-    "offload": "activations",
-    "record": "activations",
+    "offload": "activations.offloader",
+    "record": "activations.recorder",
     "repair": "api.verify",
-    "save_step": "activations",
+    "save_step": "activations.steps",
     "verify": "api.verify",
 }
 

@@ -14,28 +14,6 @@ from typing import Any
 from memmapdict.kernels import appender, interface, links, numpy_kernels, steps, sumtree
 from memmapdict.kernels.threads import get_threads, set_threads
 
-__all__ = [
-    "AddressTable",
-    "Appender",
-    "BatchFormat",
-    "StepLinker",
-    "arrange",
-    "copy_spans",
-    "even_draw",
-    "find_runs",
-    "follow",
-    "get_threads",
-    "load",
-    "native",
-    "pick",
-    "set_threads",
-    "slots_in_runs",
-    "store",
-    "tree_draw",
-    "tree_set",
-    "tree_values",
-]
-
 
 def _choose() -> ModuleType:
     wish = os.environ.get("MEMMAPDICT_NATIVE", "").strip()

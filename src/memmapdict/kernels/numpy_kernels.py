@@ -13,23 +13,10 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels import pool
-from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, pick, slots_in_runs
+from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, pick, slots_in_runs  # noqa: F401
 from memmapdict.kernels.reasons import NeedsMapping
-from memmapdict.kernels.threads import get_threads, set_threads
+from memmapdict.kernels.threads import get_threads, set_threads  # noqa: F401
 from memmapdict.kernels.types import Array
-
-__all__ = [
-    "AddressTable",
-    "BatchFormat",
-    "copy_spans",
-    "find_runs",
-    "get_threads",
-    "load",
-    "pick",
-    "set_threads",
-    "slots_in_runs",
-    "store",
-]
 
 _COLD_BATCHES = 4  # batches in a row that read nothing from disk before the data counts as warm again
 _WATCHED_ROWS = 8  # smaller batches are not worth watching
