@@ -147,9 +147,8 @@ def _arrange(contents: Contents, keys: Iterable[KeyLike] | str | None, axis: Axi
     try:
         return arrange(contents, keys, axis)
     except Unstorable as error:
-        raise FormatError(
-            error.problem, place=error.place, advice=advice.format(others=some_of(error.others))
-        ) from None
+        advice = advice.format(others=some_of(error.others))
+        raise FormatError(error.problem, place=error.place, advice=advice) from None
 
 
 def _check_free(path: str, directory: bool, overwrite: bool) -> bool:

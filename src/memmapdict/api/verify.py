@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -42,9 +42,10 @@ def verify(path: PathLike | MemmapDict) -> None:
         >>> md.save("digits", {"label": [7, 0, 4]}).seal()
         >>> md.verify("digits")
     """
-    tables = path._tables() if isinstance(path, MemmapDict) else open_store(path, backend="numpy")._tables()
     if isinstance(path, MemmapDict):
-        tables = map(_reopened, tables)
+        tables: Iterable[Table] = map(_reopened, path._tables())
+    else:
+        tables = open_store(path, backend="numpy")._tables()
     found = list(itertools.islice(itertools.chain.from_iterable(map(_findings, tables)), _MOST_FINDINGS + 1))
     if found:
         shown = found[:_MOST_FINDINGS] + ["and more"] * (len(found) > _MOST_FINDINGS)

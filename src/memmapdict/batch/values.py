@@ -305,13 +305,8 @@ def _depth(value: Any) -> tuple[int, bool]:
 def _items(value: Any) -> Any:
     if is_tensor(value):
         return value.unbind() if value.dim() else None
-    if (
-        isinstance(value, str | bytes | bytearray)
-        or not hasattr(value, "__len__")
-        or getattr(value, "shape", None) == ()
-    ):
-        return None
-    return value
+    sized = hasattr(value, "__len__") and getattr(value, "shape", None) != ()
+    return value if sized and not isinstance(value, str | bytes | bytearray) else None
 
 
 def _indexable(value: Any, key: Key) -> Any:

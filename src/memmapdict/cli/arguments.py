@@ -15,12 +15,9 @@ from memmapdict.api.open import concat, open_table
 from memmapdict.api.open import stack as stack_stores
 from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.view import plan_and_rows
 from memmapdict.disk.discovery import find_members, is_native
 from memmapdict.engine.plan import Plan
-from memmapdict.engine.source import Table
 from memmapdict.formats.registry import is_foreign
-from memmapdict.kernels.types import Array
 from memmapdict.schema import Key
 from memmapdict.schema.keys import suggestion
 from memmapdict.system.paths import absolute
@@ -63,11 +60,6 @@ def open_paths(paths: list[str], stack: bool, keys: Sequence[str]) -> MemmapDict
     else:  # unlike md.open, this maps a leaf only if it is read
         store = MemmapDict(Plan(open_table(paths[0], False), "numpy"))
     return store.select(*(key for text in keys for key in find_keys(store, text))) if keys else store
-
-
-def tables_of(store: MemmapDict) -> list[Table]:
-    """The stores and files that a handle reads from, each once."""
-    return list(dict.fromkeys(plan_and_rows(store)[0].source.tables()))
 
 
 def spelt(key: Key) -> str:
@@ -116,8 +108,7 @@ def rows_of(store: MemmapDict, parts: Sequence[int | slice]) -> MemmapDict:
     chosen = ranges(parts, len(store))
     if len(parts) == 1 and isinstance(parts[0], slice):
         return store[parts[0]]
-    numbers: Array = np.concatenate([np.arange(each.start, each.stop, each.step) for each in chosen])
-    return store.subset(numbers)
+    return store.subset(np.concatenate([np.arange(each.start, each.stop, each.step) for each in chosen]))
 
 
 def require_rows(store: MemmapDict) -> None:

@@ -54,7 +54,7 @@ def check(sources: tuple[str, ...]) -> None:
     def work(path: str) -> list[str]:
         store = md.open(path, backend="numpy")
         md.verify(store)
-        compared = all(table.checksummed for table in arguments.tables_of(store))
+        compared = all(table.checksummed for table in store._tables())
         return ["ok, and its checksums match" if compared else "ok, but it has no checksums to compare"]
 
     _each(_members(sources), work)

@@ -19,9 +19,7 @@ from memmapdict.cli.moments import summarise
 from memmapdict.cli.pictures import choose_keys, tile_of
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
-from memmapdict.container.leaf import nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.view import plan_and_rows
 from memmapdict.disk import scan
 from memmapdict.disk.store import Store
 from memmapdict.errors import UnmappableError
@@ -52,9 +50,9 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         _list_unmapped(source, paths[0], keys)
         warnings.warn(str(error), terminal.Note, stacklevel=1)
         return
-    schema, leaves, tables = store.schema, leaves_of(store)[0], arguments.tables_of(store)
+    schema, leaves, tables = store.schema, leaves_of(store)[0], store._tables()
     measure = math.prod(store.batch_size) * sum(bool(f.varying_dims) for f in schema.fields.values()) <= _MOST_ENTRIES
-    sizes = {key: nbytes_of(leaves[key]) if measure or not f.varying_dims else None for key, f in schema.fields.items()}
+    sizes = {key: leaves[key]._nbytes() if measure or not f.varying_dims else None for key, f in schema.fields.items()}
     known = sum(size or 0 for size in sizes.values())
     sealed = all(isinstance(table, Store) and table.checksummed for table in tables)
     capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
@@ -79,8 +77,8 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     facts += [counted(len(tables), "store")] * (len(tables) > 1) + ["sealed"] * sealed
     facts += [f"a ring of capacity {capacity:,}"] if capacity else []
     say(f"{source}: {', '.join(facts)}")
-    (plan, selection), lines, left = plan_and_rows(store), [], iter(sizes.values())
-    for depth, name, kind, _ in display.outline(plan.tree, list(plan.fields.values()), selection, 1):
+    lines, left = [], iter(sizes.values())
+    for depth, name, kind, _ in display.outline(store._plan, store._selection):
         size = next(left) if kind else None
         lines.append(("  " * depth + name, kind, display.human_bytes(size) if size is not None else kind and "varies"))
     terminal.say_table(lines, left=2)
@@ -138,15 +136,14 @@ def show(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], ful
 
 def _show_row(row: MemmapDict, full: bool) -> None:
     for key, field in row.schema.fields.items():
-        value, head = row[key], f"  {spelt(key)}:"
+        value = row[key]
         if field.varying_dims and row.batch_size:  # several items, each of its own size
-            shown = itertools.islice(np.ndindex(row.batch_size), None if full else 6)
-            for place in shown:
-                _show_value(f"  {spelt(key)}{list(place)}:", field, value[place], full)
+            for index in itertools.islice(np.ndindex(row.batch_size), None if full else 6):
+                _show_value(f"  {spelt(key)}{list(index)}:", field, value[index], full)
             if not full and math.prod(row.batch_size) > 6:
                 say(f"  ... {math.prod(row.batch_size) - 6:,} more")
         else:
-            _show_value(head, field, value, full)
+            _show_value(f"  {spelt(key)}:", field, value, full)
 
 
 def _show_value(head: str, field: Field, value: Any, full: bool) -> None:
@@ -245,8 +242,8 @@ def preview(
     keys = choose_keys(flat, image, mask, labels, layout)
     grid = sheet.Sheet(count, columns, size, keys.mask is not None, 1 + len(keys.labels))
     for number in itertools.chain.from_iterable(chosen):
-        place = ", ".join(map(str, np.unravel_index(number, store.batch_size or (1,))))
-        grid.add(tile_of(flat[number], place, keys, size))
+        position = ", ".join(map(str, np.unravel_index(number, store.batch_size or (1,))))
+        grid.add(tile_of(flat[number], position, keys, size))
     grid.save(output, overwrite)
     drawn = [spelt(key) for key in (keys.image, keys.mask, *keys.labels) if key]
     say(f"{output}: {counted(count, 'row')} of {', '.join(drawn)}")

@@ -23,8 +23,8 @@ def human_bytes(count: float) -> str:
     return f"{count:,.1f} PiB"
 
 
-def as_text(plan: Plan, rows: Selection, most: int | None = _MOST_LINES) -> str:
-    shown = list(itertools.islice(outline(plan.tree, list(plan.fields.values()), rows, 1), most))
+def as_text(plan: Plan, rows: Selection) -> str:
+    shown = list(itertools.islice(outline(plan, rows), _MOST_LINES))
     names = ["  " * depth + name for depth, name, _, _ in shown]
     left = min(max(map(len, names), default=0), 40)
     middle = max((len(kind) for _, _, kind, _ in shown), default=0)
@@ -39,7 +39,7 @@ def as_text(plan: Plan, rows: Selection, most: int | None = _MOST_LINES) -> str:
 
 
 def as_html(plan: Plan, rows: Selection) -> str:
-    shown = list(itertools.islice(outline(plan.tree, list(plan.fields.values()), rows, 1), 10 * _MOST_LINES))
+    shown = list(itertools.islice(outline(plan, rows), 10 * _MOST_LINES))
     parts, level = [f"<details open><summary><b>{html.escape(_title(plan, rows))}</b></summary>"], 1
     for depth, name, kind, size in shown:
         parts.append("</details>" * (level - depth))
@@ -65,8 +65,12 @@ def _title(plan: Plan, rows: Selection) -> str:
     return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
 
 
-def outline(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Iterator[tuple[int, str, str, str]]:
+def outline(plan: Plan, rows: Selection) -> Iterator[tuple[int, str, str, str]]:
     """The depth, name, type and size of each leaf and group. A group has no type."""
+    return _outline(plan.tree, list(plan.fields.values()), rows, 1)
+
+
+def _outline(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Iterator[tuple[int, str, str, str]]:
     for name, at in tree.items():
         if isinstance(at, int):
             field = fields[at]
@@ -74,4 +78,4 @@ def outline(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Ite
             yield depth, printable(name), str(Field(field.dtype, rows.shape + field.shape)), size
         else:
             yield depth, f"{printable(name)}/", "", ""
-            yield from outline(at, fields, rows, depth + 1)
+            yield from _outline(at, fields, rows, depth + 1)

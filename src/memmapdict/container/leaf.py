@@ -333,6 +333,7 @@ class Leaf(Stored):
             yield numbers, element_counts(self._field, entries[:, 1:])
 
     def _nbytes(self) -> int:
+        """For a variable leaf, this takes a pass over its rows' entries."""
         if self._field.varying_dims:
             return sum(int(counts.sum()) for _, counts in self._counts()) * self._field.numpy.itemsize
         shape: Shape = self.shape  # type: ignore[assignment]
@@ -340,11 +341,6 @@ class Leaf(Stored):
 
     def _paths(self) -> Iterable[str]:
         return (table.path for table in self._plan.source.tables())
-
-
-def nbytes_of(leaf: Leaf) -> int:
-    """For a variable leaf, this takes a pass over its rows' entries."""
-    return leaf._nbytes()
 
 
 #: Methods of an array that change it, or that give memory which a write would seem to reach the leaf through.
@@ -405,23 +401,10 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):
     setattr(Leaf, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-):
+for _name in _BINARY:
     _function = getattr(operator, f"__{_name}__")
     setattr(Leaf, f"__{_name}__", _operator(_function))
     setattr(Leaf, f"__r{_name}__", _operator(_function, reflected=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, zero
@@ -388,8 +388,8 @@ class MemmapDict(View):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _tables(self) -> Iterable[Table]:
-        return list({id(table): table for table in self._last_plan.source.tables()}.values())
+    def _tables(self) -> list[Table]:
+        return list(dict.fromkeys(self._last_plan.source.tables()))
 
     def _stores(self) -> list[Store]:
         stores = []

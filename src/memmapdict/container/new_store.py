@@ -58,12 +58,10 @@ def handle(store: Store, backend: str) -> MemmapDict:
 
 def _with_dtype(key: Key, value: Any) -> Any:
     """The value, or an array of it where it does not show its dtype: an image, or a quantized tensor."""
-    hidden = is_tensor(value) and value.is_quantized
-    return (
-        to_numpy(value, key)
-        if hidden or (hasattr(value, "__array_interface__") and not hasattr(value, "dtype"))
-        else value
-    )
+    quantized = is_tensor(value) and value.is_quantized
+    if quantized or (hasattr(value, "__array_interface__") and not hasattr(value, "dtype")):
+        return to_numpy(value, key)
+    return value
 
 
 def _needs_batch_dim(value: Any) -> bool:

@@ -465,11 +465,6 @@ class View:
         return {name: Leaf(plan, name, self._selection) for name in plan.fields}, list(plan.groups)
 
 
-def plan_and_rows(view: View) -> tuple[Plan, Selection]:
-    """What a handle is, for the features that read through it."""
-    return view._plan, view._selection
-
-
 def _not_a_tensordict() -> NoReturn:
     raise TypeError(f"a MemmapDict is neither an array nor a TensorDict. {_TO_TENSORDICT}")
 

@@ -112,20 +112,19 @@ def _change(
     identity = replace(identity, generation=identity.generation + 1)
     files = files_of(schema)
     new = {key: leaf for key, leaf in files.items() if key not in store.files}
-    old = [leaf for key, leaf in store.files.items() if key not in files]
+    gone = [file.name for key, leaf in store.files.items() if key not in files for file in leaf]
+    made = [file.name for leaf in new.values() for file in leaf]
     _clear_up(store.path)
     for folder in folders_of(new.values()):
         check_inside(store.path, folder)
-    for file in (file for leaf in new.values() for file in leaf):
-        if os.path.lexists(path := f"{store.path}/{file.name}"):
+    for name in made:
+        if os.path.lexists(path := f"{store.path}/{name}"):
             raise FileExistsError(f"{path} is in the way of the new leaf, and is no part of the store")
-    replace_file(
-        store.path, names.PENDING, "\n".join(file.name for leaf in [*new.values(), *old] for file in leaf).encode()
-    )
+    replace_file(store.path, names.PENDING, "\n".join(made + gone).encode())
     try:
         make(new)
-        for file in (file for leaf in new.values() for file in leaf):
-            system.sync(f"{store.path}/{file.name}")
+        for name in made:
+            system.sync(f"{store.path}/{name}")
         sync_folders(store.path, new)
         store.state.store(GENERATION, identity.generation)
         replace_schema(store.path, schema, identity)

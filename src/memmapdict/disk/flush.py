@@ -33,18 +33,16 @@ def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capac
 
     The files are synced even if the store is marked clean: nothing sees a write to an array that was handed out.
     """
+    leaf_files = [file for leaf in files.values() for file in leaf]
     committed = counters.words[COMMITTED]
     written = counters.words[DIRTY] != CLEAN
     if counters.words[DIRTY] == OVERWRITTEN:
         counters.store(DIRTY, FLUSHING)  # in-place writers take no lock: this makes them mark the store again
     if counters.words[DIRTY] == FLUSHING:
-        _touch(
-            directory, [names.STATE, *(file.name for leaf in files.values() for file in leaf), *companions(directory)]
-        )
-    for leaf in files.values():
-        for file in leaf:
-            file.sync(directory)
-    sync_own_folders(directory)
+        _touch(directory, [names.STATE, *(file.name for file in leaf_files), *companions(directory)])
+    for file in leaf_files:
+        file.sync(directory)
+    _sync_extras(directory, [entry for entry in os.scandir(directory) if entry.name.startswith(names.OWN)])
     if counters.words[UNSYNCED]:
         system.sync(f"{directory}/{names.SCHEMA}")
         sync_folders(directory, files)
@@ -91,10 +89,6 @@ def publish_length(directory: str, files: Mapping[Key, LeafFiles], slots: int, l
                 raise
             return False  # the rows are safe, and the schema's length is only a copy
     return True
-
-
-def sync_own_folders(directory: str) -> None:
-    _sync_extras(directory, [entry for entry in os.scandir(directory) if entry.name.startswith(names.OWN)])
 
 
 def _sync_extras(folder: str, entries: list[os.DirEntry[str]]) -> None:

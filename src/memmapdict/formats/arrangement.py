@@ -205,12 +205,7 @@ def _settled(key: Key, entry: Entry, batch: Shape) -> Entry:
             return Plain(listed(entry, Scratch()))
         items = "texts" if entry.field.text else "arrays of different sizes"
         return Refused(f"is {list(entry.lead)} {items}, and so needs that batch size, not {list(batch)}")
-    if (
-        isinstance(entry, Plain)
-        and not entry.shared
-        and isinstance(entry.value, list)
-        and batch[:1] == (len(entry.value),)
-    ):
+    if isinstance(entry, Plain) and entry.is_column and batch[:1] == (len(entry.value),):
         try:
             field, own = describe(entry.value, len(batch))
             if own == batch:

@@ -62,8 +62,9 @@ class FileVersion(NamedTuple):
     modified: int | None
 
     @classmethod
-    def of(cls, file: system.File, live: bool = False) -> FileVersion:
-        return cls(file.path, file.stat.st_ino, file.stat.st_size, None if live else file.stat.st_mtime_ns)
+    def of(cls, path: str, live: bool = False) -> FileVersion:
+        with system.File(path) as file:
+            return cls(path, file.stat.st_ino, file.stat.st_size, None if live else file.stat.st_mtime_ns)
 
     def check(self, now: os.stat_result) -> None:
         if now.st_ino != self.inode:

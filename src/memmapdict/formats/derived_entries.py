@@ -237,6 +237,6 @@ def rotated(entry: Entry, start: int, count: int) -> Entry:
         if not entry.field.text:
             return Refused("is a nested tensor in a ring")
         entry = Plain(listed(entry, Scratch()))
-    if isinstance(entry, Plain) and isinstance(entry.value, list) and not entry.shared:
+    if isinstance(entry, Plain) and entry.is_column:
         return Plain((entry.value[start:] + entry.value[:start])[:count])
     return entry

@@ -89,6 +89,10 @@ class Plain(NamedTuple):
     #: Whether the source says that every row has all of it, so that a list is no column, whatever its length.
     shared: bool = False
 
+    @property
+    def is_column(self) -> bool:
+        return isinstance(self.value, list) and not self.shared
+
 
 class Refused(NamedTuple):
     """What cannot be stored. `why` follows its key in a sentence. `advice` is for when nothing else can be either."""

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import os
 
-from memmapdict import system
 from memmapdict.disk import names
 from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError
@@ -58,8 +57,7 @@ def _walk(contents: Contents, key: Key, within: list[str], path: str) -> None:
     for entry in sorted(_listing(path), key=lambda entry: natural(entry.name)):
         if not entry.is_dir():
             try:
-                with system.File(entry.path) as file:
-                    contents.files.append(FileVersion.of(file))
+                contents.files.append(FileVersion.of(entry.path))
             except FileNotFoundError:
                 raise FormatError(f"{entry.path} is a link to nothing") from None
             npy.add_file(contents, (*key, entry.name.removesuffix(".npy")), Blob.whole(contents.files[-1]))

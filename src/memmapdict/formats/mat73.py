@@ -50,17 +50,14 @@ def _value(root: Any, node: Any, depth: int) -> Value:
         return matlab.cells(node.shape[::-1], members)
     if node.dtype.names == ("real", "imag"):
         stored = node.dtype["real"].name
-        return matlab.numbers(
-            _array(node, stored, "real"), _array(node, stored, "imag"), matlab.CLASSES.get(kind, stored)
-        )
+        real, imaginary = _array(node, stored, "real"), _array(node, stored, "imag")
+        return matlab.numbers(real, imaginary, matlab.CLASSES.get(kind, stored))
     if not is_number(node.dtype):
         return Refused(f"has the dtype {node.dtype}, which no leaf can have")
     array = _array(node, node.dtype.name)
-    return (
-        matlab.characters(array)
-        if kind == "char"
-        else matlab.numbers(array, None, matlab.CLASSES.get(kind, array.dtype))
-    )
+    if kind == "char":
+        return matlab.characters(array)
+    return matlab.numbers(array, None, matlab.CLASSES.get(kind, array.dtype))
 
 
 def _array(dataset: Any, dtype: str, *names: str) -> Dense:

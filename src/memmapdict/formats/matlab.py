@@ -81,8 +81,8 @@ def cells(shape: Shape, members: Sequence[Value]) -> Value:
         return held(np.empty(shape))
     if sum(size > 1 for size in shape) > 1:
         return Refused(f"is a {'x'.join(map(str, shape))} cell or struct array, and only a vector of cells has rows")
-    if all(isinstance(member, dict) for member in members):
-        structs = [member for member in members if isinstance(member, dict)]
+    structs = [member for member in members if isinstance(member, dict)]
+    if len(structs) == len(members):
         if any(struct.keys() != structs[0].keys() for struct in structs):
             return Refused("is a cell array of structs with different fields")
         return {name: cells(shape, [struct[name] for struct in structs]) for name in structs[0]}

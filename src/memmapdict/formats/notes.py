@@ -22,10 +22,14 @@ def write_note(schema: Schema, without: Mapping[str, Any] | None = None) -> str 
     batch = schema.batch_size or ()
     firsts = {(batch + field.shape)[:1] for field in schema.fields.values()}
     inferred = firsts.pop() if len(firsts) == 1 else ()
-    fields = schema.fields.values()
-    if attrs or schema.groups or batch != inferred or any(one.doc or one.dims or one.varying_dims for one in fields):
+    if attrs or schema.groups or batch != inferred or has_extras(schema):
         return dump_schema(schema._with(batch, attrs))
     return None
+
+
+def has_extras(schema: Schema) -> bool:
+    """Whether some field says more than a dtype and a fixed shape."""
+    return any(field.doc or field.dims or field.varying_dims for field in schema.fields.values())
 
 
 def flat_names(schema: Schema, separator: str) -> tuple[dict[Key, str], dict[Key, str]]:

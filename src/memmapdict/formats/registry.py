@@ -113,8 +113,7 @@ def reading(path: str, kind: Format) -> Iterator[Contents]:
     contents = Contents(path)
     with contents.closing:
         if not os.path.isdir(path):
-            with system.File(path) as file:
-                contents.files.append(FileVersion.of(file))
+            contents.files.append(FileVersion.of(path))
         module = kind.load()
         with parsing(path):
             module.read(contents)

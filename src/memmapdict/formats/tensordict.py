@@ -73,8 +73,7 @@ class Files:
         if not self.has(name):
             raise FormatError(f"{self.path}/{name} is missing. Was the copy interrupted?")
         check_inside(self.path, name)
-        with system.File(f"{self.path}/{name}") as file:
-            self._seen.append(FileVersion.of(file, live=True))  # tensordict writes to its leaves in place
+        self._seen.append(FileVersion.of(f"{self.path}/{name}", live=True))  # tensordict writes to its leaves in place
         return Blob.whole(self._seen[-1])
 
     def json(self, name: str) -> dict[str, Any]:
@@ -140,9 +139,8 @@ def add_level(contents: Contents, files: Files, folder: str, key: Key, batch: Sh
             add_level(contents, files, f"{stem}/", (*key, name), batch)
         else:
             contents.add((*key, name), _leaf(files, stem, child))
-    if "_format_version" not in meta and not any(
-        "type" in child or "is_nested" in child for child in children.values()
-    ):
+    lists_groups = "_format_version" in meta or any("type" in one or "is_nested" in one for one in children.values())
+    if not lists_groups:
         for name in files.levels(folder):  # 0.3 does not list its groups
             add_level(contents, files, f"{folder}{name}/", (*key, name), batch)
     if not folder:
@@ -235,11 +233,7 @@ def _write_directory(arranged: Arrangement, path: str, copier: EntryCopier) -> N
         levels[key[:-1]][key[-1]] = _write_leaf(leaf, place(key), copier)
     for key in schema.groups:
         levels[key[:-1]][key[-1]] = {"type": "TensorDict"}
-    if (
-        schema.attrs
-        or any(schema.groups.values())
-        or any(f.doc or f.dims or f.varying_dims for f in schema.fields.values())
-    ):
+    if schema.attrs or any(schema.groups.values()) or notes.has_extras(schema):
         levels[()][_NOTE] = notes.write_note(schema)
     for key, meta in levels.items():
         with open(f"{place(key)}/{META}", "x", encoding="ascii") as file:

@@ -82,11 +82,9 @@ def _write_headers(plan: RepairPlan) -> None:
 
 
 def _schema(plan: RepairPlan) -> Schema:
-    batch_size = plan.schema.batch_size
+    batch_size, capacity = plan.schema.batch_size, plan.identity.capacity
     if batch_size:
-        evicted = (
-            max(plan.counters.claimed - plan.identity.capacity, 0) if plan.identity.capacity and plan.counters else 0
-        )
+        evicted = max(plan.counters.claimed - capacity, 0) if capacity and plan.counters else 0
         batch_size = (max(plan.length - evicted, 0), *batch_size[1:])
     fields = {key: plan.schema.fields[key] for key in plan.files}
     return Schema._of(fields, plan.schema.groups, batch_size, plan.schema.attrs)
