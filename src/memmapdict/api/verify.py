@@ -18,6 +18,7 @@ from memmapdict.disk.integrity.repair import repair_store
 from memmapdict.disk.integrity.verify import findings
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Table
+from memmapdict.engine.storage import storage_of
 from memmapdict.errors import FormatError
 from memmapdict.formats.table import ForeignTable
 from memmapdict.schema.keys import show
@@ -108,7 +109,7 @@ def _findings(table: Table) -> Iterator[str]:
     for name in table.damaged_members() if isinstance(table, ForeignTable) else ():
         yield f"{table.path}: the member {name!r:.200} does not match its checksum"
     for key, field in table.schema.fields.items():
-        if field.dtype == "bool" and not field.varying_dims and field.fixed_items:
+        if field.dtype == "bool" and "values" not in storage_of(field).files and field.fixed_items:
             leaf, step = table.array(key).view(np.uint8), max(scan.CHUNK_BYTES // field.fixed_items, 1)
             runs: list[range] = []
             for first in range(0, len(leaf), step):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,7 +11,7 @@ import numpy as np
 from memmapdict import system
 from memmapdict.disk import scan
 from memmapdict.disk.leaves import LeafFiles
-from memmapdict.engine.storage import values_per_slot
+from memmapdict.engine.storage import storage_of, values_per_slot
 from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
 
@@ -63,11 +62,11 @@ def first_outside(directory: str, field: Field, leaf: LeafFiles, slots: range) -
 
 def entry_blocks(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[int, Array]]:
     """The entries of these slots, some at a time, each time with the first slot."""
-    width = 1 + len(field.varying_dims)
+    entry = storage_of(field).slot_type
     with leaf.rows.open(directory) as file:
         for first in slots[::_ENTRIES]:
-            data = scan.read(file, first * width * 8, min(first + _ENTRIES, slots.stop) * width * 8)
-            yield first, np.frombuffer(data, "<i8").reshape(-1, width)
+            data = scan.read(file, first * entry.nbytes, min(first + _ENTRIES, slots.stop) * entry.nbytes)
+            yield first, np.frombuffer(data, entry.dtype).reshape(-1, *entry.shape)
 
 
 def spans(field: Field, entries: Array) -> tuple[Array, Array]:
@@ -80,7 +79,7 @@ def spans(field: Field, entries: Array) -> tuple[Array, Array]:
 
 
 def _dense_bools(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[str, Array]]:
-    size = math.prod(size or 0 for size in field.shape)
+    size = field.fixed_items
     at = slots.start * size
     with leaf.rows.open(directory) as file:
         for chunk in scan.chunks(file, at, slots.stop * size):

@@ -12,6 +12,7 @@ from memmapdict import system
 from memmapdict.disk import holes, names, npy
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.storage import storage_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Schema, read_schema
@@ -129,17 +130,15 @@ class ExternalFiles(MappedTable):
                 "Was the copy interrupted?"
             )
 
-    def _map(self, key: Key, heap: bool) -> Array:
+    def _map(self, key: Key, values: bool) -> Array:
         field, found = self.schema.fields[key], self._found[key]
         self._check(key)
         with self._open(key, found.name) as file:
             if file.id != found.file_id:
                 raise FormatError(f"{file.path} was replaced after it was opened. Open it again.")
             memory = map_bytes(file, found.offset + self.slots * self._row_bytes(key), self.writable)
-        shape = (self.slots, *(size or 0 for size in field.shape))
-        return (
-            np.ndarray(shape, field.numpy, memory, found.offset) if math.prod(shape) else np.empty(shape, field.numpy)
-        )
+        shape, dtype = (self.slots, *storage_of(field).slot_shape), field.numpy
+        return np.ndarray(shape, dtype, memory, found.offset) if math.prod(shape) else np.empty(shape, dtype)
 
 
 def _reopen(path: str, writable: bool, batch_size: Shape, inodes: list[int]) -> ExternalFiles:

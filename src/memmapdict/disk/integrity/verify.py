@@ -21,7 +21,7 @@ def findings(store: Store) -> Iterator[str]:
     counters = state.read(store.path)
     if counters.sealed:
         yield from _against_checksums(store, counters)
-    scanned = [key for key, field in store.schema.fields.items() if field.varying_dims or field.dtype == "bool"]
+    scanned = [key for key, field in store.schema.fields.items() if store.files[key].values or field.dtype == "bool"]
     sizes = {key: store.files[key].rows.row_bytes * (store.stop - store.first) for key in scanned}
     with scan.progress("checking rows", sum(sizes.values())) as advance:
         for key in scanned:
