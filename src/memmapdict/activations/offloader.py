@@ -113,20 +113,20 @@ class _File:
                 # Not through numpy(), which would stop the storage from ever being resized.
                 system.write(file, system.bytes_at(part.data_ptr(), len(part)), at - start)
             self.mapping = MemoryMap(file, 0, stop - start, writable=True, private=True)
-        self._earlier, self._place, self._wanted = earlier, len(earlier), False
+        self._earlier, self._position, self._wanted = earlier, len(earlier), False
 
     def read_ahead(self) -> None:
         """Ask for this file and for those written just before it, which the backward pass needs next."""
         ahead = 0
-        for place in range(self._place, -1, -1):
-            file = self._earlier[place]()
+        for position in range(self._position, -1, -1):
+            file = self._earlier[position]()
             if file is None:
                 return
             if not file._wanted:
                 system.want_pages(file.mapping.address, file.mapping.size)
             file._wanted = file is not self  # a graph that is kept may come this way again
             ahead += 0 if file is self else file.mapping.size
-            if ahead >= _AHEAD_BYTES or self._place - place >= 64:
+            if ahead >= _AHEAD_BYTES or self._position - position >= 64:
                 return
 
 

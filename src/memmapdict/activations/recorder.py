@@ -250,7 +250,7 @@ class Recorder:
         self._take(key, output)
 
     def _on_input(self, key: Key, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = {names[place] if place < len(names) else str(place): item for place, item in enumerate(args)} | kwargs
+        given = {names[at] if at < len(names) else str(at): item for at, item in enumerate(args)} | kwargs
         given = {name: item for name, item in given.items() if tensors_in((), item)}
         self._take(key, next(iter(given.values())) if len(given) == 1 else given)
 

@@ -197,9 +197,9 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
     if isinstance(source, set | frozenset):
         raise TypeError("a set has no order. Give a list of the stores to join.")
     members = []
-    for place, item in enumerate(source):
+    for position, item in enumerate(source):
         if isinstance(item, MemmapDict):
-            name = f"member {place} ({item.path or 'a join'})"
+            name = f"member {position} ({item.path or 'a join'})"
             if write and not all(table.writable for table in item._tables()):
                 raise PermissionError(f'{name} cannot be written, and mode is "r+"')
             members.append(member_of(name, item._plan, item._rows))

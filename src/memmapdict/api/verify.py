@@ -84,7 +84,7 @@ def repair(path: PathLike, *, drop_unflushed: bool = False) -> list[str]:
         notes.append("Put back the store that an interrupted save was replacing.")
     if is_native(directory) and (os.path.isfile(f"{directory}/{names.STATE}") or _has_identity(directory)):
         notes += repair_store(directory, drop_unflushed)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of rows in doubt: opening gives that
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of unflushed rows: opening gives that
         verify(directory)
     return notes
 

@@ -98,14 +98,14 @@ def _channels_first(field: Field) -> bool:
     if len(field.shape) == 2:
         return False
     names = [name.lower() for name in field.dims or ("", "", "")]
-    for place in (0, 2):
-        if names[place] in ("c", "channel", "channels"):
-            return place == 0
+    for dim in (0, 2):
+        if names[dim] in ("c", "channel", "channels"):
+            return dim == 0
     first, last = (math.inf if size is None else size for size in field.shape[::2])
     return first <= last
 
 
-def tile_of(row: MemmapDict, place: str, keys: Keys, size: int) -> Tile:
+def tile_of(row: MemmapDict, position: str, keys: Keys, size: int) -> Tile:
     """Large images are thinned first, to no less than four times `size`."""
     image = np.asarray(row[keys.image])
     image = image[..., None] if image.ndim == 2 else np.moveaxis(image, 0, 2) if keys.channels_first else image
@@ -113,7 +113,7 @@ def tile_of(row: MemmapDict, place: str, keys: Keys, size: int) -> Tile:
     if keys.mask is not None:
         mask = np.asarray(row[keys.mask])
         mask = _classes(_thinned(mask if mask.ndim == 2 else mask[0] if len(mask) == 1 else mask[..., 0], size))
-    captions = [f"row {place}", *(_caption(key, row, keys) for key in keys.labels)]
+    captions = [f"row {position}", *(_caption(key, row, keys) for key in keys.labels)]
     pixels = _pixels(_thinned(image, size)[..., :_MOST_CHANNELS], keys.channels_first)
     return Tile(pixels, mask, [escaped(caption) for caption in captions])
 

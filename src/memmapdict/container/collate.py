@@ -24,12 +24,12 @@ class RowList(Sequence[Any]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
-            return RowList(self.store, self.indices[place])
-        if is_key(place):
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return RowList(self.store, self.indices[position])
+        if is_key(position):
             raise TypeError("a collate_fn gets a sequence of rows. For a batch, give DataLoader no collate_fn.")
-        return self.store[int(self.indices[place])]
+        return self.store[int(self.indices[position])]
 
     def __add__(self, other: Sequence[Any]) -> list[Any]:
         return [*self, *other]
@@ -56,14 +56,16 @@ def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:
         plain = [row.to_dict() if type(row) is type(rows[0]) else row for row in rows]
         return sys.modules["torch.utils.data"].default_collate(plain)
     # Single views, as ConcatDataset gives, and maybe of several stores.
-    places: dict[Plan, list[int]] = {}
-    for place, row in enumerate(rows):
-        places.setdefault(row._plan, []).append(place)
-    numbers = {plan: np.stack([rows[place]._selection.pick() for place in own]) for plan, own in places.items()}
-    first = next(iter(places))
-    if len(places) == 1:
+    positions: dict[Plan, list[int]] = {}
+    for position, row in enumerate(rows):
+        positions.setdefault(row._plan, []).append(position)
+    numbers = {
+        plan: np.stack([rows[position]._selection.pick() for position in own]) for plan, own in positions.items()
+    }
+    first = next(iter(positions))
+    if len(positions) == 1:
         return first.read(numbers[first])
     members = [member_of(plan.source.path or "a store", plan, Selection.of(own)) for plan, own in numbers.items()]
     joined = Joined(members, None)
-    order = np.argsort(np.concatenate(list(places.values())))
+    order = np.argsort(np.concatenate(list(positions.values())))
     return Plan(joined, first.backend_name).read(joined.rows.pick(order))

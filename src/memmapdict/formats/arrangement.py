@@ -43,10 +43,10 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
     entries, groups = chosen_entries(contents, keys)
     batch, fields = contents.batch_size, contents.fields
     if axis is not None:
-        turned = _turned(contents, entries, axis)
-        if not batch or any(turned[key] is not entry for key, entry in entries.items()):
-            batch, fields = _rows_of(contents.path, turned), {}
-        entries = turned
+        moved = _axis_first(contents, entries, axis)
+        if not batch or any(moved[key] is not entry for key, entry in entries.items()):
+            batch, fields = _rows_of(contents.path, moved), {}
+        entries = moved
     if batch is None:
         batch = _usual_batch(entries)
 
@@ -140,14 +140,14 @@ def _nearest(key: Key, among: Mapping[Key, Any]) -> Key | None:
     return next((key[:depth] for depth in range(len(key), 0, -1) if key[:depth] in among), None)
 
 
-def _turned(contents: Contents, entries: dict[Key, Entry], axis: int | Mapping[Any, int]) -> dict[Key, Entry]:
+def _axis_first(contents: Contents, entries: dict[Key, Entry], axis: int | Mapping[Any, int]) -> dict[Key, Entry]:
     """The entries, each array with its axis moved to the front."""
     given = axis if isinstance(axis, Mapping) else {}
     if not all(hasattr(one, "__index__") for one in (given.values() if isinstance(axis, Mapping) else [axis])):
         raise TypeError(f"axis is an int, or a dict of ints by key, not {axis!r:.80}")
     axes = {_find(contents, key): operator.index(one) for key, one in given.items()}
     default = 0 if isinstance(axis, Mapping) else operator.index(axis)
-    turned = dict(entries)
+    moved = dict(entries)
     for key, entry in entries.items():
         dim = axes.get(_nearest(key, axes) or (), default)
         if isinstance(entry, Dense):
@@ -158,10 +158,10 @@ def _turned(contents: Contents, entries: dict[Key, Entry], axis: int | Mapping[A
                     "each key, or choose the keys that have rows."
                 )
             if dim % len(dims):
-                turned[key] = permuted(entry, [dims.pop(dim), *dims])
+                moved[key] = permuted(entry, [dims.pop(dim), *dims])
         elif axes.get(key) and not isinstance(entry, Refused):
             raise SchemaError(f"{contents.path}: {show(key)} is not one array, so its rows can only be along axis 0")
-    return turned
+    return moved
 
 
 def _lengths(entries: Mapping[Key, Entry]) -> dict[Key, Shape]:

@@ -1,6 +1,6 @@
-"""Chooses who moves the bytes: the C extension, or its NumPy twin where that was not built.
+"""Chooses who moves the bytes: the C extension, or NumPy where that was not built.
 
-`MEMMAPDICT_NATIVE=0` forces the twin, and `MEMMAPDICT_NATIVE=1` makes a missing extension an `ImportError`.
+`MEMMAPDICT_NATIVE=0` forces NumPy, and `MEMMAPDICT_NATIVE=1` makes a missing extension an `ImportError`.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ _Ranges = Iterator[tuple[Array, Any]]  # addresses, and their sizes
 
 class _Segment(NamedTuple):
     leaves: tuple[Array, ...]
-    heaps: tuple[Array, ...]
+    values: tuple[Array, ...]
 
 
 class _Heat:
@@ -101,29 +101,29 @@ def _expect(items: Sequence[Any], count: int, name: str) -> None:
 class AddressTable:
     """See `interface.AddressTable`."""
 
-    def __init__(self, format: BatchFormat, lengths: Sequence[int], heaps: int) -> None:
+    def __init__(self, format: BatchFormat, lengths: Sequence[int], values: int) -> None:
         self._leaves, self._row_bytes = format.leaves, [leaf.nbytes for leaf in format.leaves]
         self._lengths = [_count(length, "a length") for length in lengths]
-        self._heaps = _count(heaps, "the number of heaps")
+        self._values = _count(values, "the number of arrays of values")
         self._total = _count(sum(self._lengths), "the total length")
         self._starts = np.cumsum([0, *self._lengths], dtype=np.int64)
         self._segments: dict[int, _Segment] = {}
-        self._heat = [_Heat() for _ in range(self._heaps + 1)]  # the last is the leaves'
+        self._heat = [_Heat() for _ in range(self._values + 1)]  # the last is the leaves'
 
-    def attach(self, segment: int, leaves: Sequence[Array], heaps: Sequence[Array]) -> None:
+    def attach(self, segment: int, leaves: Sequence[Array], values: Sequence[Array]) -> None:
         segment = operator.index(segment)
         if not 0 <= segment < len(self._lengths):
             raise IndexError(f"segment {segment} is out of range for {len(self._lengths)} segments")
         if segment in self._segments:
             return
         _expect(leaves, len(self._row_bytes), "leaves")
-        _expect(heaps, self._heaps, "heaps")
+        _expect(values, self._values, "arrays of values")
         length = self._lengths[segment]
         arrays = tuple(_array(leaf).view() for leaf in leaves)
         for number, (leaf, size) in enumerate(zip(arrays, self._row_bytes, strict=True)):
             if leaf.itemsize != 1 or leaf.shape != (length, size) or (length and size > 1 and leaf.strides[1] != 1):
                 raise ValueError(f"leaf {number} must be uint8 [{length}, {size}] with contiguous rows")
-        attached = _Segment(tuple(leaf.view(np.uint8) for leaf in arrays), tuple(_bytes(heap) for heap in heaps))
+        attached = _Segment(tuple(leaf.view(np.uint8) for leaf in arrays), tuple(map(_bytes, values)))
         self._segments.setdefault(segment, attached)
 
     def gather(self, slots: Array, outs: Sequence[Any] | None = None, tensors: bool = False, /) -> list[Any]:
@@ -155,27 +155,27 @@ class AddressTable:
                 for leaf, table in zip(self._segments[segment].leaves, tables, strict=True):
                     leaf[local] = table if len(table) == 1 else table[where]
 
-    def gather_spans(self, heap: int, rows: Array, starts: Array, sizes: Array, out: Array, places: Array) -> None:
-        heap = operator.index(heap)
-        if not 0 <= heap < self._heaps:
-            raise IndexError(f"heap {heap} is out of range for {self._heaps} heaps")
-        rows = _integers(rows, "rows")
+    def gather_spans(self, values: int, slots: Array, starts: Array, sizes: Array, out: Array, places: Array) -> None:
+        values = operator.index(values)
+        if not 0 <= values < self._values:
+            raise IndexError(f"array {values} is out of range for {self._values} arrays of values")
+        rows = _integers(slots, "slots")
         starts, sizes = _integers(starts, "starts").copy(), _integers(sizes, "sizes").copy()
         places = _integers(places, "places").copy()
         target = _bytes(out, writable=True)
         if not len(rows) == len(starts) == len(sizes) == len(places):
-            raise ValueError("rows, starts, sizes and places must be equally long")
+            raise ValueError("slots, starts, sizes and places must be equally long")
         parts = self._split(rows)
-        sources = [(self._segments[segment].heaps[heap], where) for segment, where, _ in parts]
+        sources = [(self._segments[segment].values[values], where) for segment, where, _ in parts]
         for source, where in sources:
             if _outside(starts[where], sizes[where], len(source)):
-                raise OverflowError("a span lies outside its heap")
+                raise OverflowError("a span lies outside its values")
         if _outside(places, sizes, len(target)):
             raise ValueError("a span lies outside the output")
         owners = np.empty(len(rows), np.intp)
         for number, (_, where) in enumerate(sources):
             owners[where] = number
-        with self._heat[heap].watch(lambda: ((s.ctypes.data + starts[w], sizes[w]) for s, w in sources)):
+        with self._heat[values].watch(lambda: ((s.ctypes.data + starts[w], sizes[w]) for s, w in sources)):
             for owner, start, size, place in np.stack([owners, starts, sizes, places], axis=1).tolist():
                 target[place : place + size] = sources[owner][0][start : start + size]
 

@@ -1,4 +1,4 @@
-"""The caller's own buffers, as the places that batches go to in turn."""
+"""The caller's own buffers, which batches are read into one after another."""
 
 from __future__ import annotations
 
@@ -104,10 +104,10 @@ class OutputBuffers:
 
     def _check_apart(self) -> None:
         leaves = [(slot, key, leaf) for slot, leaves in enumerate(self._slots) for key, leaf in leaves.items()]
-        spans = sorted((*_span(leaf), place) for place, (_, _, leaf) in enumerate(leaves) if 0 not in leaf.shape)
-        for at, (device, _, stop, place) in enumerate(spans):
+        spans = sorted((*_span(leaf), number) for number, (_, _, leaf) in enumerate(leaves) if 0 not in leaf.shape)
+        for at, (device, _, stop, number) in enumerate(spans):
             for other in itertools.takewhile(lambda span, end=(device, stop): span[:2] < end, spans[at + 1 :]):  # type: ignore[misc]
-                (slot, key, leaf), (other_slot, other_key, other_leaf) = leaves[place], leaves[other[3]]
+                (slot, key, leaf), (other_slot, other_key, other_leaf) = leaves[number], leaves[other[3]]
                 if device != "cpu" or np.shares_memory(_as_array(leaf), _as_array(other_leaf)):
                     raise ValueError(
                         f"{show(key)} of buffers[{slot}] and {show(other_key)} of buffers[{other_slot}] share memory, "

@@ -61,7 +61,9 @@ class Draft:
     def resume(self) -> None:
         """Open the store that was claimed."""
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # the rows that a power loss left in doubt are done again
+            warnings.simplefilter(
+                "ignore", RuntimeWarning
+            )  # the rows that a power loss may have damaged are done again
             self.store = Store(self.path, True, unfinished=True)
         record = self._files[-1].read(_RECORD.size + 1) if self._files else b""
         if len(record) == _RECORD.size:

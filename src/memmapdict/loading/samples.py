@@ -32,7 +32,7 @@ def leaves_of(sample: Any, names: Sequence[str] | None) -> Sample:
     if not is_tree(sample, _RECORDS):
         items = sample if _is_record(sample, names) else (sample,)
         if names is None:
-            names = [str(place) for place in range(len(items))] if items is sample else ["data"]
+            names = [str(position) for position in range(len(items))] if items is sample else ["data"]
         if len(items) != len(names):
             raise SchemaError(f"it has {len(items)} item{'s' * (len(items) != 1)} for the keys {list(names)}")
         sample = dict(zip(names, items, strict=True))

@@ -81,8 +81,8 @@ class _Unpacker(pickle.Unpickler):
         super().__init__(io.BytesIO(message))
         self._fd = fd
 
-    def persistent_load(self, place: Any) -> Any:
-        backend, offset, shape, dtype = place
+    def persistent_load(self, reference: Any) -> Any:
+        backend, offset, shape, dtype = reference
         array = pool.empty(shape, dtype)
         if system.read_into(self._fd, _bytes_of(array), offset) < array.nbytes:
             raise EOFError("a worker's result was cut short")

@@ -68,4 +68,4 @@ def nest(items: Iterable[tuple[Key, T]], groups: Iterable[Key] = ()) -> dict[str
 def natural(name: str) -> tuple[list[Any], str]:
     """A sort key that puts `ep_2` before `ep_10`."""
     parts = re.split(r"([0-9]+)", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
