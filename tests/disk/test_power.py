@@ -11,11 +11,23 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.disk import another_boot, load, make, numbers_in, picture, row, rows, stepping, stopped_at
+from support.disk import (
+    another_boot,
+    appending_in_python,
+    load,
+    make,
+    numbers_in,
+    picture,
+    row,
+    rows,
+    stepping,
+    stopped_at,
+)
 
 import memmapdict as md
 from memmapdict import system
 from memmapdict.disk import state
+from memmapdict.kernels import appender
 
 
 class Disk:
@@ -218,6 +230,8 @@ def recording(path):
         spy(system, "write", lambda file, _, at: f"{'data' if at else 'head'} {os.path.relpath(file.path, path)}"),
         spy(system, "rename", lambda old, new: f"rename {os.path.relpath(new, path)}"),
         spy(state.State, "store", lambda _, word, value: word in words and f"{words[word]}={value}"),
+        spy(appender, "store", lambda _, word, value: word in words and f"{words[word]}={value}"),
+        appending_in_python(),
     ):
         yield events
 

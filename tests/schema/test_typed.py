@@ -207,6 +207,28 @@ def test_tabs_that_do_not_indent_and_a_colon_with_no_space(monkeypatch):
     assert "a space and a value after each colon" in refusal("fields:\n  a: {dtype: uint8, shape:[3]}")
 
 
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        (r'"\ud83d\ude00"', "\U0001f600"),
+        (r'"\\\uD83D\uDE00"', "\\\U0001f600"),
+        (r'"\\ud83d\\ude00"', r"\ud83d\ude00"),
+        (r"'\ud83d\ude00'", r"\ud83d\ude00"),
+        (r"\ud83d\ude00", r"\ud83d\ude00"),
+        ("|\n    \\ud83d\\ude00", "\\ud83d\\ude00\n"),
+        ('"\ufdd0"', "\ufdd0"),
+    ],
+)
+def test_an_escape_counts_only_in_double_quotes(typed, value):
+    assert parse(f"fields: {{}}\nattrs:\n  a: {typed}\n").attrs == {"a": value}
+
+
+def test_json_in_an_attr_stays_text():
+    text = json.dumps({"a": ["\U0001f600"]}, separators=(",", ":"))
+    schema = Schema({text: {"dtype": "int8", "doc": text}}, attrs={text: text})
+    assert parse(schema.to_yaml()) == schema
+
+
 def test_text_and_raw_files():
     assert leaf("{dtype: str, max_shape: 80}") == Field("str", max_shape=(80,))
     assert leaf("{dtype: int8, file: raw/a..b.bin, offset: 0x10}") == Field("int8", file="raw/a..b.bin", offset=16)

@@ -16,9 +16,11 @@ from unittest import mock
 import numpy as np
 
 import memmapdict as md
-from memmapdict import system
+from memmapdict import kernels, system
 from memmapdict.disk import state
+from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
+from memmapdict.kernels import appender
 
 FIELDS = {"id": "int64", "obs": {"wide": "int32[300]", "odd": "bool"}, "boxes": "float32[null, 2]", "text": "str"}
 STOPPED = 77
@@ -147,6 +149,18 @@ def finish(pid):
 
 
 @contextlib.contextmanager
+def appending_in_python():
+    """Store the counters of new rows through `appender.store`, where a test can watch or stop each."""
+
+    def fresh(store, real=Store.appender):
+        with mock.patch.object(kernels, "Appender", appender.Appender), mock.patch.object(store, "_appender", None):
+            return real(store)
+
+    with mock.patch.object(Store, "appender", fresh), mock.patch.object(Store, "ready_appender", fresh):
+        yield
+
+
+@contextlib.contextmanager
 def stepping(step):
     """Call `step` before everything that changes the disk, and in the middle of each write of several pages."""
 
@@ -168,8 +182,8 @@ def stepping(step):
 
     calls = [(os, name) for name in ("ftruncate", "replace", "link", "unlink", "mkdir", "rmdir")]
     calls += [(system, "allocate"), (system.FileSystem, "exchange"), (state.State, "store"), (Plan, "scatter_slots")]
-    with contextlib.ExitStack() as stack:
-        for owner, name in calls:
+    with appending_in_python(), contextlib.ExitStack() as stack:
+        for owner, name in [*calls, (appender, "store")]:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         stack.enter_context(mock.patch.object(os, "pwrite", pwrite))
         stack.enter_context(mock.patch.object(os, "open", opening))

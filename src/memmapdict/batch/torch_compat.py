@@ -79,7 +79,10 @@ def new_jagged(values: torch.Tensor, offsets: torch.Tensor, shortest: int, longe
     if _NestedTensor is None:
         return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
     jagged = _NestedTensor(values, offsets)
-    jagged._metadata_cache = {"min_seqlen": _length("min_seqlen", shortest), "max_seqlen": _length("max_seqlen", longest)}
+    jagged._metadata_cache = {
+        "min_seqlen": _length("min_seqlen", shortest),
+        "max_seqlen": _length("max_seqlen", longest),
+    }
     return jagged
 
 
@@ -88,7 +91,9 @@ def _length(name: str, length: int) -> torch.Tensor:
     """torch keeps a length as the size of a tensor with no elements, which the constructor marks for its compiler."""
     with torch.inference_mode(False):
         known = {name: torch.empty(length, 0, device="cpu")}
-        _NestedTensor(torch.empty(0, device="cpu"), torch.zeros(1, dtype=torch.int64, device="cpu"), _metadata_cache=known)
+        _NestedTensor(
+            torch.empty(0, device="cpu"), torch.zeros(1, dtype=torch.int64, device="cpu"), _metadata_cache=known
+        )
     return known[name]
 
 

@@ -42,7 +42,7 @@ def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capac
         _touch(directory, [names.STATE, *(file.name for file in leaf_files), *companions(directory)])
     for file in leaf_files:
         file.sync(directory)
-    _sync_extras(directory, [entry for entry in os.scandir(directory) if entry.name.startswith(names.OWN)])
+    sync_own_folders(directory)
     if counters.words[UNSYNCED]:
         system.sync(f"{directory}/{names.SCHEMA}")
         sync_folders(directory, files)
@@ -89,6 +89,10 @@ def publish_length(directory: str, files: Mapping[Key, LeafFiles], slots: int, l
                 raise
             return False  # the rows are safe, and the schema's length is only a copy
     return True
+
+
+def sync_own_folders(directory: str) -> None:
+    _sync_extras(directory, [entry for entry in os.scandir(directory) if entry.name.startswith(names.OWN)])
 
 
 def _sync_extras(folder: str, entries: list[os.DirEntry[str]]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.torch_backend import to_tensor

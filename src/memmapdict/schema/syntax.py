@@ -25,7 +25,9 @@ _CURLY = re.compile("[\u201c\u201e\u2018].*[\u201c\u201d\u2019]")
 _FENCED = re.compile(r"\A(\s*+)```[A-Za-z ]*+(\n.*\n)```\s*+\Z", re.DOTALL)
 #: Two things that libyaml refuses: a tab on a line with no data, and an emoji as JSON escapes it.
 _IDLE_TAB = re.compile(r"\n\t[ \t]*+(?![^#\n])")
-_SURROGATES = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+_SURROGATES = r"{0}(u[dD][89abAB][0-9a-fA-F]{{2}}){0}(u[dD][c-fC-F][0-9a-fA-F]{{2}})"
+#: Only the parser knows whether such an escape is in double quotes, so it gets this noncharacter for the backslashes.
+_HIDDEN = "\ufdd0"
 #: A group written with `fields:` takes two levels.
 _MAX_NESTING = 2 * MAX_DEPTH + 4
 
@@ -49,7 +51,7 @@ def _text_of(data: bytes) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise on_line(line, "this is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
     text = _IDLE_TAB.sub("\n", _FENCED.sub(r"\1\2", text))
-    return _SURROGATES.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
+    return re.sub(_SURROGATES.format(r"\\"), rf"{_HIDDEN}\1{_HIDDEN}\2", text)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> LineError:
@@ -150,8 +152,15 @@ class _Composer:
         return node
 
 
+def _revealed(hidden: str, quote: str | None) -> str:
+    escapes = hidden.replace(_HIDDEN, "\\")
+    return json.loads(f'"{escapes}"') if quote == '"' else escapes
+
+
 def _scalar(event: Any, line: int) -> Text:
     value = event.value
+    if _HIDDEN in value:
+        value = re.sub(_SURROGATES.format(_HIDDEN), lambda pair: _revealed(pair[0], event.style), value)
     bare = not (event.style or event.tag == "tag:yaml.org,2002:str")
     if bare and not value.isascii():
         if _FALSE_SPACE.search(value):

@@ -43,8 +43,6 @@ class PrivateViews:
         memory = _idle_one(shared.spares, _IDLE)
         if memory is not None and self._empty(shared, memory):
             return np.ndarray(view.shape, view.dtype, memory, self._first, view.strides)
-        if crowded() and view.nbytes <= _MOST_COPIED:
-            return view.copy()
         try:
             file = shared.reopen()
         except FormatError:
@@ -54,6 +52,8 @@ class PrivateViews:
         with file:
             if file.stat.st_size < shared.offset + self._stop:
                 raise FormatError(f"{shared.path} was cut to {file.stat.st_size:,} bytes after it was opened")
+            if crowded() and view.nbytes <= _MOST_COPIED:
+                return view.copy()
             if len(shared.spares) < _MOST_SPARES and MemoryMap.count() < system.most_mappings() // 4:
                 with contextlib.suppress(OSError):  # a limit on memory may leave room for just the view
                     memory = np.asarray(MemoryMap(file, shared.offset, shared.size, writable=True, private=True))
