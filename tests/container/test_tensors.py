@@ -161,6 +161,18 @@ def test_the_values_and_the_index_may_be_the_leaf_itself(tmp_path):
     assert store["n"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("view", [np.s_[:, ::2], np.s_[:, 1:3], np.s_[::2], np.s_[:, 1], np.s_[None]], ids=str)
+@pytest.mark.parametrize("index", [0, [0], np.array([-1, 0])], ids=str)
+def test_the_rows_of_a_strided_leaf_are_read_and_written(tmp_path, view, index):
+    data = np.arange(40).reshape(5, 4, 2)
+    store = md.create(tmp_path / "store", {"x": "int64[2]"}, (5, 4))
+    store["x"] = data
+    for value, leaf in enumerate([store[view]["x"], pickle.loads(pickle.dumps(store["x"][view]))]):
+        leaf[index] = data[view][index] = -value
+        assert leaf[index].tolist() == data[view][index].tolist()
+        assert store["x"].tolist() == data.tolist()
+
+
 def test_what_may_not_be_written_is_not(handle):
     index = torch.tensor([0])
     batch, reader = handle[torch.tensor([5])], started(md.open(handle.path))

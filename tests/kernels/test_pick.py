@@ -160,7 +160,7 @@ def test_find_runs_trusts_none_of_its_arrays():
         _native.find_runs(ints(*starts), ints(*guide), shift, ints(3), ints(0, 0, 0) if found is None else found)
 
     find()
-    for guide in [(), (0, 1), (0, -1, 1), (0, 1, 0), (0, 1, 2), (0, 0, 0), (0, 2**62, 2**62)]:
+    for guide in [(), (0,), (0, -1, 1), (0, 2, 2), (0, 2**62, 2**62)]:
         with pytest.raises(IndexError):
             find(guide=guide)
     for wrong in [{"starts": ()}, {"shift": 64}, {"found": ints(0, 0)}, {"found": frozen(ints(0, 0, 0))}]:

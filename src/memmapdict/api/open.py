@@ -10,6 +10,7 @@ from typing import Any, Literal
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.members import member_of
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.view import tables_of
 from memmapdict.disk import names, store_stage
 from memmapdict.disk.directory import read_with_identity
 from memmapdict.disk.discovery import find_members, is_native
@@ -200,7 +201,7 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
     for position, item in enumerate(source):
         if isinstance(item, MemmapDict):
             name = f"member {position} ({item.path or 'a join'})"
-            if write and not all(table.writable for table in item._tables()):
+            if write and not all(table.writable for table in tables_of(item)):
                 raise PermissionError(f'{name} cannot be written, and mode is "r+"')
             members.append(member_of(name, item._plan, item._rows))
             backend = backend or item._plan.backend_name

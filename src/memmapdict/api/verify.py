@@ -11,6 +11,7 @@ import numpy as np
 
 from memmapdict.api.open import open as open_store
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.view import tables_of
 from memmapdict.disk import contents, names, scan, store_stage
 from memmapdict.disk.directory import read_with_identity
 from memmapdict.disk.discovery import is_native
@@ -44,9 +45,9 @@ def verify(path: PathLike | MemmapDict) -> None:
         >>> md.verify("digits")
     """
     if isinstance(path, MemmapDict):
-        tables: Iterable[Table] = map(_reopened, path._tables())
+        tables: Iterable[Table] = map(_reopened, tables_of(path))
     else:
-        tables = open_store(path, backend="numpy")._tables()
+        tables = tables_of(open_store(path, backend="numpy"))
     found = list(itertools.islice(itertools.chain.from_iterable(map(_findings, tables)), _MOST_FINDINGS + 1))
     if found:
         shown = found[:_MOST_FINDINGS] + ["and more"] * (len(found) > _MOST_FINDINGS)

@@ -9,6 +9,7 @@ import click
 import memmapdict as md
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import PATH
+from memmapdict.container.view import tables_of
 from memmapdict.disk.discovery import is_native
 
 sources_argument = click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
@@ -54,7 +55,7 @@ def check(sources: tuple[str, ...]) -> None:
     def work(path: str) -> list[str]:
         store = md.open(path, backend="numpy")
         md.verify(store)
-        compared = all(table.checksummed for table in store._tables())
+        compared = all(table.checksummed for table in tables_of(store))
         return ["ok, and its checksums match" if compared else "ok, but it has no checksums to compare"]
 
     _each(_members(sources), work)

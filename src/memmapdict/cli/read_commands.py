@@ -12,6 +12,7 @@ from typing import Any
 import click
 import numpy as np
 
+from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.values import leaves_of
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import PATH, RowList, spelt
@@ -19,7 +20,9 @@ from memmapdict.cli.moments import summarise
 from memmapdict.cli.pictures import choose_keys, tile_of
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
+from memmapdict.container.leaf import nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.view import tables_of
 from memmapdict.disk import scan
 from memmapdict.disk.store import Store
 from memmapdict.errors import UnmappableError
@@ -50,9 +53,9 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         _list_unmapped(source, paths[0], keys)
         warnings.warn(str(error), terminal.Note, stacklevel=1)
         return
-    schema, leaves, tables = store.schema, leaves_of(store)[0], store._tables()
+    schema, leaves, tables = store.schema, leaves_of(store)[0], tables_of(store)
     measure = math.prod(store.batch_size) * sum(bool(f.varying_dims) for f in schema.fields.values()) <= _MOST_ENTRIES
-    sizes = {key: leaves[key]._nbytes() if measure or not f.varying_dims else None for key, f in schema.fields.items()}
+    sizes = {key: nbytes_of(leaves[key]) if measure or not f.varying_dims else None for key, f in schema.fields.items()}
     known = sum(size or 0 for size in sizes.values())
     sealed = all(isinstance(table, Store) and table.checksummed for table in tables)
     capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
@@ -78,7 +81,7 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     facts += [f"a ring of capacity {capacity:,}"] if capacity else []
     say(f"{source}: {', '.join(facts)}")
     lines, left = [], iter(sizes.values())
-    for depth, name, kind, _ in display.outline(store._plan, store._selection):
+    for depth, name, kind, _ in display.outline(BatchType(schema.fields, schema.groups), store.batch_size):
         size = next(left) if kind else None
         lines.append(("  " * depth + name, kind, display.human_bytes(size) if size is not None else kind and "varies"))
     terminal.say_table(lines, left=2)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import html
 import itertools
+import math
 from collections.abc import Iterator
 
+from memmapdict.batch.batch_type import BatchType
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.kernels.interface import Tree
+from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field
 from memmapdict.schema.keys import printable
 
@@ -24,7 +27,7 @@ def human_bytes(count: float) -> str:
 
 
 def as_text(plan: Plan, rows: Selection) -> str:
-    shown = list(itertools.islice(outline(plan, rows), _MOST_LINES))
+    shown = list(itertools.islice(outline(plan, rows.shape), _MOST_LINES))
     names = ["  " * depth + name for depth, name, _, _ in shown]
     left = min(max(map(len, names), default=0), 40)
     middle = max((len(kind) for _, _, kind, _ in shown), default=0)
@@ -39,7 +42,7 @@ def as_text(plan: Plan, rows: Selection) -> str:
 
 
 def as_html(plan: Plan, rows: Selection) -> str:
-    shown = list(itertools.islice(outline(plan, rows), 10 * _MOST_LINES))
+    shown = list(itertools.islice(outline(plan, rows.shape), 10 * _MOST_LINES))
     parts, level = [f"<details open><summary><b>{html.escape(_title(plan, rows))}</b></summary>"], 1
     for depth, name, kind, size in shown:
         parts.append("</details>" * (level - depth))
@@ -65,17 +68,19 @@ def _title(plan: Plan, rows: Selection) -> str:
     return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
 
 
-def outline(plan: Plan, rows: Selection) -> Iterator[tuple[int, str, str, str]]:
+def outline(batch: BatchType, shape: Shape) -> Iterator[tuple[int, str, str, str]]:
     """The depth, name, type and size of each leaf and group. A group has no type."""
-    return _outline(plan.tree, list(plan.fields.values()), rows, 1)
+    return _outline(batch.tree, list(batch.fields.values()), shape, 1)
 
 
-def _outline(tree: Tree, fields: list[Field], rows: Selection, depth: int) -> Iterator[tuple[int, str, str, str]]:
+def _outline(tree: Tree, fields: list[Field], shape: Shape, depth: int) -> Iterator[tuple[int, str, str, str]]:
     for name, at in tree.items():
         if isinstance(at, int):
             field = fields[at]
-            size = "varies" if field.varying_dims else human_bytes(rows.size * field.fixed_items * field._itemsize)
-            yield depth, printable(name), str(Field(field.dtype, rows.shape + field.shape)), size
+            size = (
+                "varies" if field.varying_dims else human_bytes(math.prod(shape) * field.fixed_items * field._itemsize)
+            )
+            yield depth, printable(name), str(Field(field.dtype, shape + field.shape)), size
         else:
             yield depth, f"{printable(name)}/", "", ""
-            yield from _outline(at, fields, rows, depth + 1)
+            yield from _outline(at, fields, shape, depth + 1)

@@ -43,8 +43,10 @@ def copied(key: Key, array: Array) -> Handout:
     return Handout(LeafLocation(_OneArray(key, array, None), key, False, array), array, False)
 
 
-def plan_of(location: LeafLocation) -> LeafPlan:
-    """A plan whose rows are along the first dim of a location's array. Like a tensor on it, it outlives its key."""
+def plan_of(location: LeafLocation) -> LeafPlan | None:
+    """A plan for the rows along the first dim of a location's array, if each is contiguous. It outlives the key."""
+    if not location.array[:1].flags.c_contiguous:
+        return None
     table = _OneArray(location.key, location.array, location.table)
     location.plan = LeafPlan(table, "torch", location.key, location.key, table.schema.fields[location.key])
     return location.plan

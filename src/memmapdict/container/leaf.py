@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -35,6 +34,13 @@ def leaf_of(plan: LeafPlan, rows: Selection) -> Any:
         return _mapped_by(plan.backend_name)(map_for_user(location))
     leaf = Leaf(plan, plan.name, rows)
     return leaf._load() if location and location.in_values else leaf
+
+
+def nbytes_of(leaf: Leaf) -> int:
+    """For a variable leaf, this takes a pass over its rows' entries."""
+    if leaf._field.varying_dims:
+        return sum(int(counts.sum()) for _, counts in leaf._counts()) * leaf._field.numpy.itemsize
+    return leaf._rows.size * leaf._plan.row_bytes
 
 
 @functools.cache
@@ -331,13 +337,6 @@ class Leaf(Stored):
             numbers = self._rows.pick(piece).ravel()
             (entries,) = row_map.gather(row_map.slots_of(numbers), decode=False)
             yield numbers, element_counts(self._field, entries[:, 1:])
-
-    def _nbytes(self) -> int:
-        """For a variable leaf, this takes a pass over its rows' entries."""
-        if self._field.varying_dims:
-            return sum(int(counts.sum()) for _, counts in self._counts()) * self._field.numpy.itemsize
-        shape: Shape = self.shape  # type: ignore[assignment]
-        return math.prod(shape) * self._field._itemsize
 
     def _paths(self) -> Iterable[str]:
         return (table.path for table in self._plan.source.tables())

@@ -8,7 +8,7 @@ from typing import Any, Self
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, zero
 from memmapdict.container.attrs import Attrs
 from memmapdict.container.new_leaves import add_leaves
-from memmapdict.container.view import Closed, View
+from memmapdict.container.view import Closed, View, tables_of
 from memmapdict.disk import changes, growth
 from memmapdict.disk.integrity import seal
 from memmapdict.disk.store import Store
@@ -318,7 +318,7 @@ class MemmapDict(View):
             >>> np.load("steps/x.npy")
             array([0, 1, 2])
         """
-        for table in self._tables():
+        for table in tables_of(self):
             table.flush()
 
     def seal(self) -> None:
@@ -361,7 +361,7 @@ class MemmapDict(View):
             >>> store["x"].tolist()
             [0, 1, 2]
         """
-        for table in self._tables():
+        for table in tables_of(self):
             table.release()
 
     def close(self) -> None:
@@ -377,7 +377,7 @@ class MemmapDict(View):
             [0, 1, 2]
         """
         if not isinstance(self._last_plan, Closed):
-            tables, path = self._tables(), self._last_plan.source.path
+            tables, path = tables_of(self), self._last_plan.source.path
             for table in tables:
                 table.close()
             self._last_plan, self._rows = Closed(path), None  # type: ignore[assignment]
@@ -388,12 +388,9 @@ class MemmapDict(View):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _tables(self) -> list[Table]:
-        return list(dict.fromkeys(self._last_plan.source.tables()))
-
     def _stores(self) -> list[Store]:
         stores = []
-        for table in self._tables():
+        for table in tables_of(self):
             if not isinstance(table, Store):
                 raise PermissionError(f"{table.path} is not in memmapdict's own format. Copy it with md.save first.")
             stores.append(table)

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.container import collate, display
-from memmapdict.container.leaf import Leaf, leaf_of
+from memmapdict.container.leaf import Leaf, leaf_of, nbytes_of
 from memmapdict.container.members import stack_siblings
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Table
 from memmapdict.kernels.interface import Tree
 from memmapdict.schema import Key, Schema, is_tree
 from memmapdict.schema.keys import KeyLike, as_key, is_key, show
@@ -87,7 +88,7 @@ class View:
     @property
     def nbytes(self) -> int:
         """The size of the data that this handle shows."""
-        return sum(leaf._nbytes() for leaf in self._lazy_leaves()[0].values())
+        return sum(map(nbytes_of, self._lazy_leaves()[0].values()))
 
     def __len__(self) -> int:
         return (self.batch_size or (0,))[0]
@@ -463,6 +464,11 @@ class View:
         """Every leaf as a `Leaf`, and the groups. How a handle serves as a value."""
         plan = self._plan
         return {name: Leaf(plan, name, self._selection) for name in plan.fields}, list(plan.groups)
+
+
+def tables_of(view: View) -> list[Table]:
+    """The stores and files under a handle, each once."""
+    return list(dict.fromkeys(view._last_plan.source.tables()))
 
 
 def _not_a_tensordict() -> NoReturn:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES
-from memmapdict.container.leaf import Leaf
+from memmapdict.container.leaf import Leaf, nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.entries import Box, Contents, Dense, Varying, order_of
@@ -25,7 +25,7 @@ def contents_of(store: MemmapDict) -> Contents:
 
 def _varying(leaf: Leaf, batch: Shape) -> Varying:
     return Varying(
-        batch, leaf._field, lambda _: leaf._ragged_blocks() if math.prod(batch) else iter(()), leaf._nbytes()
+        batch, leaf._field, lambda _: leaf._ragged_blocks() if math.prod(batch) else iter(()), nbytes_of(leaf)
     )
 
 

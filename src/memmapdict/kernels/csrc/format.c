@@ -135,7 +135,7 @@ static PyObject *pack(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     return result;
 }
 
-/* Whether an array's memory is NumPy's or torch's own. Any other may be a mapping of the very rows that are read. */
+/* Whether an array's memory is NumPy's own. Any other may be a mapping of the very rows that are read. */
 static bool is_private(PyObject *array) {
     PyObject *owner = Py_NewRef(array);
     while (owner && (PyObject *)Py_TYPE(owner) == known.array_type) {
@@ -143,7 +143,7 @@ static bool is_private(PyObject *array) {
         Py_DECREF(owner);
         owner = base;
     }
-    bool private = owner && (owner == Py_None || is_tensor(owner));
+    bool private = owner == Py_None;
     Py_XDECREF(owner);
     return private;
 }

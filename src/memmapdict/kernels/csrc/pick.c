@@ -153,7 +153,7 @@ static PyObject *pick(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssi
     PyObject *rows = read_grid(args[0], &grid) ? pick_rows(&grid, args[1], &positions) : NULL;
     PyBuffer_Release(&positions.view);
     PyBuffer_Release(&grid.base);
-    return rows ? rows : stop_for(known.needs_checking);
+    return rows || (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_MemoryError)) ? rows : stop_for(known.needs_checking);
 }
 
 static PyMethodDef functions[] = {{"pick", FAST(pick), NULL}, {0}};
