@@ -164,5 +164,5 @@ def test_find_runs_trusts_none_of_its_arrays():
         with pytest.raises(IndexError):
             find(guide=guide)
     for wrong in [{"starts": ()}, {"shift": 64}, {"found": ints(0, 0)}, {"found": frozen(ints(0, 0, 0))}]:
-        with pytest.raises(ValueError, match="do not fit"):
+        with pytest.raises(ValueError, match=r"do not fit|read-only"):
             find(**wrong)
