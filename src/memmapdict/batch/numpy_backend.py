@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from memmapdict import kernels
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.errors import FormatError
 from memmapdict.kernels.interface import Tree
@@ -32,11 +36,11 @@ class NumpyBackend:
         return in_lists(items_of(column), shape) if type(column) is Ragged else column
 
     def batch(self, tree: Tree, columns: Sequence[Column], shape: Shape) -> Any:
-        return self.assemble(tree, [self.column(c, shape) if type(c) is Ragged else c for c in columns], shape)
+        return kernels.nest(tree, columns, np.ndarray, self.column, None, shape)
 
     def assemble(self, tree: Tree, leaves: Sequence[Any], shape: Shape) -> Any:
         """A batch of leaves that are as the user is to have them."""
-        return {name: leaves[at] if type(at) is int else self.assemble(at, leaves, shape) for name, at in tree.items()}
+        return kernels.nest(tree, leaves, None, None, None, shape)
 
     def to_device(self, batch: Any, device: Any, move: Callable[[Any], Any] | None = None) -> Any:
         if str(device) != "cpu":
@@ -48,11 +52,11 @@ def items_of(rows: Ragged) -> list[Any]:
     """The rows as arrays, str or bytes."""
     if not rows.field.text:
         return rows.rows()
-    data, stops = rows.values.tobytes(), rows.sizes[:, 0].cumsum().tolist()
+    data, offsets = rows.values.tobytes(), rows.layout.offsets.tolist()
     try:
         # The offsets of ASCII's bytes are those of its characters, so it is decoded in one piece.
         whole = data.decode() if rows.field.dtype == "str" and data.isascii() else data
-        items: list[Any] = [whole[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+        items: list[Any] = [whole[start:stop] for start, stop in itertools.pairwise(offsets)]
         return [item.decode() for item in items] if rows.field.dtype == "str" and whole is data else items
     except UnicodeDecodeError as error:
         raise FormatError(f"a str leaf is damaged: {error.object!r:.60} is not UTF-8") from None

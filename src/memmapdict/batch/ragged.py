@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +24,25 @@ def element_counts(field: Field, sizes: Array) -> Array:
 
 def row_shape(field: Field, sizes: list[int]) -> tuple[int, ...]:
     """The shape of one row, from the sizes of its varying dims."""
+    if field.varying_dims == (0,):
+        return (*sizes, *field.stored_shape[1:])  # type: ignore[arg-type]
     varying = iter(sizes)
     return tuple(next(varying) if size is None else size for size in field.stored_shape)
+
+
+class Layout(NamedTuple):
+    """Rows end to end, as `kernels.lay_out` finds them."""
+
+    #: In bytes: where each row comes from, its size, and where it goes.
+    starts: Array
+    counts: Array
+    places: Array
+    #: Along the first dim that varies: where each row starts, and then where the last one ends.
+    offsets: Array
+    nbytes: int
+    #: The least and the greatest size of that dim.
+    shortest: int
+    longest: int
 
 
 @dataclass
@@ -37,6 +55,11 @@ class Ragged:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @lazy
+    def layout(self) -> Layout:
+        sizes = np.ascontiguousarray(self.sizes, INT64)
+        return Layout(*kernels.lay_out(sizes, False, self.field.fixed_items, self.values.itemsize))
 
     def counts(self) -> Array:
         return element_counts(self.field, self.sizes)
@@ -86,14 +109,15 @@ class Ragged:
 
     def padded_shape(self) -> tuple[int, ...]:
         """The smallest row shape that holds every row."""
-        return row_shape(self.field, self.sizes.max(axis=0, initial=0).tolist())
+        one = len(self.field.varying_dims) == 1
+        return row_shape(self.field, [self.layout.longest] if one else self.sizes.max(axis=0, initial=0).tolist())
 
     def pad_into(self, out: Array, fill: Array) -> None:
         """Put each row in the leading corner of its row of `out`, which is contiguous, and `fill` elsewhere."""
         out[...] = fill
         if self.field.varying_dims == (0,):  # then the corner is one span
-            counts, places = self.counts() * out.itemsize, np.arange(len(out), dtype=INT64) * out[:1].nbytes
-            kernels.copy_spans(self.values, counts.cumsum() - counts, counts, out, places)
+            places = np.arange(len(out), dtype=INT64) * out[:1].nbytes
+            kernels.copy_spans(self.values, self.layout.places, self.layout.counts, out, places)
             return
         for target, row in zip(out, self.rows(), strict=True):
             target[tuple(map(slice, row.shape))] = row

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 
+from memmapdict import kernels
 from memmapdict.batch.numpy_backend import NumpyBackend, in_lists, items_of
-from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.batch.ragged import Column, Ragged, row_shape
 from memmapdict.batch.torch_compat import new_jagged, new_stack, new_tensordict
 from memmapdict.kernels.interface import Tree
-from memmapdict.kernels.types import INT64, Array, Shape
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field
 from memmapdict.schema.tree import DATACLASS, MAPPING, SEQUENCE, is_non_tensor, is_tree, map_leaves
 
@@ -38,30 +38,19 @@ class TorchBackend(NumpyBackend):
             return column if type(column) is _Tensor else to_tensor(column)  # type: ignore[comparison-overlap]
         field = column.field
         if len(shape) == 1 and field.varying_dims == (0,) and not field.text:
-            lengths, offsets = column.sizes[:, 0], np.zeros(len(column) + 1, INT64)
-            lengths.cumsum(out=offsets[1:])
-            values = to_tensor(column.values.reshape(int(offsets[-1]), *(size or 0 for size in field.shape[1:])))
-            shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
-            return new_jagged(values, _from_numpy(offsets), shortest, longest)
+            layout = column.layout
+            values = to_tensor(column.values.reshape(row_shape(field, [layout.offsets.item(-1)])))
+            return new_jagged(values, _from_numpy(layout.offsets), layout.shortest, layout.longest)
         items = items_of(column) if field.text else [to_tensor(row) for row in column.rows()]
         if not shape:
             return NonTensorData(items[0]) if field.text else items[0]
         return _stacked(in_lists(items, shape), shape)
 
     def batch(self, tree: Tree, columns: Sequence[Any], shape: Shape) -> Any:
-        nodes = {}
-        for name, at in tree.items():
-            if type(at) is not int:
-                nodes[name] = self.batch(at, columns, shape)
-            elif type(column := columns[at]) is _Tensor:
-                nodes[name] = column
-            else:
-                plain = type(column) is np.ndarray and column.dtype.isbuiltin != 2
-                nodes[name] = _from_numpy(column) if plain else self.column(column, shape)
-        return new_tensordict(nodes, _Size(shape))
+        return kernels.nest(tree, columns, _Tensor, self.column, new_tensordict, _Size(shape))
 
     def assemble(self, tree: Tree, leaves: Sequence[Any], shape: Shape) -> Any:
-        return new_tensordict(super().assemble(tree, leaves, shape), _Size(shape))
+        return kernels.nest(tree, leaves, None, None, new_tensordict, _Size(shape))
 
     def to_device(self, batch: Any, device: Any, move: Callable[[Any], Any] | None = None) -> Any:
         """A batch, or whatever a transform may make of one. Unlike `TensorDict.to`, this enters a NonTensorStack too.

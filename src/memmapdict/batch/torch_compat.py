@@ -40,16 +40,13 @@ def _public_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.d
     return TensorDict(leaves, size, device)
 
 
-_Entries: Any = type(getattr(TensorDict(), "_tensordict", {}))
-
-
 def _own_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
     batch = _new(TensorDict)
-    batch.__dict__ = {"_device": device, "_tensordict": _Entries(leaves), "_batch_size": size, "_td_dim_names": None}
+    batch.__dict__ = {"_device": device, "_tensordict": leaves, "_batch_size": size, "_td_dim_names": None}
     return batch
 
 
-#: A TensorDict of leaves that are known to fit.
+#: A TensorDict of leaves that are known to fit. It may keep the dict itself.
 new_tensordict = _if_alike(_own_tensordict, _public_tensordict, {}, _NO_DIMS)
 
 
@@ -61,7 +58,7 @@ def _own_stack(items: list[Any]) -> Any:
     members = []
     for item in items:
         inner, member = _new(TensorDict), _new(NonTensorData)
-        inner.__dict__ = {"_device": None, "_tensordict": _Entries(), "_batch_size": _NO_DIMS, "_td_dim_names": None}
+        inner.__dict__ = {"_device": None, "_tensordict": {}, "_batch_size": _NO_DIMS, "_td_dim_names": None}
         held = {"data": item, "_metadata": None, "_is_non_tensor": True}
         _set(member, "__dict__", {"_tensordict": inner, "_non_tensordict": held, "_is_initialized": True})
         members.append(member)

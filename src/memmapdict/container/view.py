@@ -8,8 +8,8 @@ from collections.abc import Iterator, KeysView, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
-from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES
+from memmapdict.batch.numpy_backend import NumpyBackend
 from memmapdict.container import collate, display
 from memmapdict.container.leaf import Leaf, leaf_of, nbytes_of
 from memmapdict.container.members import stack_siblings
@@ -23,6 +23,7 @@ from memmapdict.schema.keys import KeyLike, as_key, is_key, show
 from memmapdict.system import memory_map
 
 V = TypeVar("V", bound="View")
+_DICTS = NumpyBackend()
 _TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(), which does not."
 
 
@@ -107,7 +108,9 @@ class View:
 
     def __getitem__(self, index: Any) -> Any:
         """A leaf or a group for a key; a view for integers and slices; a copy for index arrays and masks."""
-        plan = self._plan
+        plan = self._last_plan
+        if plan.seen is not plan.source.schema:  # as `_plan` does, without the cost of a call
+            plan = self._plan
         rows = self._rows or plan.source.rows
         if type(index) is str:
             child = plan.children.get(index) or plan.keep(index, plan.child((index,)))
@@ -387,7 +390,7 @@ class View:
             [0.0, 0.5, 1.0]
         """
         plan, rows = self._plan, self._selection
-        return get_backend("numpy").assemble(plan.tree, [leaf_of(plan.leaf(name), rows) for name in plan.fields], ())
+        return _DICTS.assemble(plan.tree, [leaf_of(leaf, rows) for leaf in plan.leaves], ())
 
     def as_tensordict(self) -> Any:
         """A TensorDict whose tensors are on the files. Nothing is copied.
@@ -405,7 +408,7 @@ class View:
             [7, 1, 2]
         """
         plan = self._plan.with_backend("torch")
-        leaves = [leaf_of(plan.leaf(name), self._selection) for name in plan.fields]
+        leaves = [leaf_of(leaf, self._selection) for leaf in plan.leaves]
         for name, leaf in zip(plan.fields, leaves, strict=True):
             if isinstance(leaf, Leaf | str | bytes):
                 raise TypeError(f"{show(name)} is not one tensor on a file. Exclude it, or take a copy with read().")

@@ -289,7 +289,7 @@ class Store(MappedTable):
         self, plan: Plan, columns: abc.Sequence[Any], count: int, priorities: Array | None = None, steps: Any = None
     ) -> int:
         """Add checked rows in one native call, and return the first id. Raises `NeedsLock` having done nothing."""
-        addresses = plan.row_map and plan.row_map.addresses
+        addresses = (row_map := plan.row_map) and row_map.addresses
         if not addresses or plan.seen is not self.schema:
             raise NeedsLock
         return self.ready_appender().append(addresses.table, columns, count, priorities, steps)

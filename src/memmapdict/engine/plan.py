@@ -59,6 +59,7 @@ class Plan(BatchType):
     def gather(self, numbers: Array, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
         """These rows as columns. `outs` and `tensors` are as for `AddressTable.gather`."""
         if self.source.rows_are_slots and (only := self.row_map):
+            self.gather = only.gather  # type: ignore[assignment, method-assign]  # no steps, from now on
             return only.gather(numbers, outs, tensors)
         slots = {name: row_map.slots_of(numbers) for name, _, row_map in self.row_maps}
         columns = self.gather_slots(slots, outs, tensors)
@@ -73,9 +74,9 @@ class Plan(BatchType):
             return self.row_map.gather(slots, outs, tensors)
         columns: list[Any] = [None] * len(self.fields)
         for name, leaves, row_map in self.row_maps:
-            own = slots[name] if type(slots) is dict else slots
-            for leaf, column in zip(leaves, row_map.gather(own, outs and _at(outs, leaves), tensors), strict=True):
-                columns[leaf] = column
+            found = row_map.gather(slots[name] if type(slots) is dict else slots, outs and _at(outs, leaves), tensors)
+            for at, leaf in enumerate(leaves):
+                columns[leaf] = found[at]
         return columns
 
     def prefetch(self, numbers: Array) -> None:
@@ -171,6 +172,10 @@ class Plan(BatchType):
         return self.row_maps[0][2] if len(self.row_maps[0][1]) == len(self.fields) else None
 
     # Other plans
+
+    @lazy
+    def leaves(self) -> list[LeafPlan]:
+        return list(map(self.leaf, self.fields))
 
     @property
     def whole(self) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from memmapdict import kernels
-from memmapdict.batch.ragged import Ragged, element_counts
+from memmapdict.batch.ragged import Layout, Ragged
 from memmapdict.kernels import pool
 from memmapdict.kernels.types import INT64, Array, RowType, Shape, row_type
+from memmapdict.lazy import lazy
 from memmapdict.schema import Field
 
 #: Entries that ask for more bytes than this are checked against their values before the memory is allocated.
@@ -30,7 +32,7 @@ class Fixed:
     def slot_shape(self) -> Shape:
         return tuple(size or 0 for size in self.field.shape)
 
-    @property
+    @lazy
     def slot_type(self) -> RowType:
         return row_type(self.field.numpy, self.slot_shape)
 
@@ -44,7 +46,7 @@ class Spans(Fixed):
     def slot_shape(self) -> Shape:
         return (1 + len(self.field.varying_dims),)
 
-    @property
+    @lazy
     def slot_type(self) -> RowType:
         return row_type(INT64, self.slot_shape)
 
@@ -57,21 +59,22 @@ class Spans(Fixed):
     def decode(self, entries: Array, copy: Callable[..., None], check: Callable[[], None]) -> Ragged:
         """The rows of these entries. `copy(starts, sizes, out, places)` counts bytes; `check` finds bad entries."""
         field, size = self.field, self.field.numpy.itemsize
-        sizes, largest = entries[:, 1:].copy(), int(entries.view(np.uint64).max(initial=0))
-        counts = element_counts(field, sizes) * size
-        ends = counts.cumsum()
-        total = int(ends[-1]) if len(ends) else 0
-        may_overflow = (largest ** sizes.shape[1] * max(field.fixed_items, 1) * size * len(sizes)) >> 63
-        if may_overflow or total > _SUSPICIOUS_BYTES:
+        try:
+            layout = Layout(*kernels.lay_out(entries, True, field.fixed_items, size))
+        except OverflowError:
             check()
-        values = pool.empty((total // size,), field.numpy)
-        copy(entries[:, 0] * size, counts, values, ends - counts)
-        return Ragged(field, values, sizes)
+            raise
+        if layout.nbytes > _SUSPICIOUS_BYTES:
+            check()
+        rows = Ragged(field, pool.empty((layout.nbytes // size,), field.numpy), entries[:, 1:].copy())
+        rows.layout = layout
+        copy(layout.starts, layout.counts, rows.values, layout.places)
+        return rows
 
     def write_in_slots(self, values: Array, slots: Array, rows: Ragged) -> Array:
         """Put rows in the values that these slots of a ring own, and return where each starts."""
-        starts, counts = slots * values_per_slot(self.field), rows.counts() * values.itemsize
-        kernels.copy_spans(rows.values, counts.cumsum() - counts, counts, values, starts * values.itemsize)
+        starts = slots * values_per_slot(self.field)
+        kernels.copy_spans(rows.values, rows.layout.places, rows.layout.counts, values, starts * values.itemsize)
         return starts
 
 
@@ -80,5 +83,6 @@ def values_per_slot(field: Field) -> int:
     return math.prod(field.max_shape or ())
 
 
+@functools.lru_cache(4096)
 def storage_of(field: Field) -> Fixed:
     return Spans(field) if field.varying_dims else Fixed(field)

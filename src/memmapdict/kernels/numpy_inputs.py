@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,19 @@ def slots_in_runs(
     slots[...] = bounds[at] + entries[:, 0] // items + found[1]
     wrong = np.flatnonzero((entries[:, 0] < 0) | (slots >= bounds[at + 1]) | (entries[:, 1] * scale != found[2]))
     return int(wrong[0]) if wrong.size else -1
+
+
+def nest(
+    tree: Tree | int, leaves: Sequence[Any], leaf_type: type | None, make_leaf: Any, make_group: Any, shape: Shape, /
+) -> Any:
+    """The tree with a leaf at each position, as nested dicts or as what `make_group(dict, shape)` makes of each.
+
+    If there is a `leaf_type`, a leaf of another type is first replaced by `make_leaf(leaf, shape)`.
+    """
+    if isinstance(tree, int):
+        return leaves[tree] if leaf_type in (None, type(leaves[tree])) else make_leaf(leaves[tree], shape)
+    nodes = {name: nest(branch, leaves, leaf_type, make_leaf, make_group, shape) for name, branch in tree.items()}
+    return make_group(nodes, shape) if make_group else nodes
 
 
 class BatchFormat:

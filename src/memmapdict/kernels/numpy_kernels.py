@@ -13,7 +13,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels import pool
-from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, pick, slots_in_runs  # noqa: F401
+from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, nest, pick, slots_in_runs  # noqa: F401
 from memmapdict.kernels.reasons import NeedsMapping
 from memmapdict.kernels.threads import get_threads, set_threads  # noqa: F401
 from memmapdict.kernels.types import Array
@@ -235,6 +235,22 @@ class AddressTable:
 
 def _outside(starts: Array, sizes: Array, limit: int) -> bool:
     return bool(((starts < 0) | (sizes < 0) | (starts > limit - sizes)).any())
+
+
+def lay_out(rows: Array, with_starts: bool, items: int, item_bytes: int, /) -> tuple[Any, ...]:
+    """The parts of a `batch.ragged.Layout`, from each row's sizes, which may follow its start.
+
+    A row has `items` elements for each of the product of its sizes. What an int64 cannot hold is an `OverflowError`.
+    """
+    sizes = rows[:, int(with_starts) :]
+    starts = rows[:, 0] if with_starts else sizes[:0, 0]
+    total = sizes.prod(axis=1, dtype=float).sum() * items
+    if rows.min(initial=0) < 0 or max(total, int(starts.max(initial=0))) * item_bytes >= 2**63:
+        raise OverflowError("a start or a size is negative or too large")
+    counts, lengths = sizes.prod(axis=1) * (items * item_bytes), sizes[:, 0]
+    places, offsets = counts.cumsum() - counts, np.concatenate([[0], lengths.cumsum()])
+    shortest, longest = (int(lengths.min()), int(lengths.max())) if len(rows) else (0, 0)
+    return starts * item_bytes if with_starts else places, counts, places, offsets, int(counts.sum()), shortest, longest
 
 
 def copy_spans(source: Array, starts: Array, sizes: Array, out: Array, places: Array, /) -> None:

@@ -90,7 +90,7 @@ class ReplayBuffer(Buffer):
         """
         values = None if priority is None else self._priorities().values_of(priority, ())
         row_type = self._row_type or self._first_write(row, 0, lambda row_type: row_type.check(row, ()))
-        return self._ring.append(row_type.check(row, ())[0], 1, values)
+        return (self._open or self._ring).append(row_type.check(row, ())[0], 1, values)
 
     def extend(self, rows: Any, *, priority: Any = None) -> range:
         """Add a batch of rows, all or none. Of more than `capacity`, the last ones stay.

@@ -127,10 +127,10 @@ class Transitions(Reader):
         if outs and self._summed:
             outs = [*outs[:at], None, *outs[at + 1 :]]
         by_map = {OBS: frames[0], "first": slots[0], "each": slots, "last": slots[-1], NEXT_OBS: frames[1]}
-        columns = plan.gather_slots(by_map, outs)
+        columns = plan.gather_slots(by_map, outs, tensors and not self._summed)
         if self._summed:
             columns[at] = self._returns(columns[at], taken)
-        ended = (to_numpy(columns[at + 1], TERMINATED) if outs else columns[at + 1]).reshape(shape)
+        ended = to_numpy(columns[at + 1], TERMINATED).reshape(shape)
         discount = np.where(ended, self._zero, self._discounts[taken] if self._summed else self._gamma)
         columns[-2:] = discount.reshape(shape + self._unit) if self._unit else discount, row_ids
 

@@ -51,18 +51,17 @@ def suggestion(key: Key, known: Iterable[Key]) -> str:
 def nest(items: Iterable[tuple[Key, T]], groups: Iterable[Key] = ()) -> dict[str, Any]:
     """Nested dicts from flat keys. `groups` appear even when nothing is in them."""
     root: dict[str, Any] = {}
-
-    def descend(path: Key) -> dict[str, Any]:
-        node = root
-        for name in path:
-            node = node.setdefault(name, {})
-        return node
-
     for key, value in items:
-        descend(key[:-1])[key[-1]] = value
+        _descend(root, key[:-1])[key[-1]] = value
     for group in groups:
-        descend(group)
+        _descend(root, group)
     return root
+
+
+def _descend(node: dict[str, Any], path: Key) -> dict[str, Any]:
+    for name in path:
+        node = node.setdefault(name, {})
+    return node
 
 
 def natural(name: str) -> tuple[list[Any], str]:

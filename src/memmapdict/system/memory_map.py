@@ -77,7 +77,7 @@ def map_bytes(file: system.File, size: int, writable: bool) -> Array:
 
 
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    return array.__array_interface__["data"][0]
 
 
 def crowded() -> bool:

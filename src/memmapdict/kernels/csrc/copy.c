@@ -71,9 +71,10 @@ INLINE void prefetch(const char *row, size_t size) {
 /* The loops below serve both directions; `gathering` is a constant wherever they are inlined. */
 INLINE void move_small(char *const *rows, char *packed, size_t step, size_t count, size_t size, size_t width,
                        bool gathering) {
-    for (size_t i = 0; i < count && i < AHEAD_ROWS; i++) prefetch(rows[i], size);
+    size_t fetched = size == width && size <= 8 ? 1 : size; /* a number lies in one line, unless it is misaligned */
+    for (size_t i = 0; i < count && i < AHEAD_ROWS; i++) prefetch(rows[i], fetched);
     for (size_t i = 0; i < count; i++, packed += step) {
-        if (i + AHEAD_ROWS < count) prefetch(rows[i + AHEAD_ROWS], size);
+        if (i + AHEAD_ROWS < count) prefetch(rows[i + AHEAD_ROWS], fetched);
         if (gathering) copy_small(packed, rows[i], size, width);
         else if (rows[i]) copy_small(rows[i], packed, size, width);
     }

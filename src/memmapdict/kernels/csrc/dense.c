@@ -6,7 +6,6 @@
 
 /* Threads can share a scatter only once repeats are dropped, which takes as long as writing a row this size. */
 enum { SHARED_SCATTER_ROW_BYTES = 512 };
-enum { EARLY_ROWS = 64 };
 
 typedef enum { GATHER, SCATTER, PREFETCH } Action;
 
@@ -116,17 +115,6 @@ static PyObject *output_for(const RowType *leaf, PyObject *out, const Shape *bat
     return NULL;
 }
 
-/* Making a leaf's output takes about as long as its first rows take to arrive, so they are asked for first. A slot is
- * not checked yet, which does no harm here. */
-static void ask_for_first_rows(const AddressTable *table, size_t leaf, const Py_buffer *slots) {
-    const Segment *segment = table->segment_count == 1 ? table->segments[0] : NULL;
-    size_t count = integer_count(slots) < EARLY_ROWS ? integer_count(slots) : EARLY_ROWS;
-    for (size_t i = 0; segment && i < count; i++) {
-        uintptr_t row = segment->strips[leaf].base + (uintptr_t)integer_at(slots, i) * segment->strips[leaf].stride;
-        fetch_line((const void *)row);
-    }
-}
-
 static PyObject *gather_into(AddressTable *table, const Py_buffer *slots, PyObject *outs, bool tensors,
                              Py_buffer *views) {
     Shape batch;
@@ -135,7 +123,6 @@ static PyObject *gather_into(AddressTable *table, const Py_buffer *slots, PyObje
     PyObject *columns = PyList_New((Py_ssize_t)table->leaf_count);
     size_t held = 0;
     for (; columns && held < table->leaf_count; held++) {
-        if (held < FEW_LEAVES) ask_for_first_rows(table, held, slots);
         PyObject *out = outs ? PyTuple_GetItem(outs, (Py_ssize_t)held) : Py_None;
         PyObject *column = output_for(&table->format->leaves[held], out, &batch, tensors, &views[held]);
         if (!column) break;

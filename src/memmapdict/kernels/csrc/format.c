@@ -1,10 +1,13 @@
-/* `BatchFormat`: finds the leaves of what a user passes, and checks that their bytes can be used as they are. */
+/* `BatchFormat`: finds the leaves of what a user passes, and checks that their bytes can be used as they are.
+ * `nest`: the reverse, from leaves to what a user gets. */
 #include "format.h"
 
 #include "tensors.h"
 
 #include <float.h>
 #include <math.h>
+
+enum { COPIED_BYTES = 512 }; /* copying so few takes less time than borrowing an array a second time does */
 
 /* Put the leaves of a nested dict or TensorDict in `found`, if it has exactly the keys of the tree. */
 static bool find_leaves(PyObject *tree, PyObject *node, PyObject *found) {
@@ -108,7 +111,7 @@ static PyObject *pack_value(const RowType *leaf, PyObject *value, Shape *batch, 
                                                                     : SIZE_MAX;
         if (bytes <= *room && (leaf->element.kind != DLPACK_BOOL || only_bits(memory.data, bytes))) {
             *room -= bytes;
-            bool kept = !copy && memory.view.obj;
+            bool kept = !copy && memory.view.obj && bytes > COPIED_BYTES;
             column = kept ? Py_NewRef(value) : PyBytes_FromStringAndSize(memory.data, (Py_ssize_t)bytes);
         }
     }
@@ -248,4 +251,37 @@ static PyType_Slot slots[] = {{Py_tp_new, create}, {Py_tp_dealloc, destroy}, {Py
 
 static PyType_Spec spec = {"memmapdict.kernels._native.BatchFormat", sizeof(Format), 0, Py_TPFLAGS_DEFAULT, slots};
 
-int add_format(PyObject *module) { return add_type(module, "BatchFormat", &spec); }
+enum { TREE, LEAVES, LEAF_TYPE, MAKE_LEAF, MAKE_GROUP, BATCH_SIZE, NEST_ARGUMENTS };
+
+static PyObject *nest_under(PyObject *tree, PyObject *const *args) {
+    if (PyLong_CheckExact(tree)) {
+        PyObject *leaf = PySequence_GetItem(args[LEAVES], PyLong_AsSsize_t(tree));
+        if (!leaf || args[LEAF_TYPE] == Py_None || (PyObject *)Py_TYPE(leaf) == args[LEAF_TYPE]) return leaf;
+        PyObject *made = PyObject_CallFunctionObjArgs(args[MAKE_LEAF], leaf, args[BATCH_SIZE], NULL);
+        Py_DECREF(leaf);
+        return made;
+    }
+    if (!PyDict_CheckExact(tree)) return PyErr_Format(PyExc_TypeError, "a tree is made of dicts and ints");
+    if (Py_EnterRecursiveCall(" in a tree of keys")) return NULL;
+    PyObject *nodes = PyDict_Copy(tree), *name, *branch;
+    for (Py_ssize_t position = 0; nodes && PyDict_Next(nodes, &position, &name, &branch);) {
+        PyObject *node = nest_under(branch, args);
+        if (!node || PyDict_SetItem(nodes, name, node) < 0) Py_CLEAR(nodes);
+        Py_XDECREF(node);
+    }
+    Py_LeaveRecursiveCall();
+    if (!nodes || args[MAKE_GROUP] == Py_None) return nodes;
+    PyObject *group = PyObject_CallFunctionObjArgs(args[MAKE_GROUP], nodes, args[BATCH_SIZE], NULL);
+    Py_DECREF(nodes);
+    return group;
+}
+
+static PyObject *nest(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    return has_arguments("nest", count, NEST_ARGUMENTS, NEST_ARGUMENTS) ? nest_under(args[TREE], args) : NULL;
+}
+
+static PyMethodDef functions[] = {{"nest", FAST(nest), NULL}, {0}};
+
+int add_format(PyObject *module) {
+    return PyModule_AddFunctions(module, functions) < 0 ? -1 : add_type(module, "BatchFormat", &spec);
+}

@@ -7,6 +7,7 @@
  * cold path. Data is warm again when enough batches in a row have read nothing. */
 #include "job.h"
 
+#include "copy.h"
 #include "workers.h"
 
 #include <stdlib.h>
@@ -17,6 +18,7 @@ enum {
     ROW_COST = 128, /* a row's cache miss takes as long as copying this many bytes */
     BRIEF_BYTES = 16 << 10, /* about 2 us, where getting the GIL back from a busy thread takes 5 ms */
     PROBED_ROWS = 4,
+    WARY_ROWS = 1 + 4 + 16,
     PROBED_BYTES = 8 << 20, /* a probe takes 6 us: about 1% of a batch this large */
     PROBE_NS = 50000000,
     STALL_NS = 50000, /* longer than a warm piece takes, and shorter than a read from the fastest disks */
@@ -65,6 +67,8 @@ static bool stalled(Pass *pass, uint64_t *since) {
 
 /* The very first rows go in growing steps, so that a wholly cold batch is found out at its first fault. */
 static bool copy_warily(Pass *pass, size_t column, size_t first, size_t last, uint64_t *since) {
+    for (size_t row = first; row < least(first + WARY_ROWS, last); row++) /* or each step would wait for memory anew */
+        fetch_line((const void *)pass->job->range(pass->job, column, row).start);
     for (size_t step = 1; first + step < last; first += step, step *= 4) {
         pass->job->copy(pass->job, column, first, first + step);
         if (stalled(pass, since)) return false;

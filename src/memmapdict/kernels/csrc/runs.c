@@ -17,11 +17,14 @@ static int borrow_all(PyObject *const *arrays, Py_buffer *views, size_t count) {
     return 0;
 }
 
-/* The last run from `low` on that starts at or before a number. As a rule it is near, and then no branch is taken. */
+/* The last run from `low` on that starts at or before a number. As a rule it is near, and then no branch is taken.
+ * If not, the search widens by doubling, as each step of one over all the runs would miss the cache. */
 static inline size_t run_of(const int64_t *starts, size_t runs, size_t low, int64_t number) {
     if (low + NEAR < runs && starts[low + NEAR + 1] > number)
         return low + (starts[low + 1] <= number) + (starts[low + 2] <= number) + (starts[low + 3] <= number);
-    for (size_t left = runs - low; left > 1; left -= left / 2)
+    size_t left = 2 * NEAR + 2;
+    while (low + left < runs && starts[low + left] <= number) low += left, left *= 2;
+    for (left = left < runs - low ? left : runs - low; left > 1; left -= left / 2)
         low += left / 2 & -(size_t)(starts[low + left / 2] <= number);
     return low;
 }
@@ -34,11 +37,13 @@ static bool search_runs(const Py_buffer *views, unsigned shift) {
     size_t marks = integer_count(&views[GUIDE]);
     int64_t *owners = views[FOUND].buf, *within = owners + count, *lengths = within + count;
     for (size_t i = 0; i < count; i++) {
+        size_t later = i + AHEAD < count ? (uint64_t)integer_at(&views[NUMBERS], i + AHEAD) >> shift : marks;
+        if (later < marks) fetch_line(&guide[later]);
         size_t mark = (uint64_t)(within[i] = integer_at(&views[NUMBERS], i)) >> shift;
         if (mark >= marks || (size_t)(owners[i] = guide[mark]) >= runs) return false;
     }
     for (size_t i = 0; i < count; i++) {
-        if (i + AHEAD < count) fetch_line(&starts[owners[i + AHEAD] + 1]);
+        if (i + AHEAD < count) fetch_line(&starts[owners[i + AHEAD]]), fetch_line(&starts[owners[i + AHEAD] + NEAR + 1]);
         size_t run = run_of(starts, runs, (size_t)owners[i], within[i]);
         uint64_t position = (uint64_t)within[i] - (uint64_t)starts[run];
         uint64_t length = (uint64_t)starts[run + 1] - (uint64_t)starts[run];

@@ -1,4 +1,5 @@
-/* `gather_spans`: a job over pieces of a heap, each with its own size. `copy_spans`: the same within memory. */
+/* `gather_spans`: a job over pieces of a heap, each with its own size. `copy_spans`: the same within memory.
+ * `lay_out`: the spans of some rows, from their sizes. */
 #include "table.h"
 
 #include "copy.h"
@@ -6,7 +7,7 @@
 #include <stdlib.h>
 
 enum { ROWS, STARTS, SIZES, PLACES, OUT, ARRAYS }; /* the arguments, in the order in which they are borrowed */
-enum { AHEAD = 8 };
+enum { AHEAD = 8, FETCHED_BYTES = 1024 };
 
 typedef struct {
     const char *from;
@@ -30,7 +31,9 @@ static Range span_range(const Job *job, size_t Py_UNUSED(column), size_t row) {
 static void copy_some(const Job *job, size_t Py_UNUSED(column), size_t first, size_t last) {
     const Spans *all = (const Spans *)job;
     for (size_t i = first; i < last; i++) {
-        if (i + AHEAD < job->rows) fetch_line(all->spans[i + AHEAD].from);
+        const Span *later = i + AHEAD < job->rows ? &all->spans[i + AHEAD] : &(Span){0};
+        uintptr_t end = (uintptr_t)later->from + (later->size < FETCHED_BYTES ? later->size : FETCHED_BYTES);
+        for (uintptr_t line = (uintptr_t)later->from / 64 * 64; line < end; line += 64) fetch_line((const void *)line);
         if (all->spans[i].size) copy_bytes(all->spans[i].to, all->spans[i].from, all->spans[i].size, all->stream);
     }
     if (all->stream) finish_streaming();
@@ -152,6 +155,54 @@ static PyObject *copy_spans(PyObject *Py_UNUSED(module), PyObject *const *args, 
     return result;
 }
 
-static PyMethodDef functions[] = {{"copy_spans", FAST(copy_spans), NULL}, {0}};
+enum { FROM, BYTES, TO, OFFSETS, LAID_OUT };
+
+/* Fill the arrays of a `Layout`, and `figures` with its three numbers. False if something is negative or too large. */
+static bool lay_rows(const Py_buffer *rows, size_t skip, size_t items, size_t item_bytes, const Py_buffer *views,
+                     size_t *figures) {
+    size_t count = (size_t)rows->shape[0], width = (size_t)rows->shape[1], total = 0, shortest = SIZE_MAX, longest = 0;
+    uint64_t *from = views[FROM].buf, *bytes = views[BYTES].buf, *to = views[TO].buf, *offsets = views[OFFSETS].buf;
+    uint64_t seen = offsets[0] = 0; /* its top bit is set by any number that an int64 does not hold */
+    for (size_t i = 0; i < count; i++) {
+        size_t length = (size_t)integer_at(rows, i * width + skip), size = product_or_most(items, item_bytes);
+        for (size_t at = skip; at < width; at++) {
+            size_t factor = (size_t)integer_at(rows, i * width + at);
+            seen |= factor, size = product_or_most(size, factor);
+        }
+        from[i] = skip ? product_or_most((size_t)integer_at(rows, i * width), item_bytes) : total;
+        bytes[i] = size, to[i] = total, offsets[i + 1] = offsets[i] + length;
+        seen |= from[i] | size | (total += size);
+        shortest = length < shortest ? length : shortest, longest = length > longest ? length : longest;
+    }
+    figures[0] = total, figures[1] = count ? shortest : 0, figures[2] = longest;
+    return !(seen >> 63);
+}
+
+static PyObject *lay_out(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *given, *arrays[LAID_OUT], *result = NULL;
+    Py_buffer rows, views[LAID_OUT];
+    unsigned long long items, item_bytes;
+    int skip;
+    if (!PyArg_ParseTuple(args, "OpKK:lay_out", &given, &skip, &items, &item_bytes) ||
+        borrow_integers(given, &rows, "rows") < 0)
+        return NULL;
+    size_t held = 0, figures[3];
+    if (rows.ndim != 2 || rows.shape[1] <= skip) PyErr_SetString(PyExc_ValueError, "each row needs a size");
+    for (Shape shape; !PyErr_Occurred() && held < LAID_OUT; held++) {
+        shape.dims = 1, shape.sizes[0] = rows.shape[0] + (held == OFFSETS);
+        if (!(arrays[held] = new_array(known.int64, &shape, NULL, 0, (size_t)shape.sizes[0] * 8, &views[held]))) break;
+    }
+    if (held == LAID_OUT && lay_rows(&rows, (size_t)skip, items, item_bytes, views, figures))
+        result = Py_BuildValue("OOOOnnn", arrays[FROM], arrays[BYTES], arrays[TO], arrays[OFFSETS], (Py_ssize_t)figures[0],
+                               (Py_ssize_t)figures[1], (Py_ssize_t)figures[2]);
+    else if (held == LAID_OUT)
+        PyErr_SetString(PyExc_OverflowError, "a start or a size is negative or too large");
+    release_all(views, held);
+    while (held--) Py_DECREF(arrays[held]);
+    PyBuffer_Release(&rows);
+    return result;
+}
+
+static PyMethodDef functions[] = {{"copy_spans", FAST(copy_spans), NULL}, {"lay_out", lay_out, METH_VARARGS, NULL}, {0}};
 
 int add_spans(PyObject *module) { return PyModule_AddFunctions(module, functions); }
