@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 
@@ -34,8 +35,10 @@ class TorchBackend(NumpyBackend):
         return super().dtype(field) if field.text else getattr(torch, field.dtype)
 
     def column(self, column: Column, shape: Shape) -> Any:
-        if not isinstance(column, Ragged):
-            return column if type(column) is _Tensor else to_tensor(column)  # type: ignore[comparison-overlap]
+        if isinstance(column, np.ndarray):
+            return to_tensor(column)
+        if type(column) is not Ragged:
+            return column
         field = column.field
         if len(shape) == 1 and field.varying_dims == (0,) and not field.text:
             layout = column.layout

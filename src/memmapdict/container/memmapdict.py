@@ -49,7 +49,7 @@ class MemmapDict(View):
     def __setitem__(self, index: Any, value: Any) -> None:
         """Overwrite a leaf, a group or some rows in place. A new key adds a leaf."""
         plan = self._plan
-        if not (isinstance(index, (str, tuple)) and is_key(index)):
+        if not (issubclass(type(index), (str, tuple)) and is_key(index)):
             plan.write((self._rows or plan.source.rows).select(index), value)
             return
         given, groups = self._under(as_key(index), value)

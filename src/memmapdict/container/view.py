@@ -112,14 +112,14 @@ class View:
         if plan.seen is not plan.source.schema:  # as `_plan` does, without the cost of a call
             plan = self._plan
         rows = self._rows or plan.source.rows
-        if type(index) is str:
+        if (kind := type(index)) is str:
             child = plan.children.get(index) or plan.keep(index, plan.child((index,)))
-        elif isinstance(index, (str, tuple)) and is_key(index):
+        elif issubclass(kind, (str, tuple)) and is_key(index):
             child = plan.child(as_key(index))
         else:
             found = rows.select(index)
-            if not isinstance(found, Selection):
-                return plan.read(found)
+            if type(found) is not Selection:
+                return plan.read(found)  # type: ignore[arg-type]
             collate.register(type(self))
             return type(self)(plan, found)
         return leaf_of(child, rows) if type(child) is LeafPlan else type(self)(child, self._rows)

@@ -32,6 +32,8 @@ class Addresses:
         lengths = [segment.length for segment in segments]
         self.segments, self.runs, self._key = segments, Runs(lengths), key
         self.table = kernels.AddressTable(format, lengths, values)
+        #: The table, in a list, if there is just one segment.
+        self.lone_table = [segments[0].table] if len(segments) == 1 else []
         #: The leaves and the values of each segment that is attached.
         self.arrays: dict[int, tuple[list[Array], list[Array]]] = {}
         self._fetches = any(segment.table.fetch for segment in segments)

@@ -279,4 +279,4 @@ class LeafPlan(Plan):
 
 
 def _at(items: Sequence[Any], positions: list[int]) -> list[Any]:
-    return [items[position] for position in positions]
+    return [*map(items.__getitem__, positions)]

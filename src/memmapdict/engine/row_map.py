@@ -82,8 +82,7 @@ class RowMap:
     def prepare(self, slots: Array, columns: Sequence[Any] = ()) -> list[Table]:
         """Raise unless these slots can be overwritten (with `columns`, if given), and return their tables."""
         addresses, sparse = self.addresses or self._new_addresses(), False
-        segments = addresses.segments
-        tables = [segments[0].table] if len(segments) == 1 else [segments[at].table for at in addresses.touched(slots)]
+        tables = addresses.lone_table or [addresses.segments[at].table for at in addresses.touched(slots)]
         for table in tables:
             table.before_write()
             sparse |= table.sparse
@@ -107,7 +106,7 @@ class RowMap:
     def scatter(self, slots: Array, columns: Sequence[Any]) -> None:
         """Write with no questions asked. All that can fail for want of space comes first."""
         addresses = self.addresses or self._new_addresses()
-        if len(addresses.segments) > 1 and self.keys:
+        if not addresses.lone_table and self.keys:
             slots = addresses.unaliased(slots.ravel())
         if self._spans:
             columns = list(columns)

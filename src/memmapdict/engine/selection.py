@@ -13,7 +13,7 @@ from memmapdict.engine.index import expand, is_basic, position
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import INT64, Array, Shape
 
-_NO_ARRAYS = {int, slice, tuple, type(...)}
+_INTEGER, _NO_ARRAYS = np.integer, {int, slice, tuple, type(...)}
 
 
 class Lookup(Protocol):
@@ -69,10 +69,11 @@ class Selection:
 
     def select(self, index: Any) -> Selection | Array:
         """A view for a basic index; for index arrays and masks, the row numbers in the shape of the result."""
-        if self.shape and (type(index) is int or isinstance(index, np.integer)):
+        kind = type(index)
+        if self.shape and (kind is int or issubclass(kind, _INTEGER)):
             offset = self.offset + position(int(index), self.shape[0]) * self.strides[0]
             return Selection(self.shape[1:], self.strides[1:], offset, self.base)
-        if type(index) not in _NO_ARRAYS:
+        if kind not in _NO_ARRAYS:
             try:
                 return kernels.pick(self, index)
             except NeedsChecking:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memmapdict import kernels
-from memmapdict.batch.casts import to_numpy
 from memmapdict.disk.ring import Copied, TooFewRows
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Segment, Source, Table
@@ -107,7 +106,7 @@ class Transitions(Reader):
         self._plan = Plan(_Parts(ring, ring.final_observations(), self._row_maps), "numpy")
         self._reward_at, self._powers = len(obs) + len(others), options.gamma ** np.arange(self._ahead + 1)
         self._discounts = self._powers.astype(discount.numpy)
-        self._zero, self._gamma = np.zeros((), discount.numpy), np.array(self._discounts[1])
+        self._reward, self._terminated, self._no_outs = reward, stored[TERMINATED], [None] * len(self._row_maps)
 
     def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
         ring, shape, ahead = self.ring, (len(ids), *self.inner), min(self._ahead, _FIRST_AHEAD)
@@ -124,14 +123,19 @@ class Transitions(Reader):
         )
 
         at = self._reward_at
-        if outs and self._summed:
-            outs = [*outs[:at], None, *outs[at + 1 :]]
-        by_map = {OBS: frames[0], "first": slots[0], "each": slots, "last": slots[-1], NEXT_OBS: frames[1]}
-        columns = plan.gather_slots(by_map, outs, tensors and not self._summed)
+        # What is computed from must come as arrays.
+        outs, by_map = list(outs or self._no_outs), {"first": slots[0], NEXT_OBS: frames[1]}
+        ended = outs[at + 1] = np.empty(shape + self._terminated.shape, self._terminated.numpy)  # type: ignore[type-var]
+        if self._stack:
+            by_map[OBS] = frames[0]
+        if self._summed:
+            by_map.update(each=slots, last=slots[-1])
+            outs[at] = np.empty(slots.shape + self._reward.shape, self._reward.numpy)  # type: ignore[type-var]
+        columns = plan.gather_slots(by_map, outs, tensors)
         if self._summed:
             columns[at] = self._returns(columns[at], taken)
-        ended = to_numpy(columns[at + 1], TERMINATED).reshape(shape)
-        discount = np.where(ended, self._zero, self._discounts[taken] if self._summed else self._gamma)
+        discount = self._discounts.take(taken)
+        discount[ended.reshape(shape).astype(bool, copy=False)] = 0
         columns[-2:] = discount.reshape(shape + self._unit) if self._unit else discount, row_ids
 
         if doubtful:
@@ -184,5 +188,5 @@ class Transitions(Reader):
         rewards[np.arange(len(rewards))[:, None] >= taken.ravel()] = 0  # not times zero, as one may be infinite
         with np.errstate(all="ignore"):
             rewards *= self._powers[: len(rewards), None, None]
-            summed = rewards.sum(axis=0).astype(self._zero.dtype)
+            summed = rewards.sum(axis=0).astype(self._discounts.dtype)
         return summed.reshape(taken.shape + self.batch_type.fields[REWARD].shape)

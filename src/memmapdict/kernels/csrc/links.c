@@ -6,10 +6,13 @@
 enum { PREVIOUS, NEXT, TAIL, LINK_WORDS = 5 };
 enum { STEPS, OLDEST, LAST_TAIL, TAIL_OWNER, FOUND_ROWS };
 enum { LINKS, IDS, PLACES, FOUND, ARRAYS };
-enum { LOOK_AHEAD = 8, MOST_ASKED = 32, LINE_WORDS = 8 };
+enum { LOOK_AHEAD = 16, MOST_ASKED = 32, LINE_WORDS = 8 };
 
-/* Writers may be changing the links, so whatever is read from them is brought into range before it is used. */
-static inline int64_t slot_of(int64_t id, int64_t capacity) {
+/* Writers may be changing the links, so whatever is read from them is brought into range before it is used.
+ * A live id is within two laps of `lap`, a multiple of the capacity, and so needs no division. */
+static inline int64_t slot_of(int64_t id, int64_t lap, int64_t capacity) {
+    uint64_t past = (uint64_t)id - (uint64_t)lap;
+    if (past < 2 * (uint64_t)capacity) return (int64_t)(past - (past < (uint64_t)capacity ? 0 : (uint64_t)capacity));
     int64_t slot = id % capacity;
     return slot < 0 ? slot + capacity : slot;
 }
@@ -22,22 +25,23 @@ static void follow_all(const Py_buffer *views, int64_t first, int64_t stop, size
     const Py_buffer *links = &views[LINKS];
     size_t count = integer_count(&views[IDS]);
     int64_t capacity = (int64_t)(integer_count(links) / LINK_WORDS), *found = views[FOUND].buf;
+    int64_t lap = first > 0 ? first - first % capacity : 0;
     for (size_t row = 0, asked = 0; row < count; row++) {
         for (; asked < count && asked <= row + LOOK_AHEAD; asked++) { /* one env's steps lie side by side */
-            size_t soon = (size_t)slot_of(integer_at(&views[IDS], asked), capacity) * LINK_WORDS;
+            size_t soon = (size_t)slot_of(integer_at(&views[IDS], asked), lap, capacity) * LINK_WORDS;
             size_t end = soon + (width - behind < MOST_ASKED ? width - behind : MOST_ASKED) * LINK_WORDS;
             for (; soon < end && soon < integer_count(links); soon += LINE_WORDS)
                 fetch_line((const int64_t *)links->buf + soon);
         }
         int64_t *places = (int64_t *)views[PLACES].buf + row * width, id = integer_at(&views[IDS], row);
-        int64_t own = slot_of(id, capacity), steps = 0, oldest = id, tail = 0, owner = 0, at = id, slot = own;
+        int64_t own = slot_of(id, lap, capacity), steps = 0, oldest = id, tail = 0, owner = 0, at = id, slot = own;
         for (size_t column = 0; column < width; column++) places[column] = capacity;
         places[behind] = own;
         for (size_t column = behind + 1; column < width; column++) {
             steps++;
             int64_t after = link_at(links, slot, NEXT), next_slot = slot + 1;
             if ((uint64_t)after - (uint64_t)at != 1 || after <= at || next_slot == capacity)
-                next_slot = slot_of(after, capacity);
+                next_slot = slot_of(after, lap, capacity);
             if (after <= at || after >= stop || link_at(links, next_slot, PREVIOUS) != at) {
                 tail = link_at(links, slot, TAIL), owner = at;
                 places[column] = (int64_t)((uint64_t)capacity + (uint64_t)tail);
@@ -53,7 +57,7 @@ static void follow_all(const Py_buffer *views, int64_t first, int64_t stop, size
                 break;
             }
             oldest = before < oldest ? before : oldest; /* if the step was overwritten, `before` is a later one */
-            places[column] = slot = slot_of(before, capacity);
+            places[column] = slot = slot_of(before, lap, capacity);
         }
         found[STEPS * count + row] = steps;
         found[OLDEST * count + row] = oldest;
