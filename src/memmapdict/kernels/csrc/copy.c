@@ -12,7 +12,6 @@
 enum {
     LINE = 64,
     SMALL_ROW = 256, /* up to here a call to memcpy is a good part of the cost */
-    AHEAD_ROWS = 64, /* for small rows; 32 was 10% slower, and 256 no faster */
     /* Rows up to a page are prefetched whole, which made those of 784 bytes 40% quicker. Of a larger row only the head
      * is, which starts the page walk and the hardware's own prefetcher. */
     FETCHED_ROW = 4096,
@@ -43,6 +42,10 @@ void copy_bytes(char *to, const char *from, size_t size, bool stream) {
 }
 
 void finish_streaming(void) { _mm_sfence(); }
+
+/* How many small rows to ask for ahead. Later cores can wait for more lines: 64 was 10% quicker than 32 on a recent
+ * EPYC, and 4% slower on a Zen 3. */
+INLINE size_t rows_ahead(void) { return __builtin_cpu_supports("avx512vbmi") ? 64 : 32; }
 #else
 /* Arm cores notice a run of whole-line writes and stream it by themselves. */
 void copy_bytes(char *to, const char *from, size_t size, bool stream) {
@@ -51,6 +54,8 @@ void copy_bytes(char *to, const char *from, size_t size, bool stream) {
 }
 
 void finish_streaming(void) {}
+
+INLINE size_t rows_ahead(void) { return 64; }
 #endif
 
 /* Without a call: moves of a constant `width`, of which the last may overlap the one before. */
@@ -72,9 +77,10 @@ INLINE void prefetch(const char *row, size_t size) {
 INLINE void move_small(char *const *rows, char *packed, size_t step, size_t count, size_t size, size_t width,
                        bool gathering) {
     size_t fetched = size == width && size <= 8 ? 1 : size; /* a number lies in one line, unless it is misaligned */
-    for (size_t i = 0; i < count && i < AHEAD_ROWS; i++) prefetch(rows[i], fetched);
+    size_t ahead = rows_ahead();
+    for (size_t i = 0; i < count && i < ahead; i++) prefetch(rows[i], fetched);
     for (size_t i = 0; i < count; i++, packed += step) {
-        if (i + AHEAD_ROWS < count) prefetch(rows[i + AHEAD_ROWS], fetched);
+        if (i + ahead < count) prefetch(rows[i + ahead], fetched);
         if (gathering) copy_small(packed, rows[i], size, width);
         else if (rows[i]) copy_small(rows[i], packed, size, width);
     }
