@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo.done .venv/package.done
 	$(BIN)/python examples/demo.py
 
-# The second run is on the NumPy twin of the C extension.
+# The second run is on the NumPy kernels, in place of the C extension.
 test: .venv/test.done .venv/package.done
 	MEMMAPDICT_NATIVE=1 $(PYTEST)
 	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay

@@ -1,4 +1,4 @@
-"""Builds the C extension. It is optional: where it cannot be built, the install succeeds and the NumPy twin serves."""
+"""Builds the C extension. It is optional: where it cannot be built, the install succeeds and the NumPy kernels serve."""
 
 import os
 from glob import glob

@@ -79,7 +79,7 @@ def main(folder: Path) -> None:
         "memmapdict, one store": md.save(folder / "merged", steps),
     }
     seconds = time_gathers(contenders, len(steps))
-    print(f"Gathering the same {BATCH} random rows ({'C extension' if md.native else 'NumPy twin'}):")
+    print(f"Gathering the same {BATCH} random rows ({'C extension' if md.native else 'NumPy kernels'}):")
     for name, own in seconds.items():
         print(f"  {name:<32}{own * 1e6:6.0f} µs  {seconds['tensordict, one memmap'] / own:5.1f}x")
 

@@ -240,7 +240,3 @@ def episode_extend(folder: Path) -> Result:
         ours(None)
         theirs(None)
     return beside("ReplayBuffer.extend", 0.4, ours, theirs)
-
-
-for _call in ("add", "extend"):
-    row("calls", f"storage-{_call}")(functools.partial(replay.storage, _call))

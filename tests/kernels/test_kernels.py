@@ -105,22 +105,22 @@ def test_scatter_is_a_loop_of_assignments(kernels, sizes, lengths, seed):
 @both
 @quick
 @given(lengths=LENGTHS, seed=SEEDS, overlapping=st.booleans())
-def test_spans_are_slices_of_the_heaps(kernels, lengths, seed, overlapping):
+def test_spans_are_slices_of_the_values(kernels, lengths, seed, overlapping):
     rng = np.random.default_rng(seed)
     table = byte_table(kernels, [], lengths, 2)
-    heaps = [frozen(noise(rng, rng.choice([0, 5, 9000]))) for _ in lengths]
-    for number, heap in enumerate(heaps):
-        table.attach(number, [], [noise(rng, 3), heap])
+    arrays = [frozen(noise(rng, rng.choice([0, 5, 9000]))) for _ in lengths]
+    for number, values in enumerate(arrays):
+        table.attach(number, [], [noise(rng, 3), values])
     rows = make_rows(rng, sum(lengths))
     owners = np.repeat(np.arange(len(lengths)), lengths)[rows]
-    limits = ints(*map(len, heaps))[owners]
+    limits = ints(*map(len, arrays))[owners]
     starts = rng.integers(0, limits + 1)
     sizes = rng.integers(0, limits - starts + 1)
     places = rng.integers(0, 3, len(rows)) if overlapping else np.cumsum(sizes) - sizes
     out = noise(rng, sizes.sum() + 2)
     expected = out.copy()
     for owner, start, size, place in zip(owners, starts, sizes, places, strict=True):
-        expected[place : place + size] = heaps[owner][start : start + size]
+        expected[place : place + size] = arrays[owner][start : start + size]
     table.gather_spans(1, rows, starts, sizes, out, places)
     assert np.array_equal(out, expected)
 
@@ -316,8 +316,8 @@ def zeros(*shape):
     return np.zeros(shape, np.uint8)
 
 
-def spans(table, start=0, size=1, place=0, heap=0):
-    return table.gather_spans(heap, ints(0), ints(start), ints(size), zeros(4), ints(place))
+def spans(table, start=0, size=1, place=0, values=0):
+    return table.gather_spans(values, ints(0), ints(start), ints(size), zeros(4), ints(place))
 
 
 MISUSES = [
@@ -356,7 +356,7 @@ MISUSES = [
     (ValueError, lambda k, p: p.gather(ints(0), [zeros(2, 2).T])),
     (ValueError, lambda k, p: p.gather(ints(0), [frozen(zeros(4))])),
     (ValueError, lambda k, p: p.scatter(ints(0, 1), [zeros(12)])),
-    (IndexError, lambda k, p: spans(p, heap=1)),
+    (IndexError, lambda k, p: spans(p, values=1)),
     (OverflowError, lambda k, p: spans(p, start=10)),
     (OverflowError, lambda k, p: spans(p, start=-1)),
     (OverflowError, lambda k, p: spans(p, size=-1)),

@@ -51,7 +51,7 @@ class Data:
         self.envs = md.EpisodeBuffer(folder / "envs", rows, envs=batch)
 
 
-#: Each call, and the most functions that it may run.
+#: Each call, and the most functions that it may run. Those that use the pool may have to try a few of its blocks.
 CALLS = {
     "store[index]": (8, lambda d: d.store[d.index]),
     "store[tensor]": (8, lambda d: d.store[d.tensor]),
@@ -68,8 +68,8 @@ CALLS = {
     "store[i] = row": (13, lambda d: d.store.__setitem__(5, d.row)),
     "store[index] = batch": (9, lambda d: d.store.__setitem__(d.index, d.out)),
     "append": (12, lambda d: d.growing.append(d.plain_row)),
-    "ragged": (16, lambda d: d.ragged[d.index]),
-    "padded": (37, lambda d: d.ragged.read(d.index, pad=0)),
+    "ragged": (19, lambda d: d.ragged[d.index]),
+    "padded": (42, lambda d: d.ragged.read(d.index, pad=0)),
     "text": (18, lambda d: d.texts[d.index]),
     "flatten()[index]": (16, lambda d: d.flat[d.index]),
     "one ragged row of a loop": (23, lambda d: next(d.ragged_rows)),

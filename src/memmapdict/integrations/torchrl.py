@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
-from torch.utils._pytree import tree_map
 
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.torch_backend import to_tensor
@@ -19,6 +18,7 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
+from memmapdict.integrations._indices import as_tuple, indexed, is_integer_array
 from memmapdict.integrations._journaled_ring import JournaledRing
 from memmapdict.integrations._samples import ATTR, INDEX, Samples, describe, leaves_of, stacked
 from memmapdict.kernels.types import Array
@@ -124,7 +124,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         """
         slots, samples = self._needed()
         parts = index if isinstance(index, tuple) else (index,)
-        if 0 < len(parts) <= self.ndim and all(map(_is_integer_array, parts)):
+        if 0 < len(parts) <= self.ndim and all(map(is_integer_array, parts)):
             arrays = [part.cpu().numpy() if isinstance(part, torch.Tensor) else part for part in parts]
             shape = arrays[0].shape if len(arrays) == 1 else np.broadcast_shapes(*(array.shape for array in arrays))
             return samples.build(slots.read(self._gather, slots, arrays), shape, len(arrays) - 1)
@@ -133,7 +133,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             slots.settle()
             view = self._view(slots.length, index)
         else:
-            view = slots.read(lambda: _indexed(self._view(slots.length), index))
+            view = slots.read(lambda: indexed(self._view(slots.length), index))
         # Locked, so that assigning a key raises, where it would change this view alone.
         return view.lock_() if isinstance(view, TensorDictBase) and isinstance(index, slice) else view
 
@@ -394,7 +394,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         samples.check_known(leaves := leaves_of(data))
 
         def write() -> None:
-            places = torch.empty((slots.length, *samples.inner, 0))[(*_as_tuple(index), Ellipsis, slice(None))]
+            places = torch.empty((slots.length, *samples.inner, 0))[(*as_tuple(index), Ellipsis, slice(None))]
             shape, checked = tuple(places.shape[:-1]), {}
             for key, leaf in leaves.items():
                 field = replace(samples.fields[key], shape=samples.fields[key].shape[self.ndim - 1 :])
@@ -493,17 +493,3 @@ class MemmapDictWriter(RoundRobinWriter):  # type: ignore[misc]
 
     _write_count = property(_count, _set_count)
     _cursor = property(lambda self: 0 if self._storage is None else self._storage._cursor, _ignore)
-
-
-def _is_integer_array(index: Any) -> bool:
-    if isinstance(index, torch.Tensor):
-        return index.ndim > 0 and index.dtype in (torch.int64, torch.int32)
-    return isinstance(index, np.ndarray) and index.ndim > 0 and index.dtype.kind == "i"
-
-
-def _as_tuple(index: Any) -> tuple[Any, ...]:
-    return index if isinstance(index, tuple) else (index,)
-
-
-def _indexed(rows: Any, index: Any) -> Any:
-    return tree_map(lambda leaf: leaf[index], rows) if isinstance(rows, dict) else rows[index]

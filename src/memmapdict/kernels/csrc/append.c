@@ -157,7 +157,7 @@ static PyObject *appender_append(PyObject *object, PyObject *const *args, Py_ssi
     const AddressTable *table = (AddressTable *)args[0];
     size_t count = PyLong_AsSize_t(args[2]), rows = product_or_most(count, self->per_row);
     if (count == SIZE_MAX && PyErr_Occurred()) return NULL;
-    if (table->segment_count != 1 || !table->segments[0] || table->segments[0]->read_only || table->heap_count ||
+    if (table->segment_count != 1 || !table->segments[0] || table->segments[0]->read_only || table->values_count ||
         !rows || product_or_most(rows, table->format->row_bytes + 1) > SMALL_BYTES)
         return stop_for(known.needs_lock);
     Columns columns;

@@ -72,7 +72,7 @@ static PyObject *copy_dense(AddressTable *table, const Py_buffer *rows, const Py
         .job.widest_bytes = table->format->leaves[table->format->widest].bytes,
         .job.threads = 1,
         .job.writes = action == SCATTER,
-        .job.heat = &table->heats[table->heap_count],
+        .job.heat = &table->heats[table->values_count],
         .job.copy = copy_block,
         .job.range = row_range,
         .table = table,

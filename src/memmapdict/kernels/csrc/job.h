@@ -21,7 +21,7 @@ typedef struct {
     _Atomic uint64_t reached; /* where the last batch ended */
 } Heat;
 
-/* A table of independent pieces of memory: a column is a leaf, or the one heap. */
+/* A table of independent pieces of memory: a column is a leaf, or the one array of values. */
 typedef struct Job Job;
 struct Job {
     size_t rows, columns;

@@ -1,4 +1,4 @@
-/* `gather_spans`: a job over pieces of a heap, each with its own size. `copy_spans`: the same within memory.
+/* `gather_spans`: a job over pieces of a variable leaf's values, each with its own size. `copy_spans`: the same within memory.
  * `lay_out`: the spans of some rows, from their sizes. */
 #include "table.h"
 
@@ -21,7 +21,7 @@ typedef struct {
     bool stream;
 } Spans;
 
-typedef enum { FITS, OUTSIDE_HEAP, OUTSIDE_OUTPUT } Fit;
+typedef enum { FITS, OUTSIDE_VALUES, OUTSIDE_OUTPUT } Fit;
 
 static Range span_range(const Job *job, size_t Py_UNUSED(column), size_t row) {
     Span span = ((const Spans *)job)->spans[row];
@@ -52,14 +52,14 @@ static Fit list_spans(Spans *all, const Lookup *lookup, size_t view, const Py_bu
     bool unbroken = true;
     job->bytes = 0;
     for (size_t i = 0; i < job->rows; i++) {
-        const Py_buffer *heap = &lookup->spots[i].segment->views[view];
+        const Py_buffer *values = &lookup->spots[i].segment->views[view];
         int64_t start = integer_at(&arrays[STARTS], i), size = integer_at(&arrays[SIZES], i);
         int64_t place = integer_at(&arrays[PLACES], i);
-        if (!inside(start, size, heap)) return OUTSIDE_HEAP;
+        if (!inside(start, size, values)) return OUTSIDE_VALUES;
         if (!inside(place, size, &arrays[OUT])) fit = OUTSIDE_OUTPUT;
         all->spans[i] = (Span){0};
         if (!size || fit != FITS) continue;
-        all->spans[i] = (Span){(const char *)heap->buf + start, (char *)arrays[OUT].buf + place, (size_t)size};
+        all->spans[i] = (Span){(const char *)values->buf + start, (char *)arrays[OUT].buf + place, (size_t)size};
         if (place < filled) job->threads = 1; /* places may overlap, and then the last must win */
         filled = place + size;
         uintptr_t from = (uintptr_t)all->spans[i].from;
@@ -74,13 +74,13 @@ static Fit list_spans(Spans *all, const Lookup *lookup, size_t view, const Py_bu
     return fit;
 }
 
-static PyObject *perform(AddressTable *table, size_t heap, const Py_buffer *arrays) {
+static PyObject *perform(AddressTable *table, size_t values, const Py_buffer *arrays) {
     Spans all = {
         .job.rows = integer_count(&arrays[ROWS]),
         .job.columns = 1,
         .job.bytes = (size_t)arrays[OUT].len, /* an estimate, until the spans are listed */
         .job.threads = 1,
-        .job.heat = &table->heats[heap],
+        .job.heat = &table->heats[values],
         .job.copy = copy_some,
         .job.range = span_range,
     };
@@ -93,33 +93,33 @@ static PyObject *perform(AddressTable *table, size_t heap, const Py_buffer *arra
     Lookup lookup;
     PyThreadState *released = job_is_brief(&all.job) ? NULL : PyEval_SaveThread();
     Outcome outcome = look_up(&lookup, table, &arrays[ROWS]);
-    Fit fit = outcome == FOUND ? list_spans(&all, &lookup, table->leaf_count + heap, arrays) : FITS;
+    Fit fit = outcome == FOUND ? list_spans(&all, &lookup, table->leaf_count + values, arrays) : FITS;
     if (outcome == FOUND && fit == FITS) run_job(&all.job);
     end_lookup(&lookup);
     free(all.spans);
     if (released) PyEval_RestoreThread(released);
 
-    if (fit == OUTSIDE_HEAP) return PyErr_Format(PyExc_OverflowError, "a span lies outside its heap");
+    if (fit == OUTSIDE_VALUES) return PyErr_Format(PyExc_OverflowError, "a span lies outside its values");
     if (fit == OUTSIDE_OUTPUT) return PyErr_Format(PyExc_ValueError, "a span lies outside the output");
     return report(outcome, &lookup, table);
 }
 
 PyObject *table_gather_spans(PyObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"heap", "rows", "starts", "sizes", "out", "places", NULL};
+    static char *names[] = {"values", "rows", "starts", "sizes", "out", "places", NULL};
     static const char *const labels[] = {"rows", "starts", "sizes", "places"};
     AddressTable *table = (AddressTable *)self;
     PyObject *given[ARRAYS];
     Py_buffer arrays[ARRAYS];
-    Py_ssize_t heap;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOOOOO:gather_spans", names, &heap, &given[ROWS], &given[STARTS],
+    Py_ssize_t values;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOOOOO:gather_spans", names, &values, &given[ROWS], &given[STARTS],
                                      &given[SIZES], &given[OUT], &given[PLACES]))
         return NULL;
-    if (heap < 0 || (size_t)heap >= table->heap_count)
-        return PyErr_Format(PyExc_IndexError, "heap %zd is out of range for %zu heaps", heap, table->heap_count);
+    if (values < 0 || (size_t)values >= table->values_count)
+        return PyErr_Format(PyExc_IndexError, "array %zd is out of range for %zu arrays of values", values, table->values_count);
     size_t held = 0;
     while (held < OUT && borrow_integers(given[held], &arrays[held], labels[held]) == 0) held++;
     if (held == OUT && borrow_bytes(given[OUT], &arrays[OUT], true) == 0) held++;
-    PyObject *result = held == ARRAYS ? perform(table, (size_t)heap, arrays) : NULL;
+    PyObject *result = held == ARRAYS ? perform(table, (size_t)values, arrays) : NULL;
     release_all(arrays, held);
     return result;
 }

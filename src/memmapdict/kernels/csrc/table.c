@@ -40,32 +40,32 @@ static void lengths_to_starts(AddressTable *table) {
     table->starts[table->segment_count] = start;
 }
 
-static int lay_out(AddressTable *table, PyObject *format, PyObject *lengths, Py_ssize_t heaps) {
+static int lay_out(AddressTable *table, PyObject *format, PyObject *lengths, Py_ssize_t values) {
     size_t total;
     if (!(table->format = as_format(format))) return -1;
     Py_INCREF(format);
     table->leaf_count = table->format->count;
     if (!(table->starts = read_counts(lengths, "a length", &table->segment_count, &total))) return -1;
-    if (heaps < 0) {
-        PyErr_Format(PyExc_ValueError, "the number of heaps cannot be negative: %zd", heaps);
+    if (values < 0) {
+        PyErr_Format(PyExc_ValueError, "the number of arrays of values cannot be negative: %zd", values);
         return -1;
     }
-    table->heap_count = (size_t)heaps;
+    table->values_count = (size_t)values;
     lengths_to_starts(table);
     table->segments = PyMem_Calloc(table->segment_count, sizeof *table->segments);
-    table->heats = PyMem_Calloc(table->heap_count + 1, sizeof *table->heats);
+    table->heats = PyMem_Calloc(table->values_count + 1, sizeof *table->heats);
     if (table->segments && table->heats) return 0;
     PyErr_NoMemory();
     return -1;
 }
 
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"format", "lengths", "heaps", NULL};
+    static char *names[] = {"format", "lengths", "values", NULL};
     PyObject *format, *lengths;
-    Py_ssize_t heaps;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOn:AddressTable", names, &format, &lengths, &heaps)) return NULL;
+    Py_ssize_t values;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOn:AddressTable", names, &format, &lengths, &values)) return NULL;
     PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && lay_out((AddressTable *)self, format, lengths, heaps) < 0) Py_CLEAR(self);
+    if (self && lay_out((AddressTable *)self, format, lengths, values) < 0) Py_CLEAR(self);
     return self;
 }
 
@@ -80,7 +80,7 @@ static void table_dealloc(PyObject *self) {
     AddressTable *table = (AddressTable *)self;
     PyObject *type = (PyObject *)Py_TYPE(self);
     for (size_t i = 0; table->segments && i < table->segment_count; i++)
-        free_segment(table->segments[i], table->leaf_count + table->heap_count);
+        free_segment(table->segments[i], table->leaf_count + table->values_count);
     PyMem_Free((void *)table->segments);
     PyMem_Free(table->heats);
     PyMem_Free(table->starts);
@@ -106,8 +106,8 @@ static int borrow_leaf(AddressTable *table, Segment *segment, size_t number, siz
     return 0;
 }
 
-static Segment *new_segment(AddressTable *table, size_t length, PyObject *leaves, PyObject *heaps) {
-    size_t count = table->leaf_count + table->heap_count, held = 0;
+static Segment *new_segment(AddressTable *table, size_t length, PyObject *leaves, PyObject *values) {
+    size_t count = table->leaf_count + table->values_count, held = 0;
     Segment *segment = PyMem_Calloc(1, sizeof *segment + table->leaf_count * sizeof *segment->strips);
     if (!segment || !(segment->views = PyMem_Calloc(count, sizeof *segment->views))) {
         PyMem_Free(segment);
@@ -117,7 +117,7 @@ static Segment *new_segment(AddressTable *table, size_t length, PyObject *leaves
     for (; held < count; held++) {
         int status = held < table->leaf_count
                          ? borrow_leaf(table, segment, held, length, PyTuple_GetItem(leaves, (Py_ssize_t)held))
-                         : borrow_bytes(PyTuple_GetItem(heaps, (Py_ssize_t)(held - table->leaf_count)),
+                         : borrow_bytes(PyTuple_GetItem(values, (Py_ssize_t)(held - table->leaf_count)),
                                         &segment->views[held], false);
         if (status < 0) {
             free_segment(segment, held);
@@ -128,24 +128,24 @@ static Segment *new_segment(AddressTable *table, size_t length, PyObject *leaves
 }
 
 static PyObject *table_attach(PyObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"segment", "leaves", "heaps", NULL};
+    static char *names[] = {"segment", "leaves", "values", NULL};
     AddressTable *table = (AddressTable *)self;
-    PyObject *leaves, *heaps;
+    PyObject *leaves, *values;
     Py_ssize_t number;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOO:attach", names, &number, &leaves, &heaps)) return NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOO:attach", names, &number, &leaves, &values)) return NULL;
     if (number < 0 || (size_t)number >= table->segment_count)
         return PyErr_Format(PyExc_IndexError, "segment %zd is out of range for %zu segments", number,
                             table->segment_count);
     if (table->segments[number]) Py_RETURN_NONE;
     if (!(leaves = tuple_of(leaves, table->leaf_count, "leaves"))) return NULL;
-    heaps = tuple_of(heaps, table->heap_count, "heaps");
-    Segment *segment = heaps ? new_segment(table, table->starts[number + 1] - table->starts[number], leaves, heaps) : NULL;
+    values = tuple_of(values, table->values_count, "values");
+    Segment *segment = values ? new_segment(table, table->starts[number + 1] - table->starts[number], leaves, values) : NULL;
     Py_DECREF(leaves);
-    Py_XDECREF(heaps);
+    Py_XDECREF(values);
     if (!segment) return NULL;
     Segment *none = NULL; /* reading the sequences can run Python code, so another thread may have come first */
     if (!atomic_compare_exchange_strong(&table->segments[number], &none, segment))
-        free_segment(segment, table->leaf_count + table->heap_count);
+        free_segment(segment, table->leaf_count + table->values_count);
     Py_RETURN_NONE;
 }
 
@@ -154,10 +154,10 @@ static PyObject *table_attach(PyObject *self, PyObject *args, PyObject *keywords
      #name "($self, " arguments ")\n--\n\n" summary}
 
 static PyMethodDef methods[] = {
-    METHOD(attach, "segment, leaves, heaps", "Give a segment its memory."),
+    METHOD(attach, "segment, leaves, values", "Give a segment its memory."),
     {"gather", FAST(table_gather), NULL},
     {"scatter", FAST(table_scatter), NULL},
-    METHOD(gather_spans, "heap, rows, starts, sizes, out, places", "Copy spans out of a heap."),
+    METHOD(gather_spans, "values, rows, starts, sizes, out, places", "Copy spans out of some values."),
     {"prefetch", table_prefetch, METH_O, NULL},
     {0},
 };
@@ -166,7 +166,7 @@ static PyType_Slot slots[] = {
     {Py_tp_new, table_new},
     {Py_tp_dealloc, table_dealloc},
     {Py_tp_methods, methods},
-    {Py_tp_doc, "AddressTable(format, lengths, heaps)\n--\n\nSee `interface.AddressTable`."},
+    {Py_tp_doc, "AddressTable(format, lengths, values)\n--\n\nSee `interface.AddressTable`."},
     {0},
 };
 

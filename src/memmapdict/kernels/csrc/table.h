@@ -12,7 +12,7 @@ typedef struct {
 
 /* Allocated when it is attached, and unchanged until the table goes, so it may be read without the GIL. */
 typedef struct {
-    Py_buffer *views; /* the leaves, then the heaps */
+    Py_buffer *views; /* the leaves, then the values */
     bool read_only;   /* some leaf is */
     Strip strips[];
 } Segment;
@@ -20,11 +20,11 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Format *format;
-    size_t leaf_count, heap_count, segment_count;
+    size_t leaf_count, values_count, segment_count;
     size_t *starts;     /* each segment's first row, and then the total */
     size_t even_length; /* the length of all segments, if the last alone may be shorter; otherwise 0 */
     _Atomic(Segment *) *segments;
-    Heat *heats;         /* each heap's, and then the leaves' */
+    Heat *heats;         /* one for each array of values, and then the leaves' */
     atomic_bool aliased; /* the rows of some leaf overlap, so only one thread may write */
 } AddressTable;
 
