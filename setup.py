@@ -1,4 +1,4 @@
-"""Builds the C extension. It is optional: where it cannot be built, the install succeeds and the NumPy kernels serve."""
+"""Builds the C extension. Where it cannot be built, the install succeeds and the NumPy kernels serve."""
 
 import os
 from glob import glob

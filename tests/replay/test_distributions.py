@@ -1,4 +1,4 @@
-"""Chi-squared tests of what is drawn, and the native kernels against their twins."""
+"""Chi-squared tests of what is drawn, and the native kernels against those in NumPy."""
 
 import numpy as np
 import pytest
@@ -77,7 +77,7 @@ def test_the_cost_of_a_sample_does_not_grow_with_the_capacity(path, monkeypatch)
 
 
 @pytest.mark.parametrize("capacity", [1, 8, 9, 64, 65, 5000])
-def test_the_tree_and_its_twin_give_the_same_bits(capacity):
+def test_both_trees_give_the_same_bits(capacity):
     results = []
     for kernel in (kernels, sumtree):
         rng, leaves = np.random.default_rng(capacity), np.zeros(sumtree.padded(capacity))
@@ -100,7 +100,7 @@ def test_the_tree_and_its_twin_give_the_same_bits(capacity):
 
 
 @pytest.mark.parametrize("behind", [0, 3])
-def test_follow_and_its_twin_agree_even_on_nonsense(behind):
+def test_both_kernels_follow_links_alike_even_on_nonsense(behind):
     rng, ids = np.random.default_rng(0), np.arange(50, 90)
     links = np.zeros((40, 5), np.int64)
     links[ids % 40, :3] = np.column_stack([ids - 2, ids + 2, ids])

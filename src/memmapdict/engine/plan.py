@@ -1,6 +1,6 @@
 """The one way to read rows and the one way to write them, under every view, leaf, buffer, loader and integration.
 
-    read   row numbers -> slots -> fetch -> kernels.gather -> still live? -> decode -> build
+    read   row numbers -> slots -> fetch -> kernels.gather -> spans of values -> still live? -> build
     write  check all values -> row numbers -> slots -> mark dirty -> encode -> kernels.scatter -> mark dirty
 
 A handle is a plan and a `Selection`, which turns an index into row numbers. New rows take the same `check` and

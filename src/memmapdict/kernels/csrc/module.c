@@ -39,7 +39,7 @@ bool has_arguments(const char *name, Py_ssize_t count, Py_ssize_t least, Py_ssiz
     return count >= least && count <= most;
 }
 
-/* The number of threads is policy, so it is decided in Python, once for us and the twin. */
+/* The number of threads is policy, so it is decided in Python, once for both kinds of kernels. */
 static int add_threads(PyObject *module) {
     PyObject *policy = PyImport_ImportModule("memmapdict.kernels.threads");
     if (!policy) return -1;

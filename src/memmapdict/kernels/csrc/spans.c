@@ -1,5 +1,5 @@
-/* `gather_spans`: a job over pieces of a variable leaf's values, each with its own size. `copy_spans`: the same within memory.
- * `lay_out`: the spans of some rows, from their sizes. */
+/* `gather_spans`: a job over pieces of a variable leaf's values, each with its own size.
+ * `copy_spans`: the same within memory. `lay_out`: the spans of some rows, from their sizes. */
 #include "table.h"
 
 #include "copy.h"
@@ -115,7 +115,8 @@ PyObject *table_gather_spans(PyObject *self, PyObject *args, PyObject *keywords)
                                      &given[SIZES], &given[OUT], &given[PLACES]))
         return NULL;
     if (values < 0 || (size_t)values >= table->values_count)
-        return PyErr_Format(PyExc_IndexError, "array %zd is out of range for %zu arrays of values", values, table->values_count);
+        return PyErr_Format(PyExc_IndexError, "array %zd is out of range for %zu arrays of values",
+                            values, table->values_count);
     size_t held = 0;
     while (held < OUT && borrow_integers(given[held], &arrays[held], labels[held]) == 0) held++;
     if (held == OUT && borrow_bytes(given[OUT], &arrays[OUT], true) == 0) held++;

@@ -139,7 +139,8 @@ static PyObject *table_attach(PyObject *self, PyObject *args, PyObject *keywords
     if (table->segments[number]) Py_RETURN_NONE;
     if (!(leaves = tuple_of(leaves, table->leaf_count, "leaves"))) return NULL;
     values = tuple_of(values, table->values_count, "values");
-    Segment *segment = values ? new_segment(table, table->starts[number + 1] - table->starts[number], leaves, values) : NULL;
+    size_t length = table->starts[number + 1] - table->starts[number];
+    Segment *segment = values ? new_segment(table, length, leaves, values) : NULL;
     Py_DECREF(leaves);
     Py_XDECREF(values);
     if (!segment) return NULL;
