@@ -14,6 +14,7 @@ _MOVED: dict[str, dict[str, str | bool]] = {
     "engine.joined": {"Joined": "engine.join.Joined", "Member": "engine.join.Member"},
     "engine.rows": {"Rows": "engine.selection.Selection"},
     "engine.unfolded": {
+        "_Reshaped": "engine.flatten._Reshaped",
         "_Slices": "engine.flatten._Slices",
         "_Tokens": "engine.flatten.FlatRagged",
         "_Unfolded": "engine.flatten.FlatDense",

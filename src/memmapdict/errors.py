@@ -10,10 +10,12 @@ class _Parts:
     """A message that reads `place: problem. advice`, and keeps its parts, so that no caller has to cut it up."""
 
     def __init__(self, *args: object, place: str = "", advice: str = "", findings: Iterable[str] = ()) -> None:
+        super().__init__(*args)
         self.problem = str(Exception(*args))
         self.place, self.advice, self.findings = place, advice, tuple(findings)
         # Pickle and copy call the class with `args`, and then put the attributes back.
-        self.args = (_message(self),) if place or advice else args
+        if place or advice:
+            self.args = (_message(self),)
 
 
 class SchemaError(_Parts, ValueError):

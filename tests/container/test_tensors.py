@@ -173,6 +173,39 @@ def test_the_rows_of_a_strided_leaf_are_read_and_written(tmp_path, view, index):
         assert store["x"].tolist() == data.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+@pytest.mark.parametrize("second", [torch.tensor(1), slice(None), ..., None, [1, 0], torch.tensor([1, 2])], ids=str)
+def test_a_list_that_torch_takes_for_a_tuple(tmp_path, second):
+    plain = torch.arange(12.0).reshape(4, 3)
+    leaf = md.save(tmp_path / "store", {"x": plain})["x"]
+    assert torch.equal(leaf[[0, second]], plain[[0, second]])
+    leaf[[0, second]] = plain[[0, second]] = -1
+    assert torch.equal(leaf, plain)
+
+
+def test_a_leaf_whose_storage_was_moved_reads_and_writes_one_memory(tmp_path):
+    store = md.save(tmp_path / "store", {"x": torch.zeros(4)})
+    leaf = store["x"]
+    leaf.untyped_storage().share_memory_()
+    leaf[0] = 7
+    assert (leaf[0].item(), leaf[[0]].item(), store["x"][0].item()) == (7, 7, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: torch.jit.trace(lambda i: x[i] + i, torch.tensor([1]), check_trace=False)(torch.tensor([2])),
+        lambda x: torch.func.grad(lambda w: (x * w).sum())(torch.ones(2)),
+        lambda x: torch.vmap(lambda w: x @ w)(torch.ones(3, 2)),
+        lambda x: torch.vmap(lambda i: x[i])(torch.tensor([[1, 2], [0, 0]])),
+    ],
+)
+def test_a_trace_or_a_transform_sees_a_leaf_as_a_plain_tensor(tmp_path, use):
+    plain = torch.arange(8.0).reshape(4, 2)
+    assert torch.equal(use(md.save(tmp_path / "store", {"x": plain})["x"]), use(plain))
+
+
 def test_what_may_not_be_written_is_not(handle):
     index = torch.tensor([0])
     batch, reader = handle[torch.tensor([5])], started(md.open(handle.path))

@@ -284,3 +284,9 @@ def test_the_names_of_a_rows_dims_are_kept(tmp_path):
         found = MemmapDictStorage(tmp_path / "a").get(index)
         assert found.names == found["next"].names == peer.storage.get(index).names
         assert found.names[-2:] == ["time", "env"]
+
+
+def test_rows_with_no_leaf_but_their_index(tmp_path):
+    buffer = rl.TensorDictReplayBuffer(storage=MemmapDictStorage(tmp_path / "rows", 5), writer=MemmapDictWriter())
+    assert buffer.extend(TensorDict(index=torch.arange(7, 10), batch_size=[3])).tolist() == [0, 1, 2]
+    assert buffer.storage[:]["index"].tolist() == [0, 1, 2]

@@ -51,3 +51,10 @@ def test_verify_lists_its_findings(tmp_path):
     with pytest.raises(md.FormatError) as caught:
         md.verify(tmp_path / "s")
     assert ["leaf 'a'" in line for line in caught.value.findings] == [True, False]
+
+
+def test_a_users_subclass_may_have_another_base():
+    class Missing(md.FormatError, OSError):
+        pass
+
+    assert Missing(2, "gone").errno == 2

@@ -122,6 +122,8 @@ LEAVES = {
     "tensor": (lambda: store()["x"], X),
     "tensor-view": (lambda: store("r+")["x"][1::2, :, 1], X[1::2, :, 1]),
     "tensor-ragged-row": (lambda: store()[2]["g", "tokens"], TOKENS[2]),
+    "tensor-flat": (lambda: store().select("x").flatten(0, 1)["x"], X.reshape(18, 2)),
+    "tensor-in-join": (lambda: md.concat([store(), store()])["x"][7, 1], X[1, 1]),
     "tensor-npy": (lambda: md.open("files/array.npy")["data"], X),
     "tensor-parameter": (lambda: torch.nn.Parameter(store("r+")["x"]), X),
 }

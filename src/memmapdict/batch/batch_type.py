@@ -124,6 +124,6 @@ class BatchType:
                 return count
         name, first = next(iter(self.fields.items()), (("",), None))
         raise SchemaError(
-            f"no value has a first dim that counts rows: a row of {show(name)} is {first}",
+            f"no value has one more dim than its field, to count the rows: a row of {show(name)} is {first}",
             advice="One row goes to append(), or in a buffer to add().",
         )

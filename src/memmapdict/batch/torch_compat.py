@@ -104,3 +104,10 @@ with contextlib.suppress(ImportError, AttributeError):
 
 #: A context in which a subclass of Tensor acts as a plain one.
 plainly = torch._C.DisableTorchFunctionSubclass
+#: Whether a tensor is one of `torch.func`'s, which has no storage.
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def is_watched() -> bool:
+    """Whether `torch.jit.trace` or a transform of `torch.func` is following the calls to torch."""
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()

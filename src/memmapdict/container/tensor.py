@@ -14,7 +14,7 @@ import torch
 
 from memmapdict.batch.casts import cast, tensor_to_numpy, to_numpy
 from memmapdict.batch.torch_backend import to_tensor
-from memmapdict.batch.torch_compat import plainly
+from memmapdict.batch.torch_compat import is_watched, is_wrapped, plainly
 from memmapdict.batch.values import may_lie_in
 from memmapdict.container.handout import Handout, in_torch_save, map_for_user, plan_of
 from memmapdict.engine.selection import Selection
@@ -43,6 +43,7 @@ def tensor_on(handout: Handout) -> MappedTensor:
         with torch.inference_mode(False):  # or it could not be written outside that mode
             return tensor_on(handout)
     tensor: Any = to_tensor(handout.array)
+    tensor._address = tensor.data_ptr()
     tensor.__class__ = _WithDims if handout.array.ndim else MappedTensor
     tensor._handout, tensor._whole = handout, True
     return tensor
@@ -54,6 +55,8 @@ class MappedTensor(torch.Tensor):
     _handout: Handout
     #: Whether it is the whole of its handout's array, so that its rows are those of that location's plan.
     _whole = False
+    #: Where that starts. `share_memory_` on its storage, or on a plain alias, moves it elsewhere.
+    _address = 0
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -168,9 +171,9 @@ class _WithDims(MappedTensor):
         _Tensor.__setitem__(self, index, value)
 
     def _plan(self) -> Any:
-        """The plan for its rows, unless it has become something else than the leaf that it was taken as."""
+        """The plan for its rows, unless it is no longer the leaf that it was taken as, or torch must see each call."""
         with plainly():
-            if not self._whole or self.requires_grad:
+            if not self._whole or self.requires_grad or self.data_ptr() != self._address or is_watched():
                 return None
         return self._handout.location.plan or plan_of(self._handout.location)
 
@@ -233,7 +236,7 @@ def _as_view(view: Any, handout: Handout) -> MappedTensor:
 
 def _adopt(result: Any, mapped: list[MappedTensor]) -> Any:
     """Make every view of a mapped tensor in `result` a mapped tensor."""
-    if type(result) is _Tensor and result.layout is torch.strided and not result.is_nested:
+    if type(result) is _Tensor and result.layout is torch.strided and not (result.is_nested or is_wrapped(result)):
         for tensor in mapped:
             if result.untyped_storage() is tensor.untyped_storage():
                 return _as_view(result, tensor._handout)
@@ -297,7 +300,7 @@ def _picks_rows(index: Any) -> bool:
     if type(index) is _Tensor:
         return index.dtype in (torch.int64, torch.int32) and index.ndim > 0
     if type(index) is list:
-        return bool(index) and type(index[0]) is int
+        return set(map(type, index)) == {int}  # torch takes other lists for tuples
     return isinstance(index, np.ndarray) and index.dtype.kind == "i" and index.ndim > 0
 
 

@@ -120,6 +120,8 @@ class Samples:
         leaves = leaves_of(data)
         if stamp:
             leaves.pop(INDEX, None)
+            if not leaves and not row_type.fields:
+                return [], len(data) if batch_dims else 1
         return self.checked(leaves, batch_dims, stamp)
 
     def checked(

@@ -64,6 +64,11 @@ class Field:
         """The dims of `stored_shape` whose size varies by row. Empty for a dense leaf."""
         return tuple(dim for dim, size in enumerate(self.stored_shape) if size is None)
 
+    @property
+    def varying(self) -> tuple[int, ...]:
+        """Another name for `varying_dims`."""
+        return self.varying_dims
+
     @lazy
     def fixed_items(self) -> int:
         """The product of the sizes that do not vary."""
