@@ -13,7 +13,7 @@ from support import container as c
 from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 import memmapdict as md
-from memmapdict.engine.plan import Plan
+from memmapdict.engine.row_map import RowMap
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes in total)")
 
@@ -90,8 +90,8 @@ DATASETS = {
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_dataloader_gathers_once_a_batch(store, backend, monkeypatch, name):
     make, rows = DATASETS[name]
-    calls, gather = [], Plan.gather
-    monkeypatch.setattr(Plan, "gather", lambda *arguments: calls.append(1) or gather(*arguments))
+    calls, gather = [], RowMap.gather
+    monkeypatch.setattr(RowMap, "gather", lambda *arguments: calls.append(1) or gather(*arguments))
     batches = list(DataLoader(make(md.open(store.path, "r+", backend=backend)), batch_size=3))
     assert [row for batch in batches for row in batch["n"].tolist()] == rows
     assert len(calls) == len(batches) and store["n"].tolist() == list(range(6))
