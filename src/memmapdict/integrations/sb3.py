@@ -164,7 +164,13 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return self._batch(lambda size: np.random.randint(0, size, size=batch_size), env)
 
     def flush(self) -> None:
-        """Make the rows safe from power loss. They are safe from a kill without it."""
+        """Make the rows safe from power loss. They are safe from a kill without it.
+
+        Example:
+            >>> from gymnasium.spaces import Discrete
+            >>> from memmapdict.integrations.sb3 import MemmapDictReplayBuffer
+            >>> MemmapDictReplayBuffer(100, Discrete(4), Discrete(2), path="replay").flush()
+        """
         if self._rows is not None:
             self._rows.flush()
 
@@ -177,6 +183,11 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
         Raises:
             FileExistsError: Something is at `path` that may not be replaced.
+
+        Example:
+            >>> from gymnasium.spaces import Discrete
+            >>> from memmapdict.integrations.sb3 import MemmapDictReplayBuffer
+            >>> MemmapDictReplayBuffer(100, Discrete(4), Discrete(2), path="replay").snapshot("checkpoint")
         """
         self._opened().snapshot(path, overwrite).close()
 
