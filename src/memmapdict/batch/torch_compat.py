@@ -104,10 +104,13 @@ with contextlib.suppress(ImportError, AttributeError):
 
 #: A context in which a subclass of Tensor acts as a plain one.
 plainly = torch._C.DisableTorchFunctionSubclass
+#: Tells autograd that some tensors were written to.
+increment_versions = torch._C._increment_version
 #: Whether a tensor is one of `torch.func`'s, which has no storage.
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+_is_tracing, _is_transforming = torch._C._is_tracing, torch._C._are_functorch_transforms_active
 
 
 def is_watched() -> bool:
     """Whether `torch.jit.trace` or a transform of `torch.func` is following the calls to torch."""
-    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    return _is_tracing() or _is_transforming()

@@ -14,7 +14,7 @@ import torch
 
 from memmapdict.batch.casts import cast, tensor_to_numpy, to_numpy
 from memmapdict.batch.torch_backend import to_tensor
-from memmapdict.batch.torch_compat import is_watched, is_wrapped, plainly
+from memmapdict.batch.torch_compat import increment_versions, is_watched, is_wrapped, plainly
 from memmapdict.batch.values import may_lie_in
 from memmapdict.container.handout import Handout, in_torch_save, map_for_user, plan_of
 from memmapdict.engine.selection import Selection
@@ -25,13 +25,14 @@ from memmapdict.schema.dtypes import numpy_dtype
 from memmapdict.schema.keys import show
 from memmapdict.system.memory_map import MemoryMap
 
-_Tensor, _getitem, _increment_version = torch.Tensor, torch.Tensor.__getitem__, torch.autograd.graph.increment_version
+_Tensor, _getitem = torch.Tensor, torch.Tensor.__getitem__
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
 _WRITERS = {"__setitem__", "data", *(f"__i{operator}__" for operator in _OPERATORS.split())}
 #: Names that end like a write's, but change only the tensor's description.
 _RESHAPERS = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "rename_"}
 _HARMLESS = {"requires_grad_", "detach_", *_RESHAPERS}
 _DETACHERS = {"resize_", "resize_as_", "set_", "data"}
+_POSITIONS = (torch.int64, torch.int32)
 _ARRAYS = (np.ndarray, torch.Tensor, list)
 #: Copying this many bytes takes about as long as finding out which file they are in.
 _MOST_CLONED = 1 << 22
@@ -166,7 +167,7 @@ class _WithDims(MappedTensor):
             shape = () if type(value) in (int, float, bool) else getattr(value, "shape", None)
             if shape in ((), plan.field.shape, rows.shape + plan.field.shape):  # torch broadcasts further than a store
                 plan.write(rows, value)
-                _increment_version(self)
+                increment_versions((self,))
                 return
         _Tensor.__setitem__(self, index, value)
 
@@ -284,7 +285,7 @@ def _assign(target: MappedTensor, index: Any, value: Any) -> None:
         # NumPy checks every index before it writes, and the last of repeated ones wins. torch promises neither.
         rows = Selection.run((len(target),)).pick(index)
         tensor_to_numpy(target.as_subclass(torch.Tensor))[rows] = tensor_to_numpy(value)
-        _increment_version(target)
+        increment_versions((target,))
         return
     if any(isinstance(item, _ARRAYS) for item in (index if isinstance(index, tuple) else (index,))):
         torch.zeros((), dtype=torch.bool).expand(target.shape)[index]  # raises before anything is written
@@ -298,7 +299,7 @@ def _assign(target: MappedTensor, index: Any, value: Any) -> None:
 def _picks_rows(index: Any) -> bool:
     """Whether an index is positions along the first dim, to torch as to a store."""
     if type(index) is _Tensor:
-        return index.dtype in (torch.int64, torch.int32) and index.ndim > 0
+        return index.dtype in _POSITIONS and index.ndim > 0
     if type(index) is list:
         return set(map(type, index)) == {int}  # torch takes other lists for tuples
     return isinstance(index, np.ndarray) and index.dtype.kind == "i" and index.ndim > 0

@@ -7,6 +7,7 @@ will replace others go to a journal first, and whoever next takes the lock finis
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from memmapdict.disk.state import CLAIMED, COMMITTED, OVERWRITTEN
 from memmapdict.engine.addresses import as_rows
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
+from memmapdict.lazy import lazy
 from memmapdict.replay import snapshots
 from memmapdict.replay.ring import Ring
 from memmapdict.schema import Key
@@ -105,11 +107,10 @@ class JournaledRing:
                 column if type(column) is bytes else self._apart(key, column)
                 for key, column in zip(self.fields, columns, strict=True)
             ]
-            with system.File(self._journal, os.O_WRONLY | os.O_CREAT, follow_link=False) as file:
-                offset = 0
-                for part in [b"".join(columns)] if count * self.ring.plan.row_bytes <= _JOINED_BYTES else columns:
-                    system.write(file, part, offset)
-                    offset += len(part)
+            offset = 0
+            for part in [b"".join(columns)] if count * self.ring.plan.row_bytes <= _JOINED_BYTES else columns:
+                system.write(self._open_journal, part, offset)
+                offset += len(part)
             self._counts[START] = start
             kernels.store(self._words, STOP, start + count)
         self._finish(start, count, columns)
@@ -130,6 +131,13 @@ class JournaledRing:
         self.settle()
         self.ring.push(self._words)
         self.ring.store.flush()
+
+    @lazy
+    def _open_journal(self) -> system.File:
+        """Opening it for each row would take a tenth of the time of an `add`."""
+        file = system.File(self._journal, os.O_WRONLY | os.O_CREAT, follow_link=False)
+        weakref.finalize(self, os.close, file.fd)
+        return file
 
     def _map_counters(self) -> Array:
         with system.File(self.ring.own_path("torchrl-counters"), os.O_RDWR | os.O_CREAT, follow_link=False) as file:

@@ -110,7 +110,9 @@ class Samples:
         """New rows, checked, and how many they are. With `stamp`, the caller makes the column of `index`."""
         row_type = self._row_types[stamp]
         if type(data) is TensorDict:
-            entries = {name: value for name, value in data.items() if name != "index"} if stamp else data
+            entries = dict(data.items())
+            if stamp:
+                entries.pop("index", None)
             try:
                 columns, count = row_type.format.pack(entries, (-1,) * batch_dims, True)
                 if sum(map(len, columns)) == count * row_type.row_bytes:  # or a leaf has one row for all
@@ -145,7 +147,8 @@ class Samples:
     def index_column(self, places: Array) -> bytes:
         """Each row's index in the storage, as the column of `index`."""
         field = self.fields[INDEX]
-        return places.astype(field.numpy).repeat(field.fixed_items).tobytes()
+        column = places if field.fixed_items == 1 else places.repeat(field.fixed_items)
+        return column.astype(field.numpy, copy=False).tobytes()
 
     def check_known(self, leaves: Mapping[Key, Any]) -> None:
         for key in leaves:
