@@ -74,6 +74,9 @@ class RowMap:
 
     def prefetch(self, slots: Array) -> None:
         """Start reading these rows from disk, if they seem to be there and not in memory."""
+        if (addresses := self.addresses) and addresses.plain:
+            with contextlib.suppress(NeedsMapping, IndexError):
+                return addresses.table.prefetch(slots)
         for addresses, some, _ in self._attach(slots.ravel()):
             addresses.fetch(some)
             with contextlib.suppress(NeedsMapping):  # rows that are not contiguous
