@@ -51,6 +51,6 @@ def fill_value(pad: Any, name: Key, field: Field) -> Array:
 
 def sizes_key(name: Key, taken: Mapping[Key, Any]) -> Key:
     key = (SIZES, *name)
-    if not taken.keys().isdisjoint([key[:depth] for depth in range(1, len(key) + 1)]):
+    if any(key[:depth] in taken for depth in range(1, len(key) + 1)):
         raise SchemaError(f"padding puts sizes under {show(key)}, and a leaf is in the way. Rename or exclude it.")
     return key

@@ -8,8 +8,8 @@ from collections.abc import Iterator, KeysView, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES
-from memmapdict.batch.numpy_backend import NumpyBackend
 from memmapdict.container import collate, display
 from memmapdict.container.leaf import Leaf, leaf_of, nbytes_of
 from memmapdict.container.members import stack_siblings
@@ -23,7 +23,6 @@ from memmapdict.schema.keys import KeyLike, as_key, is_key, show
 from memmapdict.system import memory_map
 
 V = TypeVar("V", bound="View")
-_DICTS = NumpyBackend()
 _TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(), which does not."
 
 
@@ -390,7 +389,7 @@ class View:
             [0.0, 0.5, 1.0]
         """
         plan, rows = self._plan, self._selection
-        return _DICTS.assemble(plan.tree, [leaf_of(leaf, rows) for leaf in plan.leaves], ())
+        return get_backend("numpy").assemble(plan.tree, [leaf_of(leaf, rows) for leaf in plan.leaves], ())
 
     def as_tensordict(self) -> Any:
         """A TensorDict whose tensors are on the files. Nothing is copied.

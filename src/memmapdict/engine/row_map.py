@@ -89,9 +89,7 @@ class RowMap:
         for table in tables:
             table.before_write()
             sparse |= table.sparse
-        for leaf in (
-            self._spans if self._spans and columns else ()
-        ):  # the members of a join each have their own `max_shape`
+        for leaf in self._spans if columns else ():  # the members of a join each have their own `max_shape`
             for segment, which, _ in self._split(slots):
                 rows, field = columns[leaf], self._current_field(segment, leaf)
                 sizes = rows.sizes[which] if len(rows) == slots.size else rows.sizes

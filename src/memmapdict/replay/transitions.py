@@ -106,7 +106,7 @@ class Transitions(Reader):
         self._plan = Plan(_Parts(ring, ring.final_observations(), self._row_maps), "numpy")
         self._reward_at, self._powers = len(obs) + len(others), options.gamma ** np.arange(self._ahead + 1)
         self._discounts = self._powers.astype(discount.numpy)
-        self._reward, self._terminated, self._no_outs = reward, stored[TERMINATED], [None] * len(self._row_maps)
+        self._reward, self._terminated = reward, stored[TERMINATED]
 
     def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
         ring, shape, ahead = self.ring, (len(ids), *self.inner), min(self._ahead, _FIRST_AHEAD)
@@ -124,7 +124,8 @@ class Transitions(Reader):
 
         at = self._reward_at
         # What is computed from must come as arrays.
-        outs, by_map = list(outs or self._no_outs), {"first": slots[0], NEXT_OBS: frames[1]}
+        outs = list(outs) if outs else [None] * len(self._row_maps)
+        by_map = {"first": slots[0], NEXT_OBS: frames[1]}
         ended = outs[at + 1] = np.empty(shape + self._terminated.shape, self._terminated.numpy)  # type: ignore[type-var]
         if self._stack:
             by_map[OBS] = frames[0]

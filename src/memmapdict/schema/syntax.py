@@ -28,6 +28,7 @@ _IDLE_TAB = re.compile(r"\n\t[ \t]*+(?![^#\n])")
 _SURROGATES = r"{0}(u[dD][89abAB][0-9a-fA-F]{{2}}){0}(u[dD][c-fC-F][0-9a-fA-F]{{2}})"
 #: Only the parser knows whether such an escape is in double quotes, so it gets this noncharacter for the backslashes.
 _HIDDEN = "\ufdd0"
+_ESCAPED_PAIR, _HIDDEN_PAIR = re.compile(_SURROGATES.format(r"\\")), re.compile(_SURROGATES.format(_HIDDEN))
 #: A group written with `fields:` takes two levels.
 _MAX_NESTING = 2 * MAX_DEPTH + 4
 
@@ -51,7 +52,7 @@ def _text_of(data: bytes) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise on_line(line, "this is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
     text = _IDLE_TAB.sub("\n", _FENCED.sub(r"\1\2", text))
-    return re.sub(_SURROGATES.format(r"\\"), rf"{_HIDDEN}\1{_HIDDEN}\2", text)
+    return _ESCAPED_PAIR.sub(rf"{_HIDDEN}\1{_HIDDEN}\2", text)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> LineError:
@@ -160,7 +161,7 @@ def _revealed(hidden: str, quote: str | None) -> str:
 def _scalar(event: Any, line: int) -> Text:
     value = event.value
     if _HIDDEN in value:
-        value = re.sub(_SURROGATES.format(_HIDDEN), lambda pair: _revealed(pair[0], event.style), value)
+        value = _HIDDEN_PAIR.sub(lambda pair: _revealed(pair[0], event.style), value)
     bare = not (event.style or event.tag == "tag:yaml.org,2002:str")
     if bare and not value.isascii():
         if _FALSE_SPACE.search(value):
