@@ -16,7 +16,7 @@ def no_hang():
         pytest.fail("the test hung")
 
     before = signal.signal(signal.SIGALRM, stop)
-    signal.alarm(300)
+    signal.alarm(100)
     yield
     signal.alarm(0)
     signal.signal(signal.SIGALRM, before)
