@@ -10,6 +10,7 @@ import torch
 
 from memmapdict.activations.mask import Mask
 from memmapdict.batch.casts import tensor_to_numpy, to_numpy
+from memmapdict.batch.devices import current_stream, on_stream
 from memmapdict.batch.torch_backend import to_tensor
 from memmapdict.errors import SchemaError
 from memmapdict.kernels import pool
@@ -79,8 +80,9 @@ class Pass:
 
     def wait(self) -> None:
         """Until the copies from devices have arrived."""
-        for event in self._events.values():
-            event.synchronize()
+        for stream, event in self._events.items():
+            with on_stream(stream):  # or this thread would make a context on GPU 0
+                event.synchronize()
 
     def _put(self, key: Key, field: Field, rows: Any) -> None:
         if key in self.values:
@@ -111,7 +113,7 @@ class Pass:
         # The copy is queued on the tensor's stream, so it comes before any later in-place operation.
         pinned = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True)
         pinned.copy_(tensor.to(dtype), non_blocking=True)
-        stream = torch.cuda.current_stream(tensor.device)
+        stream = current_stream(tensor.device)
         self._events[stream] = stream.record_event()
         return tensor_to_numpy(pinned)
 

@@ -17,12 +17,12 @@ import numpy as np
 import xxhash
 
 from memmapdict.batch.arguments import check_int
+from memmapdict.batch.devices import DeviceCopier, checked_device
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.loading.batch_reader import BatchReader, Job
 from memmapdict.loading.buffers import OutputBuffers
-from memmapdict.loading.devices import DeviceCopier
 from memmapdict.loading.order import Order, RankShare, cumulative
 from memmapdict.loading.prefetch import in_order, in_order_once_slow
 from memmapdict.loading.shuffle import derive
@@ -115,7 +115,7 @@ class Loader:
         self._rank, self._world_size = _ranks(rank, world_size)
         self._bounds = None if weights is None else cumulative(weights, len(store))
         self._weights_digest = None if self._bounds is None else xxhash.xxh3_64_hexdigest(self._bounds.data)
-        self._device = _checked_device(device, plan)
+        self._device = checked_device(device, plan.backend_name)
         self._slots = None if buffers is None else OutputBuffers(buffers, self._batch_size)
         if self._slots and transform is None:
             self._slots.check_fit(plan, (self._batch_size, *store.batch_size[1:]), pad)
@@ -149,10 +149,11 @@ class Loader:
                 RuntimeWarning,
                 stacklevel=2,
             )
+        copier = None if self._device is None else DeviceCopier(self._device)
         if self._place.taken:
             self._place = _Place(self._place.epoch + 1)
         self._place.taken = True
-        loop = self._epoch(share, self._place, self._seed, self._store._plan, self._store._selection)
+        loop = self._epoch(share, self._place, self._seed, self._store._plan, self._store._selection, copier)
         if self._slots:
             if earlier := self._loop and self._loop():
                 earlier.close()
@@ -242,7 +243,9 @@ class Loader:
     def _share(self) -> RankShare:
         return RankShare(len(self._store), self._batch_size, self._drop_last, self._rank, self._world_size)
 
-    def _epoch(self, share: RankShare, place: _Place, seed: int, plan: Plan, rows: Selection) -> _Loop:
+    def _epoch(
+        self, share: RankShare, place: _Place, seed: int, plan: Plan, rows: Selection, copier: DeviceCopier | None
+    ) -> _Loop:
         key = derive(seed, place.epoch)
         order = Order(share, key, self._shuffle, self._block, self._bounds)
         reader = BatchReader(plan, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
@@ -254,7 +257,6 @@ class Loader:
             if self._workers:
                 workers = stack.enter_context(contextlib.closing(Workers(reader.load_in_worker, threads)))
                 load, interrupt = workers, workers.kill
-            copier = None if self._device is None else DeviceCopier(self._device)
 
             def make(job: Job) -> Any:
                 if self._workers and self._slots:
@@ -325,13 +327,6 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if check_int("rank", rank, 0) >= world_size:
         raise ValueError(f"rank must be less than world_size, {world_size}, not {rank}")
     return operator.index(rank), world_size
-
-
-def _checked_device(device: Any, plan: Plan) -> Any:
-    if device is None or plan.backend_name == "numpy":
-        return device and plan.backend.to_device(None, device)
-    plan.backend  # noqa: B018  # imports torch
-    return sys.modules["torch"].device(device)
 
 
 def _fresh_seed(plan: Plan) -> int:

@@ -6,6 +6,7 @@ Not on `ThreadPoolExecutor`: at exit that waits for its jobs before anything can
 from __future__ import annotations
 
 import atexit
+import functools
 import itertools
 import os
 import threading
@@ -14,6 +15,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from memmapdict.batch.devices import as_caller
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -67,7 +70,7 @@ def in_order_once_slow(work: Callable[[Job], Result], jobs: Iterable[Job], ahead
 class PrefetchThreads:
     def __init__(self, work: Callable[[Any], Any], interrupt: Callable[[], None] | None) -> None:
         self._work, self.interrupt, self._owner = work, interrupt, os.getpid()
-        self._queue: SimpleQueue[tuple[Any, _Reply] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Callable[[], Any], _Reply] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._stopped = False
 
@@ -82,7 +85,7 @@ class PrefetchThreads:
         if self._stopped or os.getpid() != self._owner:
             raise RuntimeError("this loop's threads are gone: it cannot go on in a forked child, or during exit")
         reply: _Reply = SimpleQueue()
-        self._queue.put((job, reply))
+        self._queue.put((functools.partial(as_caller(self._work), job), reply))
         return reply
 
     def stop(self) -> None:
@@ -101,7 +104,7 @@ class PrefetchThreads:
     def _serve(self) -> None:
         while (task := self._queue.get()) and not self._stopped:
             try:
-                task[1].put((self._work(task[0]), None))
+                task[1].put((task[0](), None))
             except BaseException as error:
                 task[1].put((None, error))
             del task

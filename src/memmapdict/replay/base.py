@@ -16,9 +16,10 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.batch.arguments import check_float, check_int
-from memmapdict.batch.backends import BackendName, check_backend, get_backend
+from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.buffers import Buffers
+from memmapdict.batch.devices import DeviceCopier, as_caller, checked_device
 from memmapdict.batch.ragged import Column
 from memmapdict.disk.ring import Copied, read_live
 from memmapdict.errors import FormatError
@@ -390,15 +391,12 @@ class Buffer(ABC):
         batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
         return batch if device is None else batch_type.backend.to_device(batch, device)
 
-    def _batches(self, sample: Callable[[Any], Any], prefetch: int, device: Any) -> Generator[Any, None, None]:
-        """`sample(device)` for ever. Only CUDA takes copies from another thread, which has its own current device."""
-        prefetch, backend = check_int("prefetch", prefetch, 0, 1024), get_backend(self._backend)
-        if device is None or not prefetch:
-            return _endless(lambda: sample(device), prefetch)
-        device = getattr(backend.to_device(backend.assemble({}, [], ()), device), "device", device)
-        if str(device).startswith("cuda"):
-            return _endless(lambda: sample(device), prefetch)
-        return (backend.to_device(batch, device) for batch in _endless(lambda: sample(None), prefetch))
+    def _batches(self, sample: Callable[[], Any], prefetch: int, device: Any) -> Generator[Any, None, None]:
+        prefetch, device = check_int("prefetch", prefetch, 0, 1024), checked_device(device, self._backend)
+        if device is None:
+            return _endless(sample, prefetch)
+        copier = DeviceCopier(device)
+        return (copier.receive(batch) for batch in _endless(lambda: copier.send(sample()), prefetch))
 
 
 def ring_of(buffer: Buffer) -> Ring:
@@ -414,7 +412,7 @@ def _endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, N
     ahead: collections.deque[Future[Any]] = collections.deque()
     try:
         while os.getpid() == process:
-            ahead.extend(pool.submit(sample) for _ in range(prefetch + 1 - len(ahead)))
+            ahead.extend(pool.submit(as_caller(sample)) for _ in range(prefetch + 1 - len(ahead)))
             yield ahead.popleft().result()
     finally:
         if os.getpid() == process:

@@ -163,7 +163,7 @@ class ReplayBuffer(Buffer):
             torch.Size([4])
         """
         check_int("batch_size", batch_size)
-        return self._batches(lambda device: self.sample(batch_size, device=device, pad=pad), prefetch, device)
+        return self._batches(lambda: self.sample(batch_size, pad=pad), prefetch, device)
 
     def _as_added(self, stored: Schema) -> Schema:
         return stored._with(None, stored.attrs)

@@ -292,7 +292,7 @@ class EpisodeBuffer(Buffer):
         check_int("batch_size", batch_size)
         options = self._options(length, n_step, gamma, frame_stack)
         return self._batches(
-            lambda device: self._sample(self._reader(*options), batch_size, None, pad, device), prefetch, device
+            lambda: self._sample(self._reader(*options), batch_size, None, pad, None), prefetch, device
         )
 
     def _as_added(self, stored: Schema) -> Schema:
