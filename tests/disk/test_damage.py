@@ -22,6 +22,7 @@ FILES = {
     "boxes@values.npy": "'boxes'",
     "text@values.npy": "'text'",
 }
+KEPT = " The originals are kept in repair@1/."
 
 
 @pytest.fixture
@@ -45,8 +46,11 @@ def refused(path, match, *calls):
 
 
 def repaired(path, **options):
-    """What a repair says. It leaves nothing for a second one, and a store that takes rows."""
+    """What a repair and its dry run say. It leaves nothing for a second one, and a store that takes rows."""
+    before, foretold = contents(path), md.repair(path, dry_run=True, **options)
+    assert contents(path) == before
     notes = md.repair(path, **options)
+    assert notes == foretold
     assert md.repair(path) == []
     copy = shutil.copytree(path, path.parent / "copy")
     with load(copy, "r+") as store:
@@ -56,7 +60,8 @@ def repaired(path, **options):
     assert len(load(copy)) == length + min(length, 1)
     md.verify(copy)
     shutil.rmtree(copy)
-    return notes
+    assert notes[-1].endswith(KEPT)
+    return [note.removesuffix(KEPT) for note in notes]
 
 
 def test_looking_at_a_sound_store_changes_nothing(path):
@@ -297,7 +302,7 @@ def test_a_ring_is_checked_by_position_and_never_cut(tmp_path):
     ring.state.store(state.COMMITTED, 6)
     load(path, "r+").seal()
     patch_file(path / "b.npy", 0, b"?")
-    assert md.repair(path) == ["Rebuilt the header of b.npy."]
+    assert md.repair(path) == [f"Rebuilt the header of b.npy.{KEPT}"]
     patch_file(path / "b.npy", 4096, b"\x02")
     refused(path, "(?s)checksums in row 2\n.*bool above 1 in row 2$", md.verify)
     halve(path / "b.npy")

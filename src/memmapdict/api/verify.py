@@ -24,6 +24,7 @@ from memmapdict.errors import FormatError
 from memmapdict.formats.table import ForeignTable
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
+from memmapdict.system.publish import OLD, hidden_folder
 
 _MOST_FINDINGS = 20
 
@@ -54,40 +55,48 @@ def verify(path: PathLike | MemmapDict) -> None:
         raise FormatError("\n".join(shown), findings=shown)
 
 
-def repair(path: PathLike, *, drop_unflushed: bool = False) -> list[str]:
-    """Make a damaged store open again. A sound one is not touched.
+def repair(path: PathLike, *, drop_unflushed: bool = False, dry_run: bool = False) -> list[str]:
+    """Make a damaged store open again, and destroy nothing. A sound one is not touched.
 
-    The store is cut back to its last whole row, and a leaf whose file is missing is dropped. Handles that were open
-    can no longer write.
+    The store is cut back to its last whole row, a leaf whose file is missing is dropped, and a bad value is mended
+    where it lies. All that is dropped or changed is first kept in a new folder of the store: `repair@1`, then
+    `repair@2`. Handles that were open can no longer write.
 
     Args:
         path: The store's directory.
         drop_unflushed: Cut back to the last flush, as after a power loss.
+        dry_run: Change nothing, and return what a repair would.
 
     Returns:
-        A sentence for each thing that was dropped or rebuilt.
+        A sentence for each thing that was dropped or rebuilt. The last also names the folder.
 
     Raises:
         FormatError: A repair would be a guess, as with a wrong checksum or a ring that has lost rows. Nothing is
             changed.
         PermissionError: It needs repair, and cannot be written.
+        OSError: There is no room for what is to be kept. Nothing is changed.
 
     Example:
         >>> import os
         >>> md.save("digits", {"image": np.zeros((3, 8)), "label": [7, 0, 4]}).close()
         >>> os.remove("digits/image.npy")
         >>> md.repair("digits")
-        ["Dropped leaf 'image', whose file was missing."]
+        ["Dropped leaf 'image', whose file was missing. The originals are kept in repair@1/."]
     """
     directory = absolute(path)
-    notes = []
-    if store_stage.restore(directory):
+    notes, mended = [], []
+    if store_stage.set_aside(directory):
         notes.append("Put back the store that an interrupted save was replacing.")
+        if dry_run:
+            directory = f"{hidden_folder(os.path.realpath(directory))}/{OLD}"
+        else:
+            store_stage.restore(directory)
     if is_native(directory) and (os.path.isfile(f"{directory}/{names.STATE}") or _has_identity(directory)):
-        notes += repair_store(directory, drop_unflushed)
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of unflushed rows: opening gives that
-        verify(directory)
-    return notes
+        mended = repair_store(directory, drop_unflushed, dry_run)
+    if not (dry_run and mended):
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # opening warns of unflushed rows
+            verify(directory)
+    return notes + mended
 
 
 def _has_identity(directory: str) -> bool:

@@ -78,12 +78,19 @@ def unseal(sources: tuple[str, ...]) -> None:
 @click.command()
 @click.argument("stores", nargs=-1, required=True, type=PATH, metavar="STORE...")
 @click.option("--drop-unflushed", is_flag=True, help="Also drop the rows that were added after the last flush.")
-def repair(stores: tuple[str, ...], drop_unflushed: bool) -> None:
-    """Make a damaged store open again, and say what was lost.
+@click.option("--dry-run", is_flag=True, help="Say what a repair would do, and change nothing.")
+def repair(stores: tuple[str, ...], drop_unflushed: bool, dry_run: bool) -> None:
+    """Make a damaged store open again, and say what was dropped.
 
-    This can drop rows and leaves, so it takes exact paths and no prefix.
+    What is dropped or changed is kept in a folder of the store. This takes exact paths and no prefix.
     """
-    _each(stores, lambda path: md.repair(path, drop_unflushed=drop_unflushed) or ["nothing to repair"])
+
+    def work(path: str) -> list[str]:
+        notes = md.repair(path, drop_unflushed=drop_unflushed, dry_run=dry_run)
+        heading = ["dry run, so nothing was changed. A repair would report:"] if dry_run else []
+        return heading + notes if notes else ["nothing to repair"]
+
+    _each(stores, work)
 
 
 COMMANDS = (check, seal, unseal, repair)

@@ -8,12 +8,17 @@ import re
 from memmapdict.schema.keys import Key
 
 SCHEMA, STATE, LOCK = "schema.yaml", "state", "lock"
-#: The start of every other name that is not a leaf's or a group's. No encoded key has it.
+#: The start of the library's other names. No encoded key has it.
 OWN = "@"
 #: Lists the files of a change of keys that is under way.
 PENDING = f"{OWN}pending"
 #: Says how far `md.build` has got, until it finishes.
 BUILD = f"{OWN}build"
+#: A buffer's own files; and among them, the leaves of the last observations of its episodes.
+REPLAY = f"{OWN}replay"
+TAILS = f"{REPLAY}/tails"
+#: With a number after it, the folder in which a repair has kept what it dropped or changed.
+REPAIR = f"repair{OWN}"
 _LONGEST = 120
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789_-.")
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)")

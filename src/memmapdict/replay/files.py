@@ -18,7 +18,7 @@ from memmapdict.kernels.links import LINK_WORDS
 from memmapdict.kernels.types import Array
 from memmapdict.system.memory_map import check_inside, map_bytes, open_inside
 
-FOLDER = f"{names.OWN}replay"
+FOLDER = names.REPLAY
 SETTINGS = f"{FOLDER}/settings.json"
 VERSION = 1
 MOST_ENVS = 1 << 20

@@ -15,18 +15,19 @@ import numpy as np
 
 from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
+from memmapdict.disk import names
 from memmapdict.disk.flush import sync_own_folders
 from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Table
 from memmapdict.engine.storage import Spans, values_per_slot
 from memmapdict.kernels.types import Array
-from memmapdict.replay.files import FOLDER, TAILS, array_file, map_rows
+from memmapdict.replay.files import TAILS, array_file, map_rows
 from memmapdict.replay.schemas import OBS, under
 from memmapdict.schema import Key, Schema
 from memmapdict.system.memory_map import check_inside
 
-_POOL = f"{FOLDER}/tails"
+_POOL = names.TAILS
 _OWNERS = array_file("owners", "int64")
 
 

@@ -1,4 +1,4 @@
-"""Carries out a repair. No file gets shorter, and one that is killed can be run again."""
+"""Carries out a repair. The originals are kept first, no file gets shorter, and one that is killed can be run again."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import contextlib
 import os
 from dataclasses import replace
 
-import numpy as np
-
 from memmapdict import system
-from memmapdict.disk import checksums, names, npy, scan, state
+from memmapdict.disk import checksums, names, npy, state
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
-from memmapdict.disk.integrity import seal
-from memmapdict.disk.integrity.repair_plan import BadSlots, RepairPlan
+from memmapdict.disk.integrity import bad_slots, originals, seal
+from memmapdict.disk.integrity.repair_plan import RepairPlan
 from memmapdict.disk.leaves import files_of, grow
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError
@@ -20,19 +18,34 @@ from memmapdict.schema import Schema
 from memmapdict.system import lock
 
 
-def repair_store(path: str, drop_unflushed: bool) -> list[str]:
+def repair_store(path: str, drop_unflushed: bool, dry_run: bool) -> list[str]:
     """Repair the store at an absolute path, and say what was done. A sound store is not touched."""
-    if not os.access(path, os.W_OK):
-        if RepairPlan(path, drop_unflushed).notes:
-            raise PermissionError(f"{path} needs repair, and cannot be written")
-        return []
-    return lock.run(f"{path}/{names.LOCK}", _repair, path, drop_unflushed)
+    lock_path = f"{path}/{names.LOCK}"
+    if not dry_run and os.access(path, os.W_OK):
+        return lock.run(lock_path, _repair, path, drop_unflushed)
+    # A copy may lack the lock file, which any writer makes.
+    locked = os.path.lexists(lock_path)
+    plan = (
+        lock.run(lock_path, RepairPlan, path, drop_unflushed, shared=True)
+        if locked
+        else RepairPlan(path, drop_unflushed)
+    )
+    if plan.notes and not dry_run:
+        raise PermissionError(f"{path} needs repair, and cannot be written")
+    return _notes(plan, originals.next_folder(path))
+
+
+def _notes(plan: RepairPlan, folder: str) -> list[str]:
+    return [*plan.notes[:-1], *(f"{note} The originals are kept in {folder}/." for note in plan.notes[-1:])]
 
 
 def _repair(path: str, drop_unflushed: bool) -> list[str]:
     plan = RepairPlan(path, drop_unflushed)
     if not plan.notes:
         return []
+    folder = originals.next_folder(path)
+    notes = _notes(plan, folder)
+    originals.keep_originals(plan, folder, notes)
     old = None
     with contextlib.suppress(FormatError):
         old = state.State(path, True)
@@ -40,9 +53,9 @@ def _repair(path: str, drop_unflushed: bool) -> list[str]:
         old.store(state.REPLACED, 1)
         old.store(state.SEALED, 0)  # the schema is about to differ from its checksum
         old.sync()
-    for bad_slots in plan.bad_slots:
-        _overwrite(plan, bad_slots)
     _write_headers(plan)
+    for bad in plan.bad_slots:
+        bad_slots.mend(path, bad, plan.identity.capacity is not None)
     generation = max(plan.identity.generation, plan.counters.generation if plan.counters else 0) + 1
     replace_schema(path, _schema(plan), replace(plan.identity, generation=generation))
     # A new file, so that every handle on the old one is stale.
@@ -52,19 +65,7 @@ def _repair(path: str, drop_unflushed: bool) -> list[str]:
             os.unlink(f"{path}/{name}")
     if plan.sealed:
         seal.seal(Store(path, True))
-    return plan.notes
-
-
-def _overwrite(plan: RepairPlan, bad_slots: BadSlots) -> None:
-    leaf = plan.files[bad_slots.key]
-    size = leaf.rows.row_bytes // plan.per_row
-    with leaf.rows.open(plan.path, os.O_RDWR) as file:
-        for slot in bad_slots.slots.tolist():
-            at = slot * size
-            for chunk in scan.chunks(file, at, at + size):
-                fixed = np.minimum(np.frombuffer(chunk, np.uint8), 0 if leaf.values else 1)
-                system.write(file, fixed, npy.DATA_OFFSET + at)
-                at += len(chunk)
+    return notes
 
 
 def _write_headers(plan: RepairPlan) -> None:
@@ -82,10 +83,9 @@ def _write_headers(plan: RepairPlan) -> None:
 
 
 def _schema(plan: RepairPlan) -> Schema:
-    batch_size, capacity = plan.schema.batch_size, plan.identity.capacity
+    batch_size = plan.schema.batch_size
     if batch_size:
-        evicted = max(plan.counters.claimed - capacity, 0) if capacity and plan.counters else 0
-        batch_size = (max(plan.length - evicted, 0), *batch_size[1:])
+        batch_size = (max(plan.length - plan.evicted, 0), *batch_size[1:])
     fields = {key: plan.schema.fields[key] for key in plan.files}
     return Schema._of(fields, plan.schema.groups, batch_size, plan.schema.attrs)
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import os
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from memmapdict.disk import checksums, contents, names, npy, scan, state
-from memmapdict.disk.contents import name_rows, runs_of
+from memmapdict.disk.contents import NOT_BOOL, OUTSIDE, name_rows, runs_of
 from memmapdict.disk.directory import check_agreement, read_own_schema
-from memmapdict.disk.integrity.verify import changed_rows
+from memmapdict.disk.integrity import bad_slots
+from memmapdict.disk.integrity.bad_slots import BadSlots
+from memmapdict.disk.integrity.verify import changed_companions, changed_rows
 from memmapdict.disk.leaves import LeafFile, files_of, folders_of
 from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import FormatError
@@ -29,15 +28,6 @@ class FileExtent(NamedTuple):
     size: int
 
 
-@dataclass
-class BadSlots:
-    """Slots that cannot be right, before the last row that can."""
-
-    key: Key
-    cause: str
-    slots: Array
-
-
 class RepairPlan:
     """`notes` has a sentence for each thing that the repair drops or rebuilds. The lock must be held."""
 
@@ -51,20 +41,32 @@ class RepairPlan:
             check_inside(path, folder)
         self.counters = self._read_counters()
         self.sealed = self._read_seal()
-        self.found = {file: found for leaf in self.files.values() for file in leaf if (found := self._look(file))}
+        present = (file for leaf in self.files.values() for file in leaf if os.path.exists(f"{path}/{file.name}"))
+        self.found = {file: self.look(file) for file in present}
         self.dropped: list[Key] = []
         self.bad_slots: list[BadSlots] = []
-        self.length = before = self._recorded_length()
-        if self.identity.capacity is not None:
+        self.bad_headers: list[LeafFile] = []
+        #: Whether `old_length` is sure to count every row that was added.
+        self.counted = bool(self.counters and not self.counters.unclean_shutdown)
+        self.length = self.old_length = self._recorded_length()
+        capacity = self.identity.capacity
+        #: The id of a ring's oldest row.
+        self.evicted = max(self.counters.claimed - capacity, 0) if capacity and self.counters else 0
+        #: The values that entries reach, where that is more than their header states.
+        self._reached: dict[LeafFile, int] = {}
+        if capacity is not None:
             self._check_ring(drop_unflushed)
+            self._find_in_ring(capacity)
         else:
-            self._drop_leaves()
-            self._cut(drop_unflushed)
+            whole = {key: self._whole_rows(key) for key, leaf in self.files.items() if self.found.keys() >= {*leaf}}
+            self._drop_leaves({key: rows for key, (rows, _) in whole.items()})
+            self._cut([whole[key] for key in self.files], drop_unflushed)
         self._check_seal()
-        if self.identity.capacity is None:
-            self._check_rows()
-        self._note_headers(before)
-        if self.sealed and (self.length != before or self.dropped or self.bad_slots):
+        self._note_bad_slots()
+        self._note_headers()
+        # A bool means what it did, so the seal is renewed.
+        altered = any(bad.cause != NOT_BOOL for bad in self.bad_slots)
+        if self.sealed and (self.length != self.old_length or self.dropped or altered):
             self.sealed = None
             self.notes.append("Unsealed the store, because it no longer holds what was sealed.")
 
@@ -75,7 +77,13 @@ class RepairPlan:
             return self.identity.capacity * values_per_slot(self.schema.fields[file.key])
         if self.sealed and file.name in self.sealed.files:
             stated = self.sealed.files[file.name].rows
-        return whole if stated is None else min(whole, stated)
+        return whole if stated is None else min(whole, self._reached.get(file, stated))
+
+    def rows_in(self, file: LeafFile) -> int:
+        """A header that missed a flush belongs to an older copy of the file, whose later rows are not there."""
+        whole, stated, _ = self.found[file]
+        stale = self.counters and not self.counters.unclean_shutdown and not self.sealed and stated is not None
+        return min(whole, stated or 0) if stale and self.counters and (stated or 0) < self.counters.published else whole
 
     def _refuse(self, cause: str) -> FormatError:
         return FormatError(cause, advice="Nothing was changed.")
@@ -94,7 +102,7 @@ class RepairPlan:
                 ) from error
             counters = None
         if counters.unfinished if counters else os.path.exists(f"{self.path}/{names.BUILD}"):
-            raise self._refuse(f"{self.path} is not complete: md.build has not finished. Run it again, or remove it.")
+            raise self._refuse(f"{self.path} is not complete: md.build has not finished. Run it again to resume.")
         return counters
 
     def _read_seal(self) -> checksums.Checksums | None:
@@ -115,12 +123,10 @@ class RepairPlan:
     def _changed(self, what: str) -> FormatError:
         return self._refuse(
             f"{what}, and checksums cannot restore it. Copy it again from a good store; or, to accept it as it is, "
-            f"delete {checksums.NAME} and repair again."
+            f"move {checksums.NAME} out of the store and repair again."
         )
 
-    def _look(self, file: LeafFile) -> FileExtent | None:
-        if not os.path.exists(f"{self.path}/{file.name}"):
-            return None
+    def look(self, file: LeafFile) -> FileExtent:
         with file.open(self.path) as opened:
             try:
                 stated = file.rows_in_header(opened)
@@ -132,14 +138,17 @@ class RepairPlan:
                     self.sealed.files[file.name].rows if file.name in self.sealed.files else 1 << 62
                 )
                 if not vouched and npy.is_header(opened.read(npy.MOST_HEADER_BYTES)):
-                    raise self._refuse(f"{error} Put the right file back, or delete it to drop the leaf.") from None
+                    drop = "; or, to drop the leaf, move this one out of the store and repair again"
+                    advice = f"Put the right file back{drop if self.identity.capacity is None else ''}."
+                    raise self._refuse(f"{error} {advice}") from None
             return FileExtent(file.whole_rows(opened.stat.st_size), stated, opened.stat.st_size)
 
     def _recorded_length(self) -> int:
         """Headers never run ahead, so the least of them is a length that every leaf has had."""
         batch_size = self.schema.batch_size or (1,)
         found = (self.found.get(leaf.rows) for leaf in self.files.values())
-        stated = min((each.stated for each in found if each and each.stated is not None), default=batch_size[0])
+        headers = [each.stated for each in found if each and each.stated is not None]
+        stated = min(headers, default=batch_size[0])
         if self.counters is None:
             length = self.sealed.committed if self.sealed else stated
             self.notes.append(
@@ -148,45 +157,63 @@ class RepairPlan:
             return length
         if self.sealed and (self.sealed.committed, self.sealed.claimed) != self.counters[2:4]:
             raise self._changed(f"{self.path}/{names.STATE} has changed since the store was sealed")
-        behind = self.counters.committed < min(stated, batch_size[0])
+        self.counted &= max(headers, default=0) <= self.counters.committed
+        vouched = stated if headers[1:] else min(stated, batch_size[0])  # a single header may be what is damaged
+        behind = self.counters.committed < vouched
         if behind and self.identity.capacity is None and not self.counters.unclean_shutdown and not self.sealed:
             self.notes.append(f"Rebuilt {names.STATE}, which was older than the leaves.")
-            return min(stated, batch_size[0])
+            self.counted = False
+            return vouched
         return self.counters.committed
 
-    def _usable(self, file: LeafFile) -> int:
-        """A header that missed a flush belongs to an older copy of the file, whose later rows are not there."""
-        whole, stated, _ = self.found[file]
-        stale = self.counters and not self.counters.unclean_shutdown and not self.sealed and stated is not None
-        return min(whole, stated or 0) if stale and self.counters and (stated or 0) < self.counters.published else whole
+    def _whole_rows(self, key: Key) -> tuple[int, LeafFile]:
+        """How many rows a leaf has left, and the file that lacks the next. Notes its bad slots on the way."""
+        leaf, field = self.files[key], self.schema.fields[key]
+        rows, values = min(self.rows_in(leaf.rows), self.length), leaf.values or leaf.rows
+        whole, stated, size = self.found[values]
+        if leaf.values and size < npy.DATA_OFFSET and not self._never_flushed():
+            return 0, values
+        if leaf.values and not self.sealed and stated is not None and stated < whole:
+            for _, entries in contents.entry_blocks(self.path, field, leaf, range(rows * self.per_row)):
+                stops = contents.spans(field, entries)[1]
+                self._reached[values] = int(stops[stops <= whole].max(initial=self._reached.get(values, stated)))
+        count = functools.partial(self.values, values)
+        found = bad_slots.find(self.path, field, leaf, rows * self.per_row, count, ring=False)
+        self.bad_slots += found
+        for slots in (bad.slots for bad in found if bad.cause == OUTSIDE and self.schema.batch_size):
+            if (last := runs_of(slots // self.per_row)[-1]).stop == rows:
+                first = slots[slots >= last.start * self.per_row][:1]
+                # The values have lost their end, or are an older copy. Otherwise it is only entries that are wrong.
+                if whole != stated or bad_slots.entries_at(self.path, field, leaf, first)[0, 0] == whole:
+                    return last.start, values
+        return rows, leaf.rows
 
-    def _drop_leaves(self) -> None:
+    def _never_flushed(self) -> bool:
+        """Then it is the rows that go, and no leaf."""
+        counters = self.counters
+        return bool(counters and counters.unclean_shutdown and not counters.durable and self.schema.batch_size)
+
+    def _drop_leaves(self, rows: dict[Key, int]) -> None:
         """A leaf that has nothing left goes, so that it does not take every row of the others with it."""
-        missing = [key for key, leaf in self.files.items() if any(file not in self.found for file in leaf)]
-        left = self.files.keys() - missing
-        if missing and not left:
+        if self.files and not rows:
             raise self._refuse(f"{self.path}: the files of all its leaves are missing, so there is nothing to keep.")
-        empty = {key for key in left if self.length and self._is_empty(key)}
-        if len(empty) == len(left) and self.schema.batch_size:
+        empty = {key for key in rows if self.length and not rows[key] and not self._never_flushed()}
+        if len(empty) == len(rows) and self.schema.batch_size:
             empty = set()
-        for key in [key for key in self.files if key in empty or key in missing]:
+        for key in [key for key in self.files if key in empty or key not in rows]:
             cause = "had no whole row" if key in empty else "was missing"
             self.notes.append(f"Dropped leaf {show(key)}, whose file {cause}.")
             self.dropped.append(key)
             del self.files[key]
 
-    def _is_empty(self, key: Key) -> bool:
-        leaf = self.files[key]
-        if self.counters and self.counters.unclean_shutdown and not self.counters.durable and self.schema.batch_size:
-            return False  # its rows were never flushed, so it is they that go
-        return not self._usable(leaf.rows) or bool(leaf.values and self.found[leaf.values].size < npy.DATA_OFFSET)
-
-    def _cut(self, drop_unflushed: bool) -> None:
+    def _cut(self, whole: list[tuple[int, LeafFile]], drop_unflushed: bool) -> None:
         if drop_unflushed and self.counters and self.schema.batch_size and self.counters.dirty != state.CLEAN:
             self._cut_to(self.counters.durable, "were added after the last flush")
-        if self.files:
-            file = min((leaf.rows for leaf in self.files.values()), key=self._usable)
-            self._cut_to(self._usable(file), f"{file.name} (leaf {show(file.key)}) did not have")
+        if whole:
+            rows, file = min(whole, key=lambda each: each[0])
+            self._cut_to(rows, f"{file.name} (leaf {show(file.key)}) did not have")
+        for bad in self.bad_slots:
+            bad.slots = bad.slots[(bad.slots < self.length * self.per_row) & (bad.leaf.rows.key in self.files)]
 
     def _cut_to(self, length: int, cause: str) -> None:
         if length < self.length:
@@ -205,7 +232,21 @@ class RepairPlan:
                 ):
                     raise self._refuse(f"{self.path}/{file.name} (leaf {show(file.key)}) is not whole. {advice}")
 
+    def _find_in_ring(self, capacity: int) -> None:
+        for key, leaf in self.files.items():
+            field, count = self.schema.fields[key], functools.partial(self.values, leaf.values or leaf.rows)
+            for bad in bad_slots.find(self.path, field, leaf, min(self.length, capacity), count, ring=True):
+                bad.slots = bad.slots[self._rows_of(bad.slots) < self.length - self.evicted]
+                self.bad_slots.append(bad)
+            self.bad_slots += bad_slots.find_in_tails(self.path, field, leaf)
+
+    def _rows_of(self, slots: Array) -> Array:
+        capacity = self.identity.capacity
+        return slots // self.per_row if capacity is None else (slots - self.evicted) % capacity
+
     def _check_seal(self) -> None:
+        for finding in changed_companions(self.path, self.sealed) if self.sealed else ():
+            raise self._changed(finding.removesuffix(". Was the copy interrupted?"))
         sums = self.sealed.files if self.sealed else {}
         files = [(leaf, file) for leaf in self.files.values() for file in leaf if file.name in sums]
         with scan.progress("verifying", sum(sums[f.name].rows * f.row_bytes for _, f in files)) as advance:
@@ -216,44 +257,32 @@ class RepairPlan:
                     where = f" in {name_rows(runs)}" if runs and self.identity.capacity is None else ""
                     raise self._changed(f"{self.path}/{file.name}: leaf {show(file.key)} has changed{where}")
 
-    def _check_rows(self) -> None:
-        """Bad rows at the end are cut off. Any before the last good row are not worth all the rows after them."""
-        for key, leaf in self.files.items():
-            count = functools.partial(self.values, leaf.values or leaf.rows)
-            slots, causes = range(self.length * self.per_row), dict[str, list[Array]]()
-            for cause, bad in contents.faults(self.path, self.schema.fields[key], leaf, slots, count):
-                causes.setdefault(cause, []).append(bad)
-            self.bad_slots += [BadSlots(key, cause, np.concatenate(bad)) for cause, bad in causes.items()]
-        if self.bad_slots and self.schema.batch_size:
-            last = runs_of(np.concatenate([each.slots for each in self.bad_slots]) // self.per_row)[-1]
-            if last.stop == self.length:
-                keys = dict.fromkeys(
-                    show(each.key) for each in self.bad_slots if each.slots.max() >= last.start * self.per_row
-                )
-                self._cut_to(last.start, f"{'was' if len(last) == 1 else 'were'} not whole in {', '.join(keys)}")
-        for each in self.bad_slots:
-            each.slots = each.slots[each.slots < self.length * self.per_row]
-        self.bad_slots = [each for each in self.bad_slots if each.slots.size]
-        for each in self.bad_slots:
-            rows = name_rows(runs_of(each.slots // self.per_row))
-            action = "Emptied" if self.files[each.key].values else "Set to True the bad bytes in"
-            self.notes.append(f"{action} {rows} of leaf {show(each.key)}, which had {each.cause}.")
+    def _note_bad_slots(self) -> None:
+        self.bad_slots = [bad for bad in self.bad_slots if bad.slots.size]
+        for bad in self.bad_slots:
+            key = bad.leaf.rows.key
+            rows = name_rows(runs_of(self._rows_of(bad.slots))) if bad.leaf == self.files[key] else "last observations"
+            self.notes.append(f"{bad_slots.REMEDIES[bad.cause]} {rows} of leaf {show(key)}, which had {bad.cause}.")
 
-    def _note_headers(self, before: int) -> None:
+    def _note_headers(self) -> None:
         """What is wrong with the files besides the rows that they lack."""
         unclean = bool(self.counters and self.counters.unclean_shutdown)  # then opening takes the files as they are
-        slots = min(before, self.identity.capacity or before)
+        slots = min(self.old_length, self.identity.capacity or self.old_length)
         for leaf in self.files.values():
             for file in leaf:
                 _, stated, size = self.found[file]
                 rows = slots if file is leaf.rows else self.values(file)
                 if stated is not None and file is leaf.values and size < file.size(stated) and self.notes:
                     continue  # it was cut short, and the rows that this cost are named already
-                if stated is None or (stated != rows if self.sealed else stated > rows and not unclean):
-                    self.notes.append(f"Rebuilt the header of {file.name}.")
+                behind = self._reached.get(file, stated) != stated
+                if stated is None or behind or (stated != rows if self.sealed else stated > rows and not unclean):
+                    self.bad_headers.append(file)
+                    ahead = file is leaf.rows and (stated or 0) > rows
+                    cause = f", which stated {stated:,} rows where the store had {rows:,}" if ahead else ""
+                    self.notes.append(f"Rebuilt the header of {file.name}{cause}.")
                 elif not self.notes and not unclean and size < file.size(self._reserved(file, rows)):
                     self.notes.append(f"Dropped spare room that {file.name} did not have. No row was in it.")
-        if not self.notes and not unclean and (self.schema.batch_size or (0,))[0] > before:
+        if not self.notes and not unclean and (self.schema.batch_size or (0,))[0] > self.old_length:
             self.notes.append(f"Rebuilt the batch size in {names.SCHEMA}, which was ahead of {names.STATE}.")
 
     def _reserved(self, file: LeafFile, rows: int) -> int:

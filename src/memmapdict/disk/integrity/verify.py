@@ -9,6 +9,7 @@ import numpy as np
 
 from memmapdict.disk import checksums, contents, names, scan, state
 from memmapdict.disk.contents import name_rows, runs_of
+from memmapdict.disk.integrity.bad_slots import find_in_tails
 from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.store import Store
 from memmapdict.kernels.types import Array
@@ -27,6 +28,8 @@ def findings(store: Store) -> Iterator[str]:
         for key in scanned:
             # Twice, because the first look may have caught a writer in the middle of a row.
             yield from _bad_rows(store, key) and _bad_rows(store, key)
+            for bad in find_in_tails(store.path, store.schema.fields[key], store.files[key]):
+                yield f"{store.path}/{bad.leaf.rows.name}: leaf {show(key)} has {bad.cause} in last observations"
             advance(sizes[key])
 
 
@@ -52,7 +55,7 @@ def _against_checksums(store: Store, counters: state.Snapshot) -> Iterator[str]:
         return
     if sealed.schema != checksums.schema_digest(store.path):
         yield f"{store.path}/{names.SCHEMA} has changed since the store was sealed"
-    yield from _changed_companions(store.path, sealed)
+    yield from changed_companions(store.path, sealed)
     files = [(leaf, file) for leaf in store.files.values() for file in leaf if file.name in sealed.files]
     slots = min(store.stop, store.capacity or store.stop)
     with scan.progress("verifying", sum(sealed.files[f.name].rows * f.row_bytes for _, f in files)) as advance:
@@ -71,7 +74,7 @@ def _against_checksums(store: Store, counters: state.Snapshot) -> Iterator[str]:
                 yield f"{place} does not match its checksums{f' in {where}' if file.leading else ''}"
 
 
-def _changed_companions(directory: str, sealed: checksums.Checksums) -> Iterator[str]:
+def changed_companions(directory: str, sealed: checksums.Checksums) -> Iterator[str]:
     wanted = {name: sums for name, sums in sealed.files.items() if name.startswith(names.OWN)}
     present = checksums.companions(directory)
     with scan.progress("verifying", sum(present.values())) as advance:
