@@ -36,8 +36,8 @@ class Pass:
         #: An array whose first dim is the rows, or a list with an item for each row.
         self.values: dict[Key, Any] = {}
         self.count = self.nbytes = 0
-        #: The modules' keys that were seen.
-        self.ran: set[Key] = set()
+        #: The modules' keys that were seen, each with the shapes of its tensors before any transform.
+        self.ran: dict[Key, list[tuple[int, ...]]] = {}
         self.mask = mask
         self._events: dict[Any, Any] = {}
 

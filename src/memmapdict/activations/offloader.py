@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memmapdict import system
+from memmapdict.batch.devices import current_stream, on_stream
+from memmapdict.batch.torch_compat import has_storage, is_zero, require
 from memmapdict.system.memory_map import MemoryMap, crowded
 from memmapdict.system.paths import PathLike, absolute
 
@@ -59,6 +60,7 @@ def offload(directory: PathLike, *, min_bytes: int = 1 << 20) -> _Blocks:
     """
     if operator.index(min_bytes) < 0:
         raise ValueError(f"min_bytes cannot be negative, and is {min_bytes}")
+    require(torch, ["Tensor._base", "Tensor._version", "_C._autograd._get_sequence_nr"], "md.offload")
     return _Blocks(absolute(directory), min_bytes)
 
 
@@ -99,7 +101,7 @@ class _File:
         if crowded():
             raise OSError(errno.ENOMEM, "too many tensors are offloaded for the limit on mappings. Raise min_bytes")
         storage = tensor.untyped_storage()
-        self.storage, self.version, self.start, self.stop = StorageWeakRef(storage), tensor._version, start, stop
+        self.storage, self.version, self.start, self.stop = weakref.ref(storage), tensor._version, start, stop
         descriptor, path = tempfile.mkstemp(prefix=".offload-", dir=folder)
         try:
             file = system.File(path, os.O_RDWR)
@@ -109,7 +111,7 @@ class _File:
         whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
         with file, system.needing_space(folder, stop - start):
             for at in range(start, stop, _STEP_BYTES):
-                part = whole[at : min(at + _STEP_BYTES, stop)].cpu()
+                part = _in_host_memory(whole[at : min(at + _STEP_BYTES, stop)])
                 # Not through numpy(), which would stop the storage from ever being resized.
                 system.write(file, system.bytes_at(part.data_ptr(), len(part)), at - start)
             self.mapping = MemoryMap(file, 0, stop - start, writable=True, private=True)
@@ -145,11 +147,13 @@ class _Moved(NamedTuple):
 class _Saved:
     """What autograd holds in place of a tensor."""
 
-    __slots__ = ("__weakref__", "value", "version")
+    __slots__ = ("__weakref__", "stream", "value", "version")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.value: torch.Tensor | _Moved = tensor.detach()
         self.version = tensor._version
+        #: The stream that fills it, which may not be current by the time that it moves.
+        self.stream = current_stream(tensor.device)
 
 
 class _Offloader:
@@ -194,7 +198,8 @@ class _Offloader:
         for reference, base in self.take_waiting():
             saved = reference()
             if saved and isinstance(saved.value, torch.Tensor) and saved.value._version == saved.version:
-                saved.value = self._move(saved.value, base)
+                with on_stream(saved.stream):
+                    saved.value = self._move(saved.value, base)
 
     def take_waiting(self) -> list[tuple[weakref.ref[_Saved], torch.Tensor]]:
         waiting, self._waiting = self._waiting, []
@@ -217,7 +222,7 @@ class _Offloader:
             return tensor
         known = self._files.setdefault(base, weakref.WeakSet())
         for file in known:
-            same = file.storage.cdata == storage._cdata and file.version == tensor._version
+            same = file.storage() is storage and file.version == tensor._version
             if same and file.start <= start and stop <= file.stop:
                 break
         else:
@@ -236,10 +241,15 @@ def _movable(tensor: torch.Tensor, base: torch.Tensor) -> bool:
         and not (base.is_leaf and base.requires_grad)
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
-        and torch._C._has_storage(tensor)
-        and not tensor._is_zerotensor()
+        and has_storage(tensor)
+        and not is_zero(tensor)
         and tensor.numel() > 0
     )
+
+
+def _in_host_memory(part: torch.Tensor) -> torch.Tensor:
+    """torch reuses pinned memory, where new pages would each be faulted in."""
+    return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part) if part.is_cuda else part.cpu()
 
 
 def _aligned(offset: int) -> int:

@@ -29,6 +29,7 @@ _MOST_PASSES = 256
 _FLUSH_SECONDS = 1.0
 #: The attr that lists the keys of the leaves that have lost their padding.
 _MASKED = "masked_keys"
+_ELSEWHERE = "Record to another path, since overwrite=True would delete all that this one holds."
 
 
 class PassWriter:
@@ -107,7 +108,8 @@ class PassWriter:
         clear_up(path)  # after a run that was killed in `_rewrite`
         store = Store(path, True)
         if store.inner != () or store.capacity is not None:
-            raise SchemaError(f"{path} is not a store that grows along one batch dim. Pass overwrite=True.")
+            what = "a store with no one batch dim to grow along" if store.capacity is None else "a replay buffer"
+            raise SchemaError(f"{path} is {what}, so it is no recording to continue. {_ELSEWHERE}")
         store.check_unsealed()
         return store
 
@@ -180,8 +182,8 @@ def _widened(path: str, old: Mapping[Key, Field], new: Mapping[Key, Field]) -> M
         lacks, adds = ([show(key) for key in one if key not in other] for one, other in ((old, new), (new, old)))
         parts = [f"{verb} {', '.join(keys[:8])}" for verb, keys in (("lacks", lacks), ("adds", adds)) if keys]
         raise SchemaError(
-            f"{path}: every pass must have the same keys, and this one {' and '.join(parts)}. attach() comes before "
-            "each pass. To start afresh, pass overwrite=True."
+            f"{path}: every pass must have the same keys, and this one {' and '.join(parts)}. If they are "
+            f"extras, attach() comes before each pass. If the store holds other data: {_ELSEWHERE}"
         )
     fields = {}
     for key, field in old.items():

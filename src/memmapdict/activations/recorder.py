@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.module_tracker import ModuleTracker
 
+from memmapdict.activations import batch_dim
 from memmapdict.activations.capture import Pass, tensors_in
 from memmapdict.activations.mask import Mask, patterns_of
 from memmapdict.activations.module_names import choose
 from memmapdict.activations.pass_writer import PassWriter
+from memmapdict.batch.torch_compat import require
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.keys import KeyLike, show
@@ -158,6 +161,8 @@ class Recorder:
         self._masked = masked
         #: Whether the caller has taken the rows of earlier runs for a place in the data, and may need a warning.
         self._resumed = False
+        self._sequence_first: set[Key] = set()
+        self._warned = False
         self._thread = _Thread()
         self._lock = threading.Lock()
         self._closed = False
@@ -223,10 +228,13 @@ class Recorder:
             self._writer.close()
 
     def _hook(self, hooks: contextlib.ExitStack, model: nn.Module, chosen: Mapping[Key, nn.Module]) -> None:
+        tracker = ModuleTracker()
+        self._sequence_first = {key for key, module in chosen.items() if batch_dim.is_sequence_first(module)}
+
         def hook(module: nn.Module, register: Callable[..., Any], work: Callable[..., None], **options: bool) -> None:
             def run(called: nn.Module, *arguments: Any) -> None:
                 # A copy of the model has these hooks too, and checkpointing runs modules again in the backward pass.
-                if called is module and torch._C._current_graph_task_id() == -1:
+                if called is module and not tracker.is_bw:
                     work(*arguments)
 
             hooks.enter_context(register(run, **options))
@@ -266,7 +274,7 @@ class Recorder:
                 f"the module {key[-1]!r} ran twice in one pass, and a row has one value for it. Record a module that "
                 "runs once, such as its parent."
             )
-        rows.ran.add(key)
+        rows.ran[key] = batch_dim.shapes_in(value)
         with torch.no_grad():
             if self._transform is not None:
                 value = self._transform(key[0] if len(key) == 1 else key, value)
@@ -293,27 +301,17 @@ class Recorder:
             raise SchemaError(
                 "`masked` names leaves, and this pass has no mask. Call attach(mask=...) before each pass."
             )
+        sizes = [shape[0] for shape in batch_dim.shapes_in((args, kwargs))]
+        self._warned = self._warned or batch_dim.warn_if_not_batch_first(rows, sizes, self._sequence_first)
         if self._resumed:
             self._resumed = False
-            _warn_unless_counted(rows.count, (args, kwargs))
+            batch_dim.warn_unless_counted(rows, sizes)
         with self._lock:
             self._writer.put(rows)
 
     def _end(self, args: Any, output: Any) -> None:
         """Also runs if the pass raised."""
         self._thread.current = None
-
-
-def _warn_unless_counted(rows: int, arguments: Any) -> None:
-    """A module that sees `[batch * position, width]` makes a row of each token, and a resume by rows skips data."""
-    sizes = [tensor.size(0) for _, tensor in tensors_in((), arguments) if tensor.dim()]
-    if sizes and rows not in sizes:
-        warnings.warn(
-            f"this pass made {rows:,} rows of an input whose first dim is {sizes[0]:,}, so len(recorder) may not be "
-            "the place to resume in your data. Reshape the values with transform=, so that a row is a sample.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
 
 def _keep_heap_warm() -> None:
@@ -327,6 +325,7 @@ def _keep_heap_warm() -> None:
 
 def _refuse_compiled(model: nn.Module) -> None:
     """Compiled code does not notice hooks that were added after it was traced, so it would record nothing."""
+    require(torch, ["nn.Module._compiled_call_impl"], "md.record")
     for name, module in model.named_modules():
         if hasattr(module, "_orig_mod") or module._compiled_call_impl or isinstance(module, torch.jit.ScriptModule):
             raise ValueError(

@@ -12,7 +12,8 @@ from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 from memmapdict import kernels
 from memmapdict.batch.numpy_backend import NumpyBackend, in_lists, items_of
 from memmapdict.batch.ragged import Column, Ragged, row_shape
-from memmapdict.batch.torch_compat import new_jagged, new_stack, new_tensordict
+from memmapdict.batch.tensordict_compat import new_stack, new_tensordict
+from memmapdict.batch.torch_compat import jagged_maker
 from memmapdict.kernels.interface import Tree
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field
@@ -43,7 +44,7 @@ class TorchBackend(NumpyBackend):
         if len(shape) == 1 and field.varying_dims == (0,) and not field.text:
             layout = column.layout
             values = to_tensor(column.values.reshape(row_shape(field, [layout.offsets.item(-1)])))
-            return new_jagged(values, _from_numpy(layout.offsets), layout.shortest, layout.longest)
+            return jagged_maker()(values, _from_numpy(layout.offsets), layout.shortest, layout.longest)
         items = items_of(column) if field.text else [to_tensor(row) for row in column.rows()]
         if not shape:
             return NonTensorData(items[0]) if field.text else items[0]

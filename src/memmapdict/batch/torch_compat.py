@@ -1,80 +1,48 @@
-"""The private parts of torch and tensordict that the core uses. Each is tried once, at import, beside a public way.
-
-Their public constructors check what is known to hold here, and take longer over it than a small gather does.
-"""
+"""The private parts of torch that the library uses. Each has a public way beside it, or an error names the version."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict
+from torch.overrides import TorchFunctionMode
 
-F = TypeVar("F", bound=Callable[..., Any])
-_new, _set, _NO_DIMS = object.__new__, object.__setattr__, torch.Size()
-
-
-def _state(value: Any) -> Any:
-    """All that an object of tensordict's holds."""
-    if isinstance(value, dict | list):
-        return type(value), {
-            at: _state(item) for at, item in (value.items() if isinstance(value, dict) else enumerate(value))
-        }
-    return (type(value), _state(vars(value))) if hasattr(value, "__dict__") else value
+_KNOWN_TORCH, _MISSING = "2.13", object()
 
 
-def _if_alike(by_hand: F, public: F, *sample: Any) -> F:
-    """Setting attributes by hand is right only if that makes just what this version's constructor does."""
-    with contextlib.suppress(Exception):
-        if _state(by_hand(*sample)) == _state(public(*sample)):
-            return by_hand
-    return public
+def require(library: ModuleType, names: list[str], user: str, known: str = _KNOWN_TORCH) -> None:
+    """Raise unless a library has some private names that no public one can replace. Its version `known` has them."""
+    for name in names:
+        if _find(library, name, _MISSING) is _MISSING:
+            package = library.__name__
+            raise ImportError(
+                f"{user} needs {package}.{name}, which {package} {library.__version__} lacks. "
+                f"Install {package} {known}, which has it.",
+                name=package,
+            )
 
 
-def _public_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
-    if hasattr(TensorDict, "_new_unsafe"):
-        return TensorDict._new_unsafe(leaves, batch_size=size, device=device, nested=False)
-    return TensorDict(leaves, size, device)
+def _find(owner: Any, name: str, default: Any = None) -> Any:
+    try:
+        return operator.attrgetter(name)(owner)
+    except AttributeError:
+        return default
 
 
-def _own_tensordict(leaves: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
-    batch = _new(TensorDict)
-    batch.__dict__ = {"_device": device, "_tensordict": leaves, "_batch_size": size, "_td_dim_names": None}
-    return batch
+def _private(name: str, public: Callable[..., Any]) -> Callable[..., Any]:
+    return _find(torch, name, public)
 
 
-#: A TensorDict of leaves that are known to fit. It may keep the dict itself.
-new_tensordict = _if_alike(_own_tensordict, _public_tensordict, {}, _NO_DIMS)
+def _public_jagged(values: torch.Tensor, offsets: torch.Tensor, shortest: int, longest: int) -> torch.Tensor:
+    return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
 
 
-def _public_stack(items: list[Any]) -> Any:
-    return NonTensorStack(*map(NonTensorData, items))
-
-
-def _own_stack(items: list[Any]) -> Any:
-    members = []
-    for item in items:
-        inner, member = _new(TensorDict), _new(NonTensorData)
-        inner.__dict__ = {"_device": None, "_tensordict": {}, "_batch_size": _NO_DIMS, "_td_dim_names": None}
-        held = {"data": item, "_metadata": None, "_is_non_tensor": True}
-        _set(member, "__dict__", {"_tensordict": inner, "_non_tensordict": held, "_is_initialized": True})
-        members.append(member)
-    stack = _new(NonTensorStack)
-    stack.__dict__.update(_STACK, _batch_size=torch.Size([len(members)]), tensordicts=members)
-    return stack
-
-
-_STACK = vars(_public_stack([""]))
-#: A NonTensorStack of one dim, of one or more items.
-new_stack = _if_alike(_own_stack, _public_stack, ["a", "b"])
-
-
-def new_jagged(values: torch.Tensor, offsets: torch.Tensor, shortest: int, longest: int) -> torch.Tensor:
-    if _NestedTensor is None:
-        return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
+def _own_jagged(values: torch.Tensor, offsets: torch.Tensor, shortest: int, longest: int) -> torch.Tensor:
     jagged = _NestedTensor(values, offsets)
     jagged._metadata_cache = {
         "min_seqlen": _length("min_seqlen", shortest),
@@ -94,23 +62,68 @@ def _length(name: str, length: int) -> torch.Tensor:
     return known[name]
 
 
-_NestedTensor: Any = None
-with contextlib.suppress(ImportError, AttributeError):
-    from torch.nested._internal import nested_tensor
+_NestedTensor = _find(torch, "nested._internal.nested_tensor.NestedTensor")
 
-    if nested_tensor._load_val_from_tensor(torch.empty(3, 0)) == 3:
-        _NestedTensor = nested_tensor.NestedTensor
+
+@functools.cache
+def jagged_maker() -> Callable[..., torch.Tensor]:
+    """`make(values, offsets, shortest, longest)`. Chosen at first use, since trying it may import the compiler."""
+    with contextlib.suppress(Exception):
+        tried: Any = _own_jagged(torch.empty(3, device="cpu"), torch.tensor([0, 1, 3], device="cpu"), 1, 2)
+        if (tried._maybe_min_seqlen, tried._maybe_max_seqlen) == (1, 2):
+            return _own_jagged
+    return _public_jagged
+
+
+class _Plainly(TorchFunctionMode):
+    """A mode is asked before any subclass is, and `Parameter` answers by calling with subclasses turned off."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        as_parameter: Any = torch.nn.Parameter.__torch_function__
+        return as_parameter(func, types, args, kwargs or {})
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _is_zero(tensor: torch.Tensor) -> bool:
+    """Its storage has no address. That of some other tensors has none either, so the values decide."""
+    if type(tensor) is not torch.Tensor or not has_storage(tensor):
+        return False
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return not tensor.clone().any()
+    return False
+
+
+def _no_version(tensor: torch.Tensor) -> None:
+    require(torch, ["Tensor._version"], "noticing a write to a tensor")
 
 
 #: A context in which a subclass of Tensor acts as a plain one.
-plainly = torch._C.DisableTorchFunctionSubclass
+plainly = _private("_C.DisableTorchFunctionSubclass", _Plainly)
 #: Tells autograd that some tensors were written to.
-increment_versions = torch._C._increment_version
-#: Whether a tensor is one of `torch.func`'s, which has no storage.
-is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-_is_tracing, _is_transforming = torch._C._is_tracing, torch._C._are_functorch_transforms_active
+increment_versions = _private("_C._increment_version", torch.autograd.graph.increment_version)
+#: How often a tensor has been written to.
+version_of: Callable[..., Any] = operator.attrgetter("_version") if _find(torch.Tensor, "_version") else _no_version
+#: Whether a tensor is one of `torch.func`'s, which has no memory of its own.
+is_wrapped = _private(
+    "_C._functorch.is_functorch_wrapped_tensor", lambda tensor: torch.func.debug_unwrap(tensor) is not tensor
+)
+#: Whether it is one of `torch.func.functionalize`'s, which NumPy would take for memory that was never filled.
+is_functional = _private("_is_functional_tensor", lambda tensor: is_wrapped(tensor) and has_storage(tensor))
+#: Whether it is autograd's stand-in for zeros, which has no memory.
+is_zero = _private("Tensor._is_zerotensor", _is_zero)
+_is_tracing = _private("_C._is_tracing", lambda: True)
+_is_transforming = _private("_C._are_functorch_transforms_active", lambda: True)
 
 
 def is_watched() -> bool:
-    """Whether `torch.jit.trace` or a transform of `torch.func` is following the calls to torch."""
+    """Whether `torch.jit.trace` or a transform of `torch.func` may be following the calls to torch."""
     return _is_tracing() or _is_transforming()

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
 
 def is_integer_array(index: Any) -> bool:
@@ -15,9 +14,16 @@ def is_integer_array(index: Any) -> bool:
     return isinstance(index, np.ndarray) and index.ndim > 0 and index.dtype.kind == "i"
 
 
+def on_cpu(index: Any) -> Any:
+    """A sampler's indices lie on whichever device it drew them."""
+    if isinstance(index, tuple):
+        return tuple(map(on_cpu, index))
+    return index.cpu() if isinstance(index, torch.Tensor) else index
+
+
 def as_tuple(index: Any) -> tuple[Any, ...]:
     return index if isinstance(index, tuple) else (index,)
 
 
 def indexed(rows: Any, index: Any) -> Any:
-    return tree_map(lambda leaf: leaf[index], rows) if isinstance(rows, dict) else rows[index]
+    return {name: indexed(item, index) for name, item in rows.items()} if isinstance(rows, dict) else rows[index]

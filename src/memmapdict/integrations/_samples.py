@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from memmapdict.batch.batch_type import BatchType
+from memmapdict.batch.tensordict_compat import new_tensordict
 from memmapdict.batch.torch_backend import to_tensor
-from memmapdict.batch.torch_compat import new_tensordict
 from memmapdict.batch.values import encode
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.interface import Tree

@@ -236,7 +236,8 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             obs = {"fields": {name: leaf(space[name].dtype, shape) for name, shape in self.obs_shape.items()}}
         else:
             obs = leaf(space.dtype, self.obs_shape)
-        action = leaf(self._maybe_cast_dtype(self.action_space.dtype), [self.action_dim])
+        given = self.action_space.dtype
+        action = leaf(np.float32 if given == np.float64 else given, [self.action_dim])  # as SB3's policies need
         outcome = {"reward": "float32", "done": "bool", "timeout": "bool", "run": "int64"}
         return Schema({"obs": obs, "action": action, "next_obs": obs, **outcome}, attrs={"n_envs": self.n_envs})
 
@@ -272,7 +273,9 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def _transitions(self, ids: Array, stop: int, env: Any) -> Any:
         ahead = ids[:, None] + self.n_envs * np.arange(self.n_steps)
         rewards, dones, timeouts, runs = self._read(np.minimum(ahead, stop - 1), "reward", "done", "timeout", "run")
-        rewards, dones, discounts = self._normalize_reward(rewards, env), dones & ~timeouts, None
+        if env is not None:
+            rewards = env.normalize_reward(rewards).astype(np.float32)
+        dones, discounts = dones & ~timeouts, None
         if self.gamma is not None and self.n_steps > 1:
             counted = (ahead < stop) & (runs == runs[:, :1])
             counted[:, 1:] &= ~(dones | timeouts)[:, :-1]
@@ -292,7 +295,9 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         )
 
     def _observations(self, name: str, ids: Array, env: Any) -> Any:
-        obs = self._normalize_obs(self._read(ids, name)[0], env)
+        obs = self._read(ids, name)[0]
+        if env is not None:
+            obs = env.normalize_obs(obs)
         return (
             {part: self._tensor(obs[part]) for part in self.obs_shape} if isinstance(obs, dict) else self._tensor(obs)
         )

@@ -13,12 +13,13 @@ from tensordict import TensorDictBase
 
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.torch_backend import to_tensor
+from memmapdict.batch.torch_compat import require
 from memmapdict.batch.values import encode
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
-from memmapdict.integrations._indices import as_tuple, indexed, is_integer_array
+from memmapdict.integrations._indices import as_tuple, indexed, is_integer_array, on_cpu
 from memmapdict.integrations._journaled_ring import JournaledRing
 from memmapdict.integrations._samples import ATTR, INDEX, Samples, describe, leaves_of, stacked
 from memmapdict.kernels.types import Array
@@ -27,6 +28,7 @@ from memmapdict.replay.ring import Ring
 from memmapdict.system.paths import PathLike, absolute
 
 with needing("torchrl"):
+    import torchrl
     from torchrl.data.replay_buffers.samplers import ConsumingSampler
     from torchrl.data.replay_buffers.storages import Storage, TensorStorage
     from torchrl.data.replay_buffers.writers import RoundRobinWriter
@@ -34,6 +36,14 @@ with needing("torchrl"):
 __all__ = ["MemmapDictStorage", "MemmapDictWriter"]
 
 _BLOCK_BYTES = 1 << 26
+#: TorchRL has no public interface for a storage. These are the private names that are called or overridden here.
+_PRIVATE = {
+    "TensorStorage": "_attached_entities _bump_mutation_revision _default_checkpointer _empty _fork_safe "
+    "_last_cursor_index _len _max_size_along_dim0 _mutation_revision _share_memory_ _storage _total_shape",
+    "RoundRobinWriter": "_bump_generation _cursor _mark_update_entities _replicate_index _write_count",
+    "ReplayBuffer": "_is_tensordict",
+}
+require(torchrl, [f"data.{kind}.{name}" for kind in _PRIVATE for name in _PRIVATE[kind].split()], __name__, "0.15")
 
 
 def _ignore(self: object, value: object) -> None:
@@ -123,9 +133,9 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             tensor([2, 0])
         """
         slots, samples = self._needed()
-        parts = index if isinstance(index, tuple) else (index,)
+        parts = as_tuple(index := on_cpu(index))
         if 0 < len(parts) <= self.ndim and all(map(is_integer_array, parts)):
-            arrays = [part.cpu().numpy() if isinstance(part, torch.Tensor) else part for part in parts]
+            arrays = [part.numpy() if isinstance(part, torch.Tensor) else part for part in parts]
             shape = arrays[0].shape if len(arrays) == 1 else np.broadcast_shapes(*(array.shape for array in arrays))
             return samples.build(slots.read(self._gather, slots, arrays), shape, len(arrays) - 1)
         slots.ring.store.before_write()
@@ -158,9 +168,10 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         """
         data = stacked(data) if isinstance(data, list) else data
         if not set_cursor:
-            self._overwrite(cursor, data)
+            self._overwrite(on_cpu(cursor), data)
         elif isinstance(cursor, slice):
-            self._append(data, 1, expected=torch.arange(self._max_size_along_dim0(batched_data=data))[cursor])
+            capacity = self._max_size_along_dim0(batched_data=data)
+            self._append(data, 1, expected=torch.arange(capacity, device="cpu")[cursor])
         else:
             expected = torch.as_tensor(cursor, device="cpu")
             self._append(data, min(expected.ndim, 1), expected=expected.reshape(-1))
@@ -394,7 +405,8 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         samples.check_known(leaves := leaves_of(data))
 
         def write() -> None:
-            places = torch.empty((slots.length, *samples.inner, 0))[(*as_tuple(index), Ellipsis, slice(None))]
+            rows = torch.empty((slots.length, *samples.inner, 0), device="cpu")
+            places = rows[(*as_tuple(index), Ellipsis, slice(None))]
             shape, checked = tuple(places.shape[:-1]), {}
             for key, leaf in leaves.items():
                 field = replace(samples.fields[key], shape=samples.fields[key].shape[self.ndim - 1 :])
@@ -408,7 +420,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
 
     def _check_checkpointer(self) -> None:
         given = self.checkpointer
-        if type(given) is not self._default_checkpointer or given._save_hooks or given._load_hooks:
+        if type(given) is not self._default_checkpointer or vars(given) != vars(type(given)()):
             raise TypeError("a MemmapDictStorage is saved in its own format, so it takes no checkpointer or hooks")
 
 
@@ -436,7 +448,7 @@ class MemmapDictWriter(RoundRobinWriter):  # type: ignore[misc]
         """
         if not isinstance(storage, MemmapDictStorage):
             raise TypeError(f"a MemmapDictWriter writes to a MemmapDictStorage, not a {type(storage).__name__}")
-        if any(isinstance(getattr(each, "_sampler", None), ConsumingSampler) for each in storage._attached_entities):
+        if any(isinstance(getattr(each, "sampler", None), ConsumingSampler) for each in storage._attached_entities):
             raise ValueError("a MemmapDictWriter always replaces the oldest rows, so samples cannot be consumed")
         super().register_storage(storage)
 
