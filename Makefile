@@ -8,7 +8,7 @@ SECONDS ?= 60
 # The tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-heavy lint sanitize kills fuzz bench dist compatibility clean
+.PHONY: demo test test-heavy test-gpu lint sanitize kills fuzz bench dist compatibility clean
 
 demo: .venv/demo.done .venv/package.done
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,10 @@ test-heavy: .venv/heavy.done .venv/package.done .venv-bench/bench.done
 	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/replay
 	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy
 	MEMMAPDICT_NATIVE=1 .venv-bench/bin/python -m pytest -q tests/heavy/torchrl_prioritized.py
+
+# In an environment that has torch with CUDA already, as in `make test-gpu PYTHON=/opt/env/bin/python`.
+test-gpu:
+	.ci/gpu $(PYTHON) $(ROW)
 
 lint: .venv/heavy.done .venv/package.done
 	$(BIN)/ruff check .
@@ -50,7 +54,7 @@ compatibility: .venv/test.done
 	.ci/compatibility
 
 clean:
-	rm -rf .venv .venv-bench build dist src/*.egg-info src/memmapdict/kernels/*.so
+	rm -rf .venv .venv-bench .venv-gpu build dist src/*.egg-info src/memmapdict/kernels/*.so
 
 .venv/pyvenv.cfg .venv-bench/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)

@@ -15,7 +15,9 @@ from benchmarks import report, rows
 from benchmarks.harness import ROWS, Result
 
 #: The rows of these tables take less time than importing torch does, so they share a process.
-ONE_PROCESS = {"calls"}
+ONE_PROCESS = {"calls", "gpu"}
+#: These tables run only when they are named.
+ON_REQUEST = {"gpu"}
 
 
 def load_rows() -> None:
@@ -34,7 +36,7 @@ def main() -> None:
     tables = sorted({table for table, _ in ROWS.values()})
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"rows ({', '.join(ROWS)}) or tables ({', '.join(tables)}); default all"
+        "names", nargs="*", help=f"rows ({', '.join(ROWS)}) or tables ({', '.join(tables)}); default all but gpu"
     )
     parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="a place on the disk to be measured")
     parser.add_argument("--save", action="store_true", help="rewrite these rows in docs/performance.md, and its chart")
@@ -42,9 +44,8 @@ def main() -> None:
     if unknown := set(options.names) - {*ROWS, *tables}:
         parser.error(f"no row or table is called {', '.join(sorted(unknown))}; --help lists them")
     options.folder.mkdir(parents=True, exist_ok=True)
-    chosen = [
-        (table, name) for name, (table, _) in ROWS.items() if not options.names or {name, table} & {*options.names}
-    ]
+    names = set(options.names) or set(tables) - ON_REQUEST
+    chosen = [(table, name) for name, (table, _) in ROWS.items() if {name, table} & names]
     for _, group in itertools.groupby(chosen, lambda row: row[0] if row[0] in ONE_PROCESS else row):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             for table, name in group:

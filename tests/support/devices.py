@@ -18,13 +18,13 @@ def store(path, width=4):
 
 
 def replay(path, width=4, **options):
-    buffer = md.ReplayBuffer(path, ROWS, **options)
+    buffer = md.ReplayBuffer(path, ROWS, seed=0, **options)
     buffer.extend({"x": rows(width)})
     return buffer
 
 
 def episodes(path, width=4):
-    buffer, x = md.EpisodeBuffer(path, ROWS), rows(width)
+    buffer, x = md.EpisodeBuffer(path, ROWS, seed=0), rows(width)
     outcome = {"reward": 0.0, "terminated": False, "truncated": False}
     buffer.extend({"x": x, "obs": x[:, 0], "next_obs": x[:, 0] + 1, **outcome})
     return buffer
@@ -33,7 +33,7 @@ def episodes(path, width=4):
 def loader(path, width, device, own_buffers=0, **options):
     data = store(path, width)
     buffers = [data.read(slice(BATCH)).share_memory_() for _ in range(own_buffers)] or None
-    return md.Loader(data, BATCH, True, device=device, buffers=buffers, **options)
+    return md.Loader(data, BATCH, True, 0, device=device, buffers=buffers, **options)
 
 
 def unchanged(batch):
