@@ -53,22 +53,20 @@ class MemmapDict(View):
             plan.write((self._rows or plan.source.rows).select(index), value)
             return
         given, groups = self._under(as_key(index), value)
-        new = {plan.prefix + name: given.pop(name) for name in list(given) if name not in self}
-        groups = [plan.prefix + name for name in groups if not plan.is_group(name)]
-        if new or groups:
-            if isinstance(plan.source, Table) and self._rows is None and plan.chosen is None:
-                store = self._store("A leaf can be added")
-            else:
-                name = [*new, *groups][0][len(plan.prefix) :]
-                raise plan.missing(name, f"{plan.suggestion(name)} A leaf can be added {_ONLY_WHOLE}")
-            for name, old in plan.leaves_of(given, every=False).items():
-                value_for(name, plan.fields[name], old, self.batch_size).check()
-            add_leaves(store, new, groups)
-        if given:
-            self._plan.write(self._selection, given)
+        new = [name for name in given if name not in self] + [name for name in groups if not plan.is_group(name)]
+        if not new:
+            if given:
+                self._plan.write(self._selection, given)
+        elif isinstance(plan.source, Table) and self._rows is None and plan.chosen is None:
+            store = self._store("A leaf can be added")
+            store.locked(self._add, store, given, groups)
+        else:
+            raise plan.missing(new[0], f"{plan.suggestion(new[0])} A leaf can be added {_ONLY_WHOLE}")
 
     def __delitem__(self, key: KeyLike) -> None:
-        changes.drop(self._store("A key can be removed"), self._existing(key))
+        store = self._store("A key can be removed")
+        self._existing(key)
+        store.locked(lambda: changes.drop(store, self._existing(key)))
 
     def rename_key_(self, old_key: KeyLike, new_key: KeyLike) -> Self:
         """Give a leaf or a group a key that is free. No data is copied.
@@ -92,12 +90,17 @@ class MemmapDict(View):
             [3, 4, 5]
         """
         old, new = self._existing(old_key), self._plan.prefix + as_key(new_key)
-        if new != old:
+
+        def rename(store: Store) -> None:
             if new_key in self:
                 raise KeyError(f"{show(as_key(new_key))} exists. Delete it first.")
             if new[: len(old)] == old:
                 raise KeyError(f"{show(as_key(old_key))} cannot be moved into itself")
-            changes.rename(self._store("A key can be renamed"), old, new)
+            changes.rename(store, self._existing(old_key), new)
+
+        if new != old:
+            store = self._store("A key can be renamed")
+            store.locked(rename, store)
         return self
 
     def set_(self, key: KeyLike, value: Any) -> Self:
@@ -298,7 +301,9 @@ class MemmapDict(View):
             (2, 3)
         """
         source = self._last_plan.source
-        if (self._rows is None or isinstance(source, Table)) and (fresh := source.refreshed()) is not source:
+        if self._rows is not None:
+            source.refresh_tables()
+        elif (fresh := source.refreshed()) is not source:
             self._last_plan = self._last_plan.on(fresh)
         return self
 
@@ -387,6 +392,18 @@ class MemmapDict(View):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _add(self, store: Store, given: dict[Key, Any], groups: list[Key]) -> None:
+        """Under the lock, where no other thread can change which of these are new. The others are overwritten."""
+        plan = self._plan
+        new = {plan.prefix + name: given.pop(name) for name in list(given) if name not in self}
+        groups = [plan.prefix + name for name in groups if not plan.is_group(name)]
+        for name, old in plan.leaves_of(given, every=False).items():
+            value_for(name, plan.fields[name], old, self.batch_size).check()
+        if new or groups:
+            add_leaves(store, new, groups)
+        if given:
+            self._plan.write(self._selection, given)
 
     def _stores(self) -> list[Store]:
         stores = []

@@ -2,6 +2,8 @@
 
 New files are made first, and old ones removed last. The one step between that counts is the rename of the schema. A
 list of the files concerned goes to disk beforehand, so that the next change can clear up after one that was killed.
+
+A change of keys is worked out and made under one hold of the lock, which is the caller's: threads share a handle.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key
 from memmapdict.system.memory_map import check_inside
+from memmapdict.system.publish import copy_permissions
 
 Groups = Mapping[Key, str | None]
 
@@ -43,10 +46,10 @@ def add_leaves(
         needed = sum(leaf.rows.size(length if store.sparse else reserved) for leaf in files.values())
         with system.needing_space(store.path, needed):
             for key, leaf in files.items():
-                leaf.create(store.path, length, reserved, store.sparse)
+                _create(store, leaf, length, reserved)
                 leaf.write(store.path, 0, contents[key])
 
-    store.locked(_change, store, {**store.schema.fields, **fields}, {**store.schema.groups, **groups}, make)
+    _change(store, {**store.schema.fields, **fields}, {**store.schema.groups, **groups}, make)
 
 
 def set_ring_fields(store: Store, schema: Schema) -> None:
@@ -56,9 +59,9 @@ def set_ring_fields(store: Store, schema: Schema) -> None:
         slots = store.reserved
         with system.needing_space(store.path, sum(leaf.rows.size(slots) for leaf in files.values())):
             for key, leaf in files.items():
-                leaf.create(store.path, 0, slots, store.sparse, slots * values_per_slot(schema.fields[key]))
+                _create(store, leaf, 0, slots, slots * values_per_slot(schema.fields[key]))
 
-    store.locked(_change, store, schema.fields, schema.groups, make)
+    _change(store, schema.fields, schema.groups, make)
     if schema.attrs:
         change_attrs(store, lambda attrs: attrs.update(schema.attrs))
 
@@ -67,7 +70,7 @@ def drop(store: Store, key: Key) -> None:
     """Remove a leaf or a group."""
     fields = {old: field for old, field in store.schema.fields.items() if old[: len(key)] != key}
     groups = {old: doc for old, doc in store.schema.groups.items() if old[: len(key)] != key}
-    store.locked(_change, store, fields, groups, lambda files: None)
+    _change(store, fields, groups, lambda files: None)
 
 
 def rename(store: Store, old: Key, new: Key) -> None:
@@ -82,7 +85,7 @@ def rename(store: Store, old: Key, new: Key) -> None:
                 _link(f"{store.path}/{source.name}", f"{store.path}/{target.name}")
 
     fields = {moved(key): field for key, field in store.schema.fields.items()}
-    store.locked(_change, store, fields, {moved(key): doc for key, doc in store.schema.groups.items()}, make)
+    _change(store, fields, {moved(key): doc for key, doc in store.schema.groups.items()}, make)
 
 
 def change_attrs(store: Store, change: Callable[[dict[str, Any]], object]) -> None:
@@ -95,7 +98,7 @@ def change_attrs(store: Store, change: Callable[[dict[str, Any]], object]) -> No
         change(attrs)
         schema = schema._with(schema.batch_size, attrs)
         replace_schema(store.path, schema, identity)
-        store.schema = schema
+        store.set_attrs(schema)
 
     store.locked(work)
 
@@ -121,18 +124,32 @@ def _change(
         if os.path.lexists(path := f"{store.path}/{name}"):
             raise FileExistsError(f"{path} is in the way of the new leaf, and is no part of the store")
     replace_file(store.path, names.PENDING, "\n".join(made + gone).encode())
+    stamps = {}
     try:
+        for folder in reversed(folders_of(new.values())):
+            if not os.path.isdir(path := f"{store.path}/{folder}"):
+                os.mkdir(path)
+                copy_permissions(os.path.dirname(path), path)
         make(new)
-        for name in made:
-            system.sync(f"{store.path}/{name}")
+        for file in (file for leaf in new.values() for file in leaf):
+            with file.open(store.path) as opened:
+                stamps[file.name] = opened.stamp()
+                system.sync(opened.path)
         sync_folders(store.path, new)
         store.state.store(GENERATION, identity.generation)
         replace_schema(store.path, schema, identity)
     finally:
-        _clear_up(store.path)
         if read_own_schema(store.path)[1] == identity:
-            store.set_keys(schema, identity, files)
+            store.set_keys(schema, identity, files, stamps)
+        _clear_up(store.path)
     store.map_all()
+
+
+def _create(store: Store, leaf: LeafFiles, rows: int, reserved: int, values: int = 0) -> None:
+    """Whoever may not read the store, or may write it, finds the new leaf the same."""
+    leaf.create(store.path, rows, reserved, store.sparse, values)
+    for file in leaf:
+        copy_permissions(store.state.path, f"{store.path}/{file.name}")
 
 
 def _clear_up(directory: str) -> None:
@@ -156,9 +173,9 @@ def _clear_up(directory: str) -> None:
 
 
 def _link(source: str, target: str) -> None:
-    os.makedirs(os.path.dirname(target), exist_ok=True)
     try:
         os.link(source, target)
     except OSError:  # a file system without hard links
         with system.needing_space(target, os.path.getsize(source)):
             shutil.copyfile(source, target)
+        copy_permissions(source, target)

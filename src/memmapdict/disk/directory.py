@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from memmapdict import system
 from memmapdict.disk import contents, names, state
 from memmapdict.disk.holes import missing_bytes
 from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
@@ -26,6 +27,8 @@ class Directory(NamedTuple):
     identity: StoreIdentity
     counters: state.Snapshot
     files: Mapping[Key, LeafFiles]
+    #: Which file had each of their names.
+    stamps: Mapping[str, system.Stamp]
     #: Whether some file has less disk space than length.
     holes: bool
 
@@ -101,7 +104,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
             check_inside(directory, folder)
     # After a power loss, files may have lost what was not flushed, and headers may be ahead of the counters.
     unclean = counters.unclean_shutdown and identity.capacity is None and bool(schema.batch_size)
-    reserved, holes = counters.reserved, False
+    reserved, stamps, holes = counters.reserved, {}, False
     stated, ahead = (schema.batch_size or (0,))[0], f"{directory}/{names.SCHEMA}"
     for key, leaf in files.items():
         with leaf.rows.open(directory) as file:
@@ -114,7 +117,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
                     "last flush. Were the files copied at different times? md.repair keeps the rows that are whole."
                 )
             reserved = min(reserved, leaf.rows.whole_rows(file.stat.st_size))
-            holes = holes or missing_bytes(file) > 0
+            stamps[leaf.rows.name], holes = file.stamp(), holes or missing_bytes(file) > 0
         if leaf.values:
             with leaf.values.open(directory) as file:
                 count = leaf.values.rows_in_header(file)
@@ -122,8 +125,11 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
                     count = identity.capacity * values_per_slot(schema.fields[key])
                 file.stat = os.fstat(file.fd)  # after the header: the values are written before it
                 leaf.values.check_size(file, 0 if counters.unclean_shutdown and identity.capacity is None else count)
-                holes = holes or missing_bytes(file) > 0
-    if stated > counters.committed and not counters.unclean_shutdown and stated > state.read(directory).committed:
+                stamps[leaf.values.name], holes = file.stamp(), holes or missing_bytes(file) > 0
+    now = state.read(directory)
+    if (now.id, now.generation) != (counters.id, identity.generation) and read_own_schema(directory)[1] != identity:
+        raise FormatError(f"{directory} was changed while it was being opened")
+    if stated > now.committed and not counters.unclean_shutdown:
         raise FormatError(
             f"{ahead} has {stated:,} rows, but {directory}/{names.STATE} has {counters.committed:,}. "
             "Were they copied at different times?"
@@ -135,7 +141,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
             if (slot := contents.first_outside(directory, schema.fields[key], leaf, slots)) is not None:
                 committed = slot // per_row
         counters = counters._replace(reserved=reserved, committed=committed)
-    return Directory(schema, identity, counters, files, holes)
+    return Directory(schema, identity, counters, files, stamps, holes)
 
 
 def check_agreement(directory: str, schema: Schema, identity: StoreIdentity, counters: state.Snapshot) -> None:

@@ -38,7 +38,14 @@ def append(store: Store, plan: Plan, batch: Any, many: bool) -> None:
         return store.advance(store.append_at_once(plan, columns, count) + count)
     except NeedsLock:
         pass
-    store.locked(add_rows, store, count, functools.partial(_write, store, plan, columns, count))
+
+    def under_lock() -> None:
+        if plan.seen is store.schema:
+            add_rows(store, count, functools.partial(_write, store, plan, columns, count))
+        else:  # another thread has changed the keys that the rows were checked against
+            append(store, plan.current(), batch, many)
+
+    store.locked(under_lock)
 
 
 def add_rows(store: Store, count: int, write: Callable[[int], None]) -> None:

@@ -18,7 +18,7 @@ EAGER_LEAVES = 1024
 
 
 class MappedTable(Table):
-    """A table on files. When the tables of the process have half of the mappings it may have, the oldest let go."""
+    """A table on files. When the tables of the process have 3/4 of the mappings it may have, the oldest let go."""
 
     #: Each table that has mappings, oldest first, by id; and how many mappings were made since the last count.
     _holders: ClassVar[dict[int, weakref.ref[MappedTable]]] = {}
@@ -46,7 +46,7 @@ class MappedTable(Table):
                     self.values(key)
 
     def refresh_values(self, key: Key) -> Array:
-        values = self._arrays[key, True] = self._map(key, True)
+        values = self._mapped(key, True, anew=True)
         self.invalidate_plans()
         return values
 
@@ -69,9 +69,9 @@ class MappedTable(Table):
         self._holders.pop(id(self), None)
         self.invalidate_plans()
 
-    def _mapped(self, key: Key, values: bool) -> Array:
+    def _mapped(self, key: Key, values: bool, anew: bool = False) -> Array:
         array = self._arrays.get((key, values))
-        if array is None:
+        if array is None or anew:
             self._count_mapping()
             arrays = self._arrays  # not the new dict, should another thread unmap meanwhile
             array = arrays[key, values] = self._map(key, values)
@@ -79,8 +79,8 @@ class MappedTable(Table):
 
     def _count_mapping(self) -> None:
         MappedTable._count += 1
-        if MappedTable._count > system.most_mappings() // 2:
-            MappedTable._count = _evict(self._holders, system.most_mappings() // 4)
+        if MappedTable._count > system.most_mappings() * 3 // 4:  # the rest is for one call's arrays, and others
+            MappedTable._count = _evict(self._holders, system.most_mappings() * 5 // 8)
         if id(self) not in self._holders:
             holders, number = self._holders, id(self)
             holders[number] = weakref.ref(self, lambda _: holders.pop(number, None))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
 import threading
 import warnings
+import weakref
 from collections import abc
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,8 +19,8 @@ from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, names, npy, state, unclean_shutdown
 from memmapdict.disk.directory import read_directory, read_own_schema
-from memmapdict.disk.exit_flush import unflushed
-from memmapdict.disk.leaves import LeafFiles
+from memmapdict.disk.exit_flush import Unflushed, unflushed
+from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.state import (
     APPENDED,
@@ -34,18 +36,19 @@ from memmapdict.disk.state import (
 )
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Table
 from memmapdict.engine.storage import Spans, storage_of, values_per_slot
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.appender import Appender
 from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Schema, StoreIdentity
-from memmapdict.schema.keys import Key
+from memmapdict.schema.keys import Key, show
 from memmapdict.system import lock
-from memmapdict.system.memory_map import MemoryMap, map_bytes
+from memmapdict.system.memory_map import MemoryMap, address_of, map_bytes
 
 T = TypeVar("T")
-#: Held for the moment in which a handle's sizes change, so that a thread that refreshes cannot set them back.
+#: Held for the moment in which a handle's sizes or keys change, so that a thread that refreshes cannot set them back.
 _resizing = threading.RLock()
 system.after_fork(_resizing._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -68,6 +71,9 @@ class Store(MappedTable):
         self._prepared = False
         found = read_directory(path, known)
         self.schema, self.identity, self.files, self._holes = found.schema, found.identity, found.files, found.holes
+        self._stamps = found.stamps
+        #: Its name in `unflushed`. Another store may take its path.
+        self._name = found.identity.id + path
         self.capacity, self.sparse = found.identity.capacity, found.identity.sparse
         self.rows_are_slots, self.evicts_rows = self.capacity is None, self.capacity is not None
         #: The batch dims after the first; None if there is not even a first.
@@ -130,16 +136,33 @@ class Store(MappedTable):
                 self.reserved = max(reserved, self.reserved)
             self.remap()
 
-    def set_keys(self, schema: Schema, identity: StoreIdentity, files: abc.Mapping[Key, LeafFiles]) -> None:
-        """Take in a change of keys. A key that is still there may have another file by now."""
+    def set_keys(
+        self,
+        schema: Schema,
+        identity: StoreIdentity,
+        files: abc.Mapping[Key, LeafFiles],
+        stamps: abc.Mapping[str, system.Stamp],
+    ) -> None:
+        """Take in a change of keys. `stamps` has those of the files that are new, at least."""
         self.invalidate_plans()
-        self.schema, self.identity, self.files, self._arrays, self._appender = schema, identity, files, {}, None
+        with _resizing:
+            old, arrays = self._stamps, self._arrays  # held, since unmapping them lets other threads in
+            stamps = {file.name: stamps.get(file.name) or old[file.name] for leaf in files.values() for file in leaf}
+            version = Table.version + (not old.items() <= stamps.items())
+            news = schema, identity, files, stamps, {}, None, version  # for one statement, which no thread can split
+            self.schema, self.identity, self.files, self._stamps, self._arrays, self._appender, Table.version = news
         self.invalidate_plans()
+        del arrays
+
+    def set_attrs(self, schema: Schema) -> None:
+        """Take in a schema that has the same keys."""
+        with _resizing:
+            self.schema = schema
 
     def array(self, key: Key) -> Array:
         array = self._mapped(key, False)
         if len(array) < self.reserved * self._per_row:  # `remap` is under way in another thread, or was interrupted
-            array = self._arrays[key, False] = self._map(key, False)
+            array = self._mapped(key, False, anew=True)
         return array
 
     def remap(self) -> None:
@@ -161,27 +184,31 @@ class Store(MappedTable):
         return numbers % self.capacity
 
     def refreshed(self) -> Store:
-        counters = self.state
+        counters, known = self.state, self.schema
         self._check_same(counters)
         schema, identity = read_own_schema(self.path)
         if identity.id != self.identity.id:
             raise self._replaced()
         if identity.generation != self.identity.generation or self._unclean:
             found = read_directory(self.path, (schema, identity))
-            self._unclean = found.counters if found.counters.unclean_shutdown else None
             stop, mapped = found.counters.committed, bool(self._arrays)
             with _resizing:
-                if self.stop > counters.load(COMMITTED):
-                    raise self._replaced()  # by a repair, while this handle had no mappings
-                self.reserved = found.counters.reserved if self._unclean else counters.load(RESERVED)
-                self.set_keys(found.schema, found.identity, found.files)
-            if mapped:
+                if found.identity.id != self.identity.id or self.stop > counters.load(COMMITTED):
+                    raise self._replaced()  # meanwhile; or by a repair, while this handle had no mappings
+                if is_newest := self.schema is known:
+                    self._unclean = found.counters if found.counters.unclean_shutdown else None
+                    self.reserved = found.counters.reserved if self._unclean else counters.load(RESERVED)
+                    self.set_keys(found.schema, found.identity, found.files, found.stamps)
+            if mapped and is_newest:
                 self.map_all()
         else:
-            if schema.attrs != self.schema.attrs:
-                self.schema = schema
+            with _resizing:
+                if (is_newest := self.schema is known) and schema.attrs != known.attrs:
+                    self.schema = schema
             stop = counters.load(COMMITTED)
             self.set_reserved(counters.load(RESERVED))  # second: space is reserved before rows are committed
+        if not is_newest:  # another thread has changed this handle meanwhile
+            return self.refreshed()
         if self.capacity:
             self.set_rows(*counters.live(self.capacity))
         else:
@@ -203,7 +230,7 @@ class Store(MappedTable):
         """Refuse a write to a sealed store, and mark any other dirty. The lock must be held."""
         counters = self._state or self.state
         words = counters.words
-        if words[DIRTY] < level or words[SEALED] or words[SYNCING] or not self._prepared or self.path not in unflushed:
+        if words[DIRTY] < level or words[SEALED] or words[SYNCING] or not self._prepared or self._name not in unflushed:
             self.check_unsealed()
             self._prepare()
             counters.mark(level)
@@ -241,7 +268,7 @@ class Store(MappedTable):
             or words[REPLACED]
             or words[GENERATION] != self.identity.generation
             or not self._prepared
-            or self.path not in unflushed
+            or self._name not in unflushed
         ):
             self.locked(self.mark, OVERWRITTEN)
 
@@ -281,7 +308,7 @@ class Store(MappedTable):
 
     def ready_appender(self) -> Appender:
         """The appender, for calls that take the lock themselves. After a flush, a write must be `locked` first."""
-        if self._appender is None or self.sparse or self.path not in unflushed:
+        if self._appender is None or self.sparse or self._name not in unflushed:
             raise NeedsLock
         return self._appender
 
@@ -289,25 +316,37 @@ class Store(MappedTable):
         self, plan: Plan, columns: abc.Sequence[Any], count: int, priorities: Array | None = None, steps: Any = None
     ) -> int:
         """Add checked rows in one native call, and return the first id. Raises `NeedsLock` having done nothing."""
+        appender = self.ready_appender()  # first: it refuses if the keys change from here on
         addresses = (row_map := plan.row_map) and row_map.addresses
         if not addresses or plan.seen is not self.schema:
             raise NeedsLock
-        return self.ready_appender().append(addresses.table, columns, count, priorities, steps)
+        return appender.append(addresses.table, columns, count, priorities, steps)
 
     def flush(self) -> None:
         if self.read_write:
             self.locked(self._flush)
 
     def close(self) -> None:
-        """A handle that has missed a change of keys still flushes. One whose store is gone has nothing to flush."""
-        if self.read_write and self._is_current() and (self._prepared or not flush.is_flushed(self.state)):
-            while True:
+        """A handle that has missed a change of keys still flushes, and so does one whose directory was renamed."""
+        if self.read_write and self._is_current():
+            while self._prepared or not flush.is_flushed(self.state):
                 try:
                     self.flush()
                     break
                 except SchemaError:
                     self.refreshed()
+        elif self._prepared and not (self._state and self._state.words[REPLACED]):  # that has refused all writes
+            unflushed.pop(self._name, None)
+            if not ((path := self.whereabouts()) and _flush_by_path(self.identity.id, path)):
+                message = f"{self.path} was removed while it was open for writing, and what was written went with it"
+                warnings.warn(message, RuntimeWarning, stacklevel=3)
+            self._prepared = False
         self.unmap()
+
+    def whereabouts(self) -> str | None:
+        """Where the directory is now, which its mapped state tells."""
+        path = self._state and system.file_at(address_of(self._state.array))
+        return os.path.dirname(path) if path else None
 
     def unmap(self) -> None:
         self._state = self._appender = None
@@ -326,7 +365,7 @@ class Store(MappedTable):
             if mapping := MemoryMap.of_array(array):
                 system.push_pages(mapping.address, mapping.size)
         flush.flush(self.path, self.state, self.files, self.capacity)
-        unflushed.pop(self.path, None)
+        unflushed.pop(self._name, None)
 
     def _under_lock(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self._check_same(counters)
@@ -373,6 +412,15 @@ class Store(MappedTable):
     def _replaced(self) -> FormatError:
         return FormatError(f"{self.path} was replaced, moved or removed after it was opened. Open it again.")
 
+    def _leaf_gone(self, key: Key) -> FormatError:
+        problem = f"leaf {show(key)} was removed, renamed or replaced after this handle was opened"
+        return FormatError(problem, place=self.path, advice="Open it again.")
+
+    def _has(self, file: LeafFile, stamp: system.Stamp) -> bool:
+        with contextlib.suppress(FormatError), file.open(self.path) as opened:
+            return opened.stamp() == stamp
+        return False
+
     def _map_state(self, writable: bool) -> State:
         if not os.path.exists(f"{self.path}/{names.STATE}"):
             raise self._replaced()
@@ -382,21 +430,28 @@ class Store(MappedTable):
         return found
 
     def _map(self, key: Key, values: bool) -> Array:
-        field, leaf = self.schema.fields[key], self.files[key]
+        fields, files, stamps, generation = self.schema.fields, self.files, self._stamps, self.identity.generation
+        if key not in files:
+            raise KeyError(f"{self.path}: {show(key)} was removed or renamed after this view was taken")
+        field, leaf = fields[key], files[key]
         file = leaf.values if values and leaf.values else leaf.rows
         rows = self.reserved  # before the file's size is taken: another thread may be making both grow
         try:
             with file.open(self.path, os.O_RDWR if self.read_write else os.O_RDONLY) as opened:
-                rows = file.whole_rows(opened.stat.st_size) if values else rows
-                file.check_size(opened, rows)
-                # The file is open, so if the store at the path is still ours, the file is too.
+                # The file is open, so if the store at the path is still ours, the file is or was a leaf of it.
                 counters = self.state
                 self._check_same(counters)
-                if counters.words[GENERATION] != self.identity.generation:
+                is_same, keys_changed = opened.stamp() == stamps[file.name], counters.words[GENERATION] != generation
+                if keys_changed and not is_same:
+                    raise self._leaf_gone(key)
+                if keys_changed or not is_same:  # some file systems number a file anew when they have forgotten it
                     file.rows_in_header(opened)
+                rows = file.whole_rows(opened.stat.st_size) if values else rows
+                file.check_size(opened, rows)
                 memory = map_bytes(opened, file.size(rows), self.read_write)
         except FormatError:
-            self._map_state(False)
+            if self._map_state(False).words[GENERATION] != generation and not self._has(file, stamps[file.name]):
+                raise self._leaf_gone(key) from None
             raise
         if values:
             return np.ndarray((rows,), field.numpy, memory, npy.DATA_OFFSET)
@@ -413,12 +468,22 @@ def _reopen(path: str, read_write: bool, store_id: str, first: int, stop: int) -
 
 
 def flush_at_exit(store: Store) -> None:
-    exit_flush.register(store.path, functools.partial(_flush_by_path, store.path, store.identity.id))
+    reference = weakref.ref(store)
+
+    def whereabouts() -> str | None:
+        alive = reference()
+        return alive.whereabouts() if alive and not alive._is_current() else None
+
+    flush_there = functools.partial(_flush_by_path, store.identity.id)
+    exit_flush.register(store._name, Unflushed(store.path, os.stat(store.path).st_ino, whereabouts, flush_there))
 
 
-def _flush_by_path(path: str, store_id: str) -> None:
-    counters = state.read(path)
-    if counters.id.hex() == store_id and not counters.unclean_shutdown:
+def _flush_by_path(store_id: str, path: str) -> bool:
+    """False if that store is not there."""
+    if not os.path.exists(f"{path}/{names.STATE}") or (counters := state.read(path)).id.hex() != store_id:
+        return False
+    if not counters.unclean_shutdown:
         store = Store(path, True, unfinished=True)
         store._prepared = True  # so that closing flushes
         store.close()
+    return True

@@ -31,6 +31,7 @@ class Addresses:
         """`key` is that of any one of the leaves."""
         lengths = [segment.length for segment in segments]
         self.segments, self.runs, self._key = segments, Runs(lengths), key
+        self.version = Table.version
         self.table = kernels.AddressTable(format, lengths, values)
         #: The table, in a list, if there is just one segment.
         self.lone_table = [segments[0].table] if len(segments) == 1 else []

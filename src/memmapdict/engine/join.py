@@ -32,6 +32,8 @@ class Member(NamedTuple):
         return key if self.rename is None else self.rename.get(key, key)
 
     def refreshed(self) -> Member:
+        if not self.whole:
+            self.source.refresh_tables()
         source = self.source.refreshed() if self.whole else self.source
         schema = source.schema if self.rename is None else self.schema
         return self._replace(source=source, schema=schema, rows=source.rows if self.whole else self.rows)

@@ -28,10 +28,15 @@ from memmapdict.schema.keys import Key, show
 MOST_ARRAYS = 8192
 
 
+class _Outdated(Exception):
+    """The addresses in use are of an earlier `Table.version`."""
+
+
 class RowMap:
     """Row numbers become slots by `slots_of`, and one call of a kernel copies those slots of all these leaves.
 
-    Numbers and slots are C-contiguous int64 arrays of any shape, already checked.
+    Numbers and slots are C-contiguous int64 arrays of any shape, already checked. If another thread gives a key another
+    file in the middle of a call, the call starts again, so that it never mixes the two.
     """
 
     def __init__(self, source: Source, fields: Mapping[Key, Field]) -> None:
@@ -57,35 +62,43 @@ class RowMap:
         self, slots: Array, outs: Sequence[Any] | None = None, tensors: bool = False, decode: bool = True
     ) -> list[Any]:
         """A column for each leaf, as `AddressTable.gather` gives them. Without `decode`, entries stay entries."""
-        addresses, columns = self.addresses, None
-        if addresses and addresses.plain:
-            try:  # noqa: SIM105  # `suppress` would take a tenth of the time of a small read
-                columns = addresses.table.gather(slots, outs, tensors and not self._spans)
+        addresses, columns = self.addresses or self._new_addresses(), None
+        if addresses.plain:
+            try:
+                if not self._spans:
+                    return addresses.table.gather(slots, outs, tensors)
+                columns = addresses.table.gather(slots, outs, False)
             except (NeedsMapping, IndexError):  # the latter if another thread made the table grow
                 pass
-        if columns is None:
-            columns = self._attach_and_gather(slots, outs)
-        if self._spans and decode:
-            for at, (leaf, storage) in enumerate(self._spans.items()):
+        try:
+            columns = columns or self._attach_and_gather(slots, outs)
+            for at, (leaf, storage) in enumerate(self._spans.items() if decode else ()):
                 flat, entries = slots.ravel(), columns[leaf].reshape(-1, *storage.slot_shape)
                 check = functools.partial(self._check_entries, leaf, flat, entries)
                 columns[leaf] = storage.decode(entries, functools.partial(self._copy_values, at, flat, check), check)
-        return columns
+            if addresses.version == Table.version:
+                return columns
+        except (FormatError, KeyError, _Outdated):
+            if addresses.version == Table.version:
+                raise
+        self.invalidate()
+        return self.gather(slots, outs, tensors, decode)
 
     def prefetch(self, slots: Array) -> None:
         """Start reading these rows from disk, if they seem to be there and not in memory."""
         if (addresses := self.addresses) and addresses.plain:
             with contextlib.suppress(NeedsMapping, IndexError):
                 return addresses.table.prefetch(slots)
-        for addresses, some, _ in self._attach(slots.ravel()):
-            addresses.fetch(some)
-            with contextlib.suppress(NeedsMapping):  # rows that are not contiguous
-                addresses.table.prefetch(some)
+        with contextlib.suppress(_Outdated):
+            for addresses, some, _ in self._attach(slots.ravel()):
+                addresses.fetch(some)
+                with contextlib.suppress(NeedsMapping):  # rows that are not contiguous
+                    addresses.table.prefetch(some)
 
     def prepare(self, slots: Array, columns: Sequence[Any] = ()) -> list[Table]:
         """Raise unless these slots can be overwritten (with `columns`, if given), and return their tables."""
         addresses, sparse = self.addresses or self._new_addresses(), False
-        tables = addresses.lone_table or [addresses.segments[at].table for at in addresses.touched(slots)]
+        tables = addresses.lone_table or [addresses.segments[at].table for at in addresses.touched(slots) or [0]]
         for table in tables:
             table.before_write()
             sparse |= table.sparse
@@ -106,26 +119,39 @@ class RowMap:
 
     def scatter(self, slots: Array, columns: Sequence[Any]) -> None:
         """Write with no questions asked. All that can fail for want of space comes first."""
-        addresses = self.addresses or self._new_addresses()
+        addresses = self.addresses
+        if not addresses or addresses.version != Table.version:
+            addresses = self._new_addresses()
         if not addresses.lone_table and self.keys:
             slots = addresses.unaliased(slots.ravel())
-        if self._spans:
-            columns = list(columns)
-            for leaf, storage in self._spans.items():
-                write = functools.partial(self._write_values, leaf, slots)
-                columns[leaf] = storage.encode(columns[leaf], slots.size, write)
+        encoded = columns
         try:
-            return addresses.table.scatter(slots, columns)
-        except (NeedsMapping, IndexError):  # the latter if a reader made the addresses while the table grew
-            pass
-        for addresses, some, which in self._attach(slots.ravel()):
-            parts = [
-                column
-                if which is EVERY or as_rows(column, 1).size == slot.nbytes
-                else as_rows(column, slots.size)[which]
-                for column, slot in zip(columns, self._slot_types, strict=True)
-            ]
-            addresses.table.scatter(some, parts)
+            if self._spans:
+                encoded = list(columns)
+                for leaf, storage in self._spans.items():
+                    write = functools.partial(self._write_values, leaf, slots)
+                    encoded[leaf] = storage.encode(columns[leaf], slots.size, write)
+                if addresses.version != Table.version:
+                    raise _Outdated
+            try:
+                return addresses.table.scatter(slots, encoded)
+            except (NeedsMapping, IndexError):  # the latter if a reader made the addresses while the table grew
+                pass
+            for attached, some, which in self._attach(slots.ravel()):
+                if attached.version != addresses.version:
+                    raise _Outdated
+                parts = [
+                    column
+                    if which is EVERY or as_rows(column, 1).size == slot.nbytes
+                    else as_rows(column, slots.size)[which]
+                    for column, slot in zip(encoded, self._slot_types, strict=True)
+                ]
+                attached.table.scatter(some, parts)
+        except (FormatError, _Outdated):
+            if addresses.version == Table.version:
+                raise
+            self.invalidate()
+            self.scatter(slots, columns)
 
     def locate(self, rows: Selection) -> LeafLocation | None:
         """These rows of the first leaf as one array, if they lie in one table at even, forward steps."""
@@ -145,15 +171,23 @@ class RowMap:
             if first + sum((size - 1) * step for size, step in zip(slots.shape, slots.strides, strict=True)) >= length:
                 return None
         segment = addresses.segments[number]
-        if number not in addresses.arrays:
-            addresses.attach(number, *self._arrays_of(segment))
         table, key, first = segment.table, segment.key(self._key), first + segment.start
-        array = slots.window(table.array(key), first)
-        if self._spans:
-            return LeafLocation(table, key, True, _row_of(table, key, first, array.tolist()))
-        found = LeafLocation(table, key, False, array, rows)
-        addresses.located = found if even and addresses.plain else None
-        return found
+        try:
+            if number not in addresses.arrays:
+                self._attach_segment(addresses, number)
+            array = slots.window(table.array(key), first)
+            if self._spans:
+                found = LeafLocation(table, key, True, _row_of(table, key, first, array.tolist()))
+            else:
+                found = LeafLocation(table, key, False, array, rows)
+                addresses.located = found if even and addresses.plain else None
+            if addresses.version == Table.version:
+                return found
+        except (FormatError, _Outdated):
+            if addresses.version == Table.version:
+                raise
+        self.invalidate()
+        return self.locate(rows)
 
     def extents(self, slots: Array) -> Iterator[Array]:
         """For each leaf of each table that is touched, its memory from the first to the last of these slots."""
@@ -193,13 +227,14 @@ class RowMap:
             addresses, group = self.addresses or self._new_addresses() if first else addresses, touched[first:][:step]
             for number in group:
                 if number not in addresses.arrays:
-                    addresses.attach(number, *self._arrays_of(addresses.segments[number]))
+                    self._attach_segment(addresses, number)
             which: Any = (
                 EVERY if len(touched) <= step else np.flatnonzero(np.isin(addresses.runs.find(slots)[0], group))
             )
             yield addresses, slots[which], which
 
-    def _arrays_of(self, segment: Segment) -> tuple[list[Array], list[Array]]:
+    def _attach_segment(self, addresses: Addresses, number: int) -> None:
+        segment = addresses.segments[number]
         table, stop, leaves = segment.table, segment.start + segment.length, []
         for leaf, key in enumerate(self.keys):
             self._current_field(segment, leaf)
@@ -209,7 +244,9 @@ class RowMap:
             leaves.append(array[segment.start : stop])
         values = [table.values(segment.key(self.keys[leaf])).view(np.uint8) for leaf in self._spans]
         table.add_plan(self)
-        return leaves, values
+        if addresses.version != Table.version:
+            raise _Outdated
+        addresses.attach(number, leaves, values)
 
     def _current_field(self, segment: Segment, leaf: int) -> Field:
         """The table's own field for a leaf. A join or a `Leaf` may have outlived the one that it was made for."""

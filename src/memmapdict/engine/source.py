@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.selection import Selection
@@ -66,6 +67,11 @@ class Source(ABC):
         """This source with what others have added since; itself if it can take that in."""
         return self
 
+    def refresh_tables(self) -> None:
+        """For a view that keeps to its rows: have its tables take in changes of keys, so that it can write again."""
+        for table in dict.fromkeys(self.tables()):
+            table.refreshed()
+
     def odd_attrs(self) -> list[str]:
         """The names of the attrs that a copy would lose, because `schema` does not have every value of them."""
         return []
@@ -91,7 +97,8 @@ class Table(Source):
     fetch: Callable[[Sequence[Array], Array, Array | int], None] | None = None
     #: How its bytes are read, if not from the mappings. The arguments are those of `kernels.copy_spans`.
     copy_spans: Callable[[Array, Array, Array, Array, Array], None] | None = None
-    _borrowers: weakref.WeakSet[Borrower] | None = None
+    #: Rises whenever a key of any table loses its file. Arrays that were taken at one version belong together.
+    version: ClassVar[int] = 0
 
     @abstractmethod
     def array(self, key: Key) -> Array:
@@ -122,15 +129,16 @@ class Table(Source):
 
     def add_plan(self, borrower: Borrower) -> None:
         """Note that `borrower` keeps arrays of this table, so that `invalidate_plans` reaches it."""
-        if self._borrowers is None:
-            self._borrowers = weakref.WeakSet()
         self._borrowers.add(borrower)
 
     def invalidate_plans(self) -> None:
-        borrowers, self._borrowers = self._borrowers, None
-        for reference in tuple(borrowers.data) if borrowers else ():  # type: ignore[attr-defined]  # other threads add
-            if borrower := reference():
-                borrower.invalidate()
+        with contextlib.suppress(KeyError):  # other threads take from it too
+            while True:
+                self._borrowers.pop().invalidate()
+
+    @lazy
+    def _borrowers(self) -> weakref.WeakSet[Borrower]:
+        return weakref.WeakSet()
 
     def refresh_values(self, key: Key) -> Array:
         """`values`, with those that were added since it was first called."""

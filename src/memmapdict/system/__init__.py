@@ -12,7 +12,7 @@ from memmapdict.system.capabilities import (
     no_space,
     with_sizes,
 )
-from memmapdict.system.files import File, allocate, announce, nameless_file, read_into, rename, sync, uncache, write
+from memmapdict.system.files import File, Stamp, allocate, announce, nameless_file, read_into, rename, sync, uncache, write
 from memmapdict.system.pages import (
     PAGE,
     blocks_read,

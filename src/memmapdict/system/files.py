@@ -18,6 +18,8 @@ from memmapdict.system.libc import MACOS, UNSUPPORTED, last_error, libc
 from memmapdict.system.pages import ADVISED_BYTES
 
 _F_PREALLOCATE, _F_FULLFSYNC = 42, 51
+_AT_HANDLE_FID, _AT_EMPTY_PATH = 0x200, 0x1000
+Stamp = tuple[int, bytes]
 
 
 class File:
@@ -42,6 +44,17 @@ class File:
     def read(self, size: int, offset: int = 0) -> bytes:
         """Up to `size` bytes."""
         return os.pread(self.fd, size, offset)
+
+    def stamp(self) -> Stamp:
+        """What tells it from a later file too, which may get its inode number: the handle that NFS would know it by.
+
+        Where the system has none, as overlayfs before Linux 6.7, the number must do.
+        """
+        handle, mount = ctypes.create_string_buffer(struct.pack("I", 128), 136), ctypes.c_int()
+        for flags in () if MACOS else (_AT_EMPTY_PATH | _AT_HANDLE_FID, _AT_EMPTY_PATH):
+            if not libc.name_to_handle_at(self.fd, b"", handle, ctypes.byref(mount), flags):
+                return self.stat.st_ino, handle.raw.rstrip(b"\0")
+        return self.stat.st_ino, b""
 
 
 def allocate(file: File, start: int, stop: int) -> None:
