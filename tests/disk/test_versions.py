@@ -126,7 +126,9 @@ def test_a_join_does_not_read_what_another_program_put_in_a_leafs_place(path):
 def test_a_join_reads_no_file_that_was_saved_over(path, tmp_path):
     md.save(path, np.arange(4), backend="numpy").close()
     np.save(file := tmp_path / "f.npy", np.arange(4))
-    joins = [md.concat(both, io=io, backend="numpy") for both in ([path, file], [file, path]) for io in ("pread", "mmap")]
+    joins = [
+        md.concat(both, io=io, backend="numpy") for both in ([path, file], [file, path]) for io in ("pread", "mmap")
+    ]
     assert all(joined.read()["data"].tolist() == [0, 1, 2, 3] * 2 for joined in joins)
     np.save(file, np.ones(40))
     for joined in joins:

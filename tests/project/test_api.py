@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import tomllib
 from pathlib import Path
 
 import click
@@ -59,3 +60,8 @@ def commands():
 def test_the_public_api_is_the_one_that_was_promised():
     promised = Path(__file__).with_name("api.txt").read_text(encoding="utf-8").splitlines()
     assert [*library(), *integrations(), *commands()] == promised
+
+
+def test_the_version_is_the_packages():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
+    assert md.__version__ == project["project"]["version"]

@@ -261,13 +261,7 @@ class Leaf(Stored):
         return Leaf(self._plan.with_backend("torch"), self._name, self._rows)
 
     def _gather_all(self) -> Any:
-        if self._field.varying_dims or self._rows.size <= BLOCK_ROWS:
-            return self._plan.gather(self._rows.pick())[0]
-        shape: Shape = self.shape  # type: ignore[assignment]
-        array = np.empty(shape, self._field.numpy)
-        for piece in pieces(self._rows.shape, BLOCK_ROWS):  # the row numbers may be larger than the rows
-            self._plan.gather(self._rows.pick(piece), [array[piece]])
-        return array
+        return self._plan.gather_all(self._rows)[0]
 
     def _load(self) -> Any:
         return _wrap(self._plan, self._gather_all(), self._rows.shape)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from memmapdict.batch.backends import get_backend
-from memmapdict.batch.blocks import BLOCK_BYTES
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.container import collate, display
 from memmapdict.container.leaf import Leaf, leaf_of, nbytes_of
 from memmapdict.container.members import stack_siblings
@@ -23,6 +23,8 @@ from memmapdict.schema.keys import KeyLike, as_key, is_key, show
 from memmapdict.system import memory_map
 
 V = TypeVar("V", bound="View")
+#: The kinds of index that may stand for more rows than they have elements.
+_RUNS = {slice, tuple, type(...)}
 _TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(), which does not."
 
 
@@ -118,7 +120,7 @@ class View:
         else:
             found = rows.select(index)
             if type(found) is not Selection:
-                return plan.read(found)  # type: ignore[arg-type]
+                return plan.read(found)
             collate.register(type(self))
             return type(self)(plan, found)
         return leaf_of(child, rows) if type(child) is LeafPlan else type(self)(child, self._rows)
@@ -357,7 +359,8 @@ class View:
             >>> batch["tokens"].tolist(), batch["sizes", "tokens"].tolist()
             ([[5, 6], [7, -1]], [[2], [1]])
         """
-        return self._plan.read(self._selection.pick(index), out, pad)
+        rows = self._selection
+        return self._plan.read(rows.select(index) if type(index) in _RUNS else rows.pick(index), out, pad)
 
     def to(self, device: Any) -> Any:
         """A copy of everything, on a device.
@@ -480,9 +483,10 @@ def _not_a_tensordict() -> NoReturn:
 def _evicting(views: Iterator[V]) -> Iterator[V]:
     for view in views:
         yield view
-        for _, _, row_map in view._plan.row_maps:
-            for extent in row_map.extents(row_map.slots_of(view._selection.pick())):
-                memory_map.evict(extent)
+        for piece in pieces(view.batch_size, BLOCK_ROWS):
+            for _, _, row_map in view._plan.row_maps:
+                for extent in row_map.extents(row_map.slots_of(view._selection.pick(piece))):
+                    memory_map.evict(extent)
 
 
 def _names(tree: Tree, path: Key, nested: bool, leaves_only: bool) -> Iterator[Key]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,8 +34,6 @@ class Member(NamedTuple):
         return key if self.rename is None else self.rename.get(key, key)
 
     def refreshed(self) -> Member:
-        if not self.whole:
-            self.source.refresh_tables()
         source = self.source.refreshed() if self.whole else self.source
         schema = source.schema if self.rename is None else self.schema
         return self._replace(source=source, schema=schema, rows=source.rows if self.whole else self.rows)
@@ -51,6 +51,8 @@ class Joined(Source):
         for member in members[1:]:
             _check_fields(members[0], member)
         self._members, self._dim, self._find = members, dim, find
+        #: Each once: the members may be many views of one large join.
+        self._sources = dict.fromkeys(member.source for member in members)
         self.schema = _widest(members)
         self.rows = _end_to_end(members) if dim is None else _side_by_side(members, dim)
         self._runs = Runs([member.rows.size for member in members])
@@ -67,7 +69,7 @@ class Joined(Source):
         return self._layout(key)[0]
 
     def tables(self) -> Iterable[Table]:
-        return (table for member in self._members for table in member.source.tables())
+        return (table for source in self._sources for table in source.tables())
 
     def slots_of(self, key: Key, numbers: Array) -> Array:
         if self.rows_are_slots:
@@ -80,6 +82,8 @@ class Joined(Source):
         return slots + self._layout(key)[1][owners]
 
     def refreshed(self) -> Joined:
+        for source in dict.fromkeys(member.source for member in self._members if not member.whole):
+            source.refresh_tables()
         members = self._find(self._members) if self._find else [member.refreshed() for member in self._members]
         return Joined(members, self._dim, self._find)
 
@@ -89,35 +93,50 @@ class Joined(Source):
         for member in self._members:
             own = member.schema.attrs
             odd |= {name: None for name in own if ascii(own[name]) != ascii(first.get(name, ...))}
-            odd |= dict.fromkeys(member.source.odd_attrs())
+        for source in self._sources:
+            odd |= dict.fromkeys(source.odd_attrs())
         return list(odd)
 
     def _layout(self, key: Key) -> tuple[list[Segment], Array]:
         """The segments, and the first slot of each member. Worked out once, since tables may grow."""
         row_map = self.row_map_of(key)
         if row_map not in self._layouts:
-            segments: list[Segment] = []
-            firsts, first = [], 0
-            for member, plain in zip(self._members, self._plain.tolist(), strict=True):
-                own = member.source.segments(member.key(key))
-                firsts.append(first)
-                for segment in _cut(own, member.rows.offset, member.rows.size) if plain else own:
-                    if member.rename is not None:
-                        segment = segment._replace(rename={new: segment.key(old) for new, old in member.rename.items()})
-                    segments.append(segment)
-                    first += segment.length
-            self._layouts.setdefault(row_map, (segments, np.array(firsts, INT64)))
+            self._layouts.setdefault(row_map, self._lay_out(key))
         return self._layouts[row_map]
 
+    def _lay_out(self, key: Key) -> tuple[list[Segment], Array]:
+        """A plain member has just the slots of its rows. The others have all of their source's, which they share."""
+        segments: list[Segment] = []
+        theirs: dict[object, tuple[Sequence[Segment], list[int]]] = {}
+        shared: dict[object, int] = {}
+        firsts, total = [], 0
+        for member, plain in zip(self._members, self._plain.tolist(), strict=True):
+            name = member.source, member.rename and tuple(member.rename.items())
+            firsts.append(total if plain else shared.get(name, total))
+            if not plain and name in shared:
+                continue
+            if name not in theirs:
+                own = member.source.segments(member.key(key))
+                theirs[name] = own, [0, *itertools.accumulate(segment.length for segment in own)]
+            if not plain:
+                shared[name] = total
+            for segment in _cut(*theirs[name], member.rows.offset, member.rows.size) if plain else theirs[name][0]:
+                if member.rename is not None:
+                    segment = segment._replace(rename={new: segment.key(old) for new, old in member.rename.items()})
+                segments.append(segment)
+                total += segment.length
+        return segments, np.array(firsts, INT64)
 
-def _cut(segments: Sequence[Segment], start: int, count: int) -> list[Segment]:
+
+def _cut(segments: Sequence[Segment], bounds: list[int], start: int, count: int) -> list[Segment]:
     """The parts of `segments` that hold `count` slots from `start` on. Never none, so that a table can be asked."""
     parts = []
-    for table, rename, first, length in segments:
-        taken = min(length, start + count) - max(start, 0)
-        if taken > 0:
-            parts.append(Segment(table, rename, first + max(start, 0), taken))
-        start -= length
+    for at in range(
+        bisect.bisect_right(bounds, start) - 1, bisect.bisect_left(bounds, start + count, hi=len(segments))
+    ):
+        low, high = max(start, bounds[at]), min(start + count, bounds[at + 1])
+        if high > low:
+            parts.append(segments[at]._replace(start=segments[at].start + low - bounds[at], length=high - low))
     return parts or [segments[0]._replace(length=0)]
 
 

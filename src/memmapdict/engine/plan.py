@@ -13,14 +13,16 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from memmapdict.batch.batch_type import BatchType
-from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.buffers import Buffers
+from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.values import encode, value_for
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.large_write import write_in_blocks
 from memmapdict.engine.row_map import MOST_ARRAYS, RowMap
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
+from memmapdict.kernels import pool
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
@@ -49,12 +51,25 @@ class Plan(BatchType):
 
     # Reading
 
-    def read(self, numbers: Array, out: Any = None, pad: Any = None) -> Any:
-        """These rows as a new batch in the shape of `numbers`, or in `out`."""
+    def read(self, rows: Selection | Array, out: Any = None, pad: Any = None) -> Any:
+        """These rows as a new batch in their shape, or in `out`."""
+        gather: Any = self.gather_all if type(rows) is Selection else self.gather
         if out is None:
-            return self.build(self.gather(numbers, None, self.backend.tensors), numbers.shape, pad)
-        buffers = Buffers(self, out, numbers.shape, pad)
-        return buffers.fill(self.gather(numbers, buffers.direct))
+            return self.build(gather(rows, None, self.backend.tensors), rows.shape, pad)
+        buffers = Buffers(self, out, rows.shape, pad)
+        return buffers.fill(gather(rows, buffers.direct))
+
+    def gather_all(self, rows: Selection, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
+        """`gather`, a block at a time where the row numbers may be larger than the rows."""
+        if rows.size <= BLOCK_ROWS or not self.dense:
+            return self.gather(rows.pick(), outs, tensors)
+        columns = [
+            pool.empty(rows.shape + field.shape, field.numpy) if out is None else to_numpy(out, name)  # type: ignore[arg-type]
+            for (name, field), out in zip(self.fields.items(), outs or [None] * len(self.fields), strict=True)
+        ]
+        for piece in pieces(rows.shape, BLOCK_ROWS):
+            self.gather(rows.pick(piece), [column[piece] for column in columns])
+        return columns
 
     def gather(self, numbers: Array, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
         """These rows as columns. `outs` and `tensors` are as for `AddressTable.gather`."""
@@ -141,7 +156,9 @@ class Plan(BatchType):
 
     @lazy
     def groups(self) -> Mapping[Key, str | None]:
-        return self._under_prefix((key, doc) for key, doc in self.seen.groups.items() if self._has(key))
+        groups = self.seen.groups
+        keys = groups if self.chosen is None else self.chosen
+        return self._under_prefix((key, groups[key]) for key in keys if key in groups)
 
     @lazy
     def keys(self) -> list[Key]:
@@ -212,9 +229,11 @@ class Plan(BatchType):
             return self.leaf(name)
         if not self.is_group(name):
             raise self.missing(name)
-        return self.children.get(name) or self.keep(
-            name, Plan(self.source, self.backend_name, self.prefix + name, self.chosen)
-        )
+        if found := self.children.get(name):
+            return found
+        group = Plan(self.source, self.backend_name, self.prefix + name, self.chosen)
+        group.__dict__.update(self._contents[name], seen=self.seen)
+        return self.keep(name, group)
 
     def select(self, names: tuple[Key, ...], keep: bool = True) -> Plan:
         """Only these leaves and groups, or all but them."""
@@ -223,13 +242,12 @@ class Plan(BatchType):
         for name in names:
             if not self.is_leaf(name) and not self.is_group(name):
                 raise self.missing(name)
-        given, kept = set(names), list(names)
+        kept = list(names)
         if not keep or any(map(self.is_group, names)):
-            kept = [
-                name
-                for name in (*self.fields, *self.groups)
-                if keep == any(name[:depth] in given for depth in range(1, len(name) + 1))
-            ]
+            given = {*names}
+            for group in filter(self.is_group, names):
+                given.update(group + name for inner in self._contents[group].values() for name in inner)
+            kept = sorted(given if keep else self._positions.keys() - given, key=self._positions.__getitem__)
         chosen = dict.fromkeys(self.prefix + name[:depth] for name in kept for depth in range(1, len(name) + 1))
         return self.keep((keep, names), Plan(self.source, self.backend_name, self.prefix, chosen))
 
@@ -238,6 +256,20 @@ class Plan(BatchType):
             self.children.clear()
         self.children[asked] = child
         return child
+
+    @lazy
+    def _contents(self) -> dict[Key, dict[str, dict[Key, Any]]]:
+        """The `fields` and `groups` of every group, from one pass over the keys."""
+        found: dict[Key, dict[str, dict[Key, Any]]] = {group: {"fields": {}, "groups": {}} for group in self.groups}
+        for kind, items in (("fields", self.fields), ("groups", self.groups)):
+            for name, item in items.items():
+                for depth in range(1, len(name)):
+                    found[name[:depth]][kind][name[depth:]] = item
+        return found
+
+    @lazy
+    def _positions(self) -> dict[Key, int]:
+        return {name: at for at, name in enumerate((*self.fields, *self.groups))}
 
     def _has(self, key: Key) -> bool:
         return self.chosen is None or key in self.chosen

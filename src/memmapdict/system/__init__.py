@@ -12,7 +12,18 @@ from memmapdict.system.capabilities import (
     no_space,
     with_sizes,
 )
-from memmapdict.system.files import File, Stamp, allocate, announce, nameless_file, read_into, rename, sync, uncache, write
+from memmapdict.system.files import (
+    File,
+    Stamp,
+    allocate,
+    announce,
+    nameless_file,
+    read_into,
+    rename,
+    sync,
+    uncache,
+    write,
+)
 from memmapdict.system.pages import (
     PAGE,
     blocks_read,
@@ -33,6 +44,7 @@ from memmapdict.system.process import (
     is_shared,
     memory_bytes,
     most_mappings,
+    private_memory_limit,
     trim_memory,
     usable_cpus,
 )

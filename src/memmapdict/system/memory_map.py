@@ -23,6 +23,8 @@ class MemoryMap:
     address = 0
     #: Private mappings of the same bytes, which private_map.py uses again.
     spares: tuple[Array, ...] = ()
+    #: And one that it gives to many views at once.
+    common: Any = None
 
     def __init__(self, file: system.File, offset: int, size: int, writable: bool, private: bool = False) -> None:
         self.path, self.file_id = file.path, file.id
@@ -82,7 +84,7 @@ def address_of(array: Array) -> int:
 
 def crowded() -> bool:
     """Whether so many mappings are live that no more should be made for single tensors."""
-    return MemoryMap.count() > system.most_mappings() * 3 // 4
+    return MemoryMap.count() > system.most_mappings() * 13 // 16  # tables keep up to 3/4
 
 
 def span_of(view: Array) -> int:

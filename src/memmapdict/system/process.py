@@ -8,6 +8,7 @@ import functools
 import hashlib
 import math
 import os
+import resource
 from collections.abc import Callable
 from pathlib import Path
 
@@ -51,6 +52,12 @@ def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("
 def memory_bytes() -> int:
     """The size of the machine's memory."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def private_memory_limit() -> float:
+    """What `ulimit -d` allows. A writable private mapping counts against that in full, written to or not."""
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
 def trim_memory() -> None:
