@@ -343,3 +343,58 @@ def test_threads_read_while_another_appends(tmp_path, monkeypatch):
         for reader in readers:
             reader.join()
     assert errors == []
+
+
+@pytest.mark.parametrize(
+    "value", [[2**53 + 1, np.nan], [0.5, -(2**53) - 1], [[1, 2**53 + 1], [0.5]], [range(2**53, 2**53 + 2), [1j]]]
+)
+def test_inference_never_rounds_an_int(tmp_path, value):
+    store = md.save(tmp_path / "s", {"n": [2**60, 0.5]}, sync=False)
+    assert store["n"].tolist() == [2**60, 0.5]
+    for write in (lambda: md.save(tmp_path / "t", {"t": value}), lambda: store.__setitem__("t", value)):
+        with pytest.raises(md.SchemaError, match=r"'t': .*cannot represent -?9007199254740993"):
+            write()
+
+
+def test_a_list_of_unlike_tensors_keeps_its_ints(store):
+    store[:2] = {"n": [torch.tensor(2**53 + 1), torch.tensor(1.0)]}
+    assert store["n"][:2].tolist() == [2**53 + 1, 1]
+
+
+@pytest.mark.parametrize("index", [0, slice(2), [0, 1], (0, ...), np.arange(6) < 2])
+def test_a_tensor_names_its_key_when_a_value_has_the_wrong_shape(store, index):
+    for value in (torch.ones(4), [1, 2]):
+        with pytest.raises(md.SchemaError, match=r"'x': the value has shape \[\d\], which does not broadcast to .*3\]"):
+            store["x"][index] = value
+    assert store["x"].sum() == 153
+
+
+def test_padding_is_never_written_to_a_variable_leaf(tmp_path):
+    store = md.save(tmp_path / "s", {"g": {"h": {"t": [[1], [2, 3]]}}}, sync=False)
+    whole, group, inner = (view.read(pad=-1) for view in (store, store["g"], store["g", "h"]))
+    for write in (
+        lambda: store.__setitem__(slice(None), whole),
+        lambda: store.__setitem__("g", group),
+        lambda: store.__setitem__("g", {"h": inner}),
+        lambda: store["g"].__setitem__("h", inner),
+        lambda: store.set_("g", group),
+        lambda: store.extend(whole),
+        lambda: store.append({"g": group[0]}),
+    ):
+        with pytest.raises(KeyError, match="A padded batch cannot be written back"):
+            write()
+    assert list(store.schema.fields) == [("g", "h", "t")]
+    assert [row.tolist() for row in store["g", "h", "t"]] == [[1], [2, 3]]
+
+
+def test_a_padded_batch_is_saved_as_dense_leaves_with_their_sizes(tmp_path, mixed):
+    batch = mixed.select("tokens").read(pad=-1)
+    mixed["padded"] = mixed["padded"] = batch
+    for copy in (mixed["padded"], md.save(tmp_path / "s", batch, sync=False)):
+        assert (copy.read() == batch).all()
+
+
+@pytest.mark.parametrize("index", [(slice(None), 0), ([0, 2], slice(1)), (None, 2, 0)])
+def test_an_index_across_variable_rows_says_that_they_differ(mixed, index):
+    with pytest.raises(IndexError, match=r"rows of Leaf\('tokens'.* differ in size"):
+        mixed["tokens"][index]

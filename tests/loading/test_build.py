@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import enum
+import fcntl
 import itertools
 import multiprocessing
 import os
@@ -8,10 +9,11 @@ import signal
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from support.loading import Samples, check_built, logged, run, sample, wait_until_gone
+from support.loading import Samples, check_built, logged, run, sample, start, wait_until_gone
 from tensordict import TensorDict
 
 import memmapdict as md
@@ -160,7 +162,7 @@ def test_a_bad_sample_is_named_with_its_key(path, way, index, change, key):
         (torch.utils.data.DataLoader(range(8), 4), {}, TypeError, "each would become one row"),
         (Samples, {}, TypeError, "Samples is not a dataset. Call it"),
         (sample, {}, TypeError, "sample is not a dataset. Call it"),
-        (type("DataFrame", (), {"iloc": None})(), {}, TypeError, "records"),
+        (pd.DataFrame({"a": [1]}), {}, TypeError, "records"),
         (Samples(3), {"keys": ["id"]}, md.SchemaError, "keys of its own, such as 'image'"),
         ([{"captions": ["a", "b"]}], {}, md.SchemaError, "sample 0: 'captions' is a list of texts"),
         (Samples(3, {2: {"boxes": np.ones(4, np.float32)}}), {}, md.SchemaError, r"2: .* the value has shape \[4\]"),
@@ -220,6 +222,31 @@ def test_a_killed_build_resumes_and_leaves_no_worker(path, tmp_path, workers, fa
         md.open(path)
     check_built(build(path, Samples(1000, log=tmp_path / "second"), workers), 1000)
     assert len(logged(tmp_path / "second")[0]) < 700
+
+
+def test_a_process_that_the_dataset_forked_does_not_hold_up_the_resume(path):
+    code = """
+        class Forking(Samples):
+            def __getitem__(self, index):
+                if index == 30 and not os.fork():
+                    print(os.getpid(), flush=True)
+                    os.kill(os.getppid(), signal.SIGKILL)
+                    time.sleep(60)
+                    os._exit(0)
+                time.sleep(60 * (index == 30))
+                return sample(index)
+
+        md.build(sys.argv[1], Forking(40), backend="numpy")
+    """
+    with start(code, path) as builder:
+        orphan = int(builder.stdout.readline())
+        try:
+            assert builder.wait() == -signal.SIGKILL
+            with open(path / "@build") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # raises where the build would wait
+            check_built(build(path, Samples(40)), 40)
+        finally:
+            os.kill(orphan, signal.SIGKILL)
 
 
 @pytest.mark.parametrize("way", [0, "iterable"])
@@ -336,3 +363,31 @@ def test_inferred_floats_widen_where_a_sample_would_be_rounded(tmp_path, recwarn
     )
     assert store["time"].tolist() == [float(time) for time in times]
     assert store.schema["half"].dtype == "float32" and len(recwarn) == (late > 16)
+
+
+STAMP, NAN = 1_700_000_000_000_000_001, float("nan")
+
+
+@pytest.mark.parametrize(
+    ("values", "way"),
+    [
+        ([2**53 + 1, NAN], 0),
+        ([NAN, STAMP], 0),
+        *[([STAMP] * 40 + [NAN], way) for way in (0, 2, "iterable")],
+        *[([NAN] * 40 + [STAMP], way) for way in (0, 2, "iterable")],
+        ([[STAMP, NAN]], 0),
+        ([[0.5, 0.5]] * 20 + [[STAMP, NAN]], 0),
+        ([[STAMP], [1, 2]] * 10 + [[NAN]], 0),
+        ([np.float32(0.5)] * 20 + [np.int64(STAMP)], 0),
+        ([1j, STAMP], 0),
+    ],
+)
+def test_inferred_floats_never_round_an_int(path, values, way):
+    with pytest.raises(md.SchemaError, match=r"^sample \d+: 'time'.* cannot represent \d{16}"):
+        build(path, [{"time": value} for value in values], way)
+
+
+@pytest.mark.parametrize("late", [1, 20])
+@pytest.mark.parametrize(("first", "last"), [(2**60, 0.5), (0.5, 2**60), (np.float32(0.5), 2**24 + 1)])
+def test_inferred_floats_take_the_ints_that_they_can_hold(path, recwarn, late, first, last):
+    assert build(path, [first] * late + [last])["data"].tolist() == [first] * late + [last]

@@ -73,7 +73,8 @@ def save(
 
     Args:
         path: The store's directory: a new path, or an empty directory.
-        data: A dict, TensorDict or `MemmapDict`; or a lone tensor or array, which gets the key `data`.
+        data: A dict, TensorDict or `MemmapDict`; or a lone tensor or array, which gets the key `data`. For a
+            pandas DataFrame, give `dict(frame)`.
         batch_size: The leading dims that all leaves share. By default the data's own; for a plain dict, the first
             dim if all leaves agree on it.
         overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.

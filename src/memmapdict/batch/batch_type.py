@@ -85,6 +85,7 @@ class BatchType:
         given = leaves_of(batch)[0]
         if given.keys() == self.fields.keys():
             return given
+        self.check_unpadded(given)
         while tuples := [name for name, value in given.items() if type(value) is tuple and self._numbered(name)]:
             for name in tuples:  # a value of Gymnasium's Tuple space
                 given |= leaves_of({(*name, str(at)): member for at, member in enumerate(given.pop(name))})[0]
@@ -92,12 +93,18 @@ class BatchType:
             if name in self.groups:
                 raise SchemaError(f"{show(name)} is a group, so its value must be a dict or a TensorDict")
             if name not in self.fields:
-                if name[0] == SIZES and name[1:] in self.fields:
-                    raise self.missing(name, "A padded batch cannot be written back: its padding would be too.")
                 raise self.missing(name)
         if every and (missing := [show(name) for name in self.fields if name not in given]):
             raise SchemaError(f"new rows need every key, and these lack {', '.join(missing[:8])}")
         return given
+
+    def check_unpadded(self, given: Mapping[Key, Any]) -> None:
+        """Raise if a variable leaf comes with the sizes that `pad` gave it, at the top or in any of its groups."""
+        for sizes in [name for name in given if SIZES in name and name not in self.fields]:
+            for leaf in [sizes[:at] + sizes[at + 1 :] for at, part in enumerate(sizes) if part == SIZES]:
+                if leaf in given and leaf in self.fields and self.fields[leaf].varying_dims:
+                    advice = "A padded batch cannot be written back: its padding would be too. Read it without `pad`."
+                    raise self.missing(sizes, advice)
 
     def values_of(self, batch: Any) -> dict[Key, Any]:
         """For an overwrite: `leaves_of`, or a scalar for every leaf."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.batch_type import BatchType
-from memmapdict.batch.casts import is_tensor, tensor_to_numpy, to_numpy
+from memmapdict.batch.casts import check_storage, is_tensor, tensor_to_numpy, to_numpy
 from memmapdict.batch.padding import SIZES, fill_value, sizes_key
 from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import SchemaError
@@ -91,6 +91,8 @@ class Buffers:
             raise SchemaError(f"{show(name)} in {self._called} is {found}, not {Field(field.dtype, shape)}")
         if isinstance(buffer, np.ndarray) and not buffer.flags.writeable:
             raise ValueError(f"{show(name)} in {self._called} is read-only")
+        if is_tensor(buffer) and not check_storage(buffer, name) and (buffer.is_cpu or buffer.is_meta):
+            raise SchemaError(f"{show(name)} in {self._called} has no memory to fill: it is sparse, meta or the like")
 
     def _put_padded(self, name: Key, rows: Ragged) -> None:
         buffer = (self._given or {})[name]

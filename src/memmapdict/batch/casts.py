@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import sys
 from typing import Any, NoReturn
 
@@ -11,8 +13,12 @@ import numpy as np
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import Array
 from memmapdict.schema import dtype_name
-from memmapdict.schema.dtypes import EXTENDED, numpy_dtype
+from memmapdict.schema.dtypes import EXTENDED, PLAIN, numpy_dtype
 from memmapdict.schema.keys import Key, show
+from memmapdict.schema.limits import MAX_DIMS
+from memmapdict.schema.series import is_series, items_of_series
+
+_TRUSTED = {bool, int, float, complex, np.ndarray, *(numpy_dtype(name).type for name in PLAIN)}
 
 
 def is_tensor(value: object) -> bool:
@@ -21,30 +27,42 @@ def is_tensor(value: object) -> bool:
     return tensor is not None and isinstance(value, tensor)
 
 
-def own_memory(tensor: Any) -> Array | None:
-    """A plain CPU tensor as an array on the same memory. None for any other."""
+def has_memory(tensor: Any) -> bool:
+    """Whether a tensor's elements lie in its storage: it is not sparse, meta, fake, all zeros or `torch.func`'s.
+
+    Raises ValueError if the storage has shrunk under it, as FSDP's parameters do. torch would read past the end.
+    """
+    if hasattr(tensor, "_handout"):  # it is on a file
+        return True
     try:
-        array = tensor.numpy()
-    except (TypeError, RuntimeError):
-        return None
-    # For a tensor with no memory, as under `torch.func.functionalize`, torch gives an array that was never filled.
-    return None if array.flags.owndata and array.size else array
+        storage = tensor.untyped_storage()
+        if tensor.is_nested or storage.device.type == "meta":
+            return False
+        storage.data_ptr()
+    except RuntimeError:
+        return False
+    if (span := tensor.nbytes) and not tensor.is_quantized:
+        if not tensor.is_contiguous():
+            span = (1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())) * tensor.itemsize
+        if (needed := tensor.storage_offset() * tensor.itemsize + span) > storage.nbytes():
+            raise ValueError(f"its storage was freed or shrunk, and has {storage.nbytes():,} of {needed:,} bytes")
+    return True
 
 
 def tensor_to_numpy(tensor: Any) -> Array:
     """The values of any dense, sparse or quantized tensor, sharing its memory where NumPy can."""
-    if (array := own_memory(tensor)) is not None:
-        return array
     torch = sys.modules["torch"]
-    if torch._is_functional_tensor(tensor):
-        raise TypeError("a tensor under torch.func.functionalize has no values to read")
-    tensor = tensor.detach()
-    if tensor._is_zerotensor():
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+    if not has_memory(tensor):
+        tensor = tensor.detach()
+        tensor = (tensor.clone() if tensor.layout == torch.strided else tensor.to_dense()).cpu()
+        if not has_memory(tensor):
+            raise TypeError("it has no values to read, as when it is fake or under torch.func.functionalize")
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):
+        tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    if tensor.layout != torch.strided:
-        tensor = tensor.to_dense()
     name = dtype_name(tensor.dtype)
     if name not in EXTENDED:
         return tensor.numpy(force=True)
@@ -52,22 +70,47 @@ def tensor_to_numpy(tensor: Any) -> Array:
     return tensor.resolve_neg().view(bits).numpy(force=True).view(numpy_dtype(name))
 
 
+def check_storage(tensor: Any, key: Key) -> bool:
+    """`has_memory`, with an error that names the key."""
+    try:
+        return has_memory(tensor)
+    except ValueError as error:
+        raise SchemaError(f"this {type(tensor).__name__} cannot be used: {error}", place=show(key)) from None
+
+
 def to_numpy(value: Any, key: Key) -> Array:
     if type(value) is np.ndarray:
         return value
     try:
-        if is_tensor(value):
-            return tensor_to_numpy(value)
-        if isinstance(value, list | tuple) and value and is_tensor(value[0]):
-            return np.stack([to_numpy(item, key) for item in value])
-        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            raise ValueError("some of its elements are masked. Fill them first.")
-        array = np.asarray(value)
+        return tensor_to_numpy(value) if is_tensor(value) else _as_array(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise SchemaError(f"{show(key)}: this {type(value).__name__} is not an array of numbers: {error}") from None
-    if isinstance(value, list | tuple) and array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
-        return np.array(value, dtype=object)  # NumPy may have rounded large ints to fit them in one array
+        raise SchemaError(f"this {type(value).__name__} is not an array of numbers: {error}", place=show(key)) from None
+
+
+def _as_array(value: Any) -> Array:
+    value = _trusted(value, 0)
+    array = np.asarray(value)
+    if array.dtype.char in "dD" and not hasattr(value, "dtype"):
+        sizes = np.abs(array.real)
+        if ((sizes >= 2.0**53) & (sizes <= 2.0**64)).any():  # NumPy may have rounded ints to fit them in one array
+            return np.array(value.astype(object) if hasattr(value, "astype") else value, dtype=object)
     return array
+
+
+def _trusted(value: Any, depth: int) -> Any:
+    """The value without what NumPy would misread, in it or in its lists: tensors, masks and nulls."""
+    if is_series(value.__class__):
+        value = items_of_series(value)
+    if isinstance(value, list | tuple):
+        if depth > MAX_DIMS:
+            raise ValueError(f"it contains itself, or is past the limit of {MAX_DIMS} dims")
+        kinds = set(map(type, value))
+        if kinds <= {list, tuple}:  # a matrix takes one pass, and no call for each row
+            kinds = set(map(type, itertools.chain.from_iterable(value)))
+        return value if kinds <= _TRUSTED else [_trusted(item, depth + 1) for item in value]
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise ValueError("some of its elements are masked. Fill them first.")
+    return tensor_to_numpy(value) if is_tensor(value) else value
 
 
 def cast(array: Array, dtype: np.dtype[Any], key: Key) -> Array:
@@ -140,6 +183,7 @@ def _check_whole(array: Array, dtype: np.dtype[Any], key: Key) -> None:
 def _cast_objects(array: Array, dtype: np.dtype[Any], key: Key) -> Array:
     result = np.empty(array.shape, dtype)
     for position, item in np.ndenumerate(array):
+        item = item[()] if isinstance(item, np.ndarray) else item
         if not isinstance(item, int | float | complex | np.number | np.bool_):
             raise SchemaError(f"{show(key)} holds {dtype.name}, and the value has {item!r:.40} in it")
         if isinstance(item, int) and not -(2**63) <= item < 2**64:

@@ -13,12 +13,13 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
-from memmapdict.batch.casts import cast, cast_number, is_tensor, to_numpy
+from memmapdict.batch.casts import cast, cast_number, check_storage, is_tensor, to_numpy
 from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, Key, flatten, is_tree
 from memmapdict.schema.keys import show
+from memmapdict.schema.series import is_series, items_of_series, lineage
 from memmapdict.schema.tree import is_non_tensor
 from memmapdict.system.memory_map import address_of
 
@@ -138,6 +139,7 @@ class RaggedValue:
                 self._stored = value
                 return
             value = value.tolist()
+        value = items_of_series(value, key) if is_series(value.__class__) else value
         value = value.tolist() if is_non_tensor(value) else value
         if batch and leading_size(value, field, len(batch)) is not None:
             self._items = list(self._rows(value, batch))
@@ -181,6 +183,8 @@ class RaggedValue:
         if not batch:
             yield value
             return
+        if is_tensor(value):
+            check_storage(value, self.key)
         items = _items(value)
         if items is None or len(items) != batch[0]:
             found = "is one item" if items is None else f"has {len(items):,} rows"
@@ -247,6 +251,26 @@ def leaves_of(batch: Any) -> tuple[dict[Key, Any], list[Key]]:
         leaves.update({key + name: leaf for name, leaf in inner.items()})
         groups += [key + name for name in ((), *empty)]
     return leaves, groups
+
+
+def is_buffer(value: Any) -> bool:
+    """Whether this is a `ReplayBuffer` or an `EpisodeBuffer`, which are of a higher layer."""
+    return "memmapdict.Buffer" in lineage(value.__class__)
+
+
+def with_dtype(key: Key, value: Any) -> Any:
+    """The value for a new leaf, or an array of it where it does not show its dtype: an image, or a quantized tensor."""
+    if is_buffer(value):
+        raise SchemaError(
+            f"{type(value).__name__} is a handle on a buffer, and not its rows",
+            advice="Copy it with buffer.snapshot(path), or pass its rows, oldest first: buffer[:].",
+        )
+    if is_series(value.__class__):
+        return items_of_series(value, key)
+    quantized = is_tensor(value) and value.is_quantized
+    if quantized or (hasattr(value, "__array_interface__") and not hasattr(value, "dtype")):
+        return to_numpy(value, key)
+    return value
 
 
 def zero(field: Field) -> Any:
@@ -319,7 +343,7 @@ def _indexable(value: Any, key: Key) -> Any:
     if is_tensor(value):
         if value.is_nested:
             return to_numpy(value.unbind(), key)
-        return value if value.device.type != "cpu" and not value.is_sparse else to_numpy(value, key)
+        return value if not value.is_cpu and check_storage(value, key) else to_numpy(value, key)
     if is_non_tensor(value):
         return to_numpy(value.tolist(), key)
     if not isinstance(value, np.ndarray | np.generic) and all(

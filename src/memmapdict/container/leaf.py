@@ -17,7 +17,7 @@ from memmapdict.batch.ragged import Ragged, element_counts
 from memmapdict.batch.values import Stored, zero
 from memmapdict.container.handout import Handout, copied, in_torch_save, map_for_user
 from memmapdict.engine.flatten import flatten_rows
-from memmapdict.engine.index import expand
+from memmapdict.engine.index import expand, takes_dim
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.kernels.types import Array, Shape
@@ -279,7 +279,7 @@ class Leaf(Stored):
             if len(items) > batch and all(map(_is_integer, items[:batch])):
                 within = items[batch:]
                 return self, items[:batch], () if len(within) == 1 and within[0] is Ellipsis else within
-            if any(item is Ellipsis for item in items[:-1]):
+            if any(item is Ellipsis for item in items[:-1]) or sum(map(takes_dim, items)) > batch:
                 raise IndexError(f"the rows of {self!r} differ in size. Index into one of them: leaf[row][...].")
             return self, index, ()
         shape: Shape = self.shape  # type: ignore[assignment]

@@ -53,6 +53,7 @@ class MemmapDict(View):
             plan.write((self._rows or plan.source.rows).select(index), value)
             return
         given, groups = self._under(as_key(index), value)
+        plan.check_unpadded(given)
         new = [name for name in given if name not in self] + [name for name in groups if not plan.is_group(name)]
         if not new:
             if given:

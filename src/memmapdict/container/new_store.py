@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
-from memmapdict.batch.casts import is_tensor, to_numpy
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.batch.values import holds_keys, leaves_of, value_for
+from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
-from memmapdict.errors import SchemaError
+from memmapdict.errors import BatchDimsError, SchemaError, reworded
 from memmapdict.schema import Key, Schema, as_batch_size
 
 
@@ -30,8 +29,11 @@ def save_store(
     if isinstance(data, MemmapDict):
         warn_of_lost_attrs(data, attrs or ())
     leaves, groups = leaves_of(data if holds_keys(data) else {"data": data})
-    leaves = {key: _with_dtype(key, value) for key, value in leaves.items()}
-    schema = _schema_of(data, leaves, groups, None if batch_size is None else as_batch_size(batch_size))
+    leaves = {key: with_dtype(key, value) for key, value in leaves.items()}
+    try:
+        schema = _schema_of(data, leaves, groups, None if batch_size is None else as_batch_size(batch_size))
+    except BatchDimsError as error:  # `save` has no `batch_dims` to advise on
+        raise reworded(error, advice="Every leaf must start with the batch size.") from None
     schema = schema._with(schema.batch_size or (), {**schema.attrs, **(attrs or {})})
     values = {key: value_for(key, field, leaves[key], schema.batch_size or ()) for key, field in schema.fields.items()}
 
@@ -54,14 +56,6 @@ def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
 def handle(store: Store, backend: str) -> MemmapDict:
     store.map_all()
     return MemmapDict(Plan(store, backend))
-
-
-def _with_dtype(key: Key, value: Any) -> Any:
-    """The value, or an array of it where it does not show its dtype: an image, or a quantized tensor."""
-    quantized = is_tensor(value) and value.is_quantized
-    if quantized or (hasattr(value, "__array_interface__") and not hasattr(value, "dtype")):
-        return to_numpy(value, key)
-    return value
 
 
 def _needs_batch_dim(value: Any) -> bool:

@@ -7,19 +7,21 @@ process when written to through a read-only mapping.
 from __future__ import annotations
 
 import functools
+from itertools import zip_longest
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from memmapdict.batch.casts import cast, tensor_to_numpy, to_numpy
+from memmapdict.batch.casts import cast, check_storage, has_memory, tensor_to_numpy, to_numpy
 from memmapdict.batch.torch_backend import to_tensor
-from memmapdict.batch.torch_compat import increment_versions, is_watched, is_wrapped, plainly
+from memmapdict.batch.torch_compat import increment_versions, is_watched, is_wrapped, plainly, version_of
 from memmapdict.batch.values import may_lie_in
 from memmapdict.container.handout import Handout, in_torch_save, map_for_user, plan_of
+from memmapdict.engine.index import index_array
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import LeafLocation, Table
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.dtypes import numpy_dtype
 from memmapdict.schema.keys import show
@@ -76,10 +78,10 @@ class MappedTensor(torch.Tensor):
             versions = []  # a function whose name does not say that it writes may do so all the same
             for tensor in mapped:
                 if not (tensor._handout.writable or tensor.is_inference()):
-                    versions.append((tensor, tensor._version))
+                    versions.append((tensor, version_of(tensor)))
             result = func(*args, **kwargs)
             for tensor, version in versions:
-                if tensor._version != version and name not in _HARMLESS:
+                if version_of(tensor) != version and name not in _HARMLESS:
                     tensor._before_write()
             return _adopt(result, mapped)
 
@@ -159,7 +161,7 @@ class _WithDims(MappedTensor):
         if _picks_rows(index) and (plan := self._plan()):
             (rows,) = plan.gather(plan.source.rows.pick(index), None, True)
             return rows if type(rows) is _Tensor else to_tensor(rows)
-        return _getitem(self, index)
+        return _getitem(self, _as_in_a_store(index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if (type(index) is int or _picks_rows(index)) and self._handout.writable and (plan := self._plan()):
@@ -169,7 +171,7 @@ class _WithDims(MappedTensor):
                 plan.write(rows, value)
                 increment_versions((self,))
                 return
-        _Tensor.__setitem__(self, index, value)
+        _Tensor.__setitem__(self, _as_in_a_store(index), value)
 
     def _plan(self) -> Any:
         """The plan for its rows, unless it is no longer the leaf that it was taken as, or torch must see each call."""
@@ -196,6 +198,7 @@ def _write(func: Any, name: str, args: Any, kwargs: dict[str, Any], targets: lis
         raise _off_its_file(name, targets[0])
     for target in targets:
         target._before_write()
+    args, kwargs = _trusted(args, targets[0]), {word: _trusted(value, targets[0]) for word, value in kwargs.items()}
     args = (*args[:kept], *_unaliased(args[kept:], targets, spare_targets=name != "__setitem__"))
     kwargs = {word: value if word == "out" else _unaliased(value, targets) for word, value in kwargs.items()}
     with torch.set_grad_enabled(torch.is_grad_enabled() and targets[0].requires_grad):
@@ -246,6 +249,16 @@ def _adopt(result: Any, mapped: list[MappedTensor]) -> Any:
     return result
 
 
+def _trusted(value: Any, target: MappedTensor) -> Any:
+    """An argument of a write, whose bytes torch would take as they are."""
+    if type(value) in (tuple, list):
+        return type(value)(_trusted(item, target) for item in value)
+    if isinstance(value, torch.Tensor) and check_storage(value, target._handout.location.key) and value is not target:
+        odd = value.dtype == target.dtype == torch.bool and value.numel() and value.view(torch.uint8).max() > 1
+        return value.view(torch.uint8) != 0 if odd else value
+    return value
+
+
 def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = True) -> Any:
     """Copy what overlaps a target. torch cannot see the overlap of two tensors taken from a store separately."""
     if type(value) in (tuple, list):
@@ -254,7 +267,7 @@ def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = Tr
         return value
     if not isinstance(value, MappedTensor):
         # Memory that torch did not allocate may be another mapping of the same file, as from `np.load`.
-        if value.layout != torch.strided or value.is_nested or value.untyped_storage().resizable():
+        if not has_memory(value) or value.untyped_storage().resizable():
             return value
         stores = [target._handout.location.table.path for target in targets]
         return value.clone() if value.nbytes <= _MOST_CLONED or may_lie_in(value, stores) else value
@@ -277,10 +290,25 @@ def _file_span(tensor: MappedTensor) -> tuple[object, int, int] | None:
 
 def _assign(target: MappedTensor, index: Any, value: Any) -> None:
     """`target[index] = value`, with the store's rule on casts, and for the dtypes that torch cannot assign to."""
-    if not (isinstance(value, torch.Tensor) and value.dtype == target.dtype):
-        key = target._handout.location.key
+    key = target._handout.location.key
+    if not (isinstance(value, torch.Tensor) and value.dtype == target.dtype and has_memory(value)):
         array = cast(to_numpy(value, key), numpy_dtype(dtype_name(target.dtype)), key)
         value = to_tensor(array if array.base is None and array.flags.writeable else array.copy())
+    try:
+        _put(target, index, value)
+    except (RuntimeError, ValueError):
+        shape = _stand_in(target)[index].shape
+        if all(given in (1, size) for given, size in zip_longest(value.shape[::-1], shape[::-1], fillvalue=1)):
+            raise
+        problem = f"the value has shape {list(value.shape)}, which does not broadcast to {list(shape)}"
+        raise SchemaError(problem, place=show(key)) from None
+
+
+def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.zeros((), dtype=torch.bool).expand(tensor.shape)
+
+
+def _put(target: MappedTensor, index: Any, value: torch.Tensor) -> None:
     if _picks_rows(index) and target.dim() and not (target.requires_grad or target.is_conj() or target.is_neg()):
         # NumPy checks every index before it writes, and the last of repeated ones wins. torch promises neither.
         rows = Selection.run((len(target),)).pick(index)
@@ -288,12 +316,30 @@ def _assign(target: MappedTensor, index: Any, value: Any) -> None:
         increment_versions((target,))
         return
     if any(isinstance(item, _ARRAYS) for item in (index if isinstance(index, tuple) else (index,))):
-        torch.zeros((), dtype=torch.bool).expand(target.shape)[index]  # raises before anything is written
+        _stand_in(target)[index]  # raises before anything is written
     if target.is_complex() or target.requires_grad:
         torch.Tensor.__setitem__(target, index, value.cpu())
     else:
         bits = _SIGNED[target.element_size()]
         torch.Tensor.__setitem__(target.view(bits), index, value.detach().cpu().resolve_neg().view(bits))
+
+
+def _as_in_a_store(index: Any) -> Any:
+    """An index for torch, which would take any uint8 for a mask, and read a tensor past the end of its storage."""
+    if type(index) is tuple:
+        return tuple(map(_as_in_a_store, index))
+    if type(index) is list and not set(map(type, index)) <= {int, bool}:
+        return list(map(_as_in_a_store, index))
+    if isinstance(index, _Tensor):
+        if index.dtype == torch.uint8:
+            return _as_in_a_store(index_array(index))
+        try:
+            has_memory(index)
+        except ValueError as error:
+            raise IndexError(f"this tensor cannot be an index: {error}") from None
+    if isinstance(index, np.ndarray | np.generic) and index.dtype == np.uint8:
+        return index.astype(np.int64) if index.ndim else int(index)
+    return index
 
 
 def _picks_rows(index: Any) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import operator
-import sys
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.casts import is_tensor, tensor_to_numpy, to_numpy
+from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
 
 #: An int, a slice or an array stands for one dim. `None` and a bool add one. `...` stands for nothing, and is kept
 #: because it still parts the arrays on either side of it.
 Entry = int | slice | Array | EllipsisType | None
+_KINDS = "an index is made of integers, slices, `...`, None and integer or bool arrays"
 
 
 def expand(index: object, shape: Shape) -> list[Entry]:
@@ -70,26 +72,37 @@ def positions(array: Array, size: int, dim: int = 0) -> Array:
     return array
 
 
+def index_array(tensor: Any) -> Array:
+    """The values of a tensor that is an index."""
+    try:
+        array = tensor_to_numpy(tensor)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise IndexError(f"this tensor cannot be an index: {error}") from None
+    if array.dtype == np.uint8 and array.ndim:
+        raise IndexError(
+            "a uint8 tensor is a mask to torch, and positions to NumPy. Say which: index.bool() or index.long()."
+        )
+    return array
+
+
 def _item(item: Any) -> Entry:
     if item is None or item is Ellipsis or type(item) in (int, slice, bool):
         return item
     if isinstance(item, np.generic):
         item = item.item() if item.dtype.kind in "biu" else item
         return item if isinstance(item, int) else _refuse(item)
-    if (torch := sys.modules.get("torch")) and isinstance(item, torch.Tensor):
-        if torch._is_functional_tensor(item):
-            raise IndexError("a tensor under torch.func.functionalize has no values to index with")
+    if is_tensor(item):
         if item.is_floating_point() or item.is_complex():
             _refuse(item)
-        if not item.dim():  # to torch this is an integer, and gives a view
+        item = index_array(item)
+        if not item.ndim:  # to torch this is an integer, and gives a view
             return item.item()
-        item = item.numpy(force=True)
     elif not hasattr(item, "__len__"):
         return operator.index(item) if hasattr(item, "__index__") else _refuse(item)
     try:
-        array = np.asarray(item)
-    except ValueError:
-        return _refuse(item)
+        array = to_numpy(item, ())
+    except SchemaError as error:
+        raise IndexError(f"{_KINDS}: {error.problem}") from None
     if array.dtype.kind not in "biu":
         return array.astype(INT64) if not array.size and not isinstance(item, np.ndarray) else _refuse(item)
     return bool(array) if array.dtype == bool and not array.ndim else array
@@ -97,7 +110,7 @@ def _item(item: Any) -> Entry:
 
 def _refuse(item: Any) -> Any:
     what = f"{type(item).__name__} of {item.dtype}" if hasattr(item, "dtype") else f"{item!r:.60}"
-    raise IndexError(f"an index is made of integers, slices, `...`, None and integer or bool arrays, not {what}")
+    raise IndexError(f"{_KINDS}, not {what}")
 
 
 def _dims_taken(item: Entry) -> int:

@@ -23,6 +23,7 @@ from memmapdict.disk.store_stage import is_store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.loading import samples
+from memmapdict.loading.datasets import as_dataset
 from memmapdict.loading.draft import Draft
 from memmapdict.loading.feeds import Iterated, feed_of
 from memmapdict.loading.sample_writer import blaming, wider_fields
@@ -53,7 +54,7 @@ def build(
     Args:
         path: The store's directory.
         dataset: Anything with `len` and integer indexing, or any iterable. A sample is a dict, a TensorDict, a
-            dataclass, a tuple or a bare value.
+            dataclass, a tuple or a bare value. A Hugging Face dataset keeps the dtypes of its features.
         workers: Processes that fetch and write samples. An iterable is always read in the calling process.
         schema: A `Schema`, a YAML file's path or a dict of fields. Without it the fields are inferred, and the dims in
             which samples differ become variable.
@@ -68,7 +69,7 @@ def build(
     Raises:
         SchemaError: A sample does not fit, or the unfinished store at the path is of another dataset.
         FileExistsError: A finished store, or something else, is at the path.
-        TypeError: `dataset` does not give samples, as with a dict or a loader of batches.
+        TypeError: `dataset` does not give samples, as with a dict, a table or a loader of batches.
 
     Example:
         >>> store = md.build("pairs", [(np.zeros(5, np.float32), n % 2) for n in range(4)], keys=["x", "y"])
@@ -79,7 +80,7 @@ def build(
     where, workers = absolute(path), check_int("workers", workers, 0)
     given = None if schema is None else as_schema(schema)
     names = _names(keys, given)
-    feed = feed_of(where, dataset, names, workers)
+    feed = feed_of(where, as_dataset(dataset), names, workers)
     stated = (0,) if given is None or given.batch_size is None else given.batch_size
     if len(stated) != 1 or (stated[0] and feed.length not in (None, stated[0])):
         raise SchemaError(f"the schema has batch_size {list(stated)}, but a build makes one row of each sample")
@@ -144,6 +145,8 @@ def _fill(draft: Draft, feed: Iterated, bar: Any) -> bool:
         return True
     old = draft.store.schema.fields
     new = wider_fields(old, misfit)
+    with blaming(draft.done):
+        draft.check_ints(new)
     changes = ", ".join(f"{show(key)} from {old[key]} to {new[key]}" for key in old if old[key] != new[key])
     warnings.warn(
         f"sample {draft.done} is unlike those before it, so the build changes {changes} and copies the rows that are "
@@ -184,6 +187,10 @@ def _infer(head: Iterator[Sample], names: list[str] | None) -> Schema:
     for index, sample in enumerate(seen):
         with blaming(index):
             found = wider_fields(found, sample)
+    for index, sample in enumerate(seen):  # a later one may have turned ints into floats
+        with blaming(index):
+            for key, field in found.items():
+                samples.check_ints(key, field, sample[key])
     return Schema._of(found, {}, None, {})
 
 

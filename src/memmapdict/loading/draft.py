@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 
 from memmapdict import system
-from memmapdict.batch.ragged import Column
+from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import value_for
 from memmapdict.container.leaf import Leaf
 from memmapdict.disk import names, state
@@ -22,8 +22,9 @@ from memmapdict.disk.store_stage import is_store
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
+from memmapdict.loading import samples
 from memmapdict.loading.samples import Fields
-from memmapdict.schema import Key, Schema
+from memmapdict.schema import Field, Key, Schema
 from memmapdict.system import lock
 
 _NAME = names.BUILD
@@ -83,15 +84,17 @@ class Draft:
         self.length, self.inferred = length, inferred
         self._publish(schema, {}, overwrite)
 
+    def check_ints(self, fields: Fields) -> None:
+        """Raise if these wider fields would round an int in the complete rows."""
+        old, plan = self.store.schema.fields, self._reader()
+        for key, field in fields.items():
+            for rows in self._rows(plan, key, old[key]) if self.done and old[key].dtype != field.dtype else ():
+                samples.check_ints(key, field, rows.values if isinstance(rows, Ragged) else rows)
+
     def widen(self, fields: Fields) -> None:
         """Replace the store, all or nothing, by one of these fields that has the same complete rows."""
-        old, rows = self.store.schema, Selection.run((self.done,))
-        plan = Plan(Store(self.path, False, unfinished=True), "numpy")
-        contents = {
-            key: value_for(key, field, Leaf(plan, key, rows), rows.shape).stream()
-            for key, field in fields.items()
-            if self.done
-        }
+        old, plan = self.store.schema, self._reader()
+        contents = {key: self._rows(plan, key, field) for key, field in fields.items() if self.done}
         self._durable = self.done
         self._publish(Schema._of(fields, old.groups, None, old.attrs), contents, True)
 
@@ -116,6 +119,14 @@ class Draft:
     def close(self) -> None:
         while self._files:
             self._files.pop().release()
+
+    def _reader(self) -> Plan:
+        """One that sees the rows that workers have added."""
+        return Plan(Store(self.path, False, unfinished=True), "numpy")
+
+    def _rows(self, plan: Plan, key: Key, field: Field) -> Iterable[Column]:
+        """The complete rows of a leaf, as those of this field."""
+        return value_for(key, field, Leaf(plan, key, Selection.run((self.done,))), (self.done,)).stream()
 
     def _unmark(self) -> None:
         self.store.state.store(state.UNFINISHED, 0)

@@ -126,8 +126,10 @@ def _collect(
                 if inferred and wider_fields(fields, sample) != fields:
                     return sample, False
             _blame(error, first + len(rows))
-        if inferred and samples.rounds(fields, sample) and wider_fields(fields, sample) != fields:
-            return sample, False
+        if inferred and samples.rounds(fields, sample):
+            with blaming(first + len(rows)):
+                if wider_fields(fields, sample) != fields:
+                    return sample, False
         rows.append(row)
         size += samples.size_of(sample) + 128 * len(fields)
         if size >= PIECE_BYTES or time.monotonic() > deadline:
@@ -140,6 +142,8 @@ def wider_fields(fields: samples.Fields, sample: Sample) -> samples.Fields:
     samples.check_keys(fields, sample)
     wider = {key: samples.widened(key, field, sample[key]) for key, field in fields.items()}
     samples.encode(wider, sample)
+    for key, field in wider.items():
+        samples.check_ints(key, field, sample[key])
     return wider
 
 

@@ -1,4 +1,4 @@
-"""The field that describes a value. Only shapes and dtypes are looked at."""
+"""The field that describes a value. Of arrays, only shapes and dtypes are looked at."""
 
 from __future__ import annotations
 
@@ -12,12 +12,19 @@ from memmapdict.errors import BatchDimsError, SchemaError
 from memmapdict.schema.dtypes import TEXT, dtype_name
 from memmapdict.schema.field import Field
 from memmapdict.schema.limits import MAX_DIMS
+from memmapdict.schema.series import ARROW_COLUMNS, ARROW_TABLES, is_series, items_of_series, lineage
 from memmapdict.schema.tree import is_non_tensor
 
 Shape = tuple[int | None, ...]
 ONE_ROW = "One row has batch_dims=0."
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _WIDTH = list(_NUMBERS.values())
+#: What to do with some things that are no leaves.
+_ADVICE = {
+    "pandas.DataFrame": "Give its columns: dict(frame).",
+    **dict.fromkeys(ARROW_TABLES, f"Give its columns: {ARROW_COLUMNS}."),
+    **dict.fromkeys(("datasets.Dataset", "torch.Dataset"), "For a dataset, use md.build."),
+}
 
 
 class _Form(NamedTuple):
@@ -26,13 +33,15 @@ class _Form(NamedTuple):
     dtype: str | None
     shape: Shape
     loose: bool = False
+    #: One of its Python ints that float64 would round, or 0.
+    long_int: int = 0
 
 
 def describe(value: Any, batch_dims: int) -> tuple[Field, tuple[int, ...]]:
     """The field of one leaf, and its batch size."""
     form = _form(value, 0)
     if form.dtype is None:
-        raise SchemaError("an empty list has no dtype", advice="Give an empty array, or a schema.")
+        raise SchemaError("an empty list has no dtype", advice="Give an empty array of the dtype that you mean.")
     batch, row = form.shape[:batch_dims], form.shape[batch_dims:]
     if len(batch) < batch_dims:
         raise BatchDimsError(f"its shape {list(batch)} has fewer than {batch_dims} batch dims", advice=ONE_ROW)
@@ -54,6 +63,8 @@ def _form(value: Any, depth: int) -> _Form:
         return _Form("bytes", ())
     if is_non_tensor(value):
         return _form(value.tolist(), depth)
+    if is_series(value.__class__):
+        return _form(items_of_series(value), depth)
     if isinstance(value, list | tuple | range):
         return _stacked(value, depth)
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
@@ -66,9 +77,15 @@ def _form(value: Any, depth: int) -> _Form:
         return _Form(dtype_name(value.dtype), shape)
     for kind, name in _NUMBERS.items():
         if isinstance(value, kind):
-            return _Form(name, (), loose=True)
+            return _Form(name, (), True, value if isinstance(value, int) and _is_long(value) else 0)
     found = "None" if value is None else f"a {type(value).__name__}"
-    raise SchemaError(f"{found} cannot be stored", advice="A leaf holds arrays, numbers, str or bytes.")
+    advice = next((_ADVICE[kind] for kind in _ADVICE if kind in lineage(value.__class__)), None)
+    raise SchemaError(f"{found} cannot be stored", advice=advice or "A leaf holds arrays, numbers, str or bytes.")
+
+
+def _is_long(number: int) -> bool:
+    """Whether it has more significant bits than float64."""
+    return abs(number) > 2**53 and abs(number) // (number & -number) > 2**53
 
 
 def _stacked(items: Sequence[Any], depth: int) -> _Form:
@@ -77,7 +94,10 @@ def _stacked(items: Sequence[Any], depth: int) -> _Form:
     one_kind = isinstance(items, range) or (
         type(items[0]) in (*_NUMBERS, str, bytes) and len(set(map(type, items))) == 1
     )
-    forms = dict.fromkeys(_form(item, depth + 1) for item in (items[:1] if one_kind else items))
+    telling = items[:1] if one_kind else items
+    if one_kind and type(items[0]) is int and max(map(abs, items)) > 2**53:
+        telling = [next(filter(_is_long, items), 0)]
+    forms = dict.fromkeys(_form(item, depth + 1) for item in telling)
     form = functools.reduce(_merge, forms)
     return form._replace(shape=(len(items), *form.shape))
 
@@ -92,7 +112,14 @@ def _merge(left: _Form, right: _Form) -> _Form:
     if left.dtype is None or right.dtype is None:
         return (right if left.dtype is None else left)._replace(shape=shape)
     if left.loose and right.loose:
-        return _Form(max(left.dtype, right.dtype, key=_WIDTH.index), shape, loose=True)
+        dtype, long_int = max(left.dtype, right.dtype, key=_WIDTH.index), left.long_int or right.long_int
+        if long_int and dtype != "int64":
+            shown = long_int if long_int.bit_length() <= 64 else f"an int of {long_int.bit_length()} bits"
+            raise SchemaError(
+                f"it has both ints and floats, and {dtype} cannot represent {shown}",
+                advice="Make them all ints, or all floats.",
+            )
+        return _Form(dtype, shape, True, long_int)
     if left.dtype != right.dtype:
         raise SchemaError(f"some of its items are {left.dtype} and some are {right.dtype}")
     return _Form(left.dtype, shape)

@@ -13,10 +13,11 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema.keys import Key, as_key, is_key, show
 from memmapdict.schema.limits import MAX_DEPTH, MAX_FIELDS
 from memmapdict.schema.nodes import brief
+from memmapdict.schema.series import is_series, items_of_series
 
 #: The kinds of node that a walk can be told to enter, joined by `|`. What it does not enter is a leaf.
 #: A node may be of two: a lazy stack is also a mapping, a tensorclass a dataclass, and a named tuple a sequence.
-MAPPING, LAZY_STACK, TENSORCLASS, DATACLASS, NAMED_TUPLE, SEQUENCE, _NON_TENSOR = (1 << bit for bit in range(7))
+MAPPING, LAZY_STACK, TENSORCLASS, DATACLASS, NAMED_TUPLE, SEQUENCE, _NON_TENSOR, _SERIES = (1 << n for n in range(8))
 #: What stands for a group wherever the library takes a batch.
 GROUPS = MAPPING | LAZY_STACK | TENSORCLASS
 
@@ -24,7 +25,8 @@ GROUPS = MAPPING | LAZY_STACK | TENSORCLASS
 def flatten(data: Any) -> tuple[dict[Key, Any], list[Key]]:
     """The leaves of a nested mapping, TensorDict or tensorclass by flat key, and its empty groups.
 
-    Non-tensor leaves come out as plain Python values, in one level of list for each of their batch dims.
+    Non-tensor leaves come out as plain Python values, in one level of list for each of their batch dims, and the
+    columns of pandas and Arrow as arrays or lists.
     """
     return walk(data, unwrap=True)
 
@@ -77,6 +79,8 @@ def is_non_tensor(value: Any) -> bool:
 def _kind(cls: type) -> int:
     if getattr(cls, "_is_non_tensor", False) is True:
         return _NON_TENSOR
+    if is_series(cls):
+        return _SERIES
     if getattr(cls, "_is_tensorclass", False) is True:
         return TENSORCLASS | DATACLASS
     if any(base.__name__ == "LazyStackedTensorDict" for base in cls.__mro__):
@@ -110,7 +114,9 @@ def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwra
         if not kind & enter:
             if key in leaves:
                 raise SchemaError(f"the key {show(key)} is given twice")
-            leaves[key] = value.tolist() if kind == _NON_TENSOR and unwrap else value
+            if unwrap and kind & (_NON_TENSOR | _SERIES):
+                value = value.tolist() if kind == _NON_TENSOR else items_of_series(value, key)
+            leaves[key] = value
         else:
             paths |= _visit(value, key, leaves, empty, unwrap, enter)
     if path and not found:

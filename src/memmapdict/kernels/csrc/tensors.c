@@ -50,8 +50,27 @@ static bool denies(PyObject *tensor, PyObject *question) {
     return answer == Py_False;
 }
 
+/* What a method without arguments returns, or 0. */
+static size_t number_from(PyObject *object, PyObject *method) {
+    PyObject *answer = object && method ? PyObject_CallMethodObjArgs(object, method, NULL) : NULL;
+    size_t number = answer ? PyLong_AsSize_t(answer) : 0;
+    Py_XDECREF(answer);
+    return number == SIZE_MAX ? 0 : number;
+}
+
+/* A storage may be freed or shrunk under its tensors, and some have no memory at all. DLPack does not tell. */
+static char *memory_in_storage(PyObject *tensor, Tensor *view) {
+    PyObject *method = NAME("untyped_storage");
+    PyObject *storage = method ? PyObject_CallMethodObjArgs(tensor, method, NULL) : NULL;
+    size_t start = number_from(storage, NAME("data_ptr")), size = start ? number_from(storage, NAME("nbytes")) : 0;
+    Py_XDECREF(storage);
+    char *memory = size ? tensor_memory(tensor, view) : NULL;
+    size_t offset = (uintptr_t)memory - start;
+    return memory && offset <= size && tensor_bytes(view) <= size - offset ? memory : NULL;
+}
+
 char *tensor_values(PyObject *tensor, Tensor *view) {
-    char *memory = denies(tensor, NAME("is_neg")) ? tensor_memory(tensor, view) : NULL;
+    char *memory = denies(tensor, NAME("is_neg")) ? memory_in_storage(tensor, view) : NULL;
     if (!memory || view->element.kind != DLPACK_COMPLEX) return memory;
     return denies(tensor, NAME("is_conj")) ? tensor_memory(tensor, view) : NULL;
 }

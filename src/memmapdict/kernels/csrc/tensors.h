@@ -14,7 +14,8 @@ bool is_tensor(PyObject *object);
 /* The memory of a CPU tensor that has elements and holds them in C order. Else NULL, with no exception set. */
 char *tensor_memory(PyObject *tensor, Tensor *view);
 
-/* The same, unless its values are the negatives or conjugates of what its memory holds. */
+/* The same for a user's tensor: NULL also if its storage lacks that memory, or if its values are the negatives or
+ * conjugates of what that holds. An exception may then be set. */
 char *tensor_values(PyObject *tensor, Tensor *view);
 
 size_t tensor_bytes(const Tensor *view);
