@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -87,6 +89,14 @@ def reworded(error: Error, *, place: str | None = None, advice: str | None = Non
 def inside(place: str, error: Error) -> Error:
     """The same error, saying what its place is a part of."""
     return reworded(error, place=f"{place}: {error.place}" if error.place else place)
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Give a warning at the line of the user's code that led to it."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("memmapdict", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def _message(error: _Parts) -> str:

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from support.container import lower
 from support.disk import load, make, row
 
 import memmapdict as md
@@ -66,3 +67,42 @@ def test_a_store_that_was_saved_over_closes_quietly(tmp_path):
     md.save(store.path, store[:1], overwrite=True)
     store.close()
     assert load(tmp_path / "store")["id"].tolist() == [7]
+
+
+ALIASES = {
+    "the same handle": lambda store, path: store["x"],
+    "a lazy leaf": lambda store, path: store[::-1][::-1].subset(np.arange(len(store)))["x"],
+    "the new path": lambda store, path: load(path).subset(np.arange(len(store)))["x"],
+    "NumPy's own mapping": lambda store, path: np.load(path / "x.npy", mmap_mode="r"),
+    "the file alone": lambda store, path: load(path / "x.npy").subset(np.arange(len(store)))["data"],
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("how", ["renamed", "hard links"])
+def test_a_large_value_is_known_by_its_file_to_lie_in_the_store(tmp_path, monkeypatch, how, alias):
+    store = md.save(tmp_path / "store", {"x": np.arange(100)}, backend="numpy")
+    store["x"][0] = 0
+    if how == "renamed":
+        os.rename(store.path, tmp_path / "other")
+    else:
+        shutil.copytree(store.path, tmp_path / "other", copy_function=os.link)
+    lower(monkeypatch, BLOCK_ROWS=8, BLOCK_BYTES=64)
+    store[1:] = {"x": ALIASES[alias](store, tmp_path / "other")[:-1]}
+    assert store["x"].tolist() == [0, *range(99)]
+
+
+@pytest.mark.parametrize("kind", ["npy", "raw"])
+def test_the_same_holds_for_a_lone_file(tmp_path, monkeypatch, kind):
+    file = tmp_path / f"x.{kind}"
+    np.save(file, np.arange(100)) if kind == "npy" else np.arange(100).tofile(file)
+    store = md.open(file, "r+", backend="numpy", schema=None if kind == "npy" else {"data": "int64"})
+    lower(monkeypatch, BLOCK_ROWS=8, BLOCK_BYTES=64)
+    store[1:] = store[:-1]
+    assert store["data"].tolist() == [0, *range(99)]
+    leaf = store["data"]
+    shutil.copy(file, tmp_path / "copy")
+    os.replace(tmp_path / "copy", file)
+    leaf[0] = 7
+    with pytest.raises(md.FormatError, match="replaced or removed while .* open for writing"):
+        store.close()

@@ -86,6 +86,17 @@ def test_a_replaced_store_keeps_its_modes_and_new_leaves_get_them(folders, leave
     assert modes("store") == {(True, folders), (False, leaves)}
 
 
+@pytest.mark.parametrize(("folders", "leaves"), [(0o700, 0o600), (0o2775, 0o664)])
+def test_files_that_a_store_gains_get_its_modes(monkeypatch, folders, leaves):
+    save({"x": X, "y": X})
+    chmod("store", folders, leaves)
+    monkeypatch.setattr(os, "link", lambda *names: os.stat("no hard links"))
+    with md.open("store", "r+", backend="numpy") as store:
+        store["g", "h", "text"] = ["a", "b", "c"]
+        store.rename_key_("y", ("other", "y")).seal()
+    assert modes("store") == {(True, folders), (False, leaves)}
+
+
 def test_each_leaf_keeps_its_own_mode_and_its_owner_may_write():
     save({"x": X, "y": X})
     os.chmod("store/x.npy", 0o440)

@@ -30,6 +30,8 @@ def map_for_user(location: LeafLocation, writable: bool = True) -> Handout:
     if writable and location.table.writable:
         try:
             location.table.before_write()
+            if location.table.observations:
+                location.table.warn_of_next_obs([location.key])
             return Handout(location, location.array, True)
         except (FormatError, SchemaError):
             pass

@@ -94,7 +94,7 @@ class MemmapDict(View):
 
         def rename(store: Store) -> None:
             if new_key in self:
-                raise KeyError(f"{show(as_key(new_key))} exists. Delete it first.")
+                raise KeyError(f"{show(as_key(new_key))} exists. Choose another key, or rename that one first.")
             if new[: len(old)] == old:
                 raise KeyError(f"{show(as_key(old_key))} cannot be moved into itself")
             changes.rename(store, self._existing(old_key), new)

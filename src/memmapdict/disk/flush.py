@@ -120,7 +120,7 @@ def replace_schema(directory: str, schema: Schema, identity: StoreIdentity) -> N
 
 def replace_file(directory: str, name: str, data: bytes) -> None:
     """Give a small file of a store new contents, all or nothing, and durably."""
-    publish.replace_file(f"{directory}/{name}", data, f"{directory}/{names.OWN}draft")
+    publish.replace_file(f"{directory}/{name}", data, f"{directory}/{names.OWN}draft", f"{directory}/{names.STATE}")
 
 
 def sync_folders(directory: str, files: Mapping[Key, LeafFiles]) -> None:

@@ -7,7 +7,6 @@ import functools
 import math
 import os
 import threading
-import warnings
 import weakref
 from collections import abc
 from collections.abc import Callable
@@ -38,10 +37,11 @@ from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table
 from memmapdict.engine.storage import Spans, storage_of, values_per_slot
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.kernels.appender import Appender
 from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import Array
+from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key, show
 from memmapdict.system import lock
@@ -88,9 +88,7 @@ class Store(MappedTable):
         if read_write and not os.access(f"{path}/{names.STATE}", os.W_OK):
             raise PermissionError(f'{path} cannot be written. Open it with mode="r".')
         if self._unclean:
-            warnings.warn(
-                unclean_shutdown.message(path, counters, self.capacity is not None), RuntimeWarning, stacklevel=4
-            )
+            warn(unclean_shutdown.message(path, counters, self.capacity is not None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._state and self._state.words[GENERATION] != self.identity.generation and self._displaced():
@@ -116,6 +114,11 @@ class Store(MappedTable):
             self._count_mapping()
             found = self._state = self._map_state(self.read_write)
         return found
+
+    @lazy
+    def observations(self) -> abc.Collection[Key]:  # type: ignore[override]
+        is_episodes = self.capacity is not None and os.path.isdir(f"{self.path}/{names.TAILS}")
+        return {key for key in self.schema.fields if key[0] == "obs"} if is_episodes else ()
 
     def set_rows(self, first: int, stop: int) -> None:
         """Show the rows with these ids."""
@@ -149,7 +152,7 @@ class Store(MappedTable):
             old, arrays = self._stamps, self._arrays  # held, since unmapping them lets other threads in
             stamps = {file.name: stamps.get(file.name) or old[file.name] for leaf in files.values() for file in leaf}
             version = Table.version + (not old.items() <= stamps.items())
-            news = schema, identity, files, stamps, {}, None, version  # for one statement, which no thread can split
+            news: Any = schema, identity, files, stamps, {}, None, version  # so that no thread gets in between
             self.schema, self.identity, self.files, self._stamps, self._arrays, self._appender, Table.version = news
         self.invalidate_plans()
         del arrays
@@ -338,8 +341,7 @@ class Store(MappedTable):
         elif self._prepared and not (self._state and self._state.words[REPLACED]):  # that has refused all writes
             unflushed.pop(self._name, None)
             if not ((path := self.whereabouts()) and _flush_by_path(self.identity.id, path)):
-                message = f"{self.path} was removed while it was open for writing, and what was written went with it"
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
+                warn(f"{self.path} was removed while it was open for writing, and what was written went with it")
             self._prepared = False
         self.unmap()
 

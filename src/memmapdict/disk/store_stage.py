@@ -21,6 +21,7 @@ from memmapdict.system.publish import DRAFT, OLD, Stage, copy_permissions, hidde
 
 #: The hidden folder's name when it lies inside an empty directory.
 _INSIDE = ".partial"
+_UNSEAL = 'Choose another path, or unseal it first: md.open(path, "r+").unseal().'
 _IGNORED = {_INSIDE, "lost+found", ".DS_Store"}
 
 
@@ -129,11 +130,32 @@ def _check_free(path: str, overwrite: bool) -> bool:
                 raise FileExistsError(f"{path} exists and is not a store, so it is left alone. Choose another path.")
             return False
     if not overwrite:
-        raise FileExistsError(f"{path} is a store already. Open it with md.open, or pass overwrite=True.")
-    with contextlib.suppress(FormatError):  # a store that is damaged so badly may be replaced
-        if state.read(path).sealed:
-            raise PermissionError(f"{path} is sealed, so it is not replaced. Call unseal() first, or delete it.")
+        raise taken(path)
+    if _counters(path).sealed:
+        raise PermissionError(f"{path} is sealed, so it is not replaced. {_UNSEAL}")
     return True
+
+
+def taken(path: str) -> FileExistsError:
+    """For a maker that finds a store at its path. It says what overwriting would delete."""
+    counters, overwrite = _counters(path), "pass overwrite=True to delete it and start anew"
+    if os.path.isdir(f"{path}/{names.REPLAY}"):
+        return FileExistsError(
+            f"{path} is a replay buffer. Choose another path: overwrite=True would delete its rows, and any "
+            "priorities and episodes."
+        )
+    if counters.sealed:
+        return FileExistsError(f"{path} is a store already, and is sealed. {_UNSEAL}")
+    if counters.unfinished:
+        return FileExistsError(f"{path} is a store that md.build has not finished. Run it again to resume, or {overwrite}.")
+    return FileExistsError(f"{path} is a store already. Open it with md.open, or {overwrite}.")
+
+
+def _counters(path: str) -> state.Snapshot:
+    try:
+        return state.read(path)
+    except FormatError:  # a store that is damaged so badly may be replaced
+        return state.Snapshot(b"")
 
 
 def _moved_up(path: str) -> list[str]:

@@ -79,6 +79,7 @@ class _Reshaped(Table):
     def __init__(self, table: Table, dims: int, count: int) -> None:
         self._table, self._dims, self._count = table, dims, count
         self.path, self.sparse, self.fetch, self.copy_spans = table.path, table.sparse, table.fetch, table.copy_spans
+        self.observations = table.observations
 
     @property
     def writable(self) -> bool:  # type: ignore[override]
@@ -170,7 +171,8 @@ class FlatRagged(_Derived):
     ) -> None:
         super().__init__(source, schema, dims, count)
         if source.evicts_rows:
-            raise SchemaError("the variable-length rows of a ring buffer cannot be flattened. Take a snapshot first.")
+            problem = "the variable-length rows of a ring buffer cannot be flattened"
+            raise SchemaError(problem, advice="Copy it with md.save first.")
         self._selection, self._old_rows = rows, rows.flatten(0, len(rows.shape))
         self._leaves: dict[Key, _Values] = {}
         firsts: list[Array] = []

@@ -22,6 +22,7 @@ from memmapdict.engine.large_write import write_in_blocks
 from memmapdict.engine.row_map import MOST_ARRAYS, RowMap
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
+from memmapdict.engine.storage import storage_of
 from memmapdict.kernels import pool
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import Array
@@ -64,7 +65,7 @@ class Plan(BatchType):
         if rows.size <= BLOCK_ROWS or not self.dense:
             return self.gather(rows.pick(), outs, tensors)
         columns = [
-            pool.empty(rows.shape + field.shape, field.numpy) if out is None else to_numpy(out, name)  # type: ignore[arg-type]
+            pool.empty(rows.shape + storage_of(field).slot_shape, field.numpy) if out is None else to_numpy(out, name)
             for (name, field), out in zip(self.fields.items(), outs or [None] * len(self.fields), strict=True)
         ]
         for piece in pieces(rows.shape, BLOCK_ROWS):

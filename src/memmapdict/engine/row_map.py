@@ -102,6 +102,8 @@ class RowMap:
         for table in tables:
             table.before_write()
             sparse |= table.sparse
+            if table.observations:
+                self._warn_of_next_obs(slots)
         for leaf in self._spans if columns else ():  # the members of a join each have their own `max_shape`
             for segment, which, _ in self._split(slots):
                 rows, field = columns[leaf], self._current_field(segment, leaf)
@@ -198,6 +200,10 @@ class RowMap:
                     stop = (rows[:, 0] + element_counts(self.fields[leaf], rows[:, 1:])).max()
                     yield segment.table.values(key)[rows[:, 0].min() : stop]
                 yield rows
+
+    def _warn_of_next_obs(self, slots: Array) -> None:
+        for segment, _, _ in self._split(slots):
+            segment.table.warn_of_next_obs(map(segment.key, self.keys))
 
     def _new_addresses(self) -> Addresses:
         segments = self.source.segments(self._key)

@@ -6,11 +6,12 @@ import contextlib
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.selection import Selection
+from memmapdict.errors import warn
 from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
 from memmapdict.schema import Field, Schema
@@ -92,6 +93,8 @@ class Table(Source):
     checksummed = False
     #: Whether slots may have no disk space behind them, so that `reserve` must precede a write.
     sparse = False
+    #: The leaves that hold an `EpisodeBuffer`'s `next_obs` too, but for the part that only that class can reach.
+    observations: Collection[Key] = ()
     #: If it has one, `fetch(arrays, starts, counts)` is called before those rows of some of its arrays are copied.
     #: Unlike advice to read ahead, it must make them present or raise.
     fetch: Callable[[Sequence[Array], Array, Array | int], None] | None = None
@@ -147,6 +150,14 @@ class Table(Source):
     def before_write(self) -> None:
         """Raise unless rows may be overwritten now. Call it after the write as well, in case a flush ran between."""
         raise PermissionError(f"{self.path} is read-only. Copy it into a store of your own with md.save to change it.")
+
+    def warn_of_next_obs(self, keys: Iterable[Key]) -> None:
+        """Before these leaves are overwritten."""
+        if any(key in self.observations for key in keys):
+            warn(
+                f"{self.path} is an EpisodeBuffer, so writing obs changes next_obs too, but not that of an episode's "
+                "last step. To change both, add the changed steps to a new buffer."
+            )
 
     def reserve(self, key: Key, slots: Array) -> None:
         """Make sure of disk space for these slots of a sparse table."""

@@ -40,11 +40,14 @@ def publish(path: str, build: Build, check: Callable[[], bool]) -> None:
     stage.run(build_and_sync, needs_lock=False)
 
 
-def replace_file(path: str, data: bytes, draft: str) -> None:
-    """Give a small file new contents, all or nothing, and durably. The caller's lock keeps others from `draft`."""
+def replace_file(path: str, data: bytes, draft: str, like: str) -> None:
+    """Give a small file new contents, all or nothing, and durably. The caller's lock keeps others from `draft`.
+
+    If the file is new, it gets the permissions of `like`.
+    """
     try:
         with system.File(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, follow_link=False) as file:
-            copy_permissions(path, draft)
+            copy_permissions(path if os.path.exists(path) else like, draft)
             system.write(file, data, 0)
         system.sync(draft)
         system.rename(draft, path)
