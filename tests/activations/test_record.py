@@ -548,3 +548,33 @@ def test_an_infinity_is_kept_or_refused(path, dtype, fits):
     with md.record(model, path, ["wide"], dtype=dtype), outcome:
         model(x)
     assert md.open(path)["wide"].float().isinf().all() if fits else not len(md.open(path))
+
+
+def sequence_first():
+    return Calls(lambda self, x: self.block(x.transpose(0, 1)), block=nn.Identity())
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "shapes", "message"),
+    [
+        (sequence_first, "block", [(8, 5, 4), (8, 5, 4), (3, 5, 4)], r"'block' has shape \[5, 8, 4\].* batch of 8"),
+        (sequence_first, "block", [(5, 5, 4), (3, 5, 4)], "'block'.* batch of 3"),
+        (sequence_first, "block", [(2, 6, 4)], "'block'.* batch of 2"),
+        (lambda: Calls(lambda self, x: self.shared(x[:1]), shared=nn.Identity()), "shared", [(3, 4)], "'shared'"),
+        (lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8)), "0", [(5, 3, 4)], "'0'.*batch_first=False"),
+    ],
+)
+def test_a_module_whose_first_dim_is_not_the_batch_is_named_once(path, model, name, shapes, message):
+    model = model()
+    with pytest.warns(RuntimeWarning, match=message) as caught, md.record(model, path, name, transform=lambda _, x: x):
+        for shape in shapes:
+            model(torch.ones(shape))
+    assert len(caught) == 1
+
+
+def test_rows_that_a_transform_makes_on_purpose_are_not_warned_of(path):
+    model = Calls(lambda self, x: self.block(x["x"]), block=nn.Identity())
+    with md.record(model, path, "block", transform=lambda _, x: x[x > 0]):
+        model({"x": torch.eye(3)[:, :2], "too many to walk": list(range(70_000))})
+        model({"x": torch.eye(3)[:, :2]})
+    assert len(md.open(path)) == 4

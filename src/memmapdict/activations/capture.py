@@ -118,7 +118,10 @@ class Pass:
         return tensor_to_numpy(pinned)
 
 
-_FIX = "The first dim of every leaf must be the batch: reshape it, or leave it out, with transform=."
+_FIX = (
+    "The first dim of every leaf must be the batch: reshape it with transform=, or leave it out. A transform can drop "
+    "one of a module's several tensors."
+)
 
 
 def _check_range(key: Key, tensor: torch.Tensor, dtype: torch.dtype) -> None:
