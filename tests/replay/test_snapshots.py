@@ -67,13 +67,32 @@ def test_episodes_that_are_cut_short_during_a_snapshot_end_in_the_copy(path, mon
     assert len(truncated) > 10 and truncated[:-1].all()
 
 
-def test_a_learner_notices_that_its_buffer_was_deleted(path, monkeypatch):
-    learner = replay(path, 8)
-    learner.extend(rows(range(3)))
-    learner.sample(1)
+READS = {
+    "sample": lambda buffer: buffer.sample(1),
+    "batches": lambda buffer: next(buffer.batches(1)),
+    "by position": lambda buffer: buffer[0],
+    "len": len,
+    "row_ids": lambda buffer: buffer.row_ids,
+    "schema": lambda buffer: buffer.schema,
+    "wait": lambda buffer: buffer.wait(1),
+    "snapshot": lambda buffer: buffer.snapshot(buffer.path.parent / "copy", overwrite=True),
+    "windows": lambda buffer: buffer.sample_windows(1, 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [(make, read) for make in (replay, episodes) for read in READS if (make, read) != (replay, "windows")],
+)
+def test_a_learner_notices_that_its_buffer_was_deleted(path, monkeypatch, make, read):
+    learner = make(path, 8)
+    learner.extend(step(range(3)))
+    READS[read](learner)
     shutil.rmtree(path)
-    replay(path, 8)
+    make(path, 8)
     later = time.monotonic() + 1
     monkeypatch.setattr(time, "monotonic", lambda: later)
-    with pytest.raises(md.FormatError, match="was replaced"):
-        learner.sample(1)
+    for _ in range(2):
+        with pytest.raises(md.FormatError, match=r"was replaced.* Open it again"):
+            READS[read](learner)
+    assert "3 of 8 rows" in repr(learner) and len(make(path)) == 0

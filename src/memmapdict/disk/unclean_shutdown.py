@@ -20,7 +20,8 @@ def message(directory: str, counters: Snapshot, ring: bool) -> str:
     start = (
         f"{directory} was not flushed before the machine restarted or it was copied, or is being written elsewhere: "
     )
-    accept = 'open it with mode="r+" and call flush()'
+    # Only a buffer's own class knows to rebuild its tree of priorities.
+    accept = "attach to the buffer and call its flush()" if ring else 'open it with mode="r+" and call flush()'
     if counters.dirty != APPENDED or ring:
         return f"{start}all rows are in doubt. To accept them, {accept}."
     if counters.committed == counters.durable:

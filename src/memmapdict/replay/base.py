@@ -21,6 +21,7 @@ from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.buffers import Buffers
 from memmapdict.batch.devices import DeviceCopier, as_caller, checked_device
 from memmapdict.batch.ragged import Column
+from memmapdict.batch.values import leaves_of
 from memmapdict.disk.ring import Copied, read_live
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Shape
@@ -28,12 +29,14 @@ from memmapdict.replay import snapshots
 from memmapdict.replay.arguments import integers, positions
 from memmapdict.replay.directory import settle_schema
 from memmapdict.replay.draw import EMPTY, Draw
+from memmapdict.replay.new_rows import NewRows
 from memmapdict.replay.priorities import Priorities
 from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.samplers import Custom, Prioritized, Uniform
 from memmapdict.replay.schemas import inferred
 from memmapdict.schema import Schema
+from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
 
 Sampler = Callable[[range, int, np.random.Generator], Any]
@@ -97,16 +100,16 @@ class Buffer(ABC):
     @property
     def schema(self) -> Schema | None:
         """The fields of a row as it is added. None until the first write, if no schema was given."""
-        ring = self._ring
+        ring = ring_of(self)
         return self._as_added(ring.store.schema) if ring.look_for_fields() else None
 
     @property
     def row_ids(self) -> range:
         """The ids of the rows now in the buffer, oldest first. Its `stop` counts all that were ever added."""
-        return range(*self._ring.live())
+        return range(*ring_of(self).live())
 
     def __len__(self) -> int:
-        first, stop = self._ring.live()
+        first, stop = ring_of(self).live()
         return stop - first
 
     def __getitem__(self, index: Any) -> Any:
@@ -127,7 +130,7 @@ class Buffer(ABC):
             >>> rb[-2:]["x"]
             tensor([8, 9])
         """
-        ring = self._ring
+        ring = ring_of(self)
         if self._by_position is None:
             if not ring.look_for_fields():
                 raise IndexError(f"{self._path} is empty, and has no schema yet")
@@ -323,7 +326,7 @@ class Buffer(ABC):
         return _reopen, (type(self), self._path, identity, self._beta, choose, self._backend)
 
     def __repr__(self) -> str:
-        rows = "closed" if self._open is None else f"{len(self):,} of {self._capacity:,} rows"
+        rows = "closed" if self._open is None else f"{len(range(*self._open.live())):,} of {self._capacity:,} rows"
         return f"<{type(self).__name__} {self._path!r}: {rows}{', prioritized' if self.prioritized else ''}>"
 
     @property
@@ -368,12 +371,11 @@ class Buffer(ABC):
         return self._settle_row_type()
 
     def _settle_row_type(self) -> BatchType:
-        schema = self._as_added(self._ring.store.schema)
-        self._row_type = BatchType(schema.fields, schema.groups, self._backend)
+        self._row_type = NewRows(self._path, self._as_added(self._ring.store.schema), self._backend)
         return self._row_type
 
     def _need_fields(self) -> Ring:
-        ring = self._ring
+        ring = ring_of(self)
         if not ring.look_for_fields():
             raise ValueError(f"{self._path}: {EMPTY}")
         return ring
@@ -386,7 +388,16 @@ class Buffer(ABC):
         if out is not None:
             if device is not None:
                 raise ValueError("give `out` or `device`, not both: `out` may be on any device")
-            buffers = Buffers(batch_type, out, shape, pad)
+            try:
+                buffers = Buffers(batch_type, out, shape, pad)
+            except KeyError:  # a buffer has no `select` to advise
+                given = leaves_of(out)[0]
+                if lacking := [
+                    show(key) for key, field in batch_type.fields.items() if not field.text and key not in given
+                ]:
+                    problem = f"`out` has no {', '.join(lacking[:8])}"
+                    raise KeyError(f"{problem}. It needs every key of a sample, so give an earlier sample.") from None
+                raise
             return buffers.fill(draw.columns(buffers.direct, False))
         batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
         return batch if device is None else batch_type.backend.to_device(batch, device)
@@ -400,8 +411,9 @@ class Buffer(ABC):
 
 
 def ring_of(buffer: Buffer) -> Ring:
-    """For an integration that reads the rows in its own way."""
-    return buffer._ring
+    """A buffer's ring, to read from."""
+    (ring := buffer._ring).check_not_replaced()
+    return ring
 
 
 def _endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, None]:

@@ -16,6 +16,7 @@ from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.addresses import as_rows
 from memmapdict.errors import SchemaError
+from memmapdict.kernels.links import ENV
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
@@ -135,7 +136,8 @@ class EpisodeBuffer(Buffer):
         """Add a batch of steps, all or none. By default it has one row for each env.
 
         Args:
-            steps: A dict or TensorDict with every key. One row or a scalar stands for all the rows.
+            steps: A dict or TensorDict with every key. One row or a scalar stands for all the rows. Or, with no other
+                argument, an `EpisodeBuffer` of any number of envs, whose episodes stay whole.
             env: The env of each row, or the one env of them all. An env's rows are its consecutive steps.
             mask: A bool for each row. Only the rows where it is true are added.
             priority: A priority for each row, or one for all. By default, the highest so far.
@@ -154,6 +156,11 @@ class EpisodeBuffer(Buffer):
             >>> eb.extend(steps, mask=[True, False])
             range(0, 1)
         """
+        if type(steps) is not dict and isinstance(steps, EpisodeBuffer):
+            if any(argument is not None for argument in (env, mask, priority)):
+                raise TypeError("the steps of an EpisodeBuffer are added as they are, with no env, mask or priority")
+            steps, env = steps._need_fields().under_lock(steps._steps_for, self.envs)
+            mask = np.ones(len(env), bool)  # none of them is a reset
 
         def checked(row_type: BatchType) -> tuple[Any, ...]:
             columns, count = row_type.check(steps, (-1,))
@@ -317,6 +324,12 @@ class EpisodeBuffer(Buffer):
         if self._step_writer:
             self._step_writer.resign()
 
+    def _steps_for(self, count: int) -> tuple[Any, Array]:
+        """Under the lock: all steps, and which of `count` envs each goes to. Envs that must share one take turns."""
+        envs = self._ring.arrays["links"][np.arange(*self._ring.live()) % self._capacity, ENV]
+        order = (envs // count).argsort(kind="stable")
+        return self[order], envs[order] % count
+
     def _new_writer(self, row_type: BatchType) -> StepWriter:
         def make() -> StepWriter:
             self._step_writer = self._step_writer or StepWriter(self._ring, row_type.fields)
@@ -357,7 +370,7 @@ class EpisodeBuffer(Buffer):
             if count != self.envs and self.envs > 1:
                 raise SchemaError(
                     f"extend takes one row for each of the {self.envs} envs, and got {count:,}. Otherwise, say with "
-                    "`env` which env each row is from."
+                    "`env` which env each row is from. To copy another EpisodeBuffer, give extend that buffer itself."
                 )
             return np.arange(count) if self.envs > 1 else np.zeros(count, INT64)
         envs = integers("env", env)

@@ -12,6 +12,7 @@ import numpy as np
 
 from memmapdict import kernels
 from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.engine.addresses import as_rows
 from memmapdict.kernels import steps
 from memmapdict.kernels.links import ENV, TAIL, successors, tails_in_use
 from memmapdict.kernels.reasons import NeedsLock
@@ -24,7 +25,13 @@ from memmapdict.system import lock
 
 #: So many episodes cut short, with no step between that went on from another, are a fault in the caller's loop.
 _MOST_CUTS = 100
+#: So many rows of a batch for one env are looked at, to tell whether they are that env's consecutive steps.
+_FIRST_LOOK, _SECOND_LOOK = 16, 256
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_NOT_CONSECUTIVE = (
+    "Rows of several envs need `envs` and `env`; an observation that the environment reuses needs a copy; and "
+    "transitions in no order need a ReplayBuffer. To copy another EpisodeBuffer, give extend that buffer itself."
+)
 
 
 class StepWriter:
@@ -62,14 +69,21 @@ class StepWriter:
         `may_be_resets` says that they come unmasked from an environment that spends a call on each reset.
         """
         ring, linked = self._ring, (self._linker, columns, envs, may_be_resets)
+        spare = self._tally[SPARE_COUNT] if len(envs) > 3 and envs[0] == envs[-1] else None
         try:
-            return ring.store.append_at_once(ring.plan, columns[: self._stored], len(envs), values, linked)
+            start = ring.store.append_at_once(ring.plan, columns[: self._stored], len(envs), values, linked)
         except NeedsLock:
             pass
+        else:
+            if spare is not None and spare - self._tally[SPARE_COUNT] > 1:  # each episode that was cut took a tail
+                self._warn_unless_consecutive(columns, envs)
+            return start
         compared: list[Any] = list(columns)
         for key in self._ragged:
             for at in self._leaves[key][:2]:
                 compared[at] = _digests(compared[at])
+        if spare is not None:
+            self._warn_unless_consecutive(compared, envs)
         while True:
             reason, start = ring.write(self._append, columns, compared, envs, values, may_be_resets)
             if reason == steps.READY:
@@ -84,9 +98,7 @@ class StepWriter:
                 self._tally[MOST_CUTS] = np.iinfo(INT64).max
                 problem = (
                     f"{self._tally[CUTS]:,} times running, a step's obs was not its env's last next_obs, so every step "
-                    "became an episode of its own, truncated. Rows of several envs need `envs` and `env`; an "
-                    "observation that the environment reuses needs a copy; and transitions in no order need a "
-                    "ReplayBuffer."
+                    f"became an episode of its own, truncated. {_NOT_CONSECUTIVE}"
                 )
             # Before the write, as a warning may be raised.
             warnings.warn(f"{ring.path}: {problem}", RuntimeWarning, stacklevel=3)
@@ -118,6 +130,38 @@ class StepWriter:
                 self._linker.settle()
                 break
         return steps.READY, start
+
+    def _warn_unless_consecutive(self, columns: Sequence[Any], envs: Array) -> None:
+        """Warn, once, of a batch for one env whose episodes break off and go on later, or nearly all break off."""
+        if self._tally[MOST_CUTS] != _MOST_CUTS or (envs != envs[0]).any():
+            return
+        if len(self._breaks(columns, len(envs), _FIRST_LOOK)[0]) < 2:
+            return
+        breaks, seen, following = self._breaks(columns, len(envs), _SECOND_LOOK)
+        last_seen = {obs: row for row, obs in enumerate(seen)}
+        resumed = sum(last_seen.get(following[row], 0) > row for row in breaks)
+        if resumed >= max(2, len(seen) / 10) or len(breaks) >= max(_MOST_CUTS, len(seen) * 0.75):
+            self._tally[MOST_CUTS] = np.iinfo(INT64).max
+            warnings.warn(
+                f"{self._ring.path}: these rows are not the consecutive steps of one env. Of the first {len(seen)}, "
+                f"{len(breaks)} end as truncated, because the next row's obs is not their next_obs. {_NOT_CONSECUTIVE}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _breaks(self, columns: Sequence[Any], count: int, most: int) -> tuple[list[int], list[bytes], list[bytes]]:
+        """Of the first rows: those whose episode the next does not go on with, and each one's `obs` and `next_obs`."""
+
+        def rows(at: int, size: int) -> Array:
+            flat = as_rows(columns[at], 1)[0].view(np.uint8)
+            return np.broadcast_to(flat.reshape(-1 if size else 1, size), (count, size))[:most]
+
+        seen, following = (
+            [*map(bytes, np.hstack([rows(leaf[which], leaf[2]) for leaf in self._leaves.values()]))] for which in (0, 1)
+        )
+        ended = np.hstack([rows(at, len(bits)) & np.frombuffer(bits, np.uint8) for at, bits in self._flags]).max(axis=1)
+        breaks = [row for row in range(len(seen) - 1) if not ended[row] and following[row] != seen[row + 1]]
+        return breaks, seen, following
 
     def _map_tails(self) -> None:
         """Link into the pool at the size that it has now, with no spare tails."""

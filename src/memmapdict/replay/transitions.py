@@ -33,6 +33,8 @@ from memmapdict.schema.keys import show
 
 #: Links are followed so many steps ahead, and further only while an episode goes on, whatever `n_step` is.
 _FIRST_AHEAD = 16
+#: Past that, and in looking for whole windows, about so many links are followed at a time.
+_BLOCK_LINKS = 1 << 18
 
 
 class Options(NamedTuple):
@@ -42,6 +44,22 @@ class Options(NamedTuple):
     n_step: int = 1
     gamma: float = 0.99
     frame_stack: int = 1
+
+
+class _Trace(NamedTuple):
+    """Where the parts of some transitions lie, and their returns. The first dim of each array is that of the ids."""
+
+    #: The places of the observations, and the slots of the first and the last steps.
+    obs: Array
+    next_obs: Array
+    first: Array
+    last: Array
+    row_ids: Array
+    #: How many steps each spans.
+    taken: Array
+    #: What `follow` found for each id.
+    found: Array
+    returns: Array | None
 
 
 class _Parts(Source):
@@ -95,7 +113,7 @@ class Transitions(Reader):
         parts: list[tuple[str | None, dict[Key, Field]]] = [
             (OBS if self._stack else "first", obs),
             ("first", others),
-            ("each" if self._summed else "first", {REWARD: summed}),
+            (None if self._summed else "first", {REWARD: summed}),
             ("last" if self._summed else "first", {key: stored[key] for key in flags}),
             (NEXT_OBS, following),
             (None, {DISCOUNT: discount}),
@@ -106,38 +124,34 @@ class Transitions(Reader):
         self._plan = Plan(_Parts(ring, ring.final_observations(), self._row_maps), "numpy")
         self._reward_at, self._powers = len(obs) + len(others), options.gamma ** np.arange(self._ahead + 1)
         self._discounts = self._powers.astype(discount.numpy)
-        self._reward, self._terminated = reward, stored[TERMINATED]
+        self._rewards, self._terminated = ring.plan.leaf(REWARD), stored[TERMINATED]
 
     def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
         ring, shape, ahead = self.ring, (len(ids), *self.inner), min(self._ahead, _FIRST_AHEAD)
-        places, found = self._follow(ids, first, stop, ahead)
-        while ahead < self._ahead and found[STEPS].max(initial=0) == self._length + ahead - 1:
-            places, found = self._follow(ids, first, stop, ahead := min(4 * ahead, self._ahead))
         tails, plan = ring.final_observations(), self._plan
         if plan.source.finals is not tails:  # type: ignore[attr-defined]
             plan = self._plan = Plan(_Parts(ring, tails, self._row_maps), "numpy")
-        frames, slots = np.empty((2, *shape, *self._stack), INT64), np.empty((ahead, *shape), INT64)
-        row_ids, taken, form = np.empty(shape, INT64), np.empty(shape, INT64), (self._length, ahead, self._behind + 1)
-        doubtful, least = kernels.arrange(
-            places, found, first, ring.capacity, tails.slots, form, frames, slots, row_ids, taken
-        )
+        trace, doubtful, least = self._trace(ids, first, stop, ahead, tails.slots)
+        found = trace.found.T
+        while ahead < self._ahead and len(going_on := np.flatnonzero(found[STEPS] >= ahead)):
+            ahead, doubtful = min(4 * ahead, self._ahead), True
+            for block in _blocks(going_on, self._length * ahead):
+                further, _, oldest = self._trace(ids[block], first, stop, ahead, tails.slots)
+                least = min(least, oldest)
+                for whole, part in zip(trace, further, strict=True):
+                    whole[block] = part  # type: ignore[index]
 
         at = self._reward_at
         # What is computed from must come as arrays.
         outs = list(outs) if outs else [None] * len(self._row_maps)
-        by_map = {"first": slots[0], NEXT_OBS: frames[1]}
         ended = outs[at + 1] = np.empty(shape + self._terminated.shape, self._terminated.numpy)  # type: ignore[type-var]
-        if self._stack:
-            by_map[OBS] = frames[0]
-        if self._summed:
-            by_map.update(each=slots, last=slots[-1])
-            outs[at] = np.empty(slots.shape + self._reward.shape, self._reward.numpy)  # type: ignore[type-var]
+        by_map = {"first": trace.first, "last": trace.last, OBS: trace.obs, NEXT_OBS: trace.next_obs}
         columns = plan.gather_slots(by_map, outs, tensors)
         if self._summed:
-            columns[at] = self._returns(columns[at], taken)
-        discount = self._discounts.take(taken)
+            columns[at] = trace.returns
+        discount = self._discounts.take(trace.taken)
         discount[ended.reshape(shape).astype(bool, copy=False)] = 0
-        columns[-2:] = discount.reshape(shape + self._unit) if self._unit else discount, row_ids
+        columns[-2:] = discount.reshape(shape + self._unit) if self._unit else discount, trace.row_ids
 
         if doubtful:
             kernels.load(tails.owners, 0)  # the fence between the copies and the look at the tails' owners
@@ -145,12 +159,15 @@ class Transitions(Reader):
                 if ring.live() == (first, stop):
                     raise FormatError(
                         f"{ring.path}: the links of the step with id {ids[torn][0]} are damaged. Did the machine lose "
-                        "power before a flush? clear() makes the buffer usable again."
+                        "power before a flush? Put back a snapshot if there is one. Otherwise md.open still reads the "
+                        "steps, and clear() drops them all and makes the buffer usable again."
                     )
                 found[OLDEST, torn] = least = -1
         return columns, least, found[OLDEST]
 
     def eligible(self, ids: Array, first: int, stop: int) -> Array:
+        if len(ids) > 1 and len(ids) * self.links_needed > _BLOCK_LINKS:
+            return np.concatenate([self.eligible(block, first, stop) for block in _blocks(ids, self.links_needed)])
         return self._follow(ids, first, stop, 1)[1][STEPS] == self._length
 
     def all_eligible(self, first: int, stop: int) -> Array:
@@ -177,6 +194,18 @@ class Transitions(Reader):
             "use a larger capacity."
         )
 
+    def _trace(self, ids: Array, first: int, stop: int, ahead: int, tails: int) -> tuple[_Trace, bool, int]:
+        """Transitions of at most `ahead` steps, and what `arrange` returns."""
+        shape, form = (len(ids), *self.inner), (self._length, ahead, self._behind + 1)
+        places, found = self._follow(ids, first, stop, ahead)
+        frames, slots = np.empty((2, *shape, *self._stack), INT64), np.empty((ahead, *shape), INT64)
+        row_ids, taken = np.empty(shape, INT64), np.empty(shape, INT64)
+        doubtful, least = kernels.arrange(
+            places, found, first, self.ring.capacity, tails, form, frames, slots, row_ids, taken
+        )
+        returns = self._returns(self._rewards.gather_slots(slots)[0], taken) if self._summed else None
+        return _Trace(frames[0], frames[1], slots[0], slots[-1], row_ids, taken, found.T, returns), doubtful, least
+
     def _follow(self, ids: Array, first: int, stop: int, ahead: int) -> tuple[Array, Array]:
         width = self._behind + self._length + ahead
         places, found = np.empty((len(ids), width), INT64), np.empty((4, len(ids)), INT64)
@@ -191,3 +220,8 @@ class Transitions(Reader):
             rewards *= self._powers[: len(rewards), None, None]
             summed = rewards.sum(axis=0).astype(self._discounts.dtype)
         return summed.reshape(taken.shape + self.batch_type.fields[REWARD].shape)
+
+
+def _blocks(ids: Array, links_each: int) -> list[Array]:
+    size = max(_BLOCK_LINKS // links_each, 1)
+    return [ids[start : start + size] for start in range(0, len(ids), size)]

@@ -222,9 +222,15 @@ class RepairPlan:
 
     def _check_ring(self, drop_unflushed: bool) -> None:
         """A ring has no end to cut back to, and the files of its buffer refer to its rows."""
-        advice = "A ring cannot be cut back, so only its headers can be rebuilt. np.load reads the slots that remain."
         if drop_unflushed and self.counters and self.counters.dirty != state.CLEAN:
-            raise self._refuse(f"{self.path}: its unflushed rows have replaced flushed ones. {advice}")
+            raise self._refuse(
+                f"{self.path}: its unflushed rows have replaced flushed ones, so a ring cannot be cut back. Put back a "
+                "snapshot; or, to accept the rows, attach to the buffer and call its flush()."
+            )
+        advice = (
+            "A ring cannot be cut back. Put back the file or a snapshot. Failing that, np.fromfile(file, dtype, "
+            "offset=4096) reads the slots that remain of each leaf."
+        )
         for leaf in self.files.values():
             for file in leaf:
                 if file not in self.found or self.found[file].size < file.size(
