@@ -64,23 +64,12 @@ def check_leaves(path):
         x[1:].view(3, 1).zero_()
 
 
-def check_kinds(compat):
-    seen = []
-    for transform in (torch.func.functionalize, torch.vmap, torch.func.grad, lambda call: call):
-        transform(lambda x: seen.append((compat.is_wrapped(x), compat.is_functional(x))) or x.sum())(torch.ones(2))
-    assert seen == [(True, True), (True, False), (True, False), (False, False)]
-    kinds = [torch._efficientzerotensor(2), torch.zeros(2), torch.ones(2).to_sparse(), torch.ones(2, device="meta")]
-    assert list(map(compat.is_zero, kinds)) == [True, False, False, False]
-
-
 REPLACED = [
     "_C.DisableTorchFunctionSubclass",
     "_C._increment_version",
     "_C._functorch.is_functorch_wrapped_tensor",
     "_C._is_tracing",
     "_C._are_functorch_transforms_active",
-    "_is_functional_tensor",
-    "Tensor._is_zerotensor",
     "nested._internal.nested_tensor.NestedTensor",
 ]
 
@@ -94,7 +83,16 @@ def test_a_public_way_serves(tmp_path, monkeypatch, name):
     use(monkeypatch, compat)
     check_batches(tmp_path / "s")
     check_leaves(tmp_path / "s")
-    check_kinds(compat)
+
+
+@pytest.mark.parametrize("name", ["_is_functional_tensor", "Tensor._is_zerotensor", "_C._has_storage"])
+def test_tensors_with_no_memory_are_told_in_a_public_way(tmp_path, monkeypatch, name):
+    zeros, x = torch._efficientzerotensor(2), torch.ones(2, requires_grad=True)
+    take_away(monkeypatch, name)
+    assert md.save(tmp_path / "s", {"x": zeros}, sync=False)[torch.tensor([True, False])]["x"].tolist() == [0]
+    with md.offload(tmp_path, min_bytes=0):
+        loss = (x * zeros + x.square()).sum()
+    assert torch.autograd.grad(loss, x)[0].tolist() == [2, 2]
 
 
 def test_jagged_tensors_that_keep_their_lengths_in_another_way(tmp_path, monkeypatch):

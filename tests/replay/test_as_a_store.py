@@ -32,7 +32,9 @@ def test_a_copy_names_next_obs(path, tmp_path, name):
     assert md.save(tmp_path / "whole", md.EpisodeBuffer(path))["next_obs"].tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("words", [["export", "{}", "copy.npz"], ["convert", "{}", "copy"], ["merge", "{}", "-o", "copy"]])
+@pytest.mark.parametrize(
+    "words", [["export", "{}", "copy.npz"], ["convert", "{}", "copy"], ["merge", "{}", "-o", "copy"]]
+)
 def test_so_does_the_command_line(path, tmp_path, monkeypatch, words):
     monkeypatch.chdir(tmp_path)
     assert "no next_obs" in run(*(word.format(path) for word in words)).err

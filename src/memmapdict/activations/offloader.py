@@ -17,8 +17,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memmapdict import system
+from memmapdict.batch.casts import has_memory
 from memmapdict.batch.devices import current_stream, on_stream
-from memmapdict.batch.torch_compat import has_storage, is_zero, require
+from memmapdict.batch.torch_compat import require
 from memmapdict.system.memory_map import MemoryMap, crowded
 from memmapdict.system.paths import PathLike, absolute
 
@@ -239,10 +240,8 @@ def _movable(tensor: torch.Tensor, base: torch.Tensor) -> bool:
         type(tensor) is torch.Tensor
         and type(base) is torch.Tensor
         and not (base.is_leaf and base.requires_grad)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
-        and has_storage(tensor)
-        and not is_zero(tensor)
+        and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and has_memory(tensor)
         and tensor.numel() > 0
     )
 

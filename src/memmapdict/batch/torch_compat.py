@@ -83,25 +83,6 @@ class _Plainly(TorchFunctionMode):
         return as_parameter(func, types, args, kwargs or {})
 
 
-def has_storage(tensor: torch.Tensor) -> bool:
-    try:
-        tensor.untyped_storage()
-    except NotImplementedError:
-        return False
-    return True
-
-
-def _is_zero(tensor: torch.Tensor) -> bool:
-    """Its storage has no address. That of some other tensors has none either, so the values decide."""
-    if type(tensor) is not torch.Tensor or not has_storage(tensor):
-        return False
-    try:
-        tensor.untyped_storage().data_ptr()
-    except RuntimeError:
-        return not tensor.clone().any()
-    return False
-
-
 def _no_version(tensor: torch.Tensor) -> None:
     require(torch, ["Tensor._version"], "noticing a write to a tensor")
 
@@ -116,10 +97,6 @@ version_of: Callable[..., Any] = operator.attrgetter("_version") if _find(torch.
 is_wrapped = _private(
     "_C._functorch.is_functorch_wrapped_tensor", lambda tensor: torch.func.debug_unwrap(tensor) is not tensor
 )
-#: Whether it is one of `torch.func.functionalize`'s, which NumPy would take for memory that was never filled.
-is_functional = _private("_is_functional_tensor", lambda tensor: is_wrapped(tensor) and has_storage(tensor))
-#: Whether it is autograd's stand-in for zeros, which has no memory.
-is_zero = _private("Tensor._is_zerotensor", _is_zero)
 _is_tracing = _private("_C._is_tracing", lambda: True)
 _is_transforming = _private("_C._are_functorch_transforms_active", lambda: True)
 
