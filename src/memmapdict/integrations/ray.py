@@ -32,6 +32,7 @@ with needing("ray"):
 __all__ = ["MemmapDictSink", "MemmapDictSource"]
 
 _BLOCK_BYTES = 1 << 26
+_MAKE_ALIKE = "Give the sink a schema if the types differ. If the names do, keep the shared ones with select_columns."
 
 
 class MemmapDictSource(Datasource):  # type: ignore[misc]
@@ -148,7 +149,7 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
                         schema = Schema(fields) if self._schema is None else self._schema
                         store = closing.enter_context(create(f"{self._stage}/{shard.name}", schema, 0, backend="numpy"))
                     elif self._schema is None and fields != dict(store.schema.fields):
-                        raise SchemaError(f"{self._path}: the blocks differ in their columns. Give the sink a schema.")
+                        raise SchemaError(f"{self._path}: the blocks differ in their columns. {_MAKE_ALIKE}")
                     store.extend(leaves)
         return None if store is None else shard
 
@@ -176,7 +177,7 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
         try:
             length = len(concat(draft, backend="numpy"))
         except SchemaError as error:
-            raise SchemaError(f"{self._path}: the tasks differ in their columns. Give the sink a schema.") from error
+            raise SchemaError(f"{self._path}: the tasks differ in their columns. {_MAKE_ALIKE}") from error
         if length != write_result.num_rows:
             raise FormatError(f"{self._path}: Ray wrote {write_result.num_rows:,} rows, the shards have {length:,}")
 
