@@ -36,3 +36,11 @@ def test_advice_works(mistake, advice, rows, options):
             md.build(folder / "store", [{"x": row} for row in mistake], backend="numpy")
         store = md.build(folder / "store", [{"x": row} for row in rows], backend="numpy", **options)
         assert [row if isinstance(row, str) else row.tolist() for row in store["x"]] == rows
+
+
+def test_a_build_onto_a_buffer_says_what_overwriting_would_lose(tmp_path):
+    with md.ReplayBuffer(tmp_path / "buffer", 4) as buffer:
+        buffer.add({"x": 7})
+        with pytest.raises(FileExistsError, match=r"is a replay buffer. Choose another path: .* delete its rows"):
+            md.build(buffer.path, [1])
+        assert buffer[:]["x"].tolist() == [7]

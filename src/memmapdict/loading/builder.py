@@ -19,7 +19,7 @@ from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle
 from memmapdict.disk.store import Store
-from memmapdict.disk.store_stage import is_store
+from memmapdict.disk.store_stage import is_store, taken
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.loading import samples
@@ -117,7 +117,7 @@ def _begin(draft: Draft, feed: Iterated, given: Schema | None, names: list[str] 
             if draft.claim():  # made this moment
                 draft.close()
                 continue
-            raise FileExistsError(f"{draft.path} is a store already. Open it with md.open, or pass overwrite=True.")
+            raise taken(draft.path)
         try:
             schema = _infer(feed.head(), names) if given is None else given
             return draft.create(schema, feed.length, given is None, overwrite)
