@@ -14,13 +14,24 @@ from typing import Any
 import numpy as np
 
 import memmapdict as md
-from memmapdict.formats import consolidated, mat5, npz, pt, registry, safetensors, table, tensordict, torchrl
+from memmapdict.formats import (
+    consolidated,
+    mat5,
+    npz,
+    pt,
+    registry,
+    safetensors,
+    table,
+    tensordict,
+    torchrl,
+    weight_index,
+)
 from memmapdict.formats.arrangement import arrange
 from memmapdict.formats.entries import Dense
 from memmapdict.formats.entry_copier import EntryCopier
 
 #: Imported here so that a fuzzer which instruments imports sees them.
-PARSERS = (consolidated, mat5, npz, pt, safetensors, table, tensordict, torchrl)
+PARSERS = (consolidated, mat5, npz, pt, safetensors, table, tensordict, torchrl, weight_index)
 #: A small file can describe a vast array by repeating one element. Such a one is parsed and not copied.
 _MOST_ELEMENTS = 1 << 16
 
@@ -114,7 +125,9 @@ def _trees() -> dict[str, dict[str, bytes]]:
         "storage/a/b.memmap": bytes(16),
         "writer/metadata.json": b'{"cursor": 1, "write_count": 5}',
     }
-    return {**archives, "tree": _samples()["tree"], "dump": dump}
+    index = b'{"metadata": {"total_size": 60}, "weight_map": {"g.x": "a.safetensors", "b": "a.safetensors"}}'
+    model = {"a.safetensors": _samples()["a.safetensors"], "a.safetensors.index.json": index}
+    return {**archives, "tree": _samples()["tree"], "dump": dump, "model": model}
 
 
 _FILES = {
@@ -131,6 +144,7 @@ _MEMBERS = {
     "pt_lazy_stack": ("lazy.pt", "lazy/data.pkl"),
     "tensordict": ("tree", "meta.json"),
     "torchrl": ("dump", "storage/storage_metadata.json"),
+    "weight_index": ("model", "a.safetensors.index.json"),
 }
 TARGETS: dict[str, Callable[[bytes], None]] = {
     **{name: functools.partial(_file, files[0]) for name, files in _FILES.items()},

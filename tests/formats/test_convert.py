@@ -139,8 +139,8 @@ def test_common_mistakes_are_told_what_to_do():
     np.save("a.npy", X)
     with pytest.raises(ValueError, match=r"use md\.export"):
         md.convert("a.npy", "b.safetensors")
-    with pytest.raises(TypeError, match=r"md\.concat"):
-        md.convert(["a.npy", "a.npy"], "b")
+    with pytest.raises(TypeError, match=r"md\.save"):
+        md.convert([X, X], "b")
     with pytest.raises(ValueError, match="gives each leaf a key"):
         md.open("a.npy", schema="float32[6, 7]")
     assert os.listdir() == ["a.npy"]

@@ -1,4 +1,8 @@
+import subprocess
+import sys
+
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 from support.formats import assert_holds
@@ -82,3 +86,40 @@ def test_a_group_that_contains_itself():
         file["loop"] = file["/"]
     with pytest.raises(md.FormatError, match="contains itself"):
         md.convert("a.h5", "a")
+
+
+def test_chosen_keys_bring_only_their_own_attributes():
+    with h5py.File("a.h5", "w") as file:
+        for name in ("scan/x", "scan/y", "patient/name"):
+            file[name] = X
+        for name in ("/", "scan", "scan/x", "scan/y", "patient", "patient/name"):
+            file[name].attrs["of"] = name
+    assert list(md.convert("a.h5", "a", keys=["scan"]).attrs) == ["of", "/scan", "/scan/x", "/scan/y"]
+    assert list(md.convert("a.h5", "b", keys=["scan/y"]).attrs) == ["of", "/scan", "/scan/y"]
+
+
+def test_a_group_that_leaves_the_store_without_rows_is_named():
+    with h5py.File("d4rl.hdf5", "w") as file:
+        file["observations"], file["rewards"], file["infos/qpos"] = X, X[:, 0, 0], X[:, 0]
+        file["metadata/algorithm"], file["metadata/policy/fc0/weight"] = "SAC", np.ones((256, 6))
+    with pytest.warns(UserWarning, match="because of 'metadata'. To get 5 rows.* 'infos', 'observations', 'rewards'"):
+        md.convert("d4rl.hdf5", "a")
+    assert len(md.convert("d4rl.hdf5", "b", keys=["infos", "observations", "rewards"])) == 5
+
+
+def test_a_filter_is_named_and_loaded_from_hdf5plugin():
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(1000), **hdf5plugin.Zstd())
+    code = """
+import sys, memmapdict as md
+sys.modules["hdf5plugin"] = None
+try:
+    md.convert("a.h5", "a", backend="numpy")
+except md.FormatError as error:
+    print(error)
+del sys.modules["hdf5plugin"]
+md.convert("a.h5", "a", backend="numpy")
+"""
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "/x needs the HDF5 filter 32015" in said and "pip install hdf5plugin" in said
+    assert_holds(md.open("a"), {"x": np.arange(1000)})

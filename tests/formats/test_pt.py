@@ -1,5 +1,7 @@
 import argparse
 import collections
+import datetime
+import enum
 import os
 import pathlib
 import pickle
@@ -11,6 +13,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from support.cli import output
 from support.formats import WATCH_MEMORY, assert_holds, rezip, sparse_pt
 from tensordict import TensorDict, lazy_stack
 
@@ -265,3 +268,50 @@ def test_a_list_that_all_rows_share_is_not_dealt_out_among_them(save):
     save(TensorDict(x=X, batch_size=[4]).set_non_tensor("classes", list("abcd")), "saved")
     store = md.open("saved")
     assert list(store.keys()) == ["x"] and store.attrs == {"classes": list("abcd")}
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+@pytest.mark.parametrize("odd", [Mode.FAST, Hostile(), datetime.datetime(2020, 1, 1), len, {Mode.FAST: 1}])
+def test_an_odd_setting_is_named_and_the_tensors_open(odd):
+    torch.save({"x": X, "args": argparse.Namespace(mode=odd, rate=0.5)}, "a.pt")
+    for read in (md.open, lambda path: md.convert(path, "a")):
+        with pytest.warns(UserWarning, match=r"\('args', 'mode'\) (is a pickled|has keys)"):
+            store = read("a.pt")
+        assert_holds(pickle.loads(pickle.dumps(store))["x"], X)
+        assert store.attrs == {"args": {"rate": 0.5}}
+    assert not os.path.exists("made")
+
+
+@pytest.mark.parametrize("data", [X, np.ma.ones(1), bytes(100)])
+def test_an_odd_object_with_data_in_it_is_not_left_out(data):
+    torch.save({"x": X, "odd": collections.UserList([data])}, "a.pt")
+    with pytest.raises(md.FormatError, match="'odd' is a pickled"):
+        md.open("a.pt")
+
+
+@pytest.mark.parametrize("keys", [["model"], ["model", "epoch"], ["optimizer", "label"]])
+def test_keys_choose_from_a_handle_as_from_the_path(keys):
+    optimizer = {"state": {"m": X[0]}, "param_groups": [{"lr": 0.1}]}
+    torch.save({"model": {"w": X, "name": "m"}, "optimizer": optimizer, "epoch": 3, "label": [1, 2, 3]}, "a.pt")
+    by_path, by_handle = md.convert("a.pt", "a", keys=keys), md.convert(md.open("a.pt"), "b", keys=keys)
+    assert by_handle.schema == by_path.schema and by_handle.attrs == by_path.attrs
+    assert {*by_handle.keys(), *by_handle.attrs} == set(keys)
+
+
+def test_keys_choose_from_a_view_and_from_a_join():
+    torch.save({"x": X, "classes": ["a", "b"], "epoch": 3}, "a.pt")
+    for source in (md.open("a.pt")[:2], md.concat(["a.pt", "a.pt"])):
+        assert md.convert(source, "a", keys=["x", "classes"], overwrite=True).attrs == {"classes": ["a", "b"]}
+    output("merge", "a.pt", "a.pt", "-o", "b", "-k", "x")
+    output("export", "a.pt", "c.tdz", "--stack", "-k", "x")
+    assert md.open("b").attrs == md.open("c.tdz").attrs == {}
+
+
+@pytest.mark.parametrize("stamps", [[2**53 + 1, float("nan")], [[0.5], [-(2**53) - 1]], [2**64, 1]])
+def test_a_list_never_rounds_an_int(stamps):
+    torch.save({"x": X[:2], "stamp": stamps}, "a")
+    with pytest.warns(UserWarning, match="'stamp' is in attrs, since it cannot be represented"):
+        assert repr(md.open("a").attrs["stamp"]) == repr(stamps)

@@ -1,11 +1,13 @@
 """Writers for the layouts that no library here writes, and a comparison of a store with what a library read."""
 
+import re
 import struct
 import zipfile
 
 import h5py
 import numpy as np
 
+import memmapdict as md
 from memmapdict.batch.casts import is_tensor, tensor_to_numpy
 
 _CLASSES = {"float64": "double", "float32": "single", "bool": "logical", "complex128": "double", "complex64": "single"}
@@ -32,6 +34,12 @@ def _compare(found, expected, key):
         found, expected = (tensor_to_numpy(one) if is_tensor(one) else np.asarray(one) for one in (found, expected))
         assert (found.dtype.name, found.shape) == (expected.dtype.name, expected.shape), key
         assert found.tobytes() == expected.astype(found.dtype).tobytes(), key
+
+
+def follow(error, path, **modules):
+    """Run the call with which an error's advice ends, and return the store that it makes."""
+    call = re.search(r"md\.(save|build)\(store_path, .*\)$", str(error))[0]
+    return eval(call, {"md": md, "path": path, "store_path": "followed", **modules})
 
 
 def rezip(path, change=lambda name, data: data, method=zipfile.ZIP_STORED):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from memmapdict import system
+from memmapdict.api.open import concat
 from memmapdict.api.open import open as open_store
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.memmapdict import MemmapDict
@@ -16,21 +19,34 @@ from memmapdict.disk import npy, scan
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.leaves import files_of
+from memmapdict.disk.store import Store
+from memmapdict.engine.plan import Plan
 from memmapdict.errors import FormatError, SchemaError
-from memmapdict.formats import native, registry
-from memmapdict.formats.arrangement import Arrangement, Axis, Unstorable, arrange, enumerated, some_of
+from memmapdict.formats import native, registry, shards
+from memmapdict.formats.arrangement import (
+    Arrangement,
+    Axis,
+    Unstorable,
+    arrange,
+    enumerated,
+    some_of,
+    warn_of_hidden_rows,
+)
 from memmapdict.formats.entries import Contents, Dense
 from memmapdict.formats.entry_copier import EntryCopier
+from memmapdict.schema import Schema
 from memmapdict.schema.keys import KeyLike, printable
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.system.publish import publish
 
 ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5"]
 _EXPORTS = {kind.module: kind for kind in (registry.TENSORDICT, registry.SAFETENSORS, registry.NPZ, registry.HDF5)}
+_Keys = Sequence[KeyLike] | str | None
+_CHOOSE = "Choose the keys to take, from {others}."
 
 
 def convert(
-    source: PathLike | MemmapDict,
+    source: PathLike | MemmapDict | Sequence[PathLike],
     path: PathLike,
     *,
     keys: Iterable[KeyLike] | str | None = None,
@@ -41,7 +57,8 @@ def convert(
     """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
     Args:
-        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5 or MATLAB; or a store or a view.
+        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5 or MATLAB; a store or a view; or
+            shards to join end to end, as a list of paths, or a prefix, a folder or a glob in natural order.
         path: The new store's directory.
         keys: The leaves and groups to take, as keys or as paths such as "a/b". By default, all.
         axis: The axis that holds the rows: one for all the keys, or a dict by key, with 0 for those left out.
@@ -53,6 +70,7 @@ def convert(
 
     Raises:
         FormatError: The source is damaged, or has entries that cannot be stored, which are named.
+        FileNotFoundError: Nothing is at `source`, and no shards match it.
         KeyError: The source lacks one of `keys`.
         SchemaError: An array has no such `axis`, or the arrays disagree on the number of rows.
         FileExistsError: Something is at `path` that may not be replaced.
@@ -69,22 +87,17 @@ def convert(
     if (named := registry.by_suffix(target)) and not os.path.exists(target):
         advice = "To write that format, use md.export." if named in _EXPORTS.values() else "Leave the suffix out."
         raise ValueError(f"{target} is named as {named.title}, and a store is a directory. {advice}")
-    with _reading(source) as contents:
-        arranged = _arrange(contents, keys, axis, "Choose the keys to take, from {others}.")
-
-        def fill(directory: str) -> None:
-            with _progress(target, arranged.nbytes) as progress:
-                copier = EntryCopier(contents.path, directory, progress)
-                for key, files in files_of(arranged.schema).items():
-                    leaf = arranged.leaves[key]
-                    if isinstance(leaf, Dense):
-                        with files.rows.open(directory, os.O_RDWR) as file:
-                            copier.write(leaf, file, npy.DATA_OFFSET)
-                    else:
-                        files.write(directory, 0, copier.blocks(leaf))
-            _check_unchanged(contents)
-
-        return handle(create_store(target, arranged.schema, overwrite=overwrite, sync=True, finish=fill), backend)
+    chosen = keys if keys is None or isinstance(keys, str) else list(keys)
+    if paths := shards.paths_of(source):
+        check_apart(paths, target)
+        if axis is not None or not all(map(is_native, paths)):
+            return handle(convert_shards(paths, target, chosen, axis, False, overwrite), backend)
+        source = concat(paths, backend="numpy")  # which keeps to one length of each store, though it may be growing
+    with _reading(source, chosen) as contents:
+        arranged = _arrange(contents, chosen, axis, _CHOOSE)
+        if contents.batch_size is None:
+            warn_of_hidden_rows(contents.path, arranged.schema)
+        return handle(_store_of(target, arranged.schema, [(contents, arranged)], arranged.nbytes, overwrite), backend)
 
 
 def export(
@@ -93,7 +106,7 @@ def export(
     """Write a store in another format, all or nothing and in bounded memory.
 
     Args:
-        store_or_path: A store, a view, or anything else that `convert` reads.
+        store_or_path: A store, a view, a join, or any one file or directory that `convert` reads.
         path: The file to make, or for tensordict the directory.
         format: `"tensordict"`, `"safetensors"`, `"npz"` or `"hdf5"`. By default the suffix tells: `.safetensors`,
             `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for tensordict's archive or directory.
@@ -126,7 +139,7 @@ def export_keys(
     target = os.path.realpath(absolute(path))
     kind = _export_format(absolute(path), format)
     module = kind.load()
-    with _reading(store_or_path) as contents:
+    with _reading(store_or_path, keys) as contents:
         arranged = _arrange(contents, keys, None, "Convert the other keys to a store first.")
         if refused := module.check(arranged):
             raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
@@ -141,6 +154,60 @@ def export_keys(
             _check_unchanged(contents)
 
         publish(target, write, lambda: _check_free(target, directory, overwrite))
+
+
+def check_apart(paths: Iterable[PathLike], output: PathLike) -> None:
+    """A prefix may match the output of an earlier run, whose rows would then be there twice."""
+    if os.path.realpath(absolute(output)) in map(os.path.realpath, paths):
+        raise ValueError(f"{output} is one of the sources. Choose another path, or leave it out of them.")
+
+
+def convert_shards(paths: Sequence[str], target: str, keys: _Keys, axis: Axis, stack: bool, overwrite: bool) -> Store:
+    """Copy sources into one store. One is open at a time: each is looked at, and then opened again to be copied."""
+    schemas, nbytes = [], 0
+    for path in paths:
+        with _reading(path, keys) as contents:
+            arranged = _arrange(contents, keys, axis, _CHOOSE)
+        schemas.append(arranged.schema)
+        nbytes += arranged.nbytes
+    joined = shards.joined(paths, schemas, stack)
+    warn_of_lost_attrs(MemmapDict(Plan(joined, "numpy")))
+
+    def parts() -> Iterator[tuple[Contents, Arrangement]]:
+        for path, schema in zip(paths, schemas, strict=True):
+            with contextlib.ExitStack() as closing:
+                with warnings.catch_warnings(action="ignore", category=UserWarning):  # they were given above
+                    contents = closing.enter_context(_reading(path, keys))
+                    arranged = _arrange(contents, keys, axis, _CHOOSE)
+                if (arranged.schema.fields, arranged.schema.batch_size) != (schema.fields, schema.batch_size):
+                    raise FormatError(f"{path} was changed while the shards were being copied")
+                yield contents, arranged
+
+    schema = joined.schema._with(joined.rows.shape, joined.schema.attrs)
+    return _store_of(target, schema, parts(), nbytes, overwrite)
+
+
+def _store_of(
+    target: str, schema: Schema, parts: Iterable[tuple[Contents, Arrangement]], nbytes: int, overwrite: bool
+) -> Store:
+    """Make a store of the rows of each part, one after another."""
+
+    def fill(directory: str) -> None:
+        done, inner = 0, math.prod((schema.batch_size or ())[1:])
+        with _progress(target, nbytes) as progress:
+            for contents, arranged in parts:
+                copier, first = EntryCopier(contents.path, directory, progress), done // (inner or 1)
+                for key, files in files_of(schema).items():
+                    leaf = arranged.leaves[key]
+                    if isinstance(leaf, Dense):
+                        with files.rows.open(directory, os.O_RDWR) as file:
+                            copier.write(leaf, file, npy.DATA_OFFSET + first * files.rows.row_bytes)
+                    else:
+                        files.write(directory, first, copier.blocks(leaf))
+                _check_unchanged(contents)
+                done += math.prod(arranged.schema.batch_size or ())
+
+    return create_store(target, schema, overwrite=overwrite, sync=True, finish=fill)
 
 
 def _arrange(contents: Contents, keys: Iterable[KeyLike] | str | None, axis: Axis, advice: str) -> Arrangement:
@@ -189,13 +256,13 @@ def _export_format(path: str, name: str | None) -> registry.Format:
 
 
 @contextlib.contextmanager
-def _reading(source: PathLike | MemmapDict) -> Iterator[Contents]:
+def _reading(source: object, keys: object) -> Iterator[Contents]:
     if isinstance(source, MemmapDict):
         warn_of_lost_attrs(source)
-        yield native.contents_of(source)
-    elif not isinstance(source, str | bytes | os.PathLike):
+        yield native.contents_of(source, choosing=keys is not None)
+    elif not isinstance(source, str | os.PathLike):
         raise TypeError(
-            f"the source is a path or a store, not a {type(source).__name__}. Join several files with md.concat, "
+            f"the source is a path or a store, not a {type(source).__name__}. Join several stores with md.concat, "
             "and put data that is in memory in a store with md.save."
         )
     elif is_native(path := absolute(source)):

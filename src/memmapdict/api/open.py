@@ -7,20 +7,21 @@ import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from memmapdict import system
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.members import member_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
-from memmapdict.disk import names, store_stage
+from memmapdict.disk import names, state, store_stage
 from memmapdict.disk.directory import read_with_identity
-from memmapdict.disk.discovery import find_members, is_native
+from memmapdict.disk.discovery import Pattern, is_native
 from memmapdict.disk.external_files import ExternalFiles
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.store import Store
 from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Source
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, UnmappableError, reworded
 from memmapdict.schema import as_schema
 from memmapdict.system.paths import PathLike, absolute
 
@@ -34,7 +35,8 @@ def open(
 ) -> MemmapDict:
     """Open a store, or map a file of another format where it lies. It is checked whole, and nothing on disk changes.
 
-    `.pt`, `.npy` and `.safetensors` files, folders of `.npy` and tensordict's directories and archives open read-only.
+    `.pt` and `.safetensors` files, sharded checkpoints, and tensordict's directories and archives open read-only. A
+    `.npy` file, or a folder of them, can be overwritten too.
 
     Args:
         path: A store's directory, or a file or a directory of another format.
@@ -49,7 +51,7 @@ def open(
     Raises:
         FileNotFoundError: Nothing is at `path`.
         FormatError: It is damaged, unfinished, or cannot be mapped. The message says what to do.
-        PermissionError: `mode` is `"r+"`, and it cannot be written or is in another format.
+        PermissionError: `mode` is `"r+"`, and it cannot be written or is in a format that is read-only.
 
     Example:
         >>> md.save("digits", {"label": [7, 0, 4]}).close()
@@ -152,11 +154,23 @@ def open_table(path: str, write: bool) -> Source:
 
         return open_foreign(path, write)
     if not os.path.exists(f"{path}/{names.SCHEMA}"):
-        raise FormatError(f"{path}/{names.SCHEMA} is missing. Was the copy interrupted?")
+        if _has_state(path):
+            raise FormatError(f"{path}/{names.SCHEMA} is missing. Was the copy interrupted?")
+        raise FormatError(
+            f"{path} has no {names.SCHEMA}, but a file named `{names.LOCK}` or `{names.STATE}`, as a store has",
+            advice="If it is a store, copy all of it again. If not, give that file another name.",
+        )
     schema, identity = read_with_identity(path)
     if identity is None and not os.path.isfile(f"{path}/{names.STATE}"):
         return ExternalFiles(path, write, schema)
     return Store(path, write, None if identity is None or schema.batch_size is None else (schema, identity))
+
+
+def _has_state(path: str) -> bool:
+    if not os.path.isfile(f"{path}/{names.STATE}"):
+        return False
+    with system.File(f"{path}/{names.STATE}") as file:
+        return file.read(len(state.MAGIC)) == state.MAGIC
 
 
 def _open_raw(path: str, write: bool, schema: Any) -> Source:
@@ -169,10 +183,10 @@ def _open_raw(path: str, write: bool, schema: Any) -> Source:
     return open_raw(path, write, as_schema(schema))
 
 
-def _is_foreign(path: str) -> bool:
-    from memmapdict.formats.registry import is_foreign
+def _members_of(pattern: Pattern) -> list[str]:
+    from memmapdict.formats.registry import members_of
 
-    return is_foreign(path)
+    return members_of(pattern)
 
 
 def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: str) -> MemmapDict:
@@ -181,15 +195,20 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
         check_backend(backend)
 
     def opened(path: str) -> Member:
-        table = _read_by(io, open_table(path, write))
+        try:
+            table = _read_by(io, open_table(path, write))
+        except UnmappableError as error:
+            command = f"memmapdict merge SOURCE... -o STORE{' --stack' * (dim is not None)}"
+            route = f"`{command}`{', or md.convert(source, store_path)' * (dim is None)}"
+            raise reworded(error, advice=f"Copy them all into one store with {route}.") from None
         return Member(path, table, table.schema, None, table.rows, True)
 
     if isinstance(source, str | os.PathLike):
-        pattern = absolute(source)
+        pattern = Pattern.of(source)
 
         def find(known: list[Member]) -> list[Member]:
             by_path = {member.name: member for member in known}
-            paths = find_members(pattern, _is_foreign)
+            paths = _members_of(pattern)
             return [by_path[path].refreshed() if path in by_path else opened(path) for path in paths]
 
         return MemmapDict(Plan(Joined(find([]), dim, find), backend or "torch"))

@@ -15,9 +15,9 @@ from memmapdict.api.open import concat, open_table
 from memmapdict.api.open import stack as stack_stores
 from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.disk.discovery import find_members, is_native
+from memmapdict.disk.discovery import Pattern, is_native
 from memmapdict.engine.plan import Plan
-from memmapdict.formats.registry import is_foreign
+from memmapdict.formats.registry import is_foreign, members_of
 from memmapdict.schema import Key
 from memmapdict.schema.keys import suggestion
 from memmapdict.system.paths import absolute
@@ -39,10 +39,12 @@ def members(source: str) -> list[str]:
     if os.path.exists(path) and (not os.path.isdir(path) or is_native(path)):
         return [path]
     try:
-        found = find_members(path, is_foreign)
+        found = members_of(pattern := Pattern.of(source))
     except FileNotFoundError:
         if os.path.exists(path):
             return [path]
+        if pattern.matches():
+            raise
         raise FileNotFoundError(errno.ENOENT, "no such store or file, and no store starts so", source) from None
     if os.path.isdir(path) and is_foreign(path) and not is_native(found[0]):
         return [path]  # one store in another format, such as a folder of .npy files

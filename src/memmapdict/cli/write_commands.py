@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import memmapdict as md
+from memmapdict.api.convert import check_apart, convert_shards, export_keys
 from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH
 from memmapdict.cli.terminal import Note, say
@@ -17,6 +18,7 @@ from memmapdict.container import display
 from memmapdict.container.new_store import handle, save_store
 from memmapdict.disk import scan
 from memmapdict.disk.discovery import is_native
+from memmapdict.formats.registry import is_foreign
 from memmapdict.system.paths import absolute
 
 _Axis = int | dict[str, int] | None
@@ -49,12 +51,6 @@ def _report(output: str, store: md.MemmapDict) -> None:
     say(line)
 
 
-def _check_apart(paths: list[str], output: str) -> None:
-    """A prefix may match the output of an earlier run, whose rows would then be there twice."""
-    if os.path.realpath(absolute(output)) in map(os.path.realpath, paths):
-        raise ValueError(f"{output} is one of the sources. Remove it, or choose another path.")
-
-
 @click.command()
 @click.argument("schema", type=PATH)
 @click.argument("output", type=PATH)
@@ -83,10 +79,10 @@ def create(schema: str, output: str, batch_size: list[int] | None, sparse: bool,
 @arguments.overwrite_option
 def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, overwrite: bool) -> None:
     """Copy a .pt, .npz, HDF5, MATLAB or other file into a store."""
-    paths = [file] if os.path.exists(file) else arguments.members(file)
-    if paths != [file]:
-        _check_apart(paths, output)
-    source = paths[0] if len(paths) == 1 else arguments.open_paths(paths, False, ())
+    paths = [file] if os.path.exists(file) and is_foreign(file) else arguments.members(file)
+    if list(map(absolute, paths)) != [absolute(file)]:
+        check_apart(paths, output)
+    source = paths[0] if len(paths) == 1 else paths
     store = md.convert(source, output, keys=list(keys) or None, axis=axis, overwrite=overwrite, backend="numpy")
     if not store.batch_size:
         advice = "To get rows, choose leaves with --key, or say where their rows lie with --axis"
@@ -109,13 +105,13 @@ def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, overwrit
 def export(source: str, output: str, kind: Any, keys: tuple[str, ...], stack: bool, overwrite: bool) -> None:
     """Copy a store into another library's format."""
     paths = arguments.members(source)
-    _check_apart(paths, output)
+    check_apart(paths, output)
     if len(paths) == 1 and not stack and not (keys and is_native(paths[0])):  # it need not be one that can be mapped
-        from memmapdict.api.convert import export_keys
-
         export_keys(paths[0], output, keys or None, kind, overwrite)
     else:
-        md.export(arguments.open_paths(paths, stack, keys), output, format=kind, overwrite=overwrite)
+        store = arguments.open_paths(paths, stack, ())
+        chosen = [key for text in keys for key in arguments.find_keys(store, text)]
+        export_keys(store, output, chosen or None, kind, overwrite)
     say(f"{output}: exported")
 
 
@@ -126,12 +122,15 @@ def export(source: str, output: str, kind: Any, keys: tuple[str, ...], stack: bo
 @arguments.stack_option
 @arguments.overwrite_option
 def merge(sources: tuple[str, ...], output: str, keys: tuple[str, ...], stack: bool, overwrite: bool) -> None:
-    """Copy several stores into one, in the order given."""
+    """Copy several stores or files into one, in the order given."""
     paths = [path for source in sources for path in arguments.members(source)]
-    _check_apart(paths, output)
-    joined = arguments.open_paths(paths, stack, keys)
-    with scan.progress("merging", joined.nbytes) as advance:
-        store = save_store(absolute(output), joined, None, overwrite, True, None, advance)
+    check_apart(paths, output)
+    if all(map(is_native, paths)):
+        joined = arguments.open_paths(paths, stack, keys)
+        with scan.progress("merging", joined.nbytes) as advance:
+            store = save_store(absolute(output), joined, None, overwrite, True, None, advance)
+    else:  # they need not be ones that can be mapped
+        store = convert_shards(paths, absolute(output), keys or None, None, stack, overwrite)
     _report(output, handle(store, "numpy"))
 
 

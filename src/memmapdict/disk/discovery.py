@@ -6,9 +6,11 @@ import glob
 import os
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from memmapdict.disk import names
 from memmapdict.schema.keys import natural
+from memmapdict.system.paths import PathLike, absolute
 
 
 def is_native(path: str) -> bool:
@@ -16,25 +18,54 @@ def is_native(path: str) -> bool:
     return any(os.path.isfile(f"{path}/{name}") for name in (names.SCHEMA, names.STATE, names.LOCK))
 
 
-def find_members(pattern: str, is_foreign: Callable[[str], bool]) -> list[str]:
-    """The stores that an absolute pattern matches, in natural order; failing any, the files of other formats.
+class Pattern(NamedTuple):
+    """What a user typed, tied to the working directory of that moment, whose own name is never read as a glob."""
+
+    #: All of it as one absolute path.
+    path: str
+    #: Whether its last name is whole, as in `train/` or `.`, and so no prefix.
+    whole: bool
+    #: The glob as it was typed, or "" if there is none, and the absolute folder that it starts from.
+    glob: str
+    root: str
+
+    @classmethod
+    def of(cls, source: PathLike) -> Pattern:
+        path, typed = absolute(source), os.fspath(source)
+        folder, last = os.path.split(typed)
+        whole = last in ("", ".", "..") or (not folder and os.path.expanduser(last) != last)
+        if not whole:  # a link that has just this name must not lead the prefix elsewhere
+            path = os.path.join(absolute(folder or "."), last)
+        if special := re.search(r"[^/]*[*?[]", typed):
+            return cls(path, whole, typed[special.start() :], absolute(typed[: special.start()] or "."))
+        return cls(path, whole, "", "")
+
+    def matches(self) -> list[str]:
+        if os.path.isdir(self.path) and not is_native(self.path):
+            return _starting(self.path, "")
+        found = [self.path] * os.path.lexists(self.path) if self.whole else _starting(*os.path.split(self.path))
+        if found or not self.glob:
+            return found
+        return [absolute(os.path.join(self.root, name)) for name in glob.glob(self.glob, root_dir=self.root)]
+
+
+def find_members(pattern: Pattern, is_foreign: Callable[[str], bool]) -> list[str]:
+    """The stores that a pattern matches, in natural order; failing any, the files of other formats.
 
     A directory or a link that is numbered like the stores counts as one, so that opening it reports what is wrong.
     """
-    if os.path.isdir(pattern) and not is_native(pattern):
-        found = _starting(pattern, "")
-    else:
-        found = _starting(*os.path.split(pattern)) or glob.glob(pattern)
+    found = pattern.matches()
     stores = {path for path in found if is_native(path)} or {path for path in found if is_foreign(path)}
     if not stores:
-        raise FileNotFoundError(f"no store matches {pattern!r} as a path prefix, a folder of stores or a glob")
+        ways = "a store, a folder of stores" if pattern.whole else "a path prefix, a folder of stores"
+        raise FileNotFoundError(f"no store matches {pattern.path!r} as {ways} or a glob")
     if others := [path for path in found if path not in stores and not os.path.isfile(path)]:
         forms = {_unnumbered(path) for path in stores}
         stores.update(path for path in others if _unnumbered(path) in forms)
     members = sorted(stores, key=natural)
     if ignored := [path for path in found if path not in stores]:
-        _check_none_hidden(pattern, members, ignored, is_foreign)
-    _check_distinct(pattern, members)
+        _check_none_hidden(pattern.path, members, ignored, is_foreign)
+    _check_distinct(pattern.path, members)
     return members
 
 

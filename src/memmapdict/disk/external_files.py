@@ -15,6 +15,7 @@ from memmapdict.engine.selection import Selection
 from memmapdict.engine.storage import storage_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array, Shape
+from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, read_schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
@@ -44,6 +45,11 @@ class ExternalFiles(MappedTable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.writable, self.rows.shape, self.inodes())
+
+    @lazy
+    def file_id(self) -> object:
+        """One directory may hold the files of many tables."""
+        return frozenset((found.file_id, found.offset) for found in self._found.values())
 
     def inodes(self) -> list[int]:
         return [found.file_id[1] for found in self._found.values()]
@@ -85,7 +91,7 @@ class ExternalFiles(MappedTable):
         name = field.file or f"{names.stem(key)}.npy"
         with self._open(key, name) as file:
             start = file.read(npy.MOST_HEADER_BYTES)
-        if field.offset or not name.endswith(".npy"):
+        if field.offset or (npy.is_raw(start) if name.endswith(".npy") else not npy.is_header(start)):
             return _Found(name, field.offset, max(file.stat.st_size - field.offset, 0), file.id)
         header = npy.parse(start, file.path)
         dims = len(header.shape) - len(field.shape)
@@ -96,6 +102,10 @@ class ExternalFiles(MappedTable):
                 f"{file.path}: the schema needs rows of {field} in C order, the file has {header.descr!r:.40} "
                 f"{list(header.shape)}{' in Fortran order' if header.fortran_order else ''}"
             )
+        with self._open(key, name) as file:
+            end = header.offset + math.prod(header.shape) * field.numpy.itemsize
+            if end < file.stat.st_size:
+                npy.warn_if_more(file.path, file.read(len(npy.MAGIC), end))
         return _Found(name, header.offset, header.shape[:dims], file.id)
 
     def _row_bytes(self, key: Key) -> int:
@@ -125,9 +135,11 @@ class ExternalFiles(MappedTable):
             raise FormatError(f"{self.path}/{name} has batch size {list(extent)}, the schema {list(self.rows.shape)}")
         needed, size = offset + self.slots * self._row_bytes(key), os.path.getsize(f"{self.path}/{name}")
         if size < needed:
+            # Of raw bytes, only the schema says how many there should be.
+            doubt = "Check its dtype, shape and offset, the `batch_size`, and that the file is whole."
             raise FormatError(
-                f"{self.path}/{name}: leaf {show(key)} needs {needed:,} bytes, the file has {size:,}. "
-                "Was the copy interrupted?"
+                f"{self.path}/{name}: leaf {show(key)} needs {needed:,} bytes, the file has {size:,}",
+                advice=doubt if isinstance(extent, int) and size == offset + extent else "Was the copy interrupted?",
             )
 
     def _map(self, key: Key, values: bool) -> Array:

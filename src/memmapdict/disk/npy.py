@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 import warnings
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ MAGIC = b"\x93NUMPY"
 DATA_OFFSET = 4096
 #: The longest header that is read. NumPy refuses one of over 10,000 characters.
 MOST_HEADER_BYTES = 65536
+#: The `L` that Python 2 wrote after each size; and strings, in which such a letter stays.
+_LONG = re.compile(r"""('[^']*'|"[^"]*")|(?<=[0-9])L""")
 
 
 class Header(NamedTuple):
@@ -46,6 +49,22 @@ def is_header(data: bytes) -> bool:
     return True
 
 
+def is_raw(start: bytes) -> bool:
+    """Whether a file that starts so has no header, as `np.memmap` writes it: not even a damaged one, or another's."""
+    other = start.startswith((b"PK\x03\x04", b"version https://git-lfs"))
+    return not (other or MAGIC.startswith(start[:6]) or b"'descr'" in start[:32])
+
+
+def warn_if_more(path: str, following: bytes) -> None:
+    """`following` is what comes after the array: `np.save` on an open file puts the next one there."""
+    if following.startswith(MAGIC):
+        warnings.warn(
+            f"{path}: more arrays follow the first, and only that is read. To get them all, call np.load on one open "
+            "file until it ends, and give them to md.save().",
+            stacklevel=2,
+        )
+
+
 def parse(data: bytes, origin: str) -> Header:
     """The header at the start of `data`."""
     if data[:6] != MAGIC or len(data) < 12:
@@ -55,11 +74,14 @@ def parse(data: bytes, origin: str) -> Header:
         raise FormatError(f"{origin}: .npy version {data[6]}.{data[7]} is unknown")
     start = 10 if data[6] == 1 else 12
     offset = start + int.from_bytes(data[8:start], "little")
-    if offset > min(len(data), MOST_HEADER_BYTES):
+    if offset > MOST_HEADER_BYTES <= len(data):
+        raise FormatError(f"{origin}: the header claims {offset:,} bytes, and the limit is {MOST_HEADER_BYTES:,}")
+    if offset > len(data):
         raise FormatError(f"{origin}: the header claims {offset:,} bytes. It is cut off or damaged.")
     try:
         with warnings.catch_warnings(action="ignore"):  # of escapes in strings, which damage can make
-            found = ast.literal_eval(data[start:offset].decode("utf-8" if data[6] == 3 else "latin1").strip())
+            text = data[start:offset].decode("utf-8" if data[6] == 3 else "latin1").strip()
+            found = ast.literal_eval(_LONG.sub(r"\1", text) if "L" in text else text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
         found = None
     if (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ _SHOWN = 12
 class Arrangement(NamedTuple):
     schema: Schema
     leaves: dict[Key, Dense | Varying]
+    #: The entries that went to attrs.
+    plain: dict[Key, Plain]
 
     @property
     def nbytes(self) -> int:
@@ -50,26 +53,31 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
     if batch is None:
         batch = _usual_batch(entries)
 
-    attrs = dict(contents.attrs)
+    attrs = _chosen_attrs(contents, [*entries, *groups])
+    plain: dict[Key, Plain] = {}
     leaves: dict[Key, Dense | Varying] = {}
     refused: dict[Key, Refused] = {}
     with parsing(contents.path):
         for key, entry in entries.items():
             found = _settled(key, entry, batch)
             if isinstance(found, Plain):
+                plain[key] = found
                 found = _keep(attrs, key, found.value) or found
             if isinstance(found, Refused):
                 refused[key] = found
             elif not isinstance(found, Plain):
                 leaves[key] = found
-    if refused:
+    if refused and not (leaves and all(entry.minor for entry in refused.values())):
         raise _unstorable(contents.path, entries, refused)
+    if refused:
+        reasons = enumerated({key: entry.why for key, entry in refused.items()})
+        warnings.warn(f"{contents.path}: {reasons}. The rest is read without that.", stacklevel=2)
     described = {key: _field(leaf, len(batch), fields.get(key)) for key, leaf in leaves.items()}
     try:
         schema = Schema._of(described, groups, batch, attrs)
     except SchemaError as error:
         raise FormatError(f"{contents.path}: {error}") from None
-    return Arrangement(schema, {key: leaves[key] for key in schema.fields})
+    return Arrangement(schema, {key: leaves[key] for key in schema.fields}, plain)
 
 
 def chosen_entries(
@@ -85,6 +93,31 @@ def chosen_entries(
         parents = {key[:depth] for key in chosen for depth in range(1, len(key))}
         groups = {key: doc for key, doc in groups.items() if key in parents or _nearest(key, chosen)}
     return entries, groups
+
+
+def _chosen_attrs(contents: Contents, keys: Iterable[Key]) -> dict[str, Any]:
+    """The attrs of the whole, and those of these keys and of the groups around them."""
+    kept = {key[:depth] for key in keys for depth in range(len(key) + 1)} | {()}
+    return {name: value for name, value in contents.attrs.items() if contents.attr_owners.get(name, ()) in kept}
+
+
+def warn_of_hidden_rows(path: str, schema: Schema) -> None:
+    """Warn where most keys have rows, and a few others leave the store without any, as D4RL's `metadata` does."""
+    firsts: dict[str, set[tuple[int | None, ...]]] = {}
+    for key, field in schema.fields.items():
+        firsts.setdefault(key[0], set()).add(field.shape[:1])
+    by_length: dict[int, list[Key]] = {}
+    for name, (first, *others) in firsts.items():
+        if first and first[0] and not others and "." not in name:  # dots mark a model's weights, which have no rows
+            by_length.setdefault(first[0], []).append((name,))
+    length, names = max(by_length.items(), key=lambda item: len(item[1]), default=(0, []))
+    odd = [(name,) for name in firsts if (name,) not in names]
+    if not schema.batch_size and odd and len(names) >= max(2, sum(firsts[name] != {()} for (name,) in odd)):
+        warnings.warn(
+            f"{path}: the store has no rows, because of {some_of(odd)}. To get {length:,} rows, choose the keys "
+            f"{some_of(names)}.",
+            stacklevel=2,
+        )
 
 
 def _unstorable(path: str, keys: Iterable[Key], refused: Mapping[Key, Refused]) -> FormatError:
@@ -214,9 +247,15 @@ def _settled(key: Key, entry: Entry, batch: Shape) -> Entry:
                     return held(value.take(()))
                 rows = value.whole()
                 return Varying(batch, field, lambda _: iter([rows]), rows.values.nbytes)
-        except SchemaError:
-            pass  # None, a dict, or mixed kinds: attrs can hold those
+        except SchemaError as error:  # None, a dict, or mixed kinds: attrs can hold those
+            if _has_large_int(entry.value):
+                message = f"{show(key)} is in attrs, since it cannot be represented in a leaf: {error.problem}"
+                warnings.warn(message, stacklevel=2)
     return entry
+
+
+def _has_large_int(value: Any) -> bool:
+    return any(map(_has_large_int, value)) if isinstance(value, list) else isinstance(value, int) and abs(value) > 2**53
 
 
 def _keep(attrs: dict[str, Any], key: Key, value: Any) -> Refused | None:

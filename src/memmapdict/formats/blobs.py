@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 import struct
 import tempfile
@@ -26,19 +27,10 @@ STEP = 1 << 22
 #: The most that is inflated into memory. More goes to a file that has no name.
 _MOST_HELD = 1 << 25
 _MOST_MAPPED = 256
-#: What a parser, ours or a library's, raises when a file is not as its format says.
-_DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-    struct.error,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+#: What shows that a file is damaged.
+_DAMAGE = (EOFError, json.JSONDecodeError, struct.error, zipfile.BadZipFile, zlib.error)
+#: What else a parser raises, ours or a library's. The file may be sound, and only use what the parser does not know.
+_FAILURES = (ArithmeticError, AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError)
 
 
 @contextlib.contextmanager
@@ -46,11 +38,12 @@ def parsing(path: str) -> Iterator[None]:
     """Turn what goes wrong while reading a file into a `FormatError`. Faults of the system pass through."""
     try:
         yield
-    except (*_DAMAGE, OSError) as error:
+    except (*_DAMAGE, *_FAILURES) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.ENAMETOOLONG):
             raise
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
-        raise FormatError(f"{path} is damaged or cut off: {printable(cause[:300])}") from error
+        verdict = "is damaged or cut off" if isinstance(error, _DAMAGE) else "cannot be read"
+        raise FormatError(f"{path} {verdict}: {printable(cause[:300])}") from error
 
 
 class FileVersion(NamedTuple):
@@ -82,18 +75,18 @@ class FileVersion(NamedTuple):
             self.check(now)
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[system.File]:
+    def open(self, writable: bool = False) -> Iterator[system.File]:
         try:
-            file = system.File(self.path)
+            file = system.File(self.path, os.O_RDWR if writable else os.O_RDONLY)
         except (FileNotFoundError, NotADirectoryError):
             raise FormatError(f"{self.path} was removed after it was opened") from None
         with file:
             self.check(file.stat)
             yield file
 
-    def map(self) -> Array:
-        with self.open() as file:
-            return map_bytes(file, self.size, writable=False)
+    def map(self, writable: bool = False) -> Array:
+        with self.open(writable) as file:
+            return map_bytes(file, self.size, writable)
 
 
 @dataclass(frozen=True)
@@ -273,10 +266,10 @@ class Archive:
                     yield member.read(4096)  # often only a header is wanted
                     while data := member.read(STEP):
                         yield data
-            except OSError:
+            except (OSError, NotImplementedError):
                 raise
             except Exception as error:  # each method of compression has an error of its own
-                raise ValueError(f"{name!r}: {error}") from error
+                raise zipfile.BadZipFile(f"{name!r}: {error}") from error
 
         if self._checked or info.compress_type != zipfile.ZIP_STORED:
             return Blob(self.file, 0, info.file_size, unpack)

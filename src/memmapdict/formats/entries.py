@@ -99,6 +99,8 @@ class Refused(NamedTuple):
 
     why: str
     advice: str = ""
+    #: Whether it holds no arrays, like an enum among a checkpoint's settings, so that the rest is of use without it.
+    minor: bool = False
 
 
 LOAD_IT = "Load it yourself, and give its arrays or its state_dict() to md.save()."
@@ -122,6 +124,8 @@ class Contents:
     attrs: dict[str, Any] = field(default_factory=dict)
     #: The batch size, where the format has one.
     batch_size: Shape | None = None
+    #: For each of the attrs that describes one leaf or group, its key.
+    attr_owners: dict[str, Key] = field(default_factory=dict)
     #: The fields that the leaves had in a store, for their docs, dims and max_shape.
     fields: dict[Key, Field] = field(default_factory=dict)
     files: list[FileVersion] = field(default_factory=list)

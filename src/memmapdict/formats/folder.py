@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import glob
 import os
 
 from memmapdict.disk import names
@@ -17,6 +18,13 @@ from memmapdict.schema.keys import natural
 
 #: How many folders are looked into for a first array, so that opening the wrong directory fails at once.
 _MOST_SEARCHED = 200
+#: How the name of a sharded checkpoint's index ends, the preferred first. A folder that has one is that checkpoint.
+INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")
+
+
+def indexes_in(path: str) -> list[str]:
+    found = (sorted(glob.glob(f"*{ending}", root_dir=path)) for ending in INDEX_ENDINGS)
+    return next(filter(None, found), [])
 
 
 def has_arrays(path: str) -> bool:
@@ -34,12 +42,17 @@ def has_arrays(path: str) -> bool:
 
 
 def read(contents: Contents) -> None:
-    parent = os.path.dirname(contents.path)
+    _walk(contents, (), [os.path.realpath(contents.path)], contents.path)
+    if store := store_around(contents):
+        raise FormatError(f"{contents.path} is a group of the store {store}, which has its true length. Open that.")
+
+
+def store_around(contents: Contents) -> str | None:
+    """The store whose leaves these files are."""
+    parent = os.path.dirname(os.path.realpath(contents.path))
     while parent != os.path.dirname(parent) and not os.path.isfile(f"{parent}/{names.SCHEMA}"):
         parent = os.path.dirname(parent)
-    _walk(contents, (), [os.path.realpath(contents.path)], contents.path)
-    if os.path.isfile(f"{parent}/{names.STATE}") and all(map(_is_leaf_file, contents.files)):
-        raise FormatError(f"{contents.path} is a group of the store {parent}, which has its true length. Open that.")
+    return parent if os.path.isfile(f"{parent}/{names.STATE}") and all(map(_is_leaf_file, contents.files)) else None
 
 
 def _is_leaf_file(file: FileVersion) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import math
 import warnings
 from collections.abc import Iterator
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.numpy_backend import items_of
-from memmapdict.errors import SchemaError
+from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import notes, npy
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import STEP, Scratch
@@ -41,7 +43,12 @@ def read(contents: Contents) -> None:
 
 
 def opened(contents: Contents) -> Any:
-    return contents.closing.enter_context(h5py.File(contents.path, "r"))
+    try:
+        return contents.closing.enter_context(h5py.File(contents.path, "r"))
+    except OSError as error:
+        if "truncated file" in str(error):
+            raise EOFError(error) from None
+        raise
 
 
 def children(group: Any) -> Iterator[tuple[str, Any]]:
@@ -71,14 +78,35 @@ def dense(dataset: Any, dtype: str, shape: Shape | None = None, names: Key = ())
     shape = outer if shape is None else shape
 
     file, reference, chunks = dataset.file, dataset.ref, dataset.chunks  # an open dataset takes much memory
+    if chunks and _missing_filters(dataset):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("hdf5plugin")  # which registers its filters
 
     def read(box: Box, _: Scratch) -> Array:
-        block = _read(file[reference], names[:1], box[: len(outer)])
+        try:
+            block = _read(file[reference], names[:1], box[: len(outer)])
+        except OSError:
+            if missing := _missing_filters(file[reference]):
+                raise FormatError(
+                    f"{file.filename}: {file[reference].name} needs the HDF5 filter {missing}, which is not installed",
+                    advice="hdf5plugin has the common ones: pip install hdf5plugin",
+                ) from None
+            raise
         for name in names[1:]:
             block = block[name]
         return block[..., *box[len(outer) :]]
 
     return Dense(shape, dtype, read, (), (chunks or (1,) * len(outer)) + shape[len(outer) :])
+
+
+def _missing_filters(dataset: Any) -> str:
+    settings = dataset.id.get_create_plist()
+    filters = (settings.get_filter(at) for at in range(settings.get_nfilters()))
+    return " and ".join(
+        f"{number} ({name.decode(errors='replace')[:80] or 'unnamed'})"
+        for number, _, _, name in filters
+        if not h5py.h5z.filter_avail(number)
+    )
 
 
 def _read(dataset: Any, field: Key, box: Box) -> Array:
@@ -107,8 +135,17 @@ def _add_group(contents: Contents, key: Key, group: Any) -> None:
             _add_attributes(contents, (*key, name), node)
             if node.shape is None:
                 contents.add((*key, name), Plain(None))
+            elif not _has_dtype(node):
+                contents.add((*key, name), Refused("has an HDF5 type that NumPy does not have"))
             else:
                 _add_dataset(contents, (*key, name), node, node.dtype, as_shape(node.shape), ())
+
+
+def _has_dtype(dataset: Any) -> bool:
+    try:
+        return dataset.dtype is not None
+    except TypeError:
+        return False
 
 
 def _add_dataset(contents: Contents, key: Key, dataset: Any, dtype: Any, shape: Shape, names: Key) -> None:
@@ -169,8 +206,11 @@ def _add_attributes(contents: Contents, key: Key, node: Any) -> None:
         except (OSError, TypeError, ValueError):
             message = f"{contents.path}: the attribute {name!r} of {node.name} cannot go in attrs, and is left out"
             warnings.warn(message, stacklevel=2)
-    if found:
-        contents.attrs.update({f"/{'/'.join(key)}": found} if key else found)
+    if found and key:
+        name = f"/{'/'.join(key)}"
+        contents.attrs[name], contents.attr_owners[name] = found, key
+    elif found:
+        contents.attrs.update(found)
 
 
 def _plain(node: Any, value: Any) -> Any:

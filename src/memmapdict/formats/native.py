@@ -9,17 +9,28 @@ import numpy as np
 from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.container.leaf import Leaf, nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.view import tables_of
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.entries import Box, Contents, Dense, Varying, order_of
+from memmapdict.formats.table import ForeignTable
 from memmapdict.kernels.types import Array, Shape
 
 
-def contents_of(store: MemmapDict) -> Contents:
+def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
+    """`choosing` says that only some keys will be taken."""
     schema, batch = store.schema, tuple(store.batch_size)
     contents = Contents(str(store.path or "the joined stores"), {}, dict(schema.groups), schema.attrs, batch)
     contents.fields = dict(schema.fields)
     for key, leaf in store._lazy_leaves()[0].items():
         contents.entries[key] = _varying(leaf, batch) if schema.fields[key].varying_dims else _dense(leaf, batch)
+    tables = tables_of(store) if choosing else []
+    if tables and isinstance(table := tables[0], ForeignTable) and ascii(table.schema.attrs) == ascii(schema.attrs):
+        # A file's plain values have keys, to be chosen like the others; and fewer arrays may agree on their rows.
+        contents.attrs = dict(table.own_attrs)
+        for key, entry in table.plain.items():
+            contents.entries.setdefault(key, entry._replace(shared=entry.shared or bool(batch)))
+        if not batch and not table.rows.shape:
+            contents.batch_size = table.own_batch_size
     return contents
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from memmapdict.batch.blocks import pieces
 from memmapdict.disk import npy
+from memmapdict.errors import FormatError
 from memmapdict.formats.blobs import STEP, Blob, Scratch
 from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import (
@@ -39,7 +40,11 @@ def read(contents: Contents) -> None:
 def add_file(contents: Contents, key: Key, blob: Blob) -> None:
     """Add the array in a `.npy` file; of records, each field under its name."""
     origin = f"{blob.file.path}: {show(key)}" if blob.unpack else blob.file.path
-    header = npy.parse(blob.read(npy.MOST_HEADER_BYTES), origin)
+    start = blob.read(npy.MOST_HEADER_BYTES)
+    if not blob.unpack and npy.is_raw(start):
+        advice = "If the files are raw bytes, describe them: md.open(path, schema={name: field})."
+        raise FormatError(f"{origin} does not start as a .npy file does", advice=advice)
+    header = npy.parse(start, origin)
     shape, dtype = as_shape(header.shape), _dtype(header.descr)
     if dtype is None:
         contents.add(key, Refused(f"has the dtype {header.descr!r:.60}, which NumPy does not know"))
@@ -48,6 +53,8 @@ def add_file(contents: Contents, key: Key, blob: Blob) -> None:
     else:
         strides = (f_strides if header.fortran_order else c_strides)(shape, dtype.itemsize)
         place = located(blob, header.offset, dtype, shape, strides, show(key or ("data",)))
+        if not blob.unpack and (end := header.offset + math.prod(shape) * dtype.itemsize) < blob.size:
+            npy.warn_if_more(origin, blob.read(len(npy.MAGIC), end))
         _add(contents, key, place, math.prod(shape) > 0 and not place.contiguous)
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from memmapdict.errors import FormatError
-from memmapdict.formats import npy
+from memmapdict.formats import npy, pickles
 from memmapdict.formats.derived_entries import add_stacked, of_items, repeated
 from memmapdict.formats.entries import LOAD_IT, Contents, Entry, Plain, Refused, as_shape, held, is_number, torch_dtype
-from memmapdict.formats.pickles import DICT, Call, Name
+from memmapdict.formats.pickles import DICT, PERSISTENT, Call, Name
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.limits import MAX_DEPTH
@@ -23,6 +23,9 @@ _SEQUENCES = {"torch.Size", "builtins.set", "builtins.frozenset", "collections.d
 _SCALARS = (bool, int, float, str, type(None))
 #: How many values may be visited beyond one for each byte of the file. A pickle can name one list many times over.
 _SPARE_VISITS = 2_000_000
+#: An object is data, and no setting, if it has a tensor's storage or a NumPy array, many values, or a run of bytes.
+_ARRAYS = {PERSISTENT, "numpy.ndarray", "numpy._core.multiarray._reconstruct", "numpy._core.numeric._frombuffer"}
+_MOST_SETTING_VALUES, _MOST_SETTING_BYTES = 100_000, 32
 
 
 class _NotPlain(Exception):
@@ -54,11 +57,12 @@ class Walker:
         elif (pairs := _pairs(node)) is not None:
             if not pairs:
                 contents.add_group(key)
+            if odd := [pair for pair in pairs if type(pair[0]) not in _SCALARS]:
+                why = "has keys that are neither strings nor numbers"
+                contents.entries[key or ("data",)] = Refused(why, minor=self._is_setting(odd))
             for name, value in pairs:
                 if type(name) in _SCALARS:
                     self.add((*key, str(name)), value, batch)
-                else:
-                    contents.entries[key or ("data",)] = Refused("has keys that are neither strings nor numbers")
         elif isinstance(node, Call) and (entry := self._tensor(key, node) or _array(node)):
             contents.add(key, entry)
         else:
@@ -120,12 +124,22 @@ class Walker:
             self._contents.add(key, Refused("is only the path of a file that tensordict mapped (open its directory)"))
         elif items is None:
             name = node.name if isinstance(node, Call) else node.text
-            self._contents.add(key, Refused(f"is a pickled {name!r:.80}, which is never loaded", LOAD_IT))
+            why = f"is a pickled {name!r:.80}, which is never loaded"
+            self._contents.add(key, Refused(why, LOAD_IT, minor=self._is_setting(node)))
         elif None not in (texts := [_bytes(item) for item in items]):
             self._contents.add(key, of_items((len(texts),), Field("bytes"), lambda _: texts, sum(map(len, texts))))  # type: ignore[arg-type]
         else:
             for at, item in enumerate(items):
                 self.add((*key, str(at)), item, batch)
+
+    def _is_setting(self, node: Any) -> bool:
+        """Whether a node is small, and has no arrays anywhere in it."""
+        for count, part in enumerate(pickles.parts_of(node)):
+            self._visit()
+            array = (part.name if isinstance(part, Call) else isinstance(part, Name) and part.text) in _ARRAYS
+            if array or count > _MOST_SETTING_VALUES or len(_bytes(part) or b"") > _MOST_SETTING_BYTES:
+                return False
+        return True
 
     def _plain(self, node: Any, depth: int) -> Any:
         """The node as numbers, strings, lists and dicts."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickletools
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -65,6 +66,19 @@ def load(stream: Any) -> Any:
                 _step(op, stack, argument)
     (result,) = stack
     return result
+
+
+def parts_of(root: Any) -> Iterator[Any]:
+    """A node and all that is in it, at any depth. A list or a call comes once, however often it is named."""
+    seen, waiting = set(), [root]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, Call | list | tuple):
+            if id(node) in seen:
+                continue
+            seen.add(id(node))
+            waiting += [node.args, node.state, node.pairs, node.items] if isinstance(node, Call) else node
+        yield node
 
 
 def _with_marked(op: str, stack: list[Any], marked: list[Any]) -> None:

@@ -92,15 +92,7 @@ def _read_legacy(contents: Contents) -> tuple[Any, _Tensors]:
 
 def _persistent(root: Any) -> list[Call]:
     """Every persistent id, wherever it is: the lengths of all storages are needed to find any one."""
-    found, seen, waiting = [], set(), [root]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, Call | list | tuple) and id(node) not in seen:
-            seen.add(id(node))
-            waiting += [node.args, node.state, node.pairs, node.items] if isinstance(node, Call) else node
-            if isinstance(node, Call) and node.name == PERSISTENT:
-                found.append(node)
-    return found
+    return [node for node in pickles.parts_of(root) if isinstance(node, Call) and node.name == PERSISTENT]
 
 
 def _text(value: Any) -> str:

@@ -14,10 +14,12 @@ from typing import NamedTuple
 
 from memmapdict import system
 from memmapdict.disk import names, npy
+from memmapdict.disk.discovery import Pattern, find_members, is_native
 from memmapdict.errors import FormatError
-from memmapdict.formats import folder
+from memmapdict.formats import folder, lookalikes
 from memmapdict.formats.blobs import FileVersion, open_zip, parsing
 from memmapdict.formats.entries import Contents
+from memmapdict.schema.keys import natural
 
 
 class Format(NamedTuple):
@@ -28,12 +30,14 @@ class Format(NamedTuple):
     suffixes: tuple[str, ...] = ()
     #: Why no file of this format can be mapped.
     obstacle: str | None = None
+    #: Whether its arrays may be overwritten where they lie, as its own library allows.
+    writable: bool = False
 
     def load(self) -> ModuleType:
         return importlib.import_module(f"memmapdict.formats.{self.module}")
 
 
-NPY = Format("a .npy file", "npy", (".npy",))
+NPY = Format("a .npy file", "npy", (".npy",), writable=True)
 NPZ = Format("a .npz archive", "npz", (".npz",), "the arrays in a .npz are compressed, or lie unaligned")
 PT = Format("a torch.save file", "pt", (".pt", ".pth"))
 LEGACY_PT = PT._replace(obstacle="it is in the format of torch before 1.6, whose tensors lie unaligned")
@@ -44,12 +48,15 @@ HDF5 = Format("an HDF5 file", "hdf5", (".h5", ".hdf5", ".hdf"), "HDF5 keeps arra
 MAT5 = Format("a MATLAB file", "mat5", (".mat",), "MATLAB keeps arrays in column order, usually compressed")
 MAT73 = MAT5._replace(module="mat73", suffixes=(".mat", *HDF5.suffixes))
 TORCHRL = Format("a TorchRL dump", "torchrl", (), "it is a TorchRL ring, with unused slots or its rows out of order")
-FOLDER = Format("a folder of .npy files", "folder")
+FOLDER = Format("a folder of .npy files", "folder", writable=True)
+SHARDED = Format("a sharded checkpoint", "weight_index")
 
 _BY_SUFFIX = {suffix: kind for kind in (NPY, NPZ, PT, SAFETENSORS, TENSORDICT, HDF5, MAT5) for suffix in kind.suffixes}
 #: A pickle of torch's magic number, in any binary protocol.
-_LEGACY = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", re.DOTALL)
+_LEGACY = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46|L119547037146038801333356L", re.DOTALL)
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+#: The start of a file of each format, for telling one that is too short from one that is something else.
+_STARTS = (npy.MAGIC, b"PK\x03\x04", _HDF5_MAGIC, b"MATLAB", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46")
 
 
 def by_suffix(path: str) -> Format | None:
@@ -66,6 +73,20 @@ def is_foreign(path: str) -> bool:
         return False
 
 
+def members_of(pattern: Pattern) -> list[str]:
+    """The paths that a pattern stands for. If it matches only what cannot be read, the error says what that is."""
+    try:
+        return find_members(pattern, is_foreign)
+    except FileNotFoundError as error:
+        try:
+            for path in [pattern.path] * os.path.isdir(pattern.path) + sorted(pattern.matches(), key=natural)[:1]:
+                if os.path.exists(path):
+                    lookalikes.refuse(path)
+        except FormatError as cause:
+            raise FileNotFoundError(f"{error}. {cause}") from None
+        raise
+
+
 def detect(path: str) -> Format:
     if not os.path.exists(path):
         hint = " (md.concat and md.stack take a prefix)" if glob.glob(f"{glob.escape(path)}*[0-9]*") else ""
@@ -73,38 +94,41 @@ def detect(path: str) -> Format:
     if os.path.isdir(path):
         if kind := _of_directory(path):
             return kind
-        raise FormatError(
-            f"{path} is not a store: it has no {names.SCHEMA}, and is neither a tensordict directory nor a folder of "
-            ".npy files. For a folder of stores or of other files, use md.concat or md.stack."
-        )
+        raise _unknown_directory(path)
     named, kind = by_suffix(path), _of_file(path)
     if kind is None:
-        _refuse_lookalike(path)
-    if named is None:
-        if kind is None:
-            raise FormatError(
-                f"{path} is not a store, and is in no known format. If it is raw bytes, describe them: "
-                'md.open(path, schema={"data": "float32[128]"}).'
-            )
-    elif kind is None:
-        size = os.path.getsize(path)
-        cause = f"has only {size:,} bytes. Was the copy interrupted?" if size < 128 else "does not start as one does."
-        raise FormatError(f"{path} is named as {named.title}, but {cause}")
-    elif os.path.splitext(path)[1].lower() not in kind.suffixes:
+        raise _unknown_file(path, named)
+    if named and os.path.splitext(path)[1].lower() not in kind.suffixes:
         raise FormatError(
             f"{path} is named as {named.title}, but is {kind.title}. Give it the suffix {kind.suffixes[0]}."
         )
     return kind
 
 
-def _refuse_lookalike(path: str) -> None:
-    """Files that are often taken for data, and are not raw bytes either."""
+def _unknown_directory(path: str) -> FormatError:
+    lookalikes.refuse(path)
+    inside = sorted(glob.glob(f"{glob.escape(path)}/*"), key=natural)
+    first = next((one for one in inside if is_native(one) or by_suffix(one)), None)
+    return FormatError(
+        f"{path} is not a store: it has no {names.SCHEMA}, and is neither a tensordict directory nor a folder of "
+        ".npy files",
+        advice=f"Open one thing in it, such as {first}, or join them with md.concat or md.stack." if first else "",
+    )
+
+
+def _unknown_file(path: str, named: Format | None) -> FormatError:
     with system.File(path) as file:
-        start = file.read(32)
-    if start.startswith(b"version https://git-lfs"):
-        raise FormatError(f"{path} is a Git LFS pointer, not the data. Fetch that with `git lfs pull`.")
-    if re.match(rb"\x80[\x04\x05]\x95", start):
-        raise FormatError(f"{path} is a pickle, which is never loaded. Load it yourself, and give it to md.save().")
+        start = file.read(128)
+    begun = len(start) < 128 and any(magic.startswith(start[: len(magic)]) for magic in _STARTS)
+    if named and (begun or (named is SAFETENSORS and len(start) < 10)):
+        problem = f"is named as {named.title}, but has only {len(start)} bytes"
+        return FormatError(f"{path} {problem}", advice="Was the copy interrupted?")
+    lookalikes.refuse(path)
+    problem = "is not a store, and is in no known format"
+    return FormatError(
+        f"{path} is named as {named.title}, but does not start as one does" if named else f"{path} {problem}",
+        advice='If it is raw bytes, describe them: md.open(path, schema={"data": "float32[128]"}).',
+    )
 
 
 @contextlib.contextmanager
@@ -115,8 +139,13 @@ def reading(path: str, kind: Format) -> Iterator[Contents]:
         if not os.path.isdir(path):
             contents.files.append(FileVersion.of(path))
         module = kind.load()
-        with parsing(path):
-            module.read(contents)
+        try:
+            with parsing(path):
+                module.read(contents)
+        except FormatError:
+            for file in contents.files[-1:]:
+                lookalikes.refuse_pointer(file.path)
+            raise
         yield contents
 
 
@@ -126,14 +155,18 @@ def _of_directory(path: str) -> Format | None:
     if os.path.isfile(f"{path}/meta.json"):
         with system.File(f"{path}/meta.json") as file:
             end = file.read(1 << 20, max(file.stat.st_size - (1 << 20), 0))
-        if b'"_type"' in end or any(name.endswith(".memmap") for name in os.listdir(path)):
+        if re.search(rb'"_type"\s*:\s*"<class ', end) or any(name.endswith(".memmap") for name in os.listdir(path)):
             return TENSORDICT
     if os.path.isfile(f"{path}/meta.pt") and any(name.endswith(".memmap") for name in os.listdir(path)):
         return TENSORDICT
+    if folder.indexes_in(path):
+        return SHARDED
     return FOLDER if folder.has_arrays(path) else None
 
 
 def _of_file(path: str) -> Format | None:
+    if path.endswith(folder.INDEX_ENDINGS):
+        return SHARDED
     with system.File(path) as file:
         size = file.stat.st_size
         start, end = file.read(128), file.read(9, max(size - 9, 0))
@@ -145,7 +178,7 @@ def _of_file(path: str) -> Format | None:
             return LEGACY_PT
         if start.startswith(b"MATLAB") and start[124:] in (b"\0\1IM", b"\1\0MI", b"\0\2IM"):
             return MAT73 if start[125] == 2 else MAT5
-        if any(file.read(8, at) == _HDF5_MAGIC for at in (0, *(512 << step for step in range(12)))):
+        if any(file.read(8, at) == _HDF5_MAGIC for at in (0, *(1 << step for step in range(9, size.bit_length())))):
             return HDF5
         length = int.from_bytes(end[1:], "little")
         if end[:1] == b"}" and length <= size - 8 and file.read(6, size - 8 - length) == b'{"cls"':

@@ -1,4 +1,4 @@
-"""Another format's file or directory as a read-only table, mapped where it lies."""
+"""Another format's file or directory as a table, mapped where it lies."""
 
 from __future__ import annotations
 
@@ -8,24 +8,27 @@ import itertools
 import math
 import os
 import shlex
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from memmapdict import system
+from memmapdict.disk import holes
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError, SchemaError, UnmappableError, reworded
-from memmapdict.formats import registry
+from memmapdict.formats import folder, registry
 from memmapdict.formats.arrangement import Arrangement, Unstorable, arrange, enumerated
 from memmapdict.formats.blobs import Archive, Blob, FileVersion, Scratch, parsing
 from memmapdict.formats.entries import BlobArray, Contents, Dense, Varying
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
-from memmapdict.system.memory_map import MemoryMap
+from memmapdict.system.memory_map import MemoryMap, push_pages
 
 #: What lies in no mappable form (texts, lists, NumPy arrays in a pickle) is held in memory, up to this much.
 MOST_HELD_BYTES = 1 << 26
@@ -43,12 +46,15 @@ def _check_files(arrays: Sequence[Array], starts: Array, counts: Array | int) ->
 class ForeignTable(MappedTable):
     """One mapping of each file serves all its leaves."""
 
-    def __init__(self, contents: Contents, arranged: Arrangement) -> None:
+    def __init__(self, contents: Contents, arranged: Arrangement, kind: registry.Format, writable: bool) -> None:
         super().__init__(contents.path)
-        self.schema = arranged.schema
+        self.schema, self.writable = arranged.schema, writable
+        self._kind, self._written = kind, False
+        #: For a copy of only some keys: the file's own batch size and attrs, and the entries that joined those.
+        self.own_batch_size, self.own_attrs, self.plain = contents.batch_size, contents.attrs, arranged.plain
         self.rows = Selection.run(self.schema.batch_size or ())
         self.slots = self.rows.size
-        self._files = contents.files
+        self._files = [self._version(file) for file in contents.files]
         self._memory: dict[FileVersion, Array] = {}
         self._parts: dict[tuple[Key, bool], BlobArray | Array] = {}
         for key, leaf in arranged.leaves.items():
@@ -58,15 +64,18 @@ class ForeignTable(MappedTable):
                 self._parts[key, True], self._parts[key, False] = _part(leaf.packed[0], 1), leaf.packed[1]
             else:
                 self._parts[key, True], self._parts[key, False] = _gathered(leaf)
-        if any(file.modified is not None for file in self._files):
+        if any(file.modified is not None for file in contents.files):
             self.fetch = _check_files
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self._fingerprint())
+        return _reopen, (self.path, self._fingerprint(), self.writable)
+
+    def inodes(self) -> list[int]:
+        return [file.inode for file in self._files]
 
     def array(self, key: Key) -> Array:
         if isinstance(part := self._parts.get((key, True), self._parts[key, False]), BlobArray):
-            part.blob.file.check_in_place()
+            self._version(part.blob.file).check_in_place()
         return super().array(key)
 
     @property
@@ -81,7 +90,21 @@ class ForeignTable(MappedTable):
             return list(Archive(self._files[0], closing).damaged())
 
     def before_write(self) -> None:
-        raise read_only(self.path)
+        if not self.writable:
+            raise read_only(self.path, self._kind)
+        for file in self._files:
+            file.check_in_place()
+            if not self._written:
+                with file.open(writable=True) as opened:
+                    holes.fill(opened)
+        self._written = True
+
+    def flush(self) -> None:
+        if self._written:
+            push_pages(*self._memory.values())
+            for file in self._files:
+                with file.open():  # or the writes went to a file that is no longer there
+                    system.sync(file.path)
 
     def unmap(self) -> None:
         self._memory = {}
@@ -93,11 +116,15 @@ class ForeignTable(MappedTable):
             return part
         blob, mapped = part.blob, self._memory
         if (memory := mapped.get(blob.file)) is None:
-            memory = blob.file.map()
+            memory = self._version(blob.file).map(self.writable)
             if blob.file.modified is not None and (mapping := MemoryMap.of_array(memory)):
-                _watched[mapping] = blob.file
+                _watched[mapping] = self._version(blob.file)
             mapped[blob.file] = memory
         return part.on(memory[blob.offset : blob.offset + blob.size])
+
+    def _version(self, file: FileVersion) -> FileVersion:
+        """What the file has to stay like. The table's own writes change its time."""
+        return file._replace(modified=None) if self.writable else file
 
     def _fingerprint(self) -> bytes:
         files = [file[1:] for file in self._files]
@@ -107,8 +134,8 @@ class ForeignTable(MappedTable):
 def open_foreign(path: str, write: bool = False) -> Source:
     """Raises a `FormatError` that gives the command for converting what cannot be mapped."""
     kind = registry.detect(path)
-    if write:
-        raise read_only(path)
+    if write and not kind.writable:
+        raise read_only(path, kind)
     if kind.obstacle:
         raise _unmappable(path, kind.obstacle)
     with registry.reading(path, kind) as contents:
@@ -122,8 +149,12 @@ def open_foreign(path: str, write: bool = False) -> Source:
             raise UnmappableError(error.problem, place=error.place, advice=advice) from None
         if obstacles := contents.obstacle or enumerated(_obstacles(arranged)):
             raise _unmappable(path, obstacles)
+        if write and (store := folder.store_around(contents)):
+            raise PermissionError(f"{path} is a leaf of the store {store}, which must know of writes. Open that.")
+        if write and not all(isinstance(leaf, Dense) for leaf in arranged.leaves.values()):
+            raise PermissionError(f"{path} has text, which cannot be written in place. Convert it: {command(path)}")
         with parsing(path):
-            return ForeignTable(contents, arranged)
+            return ForeignTable(contents, arranged, kind, write)
 
 
 def command(path: str, keys: Iterable[str] = ()) -> str:
@@ -131,7 +162,11 @@ def command(path: str, keys: Iterable[str] = ()) -> str:
     return shlex.join(["memmapdict", "convert", path, f"{stem}.store", *(word for key in keys for word in ("-k", key))])
 
 
-def read_only(path: str) -> PermissionError:
+def read_only(path: str, kind: registry.Format) -> PermissionError:
+    if kind.writable:
+        return PermissionError(
+            f'{path} is open read-only. To write, open it with mode="r+", or copy it: {command(path)}'
+        )
     return PermissionError(f"{path} is in another format, and so read-only. To write, convert it: {command(path)}")
 
 
@@ -194,8 +229,9 @@ def _gathered(leaf: Varying) -> tuple[Array, Array]:
     return values, np.column_stack([counts.cumsum() - counts, sizes])
 
 
-def _reopen(path: str, fingerprint: bytes) -> ForeignTable:
-    table = open_foreign(path)
+def _reopen(path: str, fingerprint: bytes, writable: bool = False) -> ForeignTable:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # they were given when it was first opened
+        table = open_foreign(path, writable)
     if not isinstance(table, ForeignTable) or table._fingerprint() != fingerprint:
         raise FormatError(f"{path} was changed or replaced after it was opened. Open it again.")
     return table

@@ -118,6 +118,10 @@ def add_level(contents: Contents, files: Files, folder: str, key: Key, batch: Sh
         return batch or ()
     if "stack_dim" in meta and "shape" not in meta:
         return _add_stack(contents, files, folder, key, meta["stack_dim"], batch)
+    if "_SubTensorDict" in kind:
+        route = "md.save(store_path, tensordict.load_memmap(path).to_tensordict())"
+        contents.add(key, Refused("is a _SubTensorDict, an index into other rows", f"To make a store of it: {route}"))
+        return batch or ()
     if "shape" not in meta:  # a tensorclass
         own = add_level(contents, files, f"{folder}_tensordict/", key, batch)
         for name, value in meta.items():

@@ -33,6 +33,11 @@ def read(contents: Contents) -> None:
         shape = tuple(sizes[0] for sizes in shared)
     else:
         shape = add_level(contents, files, folder, (), None)
+    if ("_storage_shape",) in contents.entries:
+        raise FormatError(
+            f"{contents.path} was dumped by TorchRL's flat or nested checkpointer, which rearranges the rows",
+            advice="Load it into its buffer, and give buffer[:] to md.save().",
+        )
     if not shape:
         raise ValueError("its leaves do not share a capacity")
     has_writer = folder and files.has("writer/metadata.json")

@@ -1,0 +1,97 @@
+"""Well-known formats that have no reader here. They are not raw bytes, so each is named, with a way to get its data."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from memmapdict import system
+from memmapdict.errors import FormatError
+from memmapdict.formats import notes
+from memmapdict.formats.blobs import Blob, FileVersion, parsing
+
+_UNPACK = "Unpack it, and open what it holds."
+
+
+def _saved(data: str) -> str:
+    return f"To make a store of it: md.save(store_path, {data})"
+
+
+def _built(data: str) -> str:
+    return f"To make a store of it: md.build(store_path, {data})"
+
+
+_LFS = (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch that with `git lfs pull`.")
+#: By how a file starts: what it is, and what to do. The first that matches counts.
+_FILES = (
+    _LFS,
+    (rb"PAR1", "a Parquet file", _saved("dict(pandas.read_parquet(path))")),
+    (rb"ARROW1|FEA1", "an Arrow (Feather) file", _saved("dict(pandas.read_feather(path))")),
+    (rb"\xff{4}...\0\x10\0\0\0", "an Arrow stream", _saved("dict(pyarrow.ipc.open_stream(path).read_pandas())")),
+    (rb".{257}ustar", "a tar archive", "Unpack it, and open what it holds or give its samples to md.build()."),
+    (rb"PK\x03\x04", "a zip archive of other files than arrays", _UNPACK),
+    (rb"\x1f\x8b\x08", "compressed with gzip", _UNPACK),
+    (rb"BZh[1-9]1AY&SY", "compressed with bzip2", _UNPACK),
+    (rb"\xfd7zXZ\0", "compressed with xz", _UNPACK),
+    (rb"\x28\xb5\x2f\xfd", "compressed with zstd", _UNPACK),
+    (
+        rb"\x80[\x04\x05]\x95|\x80[\x02\x03](c[a-z_]+[\w.]*\n|[\]}]q\0)",
+        "a pickle, which is never loaded",
+        "Load it yourself, and give it to md.save().",
+    ),
+    (  # five int32 in either byte order (type, rows, columns, whether complex, the length of the name), and the name
+        rb"(..\0\0.{8}[\0\1]\0{3}.\0{3}|\0\0.{10}\0{3}[\0\1]\0{3}.)[A-Za-z]\w*\0",
+        "a MATLAB file of version 4",
+        _saved("scipy.io.loadmat(path)"),
+    ),
+    (rb"\x89PNG\r\n|\xff\xd8\xff[\xe0\xe1\xdb]", "an image", _built("[PIL.Image.open(path)]")),
+    (rb"CDF[\1\2\5]", "a classic NetCDF file", "Load its arrays yourself, and give them to md.save()."),
+    (rb"\x0e\x03\x13\x01", "an HDF4 file", "Load its arrays yourself, and give them to md.save()."),
+    (rb"SQLite format 3\0", "an SQLite database", "Query it yourself, and give its columns to md.save()."),
+    (
+        rb"(?=.*[\n,])([\t\r\n -~]|[\xc2-\xf4]([\x80-\xbf]+|\Z))+\Z|\xff\xfe([ -~]\0){4}",  # UTF-8, or UTF-16
+        "not a store, but text",
+        "If it is CSV with a header line: md.save(store_path, dict(pandas.read_csv(path)))",
+    ),
+)
+
+
+def refuse(path: str) -> None:
+    """Raise if a file, or a directory as a whole, is in one of these formats."""
+    if not os.path.isdir(path):
+        _refuse(path, _FILES)
+    elif found := _of_directory(path):
+        raise FormatError(f"{path} is {found[0]}", advice=found[1])
+
+
+def refuse_pointer(path: str) -> None:
+    """Raise if the file only stands for data that Git has not fetched."""
+    _refuse(path, [_LFS])
+
+
+def _of_directory(path: str) -> tuple[str, str] | None:
+    names = set(os.listdir(path))
+    if names & {".zarray", ".zgroup", "zarr.json"}:
+        if ".zarray" in names or ("zarr.json" in names and _node_type(f"{path}/zarr.json") == "array"):
+            return "a Zarr array", _saved("zarr.open(path, mode='r')")
+        nodes = "zarr.open(path, mode='r').members(None)"
+        return "a Zarr group", _saved(f"{{key: node for key, node in {nodes} if hasattr(node, 'shape')}}")
+    if names >= {"dataset_info.json", "state.json"}:
+        return "a Hugging Face dataset, in Arrow files", _built("datasets.load_from_disk(path)")
+    if any(name.endswith(".parquet") for name in names):
+        return "a folder of Parquet files", _saved("dict(pandas.read_parquet(path))")
+    return None
+
+
+def _node_type(path: str) -> object:
+    with parsing(path):
+        return notes.parse_json(Blob.whole(FileVersion.of(path)).read()).get("node_type")
+
+
+def _refuse(path: str, kinds: Iterable[tuple[bytes, str, str]]) -> None:
+    with system.File(path) as file:
+        start = file.read(4096)
+    for pattern, what, advice in kinds:
+        if re.match(pattern, start, re.DOTALL):
+            raise FormatError(f"{path} is {what}", advice=advice)
