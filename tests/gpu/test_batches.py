@@ -107,11 +107,20 @@ def test_a_loader_fills_the_callers_buffers(tmp_path, kind, device, transform):
     assert torch.equal(torch.cat([batch["x"].to("cpu", copy=True) for batch in batches]), rows(1 << 15))
 
 
-@pytest.mark.parametrize("kind", ["pinned", "cuda"])
-def test_workers_are_refused_buffers_that_they_cannot_fill(tmp_path, kind):
+def test_workers_fill_pinned_buffers_or_are_refused_them(tmp_path):
+    """Whether a forked process shares pinned memory is up to the driver."""
+    try:
+        batches = md.Loader(store(tmp_path / "s"), BATCH, buffers=[own_buffer("pinned") for _ in range(2)], workers=1)
+    except ValueError as error:
+        assert "must be in shared memory" in str(error)
+    else:
+        assert torch.equal(torch.cat([batch["x"].clone() for batch in batches]), rows(4))
+
+
+def test_workers_are_refused_buffers_on_the_gpu(tmp_path):
     data = store(tmp_path / "s")
     with pytest.raises(ValueError, match=r"workers cannot fill buffers\[0\].*device="):
-        md.Loader(data, BATCH, buffers=[own_buffer(kind), own_buffer(kind)], workers=1)
+        md.Loader(data, BATCH, buffers=[own_buffer("cuda")], workers=1)
     found = [batch["x"] for batch in md.Loader(data, BATCH, device="cuda", workers=1)]
     assert torch.equal(torch.cat(found).cpu(), rows(4))
 

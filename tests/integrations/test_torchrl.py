@@ -290,3 +290,19 @@ def test_rows_with_no_leaf_but_their_index(tmp_path):
     buffer = rl.TensorDictReplayBuffer(storage=MemmapDictStorage(tmp_path / "rows", 5), writer=MemmapDictWriter())
     assert buffer.extend(TensorDict(index=torch.arange(7, 10), batch_size=[3])).tolist() == [0, 1, 2]
     assert buffer.storage[:]["index"].tolist() == [0, 1, 2]
+
+
+def test_torchs_default_device_changes_nothing(tmp_path):
+    storage, rows, index = MemmapDictStorage(tmp_path / "s", 8), torch.arange(3), torch.tensor([0])
+    with torch.device("meta"):
+        storage.set(slice(0, 3), rows)
+        storage.set(index, rows[2:], set_cursor=False)
+    assert storage.get(rows).tolist() == [2, 1, 2]
+
+
+def test_a_checkpointer_with_a_hook_is_refused(tmp_path):
+    buffer = ours(tmp_path / "s", 8)
+    buffer.extend(steps(0, 3))
+    buffer.register_save_hook(lambda data, path=None: data)
+    with pytest.raises(TypeError, match="no checkpointer or hooks"):
+        buffer.dumps(tmp_path / "copy")
