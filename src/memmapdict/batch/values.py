@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from memmapdict import system
+from memmapdict.batch.aliasing import may_lie_in, set_aside
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, cast_number, check_storage, is_tensor, to_numpy
 from memmapdict.batch.ragged import Ragged
@@ -55,8 +53,8 @@ class Stored(ABC):
         """Whether it is this very `Selection` of the leaf of this plan."""
 
     @abstractmethod
-    def _paths(self) -> Iterable[str]:
-        """The stores that it lies in."""
+    def _inodes(self) -> Iterable[int]:
+        """Those of the files of the stores that it lies in."""
 
 
 class DenseValue:
@@ -106,10 +104,12 @@ class DenseValue:
             for _ in self.stream():
                 pass
 
-    def copy_if_aliased(self, stores: list[str]) -> None:
-        """Check every element, and move the value aside if writing to these stores could change it."""
-        if not self._repeated and self.nbytes and may_lie_in(self._data, stores):
-            self._data = _set_aside(self.stream(), self.dtype, stores[0]).reshape(self.shape)
+    def copy_if_aliased(self, inodes: set[int], beside: str) -> None:
+        """Check every element, and move the value aside if writing to these files could change it."""
+        data = self._data
+        aliased = not inodes.isdisjoint(data._inodes()) if isinstance(data, Stored) else may_lie_in(data, inodes)
+        if aliased and not self._repeated and self.nbytes:
+            self._data = set_aside(self.stream(), self.dtype, beside).reshape(self.shape)
         else:
             self.check()
 
@@ -157,7 +157,7 @@ class RaggedValue:
                 sizes.append(block.sizes)
                 yield block.values
 
-        return Ragged(self.field, _set_aside(values(), self.field.numpy, directory), np.concatenate(sizes))
+        return Ragged(self.field, set_aside(values(), self.field.numpy, directory), np.concatenate(sizes))
 
     def stream(self) -> Iterator[Ragged]:
         if self._stored is not None:
@@ -357,33 +357,3 @@ def _part(data: Any, piece: tuple[Any, ...], key: Key) -> Array:
     if isinstance(data, Stored):
         return data._read(piece)
     return data[*piece, ...] if isinstance(data, np.ndarray) else to_numpy(data[piece], key)
-
-
-def may_lie_in(data: Any, stores: list[str]) -> bool:
-    """Whether a value's memory may be a file of one of these stores, through any mapping."""
-    if isinstance(data, Stored):
-        paths: Iterable[str | None] = {f"{os.path.realpath(path)}/" for path in set(data._paths())}
-    elif isinstance(data, np.ndarray):
-        paths = [system.file_at(address_of(data))]
-    elif is_tensor(data) and data.is_cpu:
-        paths = [system.file_at(data.data_ptr())]
-    else:
-        return False
-    folders = tuple(f"{os.path.realpath(store)}/" for store in stores)
-    return any(path is None or path.startswith(folders) for path in paths)
-
-
-def _set_aside(parts: Iterator[Array], dtype: np.dtype[Any], directory: str | None) -> Array:
-    """The elements of `parts` as one flat array: in memory, or if they are many in a file that has no name."""
-    held, size = [np.empty(0, dtype)], 0
-    for part in parts:
-        held.append(part.ravel())
-        size += part.nbytes
-        if size > BLOCK_BYTES and directory is not None:
-            with system.needing_space(directory, size), tempfile.TemporaryFile(dir=directory) as file:
-                for source in (held, parts):
-                    for part in source:
-                        file.write(part.reshape(-1).view(np.uint8).data)
-                file.flush()
-                return np.asarray(np.memmap(file, np.uint8, "r")).view(dtype)
-    return np.concatenate(held)

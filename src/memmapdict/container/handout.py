@@ -62,6 +62,7 @@ class _OneArray(Table):
         self.rows, self.slots = Selection.run(array.shape[:1]), math.prod(array.shape[:1])
         if owner:
             self.before_write = owner.before_write  # type: ignore[method-assign]
+            self.inodes = owner.inodes  # type: ignore[method-assign]
 
     @lazy
     def schema(self) -> Schema:

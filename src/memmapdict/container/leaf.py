@@ -332,8 +332,8 @@ class Leaf(Stored):
             (entries,) = row_map.gather(row_map.slots_of(numbers), decode=False)
             yield numbers, element_counts(self._field, entries[:, 1:])
 
-    def _paths(self) -> Iterable[str]:
-        return (table.path for table in self._plan.source.tables())
+    def _inodes(self) -> Iterable[int]:
+        return self._plan.source.inodes()
 
 
 #: Methods of an array that change it, or that give memory which a write would seem to reach the leaf through.

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from memmapdict.batch.aliasing import may_lie_in
 from memmapdict.batch.casts import cast, check_storage, has_memory, tensor_to_numpy, to_numpy
 from memmapdict.batch.torch_backend import to_tensor
 from memmapdict.batch.torch_compat import increment_versions, is_watched, is_wrapped, plainly, version_of
-from memmapdict.batch.values import may_lie_in
 from memmapdict.container.handout import Handout, in_torch_save, map_for_user, plan_of
 from memmapdict.engine.index import index_array
 from memmapdict.engine.selection import Selection
@@ -269,8 +269,8 @@ def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = Tr
         # Memory that torch did not allocate may be another mapping of the same file, as from `np.load`.
         if not has_memory(value) or value.untyped_storage().resizable():
             return value
-        stores = [target._handout.location.table.path for target in targets]
-        return value.clone() if value.nbytes <= _MOST_CLONED or may_lie_in(value, stores) else value
+        files = {span[0][1] for span in map(_file_span, targets) if span}
+        return value.clone() if value.nbytes <= _MOST_CLONED or may_lie_in(value, files) else value
     theirs = _file_span(value)
     for target in targets:
         ours = _file_span(target)
@@ -279,7 +279,7 @@ def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = Tr
     return value
 
 
-def _file_span(tensor: MappedTensor) -> tuple[object, int, int] | None:
+def _file_span(tensor: MappedTensor) -> tuple[tuple[int, int], int, int] | None:
     mapping = MemoryMap.of_array(tensor._handout.array)
     if mapping is None or not tensor.numel():
         return None

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, SupportsIndex
 from memmapdict import system
 from memmapdict.engine.source import Table
 from memmapdict.engine.storage import storage_of
+from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import Key
 from memmapdict.system import memory_map, pread
@@ -50,6 +51,19 @@ class MappedTable(Table):
         self.invalidate_plans()
         return values
 
+    def check_files(self) -> None:
+        """Raise if another program has replaced a mapped file, which loses writes."""
+        if path := self._displaced():
+            raise FormatError(
+                f"{path} was replaced or removed while the store was open for writing, so what this handle wrote to "
+                "it may be lost. Open the store again."
+            )
+
+    def push_pages(self) -> None:
+        """What must come before the files are synced by name."""
+        self.check_files()
+        memory_map.push_pages(*self._arrays.copy().values())
+
     def use_pread(self) -> None:
         self.copy_spans = pread.copy_spans
 
@@ -68,6 +82,11 @@ class MappedTable(Table):
         self._arrays = {}
         self._holders.pop(id(self), None)
         self.invalidate_plans()
+
+    def _displaced(self) -> str | None:
+        """The path of a mapped file that is no longer there, if there is one."""
+        mappings = filter(None, map(memory_map.MemoryMap.of_array, list(self._arrays.values())))
+        return next((mapping.path for mapping in mappings if not mapping.is_in_place()), None)
 
     def _mapped(self, key: Key, values: bool, anew: bool = False) -> Array:
         array = self._arrays.get((key, values))

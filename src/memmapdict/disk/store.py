@@ -45,7 +45,7 @@ from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key, show
 from memmapdict.system import lock
-from memmapdict.system.memory_map import MemoryMap, address_of, map_bytes
+from memmapdict.system.memory_map import address_of, map_bytes
 
 T = TypeVar("T")
 #: Held for the moment in which a handle's sizes or keys change, so that a thread that refreshes cannot set them back.
@@ -119,6 +119,9 @@ class Store(MappedTable):
     def observations(self) -> abc.Collection[Key]:  # type: ignore[override]
         is_episodes = self.capacity is not None and os.path.isdir(f"{self.path}/{names.TAILS}")
         return {key for key in self.schema.fields if key[0] == "obs"} if is_episodes else ()
+
+    def inodes(self) -> list[int]:
+        return [inode for inode, _ in self._stamps.values()]
 
     def set_rows(self, first: int, stop: int) -> None:
         """Show the rows with these ids."""
@@ -254,14 +257,6 @@ class Store(MappedTable):
         """Raise if the path no longer leads to the store that was opened."""
         self._check_same(self.state)
 
-    def check_files(self) -> None:
-        """Raise if a mapped file was replaced behind the store's back, which loses writes. Under the lock."""
-        if path := self._displaced():
-            raise FormatError(
-                f"{path} was replaced or removed while the store was open for writing, so what this handle wrote to "
-                "it may be lost. Open the store again."
-            )
-
     def before_write(self) -> None:
         words = (self._state or self.state).words
         if (
@@ -347,8 +342,8 @@ class Store(MappedTable):
 
     def whereabouts(self) -> str | None:
         """Where the directory is now, which its mapped state tells."""
-        path = self._state and system.file_at(address_of(self._state.array))
-        return os.path.dirname(path) if path else None
+        file = self._state and system.file_at(address_of(self._state.array))
+        return os.path.dirname(file.path) if file else None
 
     def unmap(self) -> None:
         self._state = self._appender = None
@@ -362,10 +357,7 @@ class Store(MappedTable):
         if self.state.words[SEALED]:
             return
         self.accept_unclean_shutdown()
-        self.check_files()
-        for array in list(self._arrays.values()):
-            if mapping := MemoryMap.of_array(array):
-                system.push_pages(mapping.address, mapping.size)
+        self.push_pages()
         flush.flush(self.path, self.state, self.files, self.capacity)
         unflushed.pop(self._name, None)
 
@@ -398,11 +390,6 @@ class Store(MappedTable):
         except (FileNotFoundError, NotADirectoryError):
             pass
         raise self._replaced()
-
-    def _displaced(self) -> str | None:
-        """The path of a mapped file that is no longer there, if there is one."""
-        mappings = filter(None, map(MemoryMap.of_array, list(self._arrays.values())))
-        return next((mapping.path for mapping in mappings if not mapping.is_in_place()), None)
 
     def _is_current(self) -> bool:
         try:

@@ -9,6 +9,7 @@ from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.values import DenseValue, RaggedValue, Value
 from memmapdict.engine.row_map import RowMap
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Table
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Key
 
@@ -25,14 +26,13 @@ class Writable(Protocol):
 
 
 def write_in_blocks(plan: Writable, rows: Selection, values: list[Value]) -> None:
-    paths: dict[str, None] = {}
+    tables: dict[Table, None] = {}
     for piece in pieces(rows.shape, BLOCK_ROWS):
         numbers = rows.pick(piece)
         for _, _, row_map in plan.row_maps:
-            paths |= dict.fromkeys(table.path for table in row_map.prepare(row_map.slots_of(numbers)))
-    if not (stores := list(paths)):
-        return
-    ragged = {value.key: value.whole(stores[0]) for value in values if isinstance(value, RaggedValue)}
+            tables |= dict.fromkeys(row_map.prepare(row_map.slots_of(numbers)))
+    beside = next(iter(tables)).path
+    ragged = {value.key: value.whole(beside) for value in values if isinstance(value, RaggedValue)}
     dense = {value.key: value for value in values if isinstance(value, DenseValue)}
     size = sum(value.nbytes for value in dense.values())
     size += sum(part.values.nbytes * (1 if len(part) == rows.size else rows.size) for part in ragged.values())
@@ -40,13 +40,14 @@ def write_in_blocks(plan: Writable, rows: Selection, values: list[Value]) -> Non
         plan.scatter(numbers, [ragged[value.key] if value.key in ragged else value.whole() for value in values])
         return
 
+    inodes = {inode for table in tables for inode in table.inodes()}
     for name, value in list(dense.items()):
         leaf = plan.leaf(name)
         location = leaf.row_map.locate(rows)
         if value.is_at(leaf, rows, location and location.array):
             del dense[name]
         else:
-            value.copy_if_aliased(stores)
+            value.copy_if_aliased(inodes, beside)
     flat = rows.flatten(0, len(rows.shape))
     for writing in (False, True):  # every row is checked against its store's `max_shape` first
         for name, whole in ragged.items():

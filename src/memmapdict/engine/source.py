@@ -68,6 +68,10 @@ class Source(ABC):
         """This source with what others have added since; itself if it can take that in."""
         return self
 
+    def inodes(self) -> Sequence[int]:
+        """Those of the files that hold its memory. A table that has files says which."""
+        return [inode for table in dict.fromkeys(self.tables()) if table is not self for inode in table.inodes()]
+
     def refresh_tables(self) -> None:
         """For a view that keeps to its rows: have its tables take in changes of keys, so that it can write again."""
         for table in dict.fromkeys(self.tables()):

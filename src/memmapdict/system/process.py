@@ -11,6 +11,7 @@ import os
 import resource
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from memmapdict.system.libc import MACOS, libc
 
@@ -84,12 +85,24 @@ def most_mappings() -> int:
     return int(_proc("/proc/sys/vm/max_map_count") or 65530)
 
 
-def file_at(address: int) -> str | None:
-    """The real path of the file that is mapped at an address: "" for plain memory, None if it cannot be told."""
+class MappedFile(NamedTuple):
+    """Plain memory has neither."""
+
+    #: Its real path by now, unless that name was removed.
+    path: str
+    inode: int
+
+
+def file_at(address: int) -> MappedFile | None:
+    """The file that is mapped at an address, or None if that cannot be told."""
     if not (found := _mapping_of(address, address + 1)):
         return None
     _, _, _, _, inode, *name = found
-    return os.fsdecode(name[0].replace(b"\\012", b"\n")) if int(inode) and name else ""
+    path = os.fsdecode(name[0].replace(b"\\012", b"\n")) if int(inode) and name else ""
+    try:
+        return MappedFile(path, os.stat(path).st_ino)  # on overlayfs the list has another number
+    except OSError:
+        return MappedFile("", int(inode))
 
 
 def is_shared(start: int, stop: int) -> bool:
