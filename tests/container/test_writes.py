@@ -12,15 +12,13 @@ from support import container as c
 
 import memmapdict as md
 from memmapdict.batch import values
-from memmapdict.container import tensor
 from memmapdict.schema.dtypes import EXTENDED, numpy_dtype
 
 
 @pytest.fixture(params=["at once", "in blocks"])
 def size(request, monkeypatch):
     if request.param == "in blocks":
-        c.lower(monkeypatch, BLOCK_BYTES=16, BLOCK_ROWS=2)
-        monkeypatch.setattr(tensor, "_MOST_CLONED", 0)
+        c.lower(monkeypatch, BLOCK_BYTES=16, BLOCK_ROWS=2, _CHEAP_TO_COPY=0)
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_a_large_value_is_known_by_its_file_to_lie_in_the_store(tmp_path, monkey
         os.rename(store.path, tmp_path / "other")
     else:
         shutil.copytree(store.path, tmp_path / "other", copy_function=os.link)
-    lower(monkeypatch, BLOCK_ROWS=8, BLOCK_BYTES=64)
+    lower(monkeypatch, BLOCK_ROWS=8, BLOCK_BYTES=64, _CHEAP_TO_COPY=0)
     store[1:] = {"x": ALIASES[alias](store, tmp_path / "other")[:-1]}
     assert store["x"].tolist() == [0, *range(99)]
 
@@ -97,12 +97,12 @@ def test_the_same_holds_for_a_lone_file(tmp_path, monkeypatch, kind):
     file = tmp_path / f"x.{kind}"
     np.save(file, np.arange(100)) if kind == "npy" else np.arange(100).tofile(file)
     store = md.open(file, "r+", backend="numpy", schema=None if kind == "npy" else {"data": "int64"})
-    lower(monkeypatch, BLOCK_ROWS=8, BLOCK_BYTES=64)
+    lower(monkeypatch, BLOCK_ROWS=8, BLOCK_BYTES=64, _CHEAP_TO_COPY=0)
     store[1:] = store[:-1]
     assert store["data"].tolist() == [0, *range(99)]
     leaf = store["data"]
     shutil.copy(file, tmp_path / "copy")
     os.replace(tmp_path / "copy", file)
     leaf[0] = 7
-    with pytest.raises(md.FormatError, match="replaced or removed while .* open for writing"):
+    with pytest.raises(md.FormatError, match=r"replaced or removed while .* open for writing"):
         store.close()

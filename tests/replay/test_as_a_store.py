@@ -26,10 +26,10 @@ COPIES = {
 
 @pytest.mark.parametrize("name", COPIES)
 def test_a_copy_names_next_obs(path, tmp_path, name):
-    with pytest.warns(RuntimeWarning, match=r"no next_obs.* md\.save\(path, md\.EpisodeBuffer\(") as caught:
+    with pytest.warns(RuntimeWarning, match=r"no next_obs.* md\.build\(path, md\.EpisodeBuffer\(") as caught:
         COPIES[name](path, tmp_path / "copy")
     assert len(caught) == 1
-    assert md.save(tmp_path / "whole", md.EpisodeBuffer(path))["next_obs"].tolist() == [1, 2, 3]
+    assert md.build(tmp_path / "whole", md.EpisodeBuffer(path))["next_obs"].tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(

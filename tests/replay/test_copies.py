@@ -7,7 +7,7 @@ from support.disk import plain
 from support.replay import STEPS, check_counted, counted, counting, episodes, replay, step
 
 import memmapdict as md
-from memmapdict.replay import new_rows
+from memmapdict.batch import aliasing
 
 VIEWS = {"memmap": lambda mapped: mapped, "array": np.asarray, "tensor": torch.from_numpy}
 
@@ -16,7 +16,7 @@ VIEWS = {"memmap": lambda mapped: mapped, "array": np.asarray, "tensor": torch.f
 @pytest.mark.parametrize("width", [1, 1000, 20_000])
 @pytest.mark.parametrize("make", [replay, episodes])
 def test_values_may_be_mappings_of_the_buffers_own_files(path, monkeypatch, make, width, view):
-    monkeypatch.setattr(new_rows, "BLOCK_BYTES", 0 if make is replay else new_rows.BLOCK_BYTES)
+    monkeypatch.setattr(aliasing, "BLOCK_BYTES", 0 if make is replay else aliasing.BLOCK_BYTES)
     numbers = np.arange(5)[:, None].repeat(width, 1)
     rest = {"reward": 0.0, "terminated": True, "truncated": False}
     buffer = make(path, 4)

@@ -107,8 +107,9 @@ class DenseValue:
     def copy_if_aliased(self, inodes: set[int], beside: str) -> None:
         """Check every element, and move the value aside if writing to these files could change it."""
         data = self._data
-        aliased = not inodes.isdisjoint(data._inodes()) if isinstance(data, Stored) else may_lie_in(data, inodes)
-        if aliased and not self._repeated and self.nbytes:
+        if (self.nbytes and not self._repeated) and (
+            not inodes.isdisjoint(data._inodes()) if isinstance(data, Stored) else may_lie_in(data, lambda: inodes)
+        ):
             self._data = set_aside(self.stream(), self.dtype, beside).reshape(self.shape)
         else:
             self.check()

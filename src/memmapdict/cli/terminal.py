@@ -19,7 +19,8 @@ from memmapdict.errors import FormatError
 
 #: The library's advice, as it is given on a command line.
 _ADVICE = {
-    r"Open it with md\.open, or pass overwrite=True": "Pass --overwrite to replace it",
+    r"Open it with md\.open, or pass overwrite=True.*": "Pass --overwrite to replace it, which deletes it.",
+    r'md\.open\(path, "r\+"\)\.unseal\(\)': "`memmapdict unseal`",
     r"\boverwrite=True": "--overwrite",
     r"\bdrop_unflushed=True": "--drop-unflushed",
     r"\bCall unseal\(\)": "Run `memmapdict unseal`",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
-from memmapdict.errors import BatchDimsError, SchemaError, reworded
+from memmapdict.errors import BatchDimsError, SchemaError, reworded, warn
 from memmapdict.schema import Key, Schema, as_batch_size
 
 
@@ -28,6 +27,7 @@ def save_store(
     """`progress` is told the size of each piece as it is written."""
     if isinstance(data, MemmapDict):
         warn_of_lost_attrs(data, attrs or ())
+        warn_of_lost_next_obs(data)
     leaves, groups = leaves_of(data if holds_keys(data) else {"data": data})
     leaves = {key: with_dtype(key, value) for key, value in leaves.items()}
     try:
@@ -49,8 +49,21 @@ def save_store(
 def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
     """A foreign file's attrs may be data: a list with an item for each row that no leaf can hold."""
     if lost := [repr(name) for name in store._plan.source.odd_attrs() if name not in given]:
-        message = f"the members differ in the attrs {', '.join(lost[:8])}. The copy has only those of the first."
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(f"the members differ in the attrs {', '.join(lost[:8])}. The copy has only those of the first.")
+
+
+def warn_of_lost_next_obs(store: MemmapDict, chosen: Container[Key] | None = None) -> None:
+    """Before a handle's leaves, or the `chosen` ones, are copied."""
+    plan = store._plan
+    if any(table.observations for table in plan.source.tables()):
+        for name, key in zip(plan.fields, plan.keys, strict=True):
+            for segment in plan.source.segments(key) if chosen is None or name in chosen else ():
+                if segment.key(key) in segment.table.observations:
+                    return warn(
+                        f"{segment.table.path} is an EpisodeBuffer, and this copy has no next_obs, so it lacks each "
+                        "episode's last observation. Use the buffer's snapshot(), or for plain rows with next_obs, "
+                        "md.build(path, md.EpisodeBuffer(source))."
+                    )
 
 
 def handle(store: Store, backend: str) -> MemmapDict:

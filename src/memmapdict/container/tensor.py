@@ -36,8 +36,6 @@ _HARMLESS = {"requires_grad_", "detach_", *_RESHAPERS}
 _DETACHERS = {"resize_", "resize_as_", "set_", "data"}
 _POSITIONS = (torch.int64, torch.int32)
 _ARRAYS = (np.ndarray, torch.Tensor, list)
-#: Copying this many bytes takes about as long as finding out which file they are in.
-_MOST_CLONED = 1 << 22
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -269,8 +267,8 @@ def _unaliased(value: Any, targets: list[MappedTensor], spare_targets: bool = Tr
         # Memory that torch did not allocate may be another mapping of the same file, as from `np.load`.
         if not has_memory(value) or value.untyped_storage().resizable():
             return value
-        files = {span[0][1] for span in map(_file_span, targets) if span}
-        return value.clone() if value.nbytes <= _MOST_CLONED or may_lie_in(value, files) else value
+        aliased = may_lie_in(value, lambda: [span[0][1] for span in map(_file_span, targets) if span])
+        return value.clone() if aliased else value
     theirs = _file_span(value)
     for target in targets:
         ours = _file_span(target)

@@ -21,6 +21,7 @@ from memmapdict.disk import names
 from memmapdict.disk.directory import read_own_schema
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
 from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
+from memmapdict.disk.links import check_inside
 from memmapdict.disk.state import COMMITTED, GENERATION, RESERVED
 from memmapdict.disk.store import Store
 from memmapdict.engine.storage import values_per_slot
@@ -28,7 +29,6 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key
-from memmapdict.system.memory_map import check_inside
 from memmapdict.system.publish import copy_permissions
 
 Groups = Mapping[Key, str | None]

@@ -14,9 +14,9 @@ import xxhash
 from memmapdict import system
 from memmapdict.disk import names, npy, scan
 from memmapdict.disk.leaves import LeafFile
+from memmapdict.disk.links import open_inside
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
-from memmapdict.system.memory_map import open_inside
 
 NAME = f"{names.OWN}checksums"
 _MAGIC, _VERSION = b"MMDCHECK", 1

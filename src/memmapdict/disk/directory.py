@@ -11,13 +11,13 @@ from memmapdict import system
 from memmapdict.disk import contents, names, state
 from memmapdict.disk.holes import missing_bytes
 from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
+from memmapdict.disk.links import check_inside
 from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Schema, StoreIdentity, parse_schema
 from memmapdict.schema.keys import Key, show
 from memmapdict.schema.limits import MAX_BYTES
 from memmapdict.schema.reader import has_end, read_bytes
-from memmapdict.system.memory_map import check_inside
 
 
 class Directory(NamedTuple):
@@ -54,7 +54,7 @@ def _check_names_all(directory: str, schema: Schema) -> None:
     """A schema without its last line was edited or cut short. The files tell which."""
     named = {file.name for leaf in files_of(schema).values() for file in leaf}
     for folder, inner, found in os.walk(directory):
-        inner[:] = [name for name in inner if name[0] not in f".{names.OWN}"]
+        inner[:] = [name for name in inner if name[0] != "." and names.OWN not in name]
         if folder != directory and names.SCHEMA in found:  # another store
             inner.clear()
             continue

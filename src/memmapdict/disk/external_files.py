@@ -10,6 +10,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.disk import holes, names, npy
+from memmapdict.disk.links import check_inside, open_inside
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.storage import storage_of
@@ -19,7 +20,7 @@ from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, read_schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
-from memmapdict.system.memory_map import check_inside, map_bytes, open_inside, push_pages
+from memmapdict.system.memory_map import map_bytes, push_pages
 
 
 class _Found(NamedTuple):
@@ -76,7 +77,7 @@ class ExternalFiles(MappedTable):
                 system.sync(f"{self.path}/{name}")
 
     def _open(self, key: Key, name: str) -> system.File:
-        check_inside(self.path, name)
+        check_inside(self.path, os.path.dirname(name))
         try:
             return open_inside(self.path, name, os.O_RDWR if self.writable else os.O_RDONLY)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):

@@ -12,13 +12,13 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names, npy
+from memmapdict.disk.links import open_inside
 from memmapdict.engine.storage import storage_of
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
-from memmapdict.system.memory_map import open_inside
 
 
 @dataclass(frozen=True)

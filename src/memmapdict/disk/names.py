@@ -19,9 +19,6 @@ REPLAY = f"{OWN}replay"
 TAILS = f"{REPLAY}/tails"
 #: With a number after it, the folder in which a repair has kept what it dropped or changed.
 REPAIR = f"repair{OWN}"
-#: The folder of a replay buffer's own files; and in it, that of the observations that end an episode.
-REPLAY = f"{OWN}replay"
-TAILS = f"{REPLAY}/tails"
 _LONGEST = 120
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789_-.")
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)")

@@ -10,8 +10,9 @@ import numpy as np
 
 from memmapdict import kernels, system
 from memmapdict.disk import names
+from memmapdict.disk.links import open_inside
 from memmapdict.errors import FormatError
-from memmapdict.system.memory_map import map_bytes, open_inside, push_pages
+from memmapdict.system.memory_map import map_bytes, push_pages
 
 MAGIC = b"MMDSTATE"
 VERSION = 1

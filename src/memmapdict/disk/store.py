@@ -16,7 +16,7 @@ import numpy as np
 
 from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
-from memmapdict.disk import exit_flush, flush, holes, names, npy, state, unclean_shutdown
+from memmapdict.disk import exit_flush, flush, holes, links, names, npy, state, unclean_shutdown
 from memmapdict.disk.directory import read_directory, read_own_schema
 from memmapdict.disk.exit_flush import Unflushed, unflushed
 from memmapdict.disk.leaves import LeafFile, LeafFiles
@@ -85,6 +85,8 @@ class Store(MappedTable):
         self.set_rows(max(counters.claimed - self.capacity, 0) if self.capacity else 0, counters.committed)
         if counters.unfinished and not unfinished:
             raise FormatError(f"{path} is not complete: md.build has not finished. Run it again to resume.")
+        if read_write and links.is_cached(path):
+            raise links.cached_error(path)
         if read_write and not os.access(f"{path}/{names.STATE}", os.W_OK):
             raise PermissionError(f'{path} cannot be written. Open it with mode="r".')
         if self._unclean:
@@ -116,7 +118,7 @@ class Store(MappedTable):
         return found
 
     @lazy
-    def observations(self) -> abc.Collection[Key]:  # type: ignore[override]
+    def observations(self) -> abc.Collection[Key]:
         is_episodes = self.capacity is not None and os.path.isdir(f"{self.path}/{names.TAILS}")
         return {key for key in self.schema.fields if key[0] == "obs"} if is_episodes else ()
 

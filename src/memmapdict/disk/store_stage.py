@@ -147,9 +147,7 @@ def taken(path: str) -> FileExistsError:
     if counters.sealed:
         return FileExistsError(f"{path} is a store already, and is sealed. {_UNSEAL}")
     if counters.unfinished:
-        return FileExistsError(
-            f"{path} is a store that md.build has not finished. Run it again to resume, or {overwrite}."
-        )
+        return FileExistsError(f"{path}: md.build has not finished. Run it again to resume, or {overwrite}.")
     return FileExistsError(f"{path} is a store already. Open it with md.open, or {overwrite}.")
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.batch.numpy_backend import items_of
+from memmapdict.disk.links import check_inside
 from memmapdict.errors import FormatError
 from memmapdict.formats import notes
 from memmapdict.formats.arrangement import Arrangement
@@ -39,7 +40,6 @@ from memmapdict.formats.entry_copier import EntryCopier, as_bytes
 from memmapdict.kernels.types import INT64, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
-from memmapdict.system.memory_map import check_inside
 
 META = "meta.json"
 _TENSORDICT = "<class 'tensordict._td.TensorDict'>"

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memmapdict import kernels, system
+from memmapdict.batch.aliasing import apart
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.disk.state import CLAIMED, COMMITTED, OVERWRITTEN
 from memmapdict.engine.addresses import as_rows
@@ -22,7 +23,6 @@ from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
 from memmapdict.replay import snapshots
 from memmapdict.replay.ring import Ring
-from memmapdict.schema import Key
 from memmapdict.system.memory_map import map_bytes
 
 T = TypeVar("T")
@@ -103,10 +103,8 @@ class JournaledRing:
         """Only inside `write`."""
         start = self.ring.writable_ids()[1]
         if start - self._counts[BASE] + count > self.capacity:
-            columns = [
-                column if type(column) is bytes else self._apart(key, column)
-                for key, column in zip(self.fields, columns, strict=True)
-            ]
+            inodes = self.ring.store.inodes  # the new rows may be views of those that they replace
+            columns = [column if type(column) is bytes else as_rows(apart(column, inodes), 1)[0] for column in columns]
             offset = 0
             for part in [b"".join(columns)] if count * self.ring.plan.row_bytes <= _JOINED_BYTES else columns:
                 system.write(self._open_journal, part, offset)
@@ -144,10 +142,6 @@ class JournaledRing:
             if (size := file.stat.st_size) < _COUNTER_BYTES:
                 system.write(file, bytes(_COUNTER_BYTES - size), size)
             return map_bytes(file, _COUNTER_BYTES, True).view(np.int64)
-
-    def _apart(self, key: Key, column: Array) -> Array:
-        """The bytes of new rows, which may have been views of those that they replace."""
-        return as_rows(column.copy() if np.may_share_memory(column, self.ring.store.array(key)) else column, 1)[0]
 
     def _finish(self, start: int, count: int, columns: Sequence[Any]) -> None:
         self.ring.fill(start, count, columns)

@@ -11,6 +11,8 @@ import numpy as np
 
 from memmapdict.batch.casts import cast, to_numpy
 from memmapdict.batch.values import is_buffer
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_store import warn_of_lost_next_obs
 from memmapdict.loading.loader import Loader
 from memmapdict.schema import Key
 from memmapdict.schema.dtypes import PLAIN, numpy_dtype
@@ -24,6 +26,8 @@ def as_dataset(dataset: Any) -> Any:
         return items_of_series(dataset)
     if isinstance(dataset, np.matrix):  # whose rows keep both dims
         return np.asarray(dataset)
+    if isinstance(dataset, MemmapDict):
+        warn_of_lost_next_obs(dataset)
     if is_buffer(dataset):
         return _BufferRows(dataset)
     if (features := _features_of(dataset)) is None:

@@ -12,11 +12,12 @@ import numpy as np
 from memmapdict import system
 from memmapdict.disk import names, npy
 from memmapdict.disk.leaves import LeafFile
+from memmapdict.disk.links import check_inside, open_inside
 from memmapdict.errors import FormatError
 from memmapdict.kernels import sumtree
 from memmapdict.kernels.links import LINK_WORDS
 from memmapdict.kernels.types import Array
-from memmapdict.system.memory_map import check_inside, map_bytes, open_inside
+from memmapdict.system.memory_map import map_bytes
 
 FOLDER = names.REPLAY
 SETTINGS = f"{FOLDER}/settings.json"

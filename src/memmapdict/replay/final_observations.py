@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import names
 from memmapdict.disk.flush import sync_own_folders
 from memmapdict.disk.leaves import LeafFile, LeafFiles
+from memmapdict.disk.links import check_inside
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Table
 from memmapdict.engine.storage import Spans, values_per_slot
@@ -25,7 +27,6 @@ from memmapdict.kernels.types import Array
 from memmapdict.replay.files import TAILS, array_file, map_rows
 from memmapdict.replay.schemas import OBS, under
 from memmapdict.schema import Key, Schema
-from memmapdict.system.memory_map import check_inside
 
 _POOL = names.TAILS
 _OWNERS = array_file("owners", "int64")
@@ -44,11 +45,11 @@ class FinalObservations(Table):
         self._values: dict[Key, Array] = {}
         for key, field in under(self.schema.fields, OBS).items():
             leaf = LeafFiles.of(key, field, (0,))
-            check_inside(store.path, f"{_POOL}/{leaf.rows.name}")
-            rows = map_rows(self.path, leaf.rows, count, self.writable)
+            check_inside(store.path, os.path.dirname(_in_pool(leaf.rows).name))
+            rows = map_rows(store.path, _in_pool(leaf.rows), count, self.writable)
             self._arrays[key] = np.ndarray((count, *leaf.rows.shape), np.int64 if leaf.values else field.numpy, rows)
             if leaf.values:
-                values = map_rows(self.path, leaf.values, count * values_per_slot(field), self.writable)
+                values = map_rows(store.path, _in_pool(leaf.values), count * values_per_slot(field), self.writable)
                 self._values[key] = values.view(field.numpy)
         store.check_current()
 
@@ -68,11 +69,11 @@ class FinalObservations(Table):
 
     def grow(self, count: int) -> None:
         """Under the lock. The files are long enough, on disk, before the counter says so."""
-        files = list(_files(self._directory, self.schema))
-        tail_bytes = sum(file.row_bytes * per_tail for _, file, per_tail in files)
+        files = list(_files(self.schema))
+        tail_bytes = sum(file.row_bytes * per_tail for file, per_tail in files)
         with system.needing_space(self._directory, (count - self.slots) * tail_bytes):
-            for directory, file, per_tail in files:
-                with file.open(directory, os.O_RDWR) as opened:
+            for file, per_tail in files:
+                with file.open(self._directory, os.O_RDWR) as opened:
                     system.allocate(opened, 0, file.size(count * per_tail))
                     system.write(opened, file.header(count * per_tail), 0)
                     system.sync(opened.path)
@@ -86,16 +87,20 @@ def create_tails(directory: str, schema: Schema) -> None:
     if os.path.lexists(f"{directory}/{_OWNERS.name}"):
         os.unlink(f"{directory}/{_OWNERS.name}")
     os.mkdir(f"{directory}/{_POOL}")
-    for folder, file, per_tail in _files(directory, schema):
-        file.create(folder, per_tail, per_tail, sparse=False)
+    for file, per_tail in _files(schema):
+        file.create(directory, per_tail, per_tail, sparse=False)
     sync_own_folders(directory)
 
 
-def _files(directory: str, schema: Schema) -> Iterator[tuple[str, LeafFile, int]]:
-    """Each file of the pool, with the folder that its name starts from, and its rows for each tail."""
-    yield directory, _OWNERS, 1
+def _files(schema: Schema) -> Iterator[tuple[LeafFile, int]]:
+    """Each file of the pool, with its rows for each tail."""
+    yield _OWNERS, 1
     for key, field in under(schema.fields, OBS).items():
         leaf = LeafFiles.of(key, field, (0,))
-        yield f"{directory}/{_POOL}", leaf.rows, 1
+        yield _in_pool(leaf.rows), 1
         if leaf.values:
-            yield f"{directory}/{_POOL}", leaf.values, values_per_slot(field)
+            yield _in_pool(leaf.values), values_per_slot(field)
+
+
+def _in_pool(file: LeafFile) -> LeafFile:
+    return replace(file, name=f"{_POOL}/{file.name}")

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from memmapdict.batch.aliasing import apart
 from memmapdict.batch.batch_type import BatchType
-from memmapdict.batch.blocks import BLOCK_BYTES
-from memmapdict.batch.values import leaves_of, may_lie_in
+from memmapdict.batch.values import leaves_of
 from memmapdict.kernels.reasons import NeedsChecking
-from memmapdict.kernels.types import Array, Shape
+from memmapdict.kernels.types import Shape
 from memmapdict.replay.schemas import DISCOUNT, ROW_ID, WEIGHT
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import show
-from memmapdict.system.memory_map import address_of
-from memmapdict.system.page_map import is_private
-
-#: Up to here, copying a value is quicker than asking whose memory it is.
-_COPIED_BYTES = 1 << 18
 
 
 class NewRows(BatchType):
@@ -42,12 +36,7 @@ class NewRows(BatchType):
                 deleted = ", ".join(f"batch[{show(key)}]" for key in sampled)
                 raise self.missing(sampled[0], f"Sampling adds it, so drop it first: del {deleted}") from None
             raise
-        views = (isinstance(column, np.ndarray) and column.base is not None for column in columns)
-        return [self._apart(column) if view else column for column, view in zip(columns, views, strict=True)], count
+        return [apart(column, self._inodes) for column in columns], count
 
-    def _apart(self, view: Array) -> Array:
-        if type(view.base) is np.ndarray and view.base.flags.owndata:
-            return view
-        if view.nbytes > _COPIED_BYTES and is_private(address_of(view), view.nbytes):
-            return view
-        return view.copy() if view.nbytes <= BLOCK_BYTES or may_lie_in(view, [self._path]) else view
+    def _inodes(self) -> list[int]:
+        return [file.stat().st_ino for file in Path(self._path).rglob("*.npy")]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memmapdict import kernels, system
-from memmapdict.disk import names
+from memmapdict.disk import links, names
 from memmapdict.disk.ring import live_ids
 from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED
 from memmapdict.disk.store import Store
@@ -32,7 +32,7 @@ class Ring:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.store = store = Store(path, os.access(f"{path}/{names.STATE}", os.W_OK))
+        self.store = store = Store(path, os.access(f"{path}/{names.STATE}", os.W_OK) and not links.is_cached(path))
         if store.capacity is None:
             raise FileExistsError(f"{path} is a store, not a buffer. Open it with md.open, or choose another path.")
         self.capacity: int = store.capacity
@@ -81,6 +81,8 @@ class Ring:
         store = self.store
         if store.read_write:
             return store.locked(self._mended, work, arguments)
+        if links.is_cached(self.path):  # nobody writes it
+            return work(*arguments)
         if not os.path.lexists(store.lock_path):  # a copy may lack the empty file, which any writer makes
             result = work(*arguments)
             if not os.path.lexists(store.lock_path):

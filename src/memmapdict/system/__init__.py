@@ -24,6 +24,7 @@ from memmapdict.system.files import (
     uncache,
     write,
 )
+from memmapdict.system.page_map import is_private
 from memmapdict.system.pages import (
     PAGE,
     blocks_read,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 from typing import Any, ClassVar
 
@@ -119,25 +118,3 @@ def evict(view: Array) -> None:
         system.drop_pages(mapping.address + first, stop - first)
         with contextlib.suppress(FormatError), mapping.reopen() as file:
             system.uncache(file, mapping.offset + first, stop - first)
-
-
-def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.File:
-    """Open a file of a store, following a link only if it stays in the directory. Check its folders separately."""
-    path = f"{directory}/{name}"
-    try:
-        return system.File(path, flags, follow_link=False)
-    except OSError as error:
-        if error.errno == errno.ENAMETOOLONG:
-            raise FileNotFoundError(errno.ENOENT, "no file can have so long a name", path) from None
-        if not os.path.islink(path):
-            raise
-    check_inside(directory, name)
-    if not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, "the link leads nowhere", path)
-    return system.File(path, flags)
-
-
-def check_inside(directory: str, name: str) -> None:
-    root, target = os.path.realpath(directory), os.path.realpath(f"{directory}/{name}")
-    if os.path.commonpath([root, target]) != root:
-        raise FormatError(f"{directory}/{name} is a link that leads out of the directory, to {target!r}")

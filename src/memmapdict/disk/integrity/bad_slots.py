@@ -13,10 +13,10 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import contents, names, npy, scan
 from memmapdict.disk.contents import NOT_BOOL, NOT_TEXT, OUTSIDE
 from memmapdict.disk.leaves import LeafFiles
+from memmapdict.disk.links import check_inside
 from memmapdict.engine.storage import storage_of
 from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
-from memmapdict.system.memory_map import check_inside
 
 #: What `mend` does about each cause, in the words of a repair's notes.
 REMEDIES = {OUTSIDE: "Emptied", NOT_TEXT: "Put `?` for the bad bytes in", NOT_BOOL: "Set to True the bad bytes in"}

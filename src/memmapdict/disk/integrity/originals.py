@@ -18,9 +18,9 @@ from memmapdict.disk import checksums, contents, names, npy, scan
 from memmapdict.disk.integrity.bad_slots import entries_at, pieces
 from memmapdict.disk.integrity.repair_plan import RepairPlan
 from memmapdict.disk.leaves import LeafFile, LeafFiles, files_of
+from memmapdict.disk.links import open_inside
 from memmapdict.engine.storage import storage_of
 from memmapdict.kernels.types import INT64, Array, Shape
-from memmapdict.system.memory_map import open_inside
 from memmapdict.system.publish import copy_permissions, publish
 
 

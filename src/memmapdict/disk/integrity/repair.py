@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 
 from memmapdict import system
-from memmapdict.disk import checksums, names, npy, state
+from memmapdict.disk import checksums, links, names, npy, state
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
 from memmapdict.disk.integrity import bad_slots, originals, seal
 from memmapdict.disk.integrity.repair_plan import RepairPlan
@@ -21,17 +21,18 @@ from memmapdict.system import lock
 def repair_store(path: str, drop_unflushed: bool, dry_run: bool) -> list[str]:
     """Repair the store at an absolute path, and say what was done. A sound store is not touched."""
     lock_path = f"{path}/{names.LOCK}"
-    if not dry_run and os.access(path, os.W_OK):
+    cached = links.is_cached(path)
+    if not dry_run and not cached and os.access(path, os.W_OK):
         return lock.run(lock_path, _repair, path, drop_unflushed)
     # A copy may lack the lock file, which any writer makes.
-    locked = os.path.lexists(lock_path)
+    locked = os.path.lexists(lock_path) and not cached
     plan = (
         lock.run(lock_path, RepairPlan, path, drop_unflushed, shared=True)
         if locked
         else RepairPlan(path, drop_unflushed)
     )
     if plan.notes and not dry_run:
-        raise PermissionError(f"{path} needs repair, and cannot be written")
+        raise links.cached_error(path) if cached else PermissionError(f"{path} needs repair, and cannot be written")
     return _notes(plan, originals.next_folder(path))
 
 

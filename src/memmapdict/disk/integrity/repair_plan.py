@@ -14,11 +14,11 @@ from memmapdict.disk.integrity import bad_slots
 from memmapdict.disk.integrity.bad_slots import BadSlots
 from memmapdict.disk.integrity.verify import changed_companions, changed_rows
 from memmapdict.disk.leaves import LeafFile, files_of, folders_of
+from memmapdict.disk.links import check_inside
 from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import Key, show
-from memmapdict.system.memory_map import check_inside
 
 
 class FileExtent(NamedTuple):

@@ -1,0 +1,61 @@
+"""Which symbolic links in a store are followed: a store from a stranger must not reach the reader's other files.
+
+A link may stay inside the directory. And in a download cache such as Hugging Face's, every file is a link into one
+folder of blobs. The schema's own link shows which folder, and its files can be read, but never written.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from memmapdict import system
+from memmapdict.disk import names
+from memmapdict.errors import FormatError
+
+
+def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.File:
+    """Open a file of a store. Check its folders separately."""
+    path = f"{directory}/{name}"
+    try:
+        return system.File(path, flags, follow_link=False)
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:
+            raise FileNotFoundError(errno.ENOENT, "no file can have so long a name", path) from None
+        if not os.path.islink(path):
+            raise
+    if not _is_blob(directory, name):
+        check_inside(directory, name)
+    elif flags != os.O_RDONLY:
+        raise cached_error(directory)
+    if not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, "the link leads nowhere", path)
+    return system.File(path, flags)
+
+
+def check_inside(directory: str, name: str) -> None:
+    if target := _outside(directory, name):
+        raise FormatError(f"{directory}/{name} is a link that leads out of the directory, to {target!r}")
+
+
+def is_cached(directory: str) -> bool:
+    """Whether this store's state, and not only its schema, lies in a folder of blobs."""
+    return os.path.islink(f"{directory}/{names.STATE}") and _is_blob(directory, names.STATE)
+
+
+def cached_error(directory: str) -> PermissionError:
+    blobs = os.path.dirname(os.path.realpath(f"{directory}/{names.SCHEMA}"))
+    return PermissionError(
+        f"{directory} cannot be written: its files are links to {blobs}, which others may share. Copy it with "
+        "md.convert first."
+    )
+
+
+def _is_blob(directory: str, name: str) -> bool:
+    schema, target = _outside(directory, names.SCHEMA), os.path.realpath(f"{directory}/{name}")
+    return schema is not None and os.path.dirname(schema) == os.path.dirname(target)
+
+
+def _outside(directory: str, name: str) -> str | None:
+    root, target = os.path.realpath(directory), os.path.realpath(f"{directory}/{name}")
+    return None if os.path.commonpath([root, target]) == root else target
