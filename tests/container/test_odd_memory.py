@@ -207,3 +207,29 @@ def test_a_write_takes_uint8_as_a_read_does(store):
         store["n"][torch.from_numpy(index)] = 9
     store["n"][index] = 7
     assert store["n"].tolist() == [7, 7, 2, 3, 4, 5]
+
+
+def test_bools_in_a_file_are_converted_to_0_and_1(path):
+    path.mkdir()
+    array = one_bit_image()
+    tensor = torch.tensor(array.view(np.uint8)).view(torch.bool)
+    np.save(path / "a.npy", array)
+    np.savez_compressed(path / "b.npz", w=array)
+    torch.save({"w": torch.nested.nested_tensor_from_jagged(tensor.flatten(), torch.tensor([0, 1, 4]))}, path / "c.pt")
+    for number, source in enumerate([path / "a.npy", path / "b.npz", path / "c.pt", md.open(path / "a.npy")]):
+        store = md.convert(source, path / str(number))
+        assert stored(store.rename_key_(*store.keys(), "w")).view(torch.uint8).tolist() == [0, 1, 1, 1]
+
+
+def test_a_recorded_output_without_its_elements_is_refused(path):
+    model = torch.nn.Sequential(torch.nn.Identity())
+    with pytest.raises(md.SchemaError, match=r"'0': .*freed or shrunk"), md.record(model, path, "0"):
+        model(shrunk(12))
+
+
+def test_a_buffer_takes_a_tensor_index_as_a_store_does(path):
+    with md.ReplayBuffer(path, 4) as buffer:
+        buffer.extend({"n": np.arange(4)})
+        for index, cause in [(torch.ones(4, dtype=torch.uint8), "uint8"), (shrunk(8, dtype=torch.int64), "shrunk")]:
+            with pytest.raises(IndexError, match=cause):
+                buffer[index]

@@ -304,7 +304,7 @@ def test_memory_is_bounded(tmp_path, monkeypatch, name):
 
 
 def test_augmented_assignment_sets_nothing_aside(store, monkeypatch):
-    c.lower(monkeypatch, BLOCK_BYTES=16, _set_aside=None)
+    c.lower(monkeypatch, BLOCK_BYTES=16, _CHEAP_TO_COPY=0, set_aside=None)
     store["n"] += 1
     store["n"] = store["n"]
     backwards = store[::-1]

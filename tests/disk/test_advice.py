@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from support.disk import contents, without_syncs
 
 import memmapdict as md
@@ -114,8 +115,8 @@ def test_what_cannot_be_flattened_or_joined():
 
 
 def test_a_file_of_another_format_is_copied_to_be_changed():
-    np.save("f.npy", np.asfortranarray(np.arange(12).reshape(2, 3, 2)))
-    file = load("f.npy")
+    torch.save({"data": torch.arange(12).reshape(2, 3, 2).transpose(0, 1).contiguous().transpose(0, 1)}, "f.pt")
+    file = load("f.pt")
     refused(md.SchemaError, "Copy it with md.save", file.flatten(0, 1).read)
     refused(PermissionError, "Copy it with md.save", file.seal)
     refused(PermissionError, "with md.save first", file.rename_key_, "data", "x")

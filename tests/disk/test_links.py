@@ -74,3 +74,13 @@ def test_files_that_a_schema_describes_are_read(tmp_path):
     assert load(path)["x"].tolist() == [0, 1, 2]
     with pytest.raises(PermissionError, match="links to"):
         load(path, "r+")
+
+
+def test_a_path_that_goes_up_keeps_the_links_after_that(tmp_path, monkeypatch):
+    (tmp_path / "deep" / "here").mkdir(parents=True)
+    (tmp_path / "here").symlink_to("deep/here")
+    np.save(tmp_path / "blob.npy", [1, 2])
+    (tmp_path / "deep" / "name.npy").symlink_to("../blob.npy")
+    monkeypatch.chdir(tmp_path / "here")
+    for spelling in ("../name.npy", "../../deep//name.npy", tmp_path / "here" / ".." / "name.npy"):
+        assert load(spelling).path == tmp_path / "deep" / "name.npy"

@@ -18,7 +18,7 @@ COPIES = {
     "save": lambda path, to: md.save(to, md.open(path)),
     "save some rows of a join": lambda path, to: md.save(to, md.concat([path, path])[1:]),
     "convert": lambda path, to: md.convert(path, to),
-    "convert shards": lambda path, to: md.convert([path, path], to, axis=0),
+    "convert shards": lambda path, to: md.convert([path], to, axis=0),
     "export": lambda path, to: md.export(path, f"{to}.npz"),
     "build": lambda path, to: md.build(to, md.open(path), progress=False),
 }

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from memmapdict.activations.mask import Mask
-from memmapdict.batch.casts import tensor_to_numpy, to_numpy
+from memmapdict.batch.casts import check_storage, tensor_to_numpy, to_numpy
 from memmapdict.batch.devices import current_stream, on_stream
 from memmapdict.batch.torch_backend import to_tensor
 from memmapdict.errors import SchemaError
@@ -42,6 +42,7 @@ class Pass:
         self._events: dict[Any, Any] = {}
 
     def add(self, key: Key, tensor: torch.Tensor, dtype: torch.dtype | None = None, extra: bool = False) -> None:
+        check_storage(tensor, key)
         tensor, mask = tensor.detach(), self.mask
         if tensor.is_nested:
             rows = tensor.unbind()

@@ -14,7 +14,7 @@ from memmapdict.api.open import concat
 from memmapdict.api.open import open as open_store
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.new_store import handle, warn_of_lost_attrs
+from memmapdict.container.new_store import handle, warn_of_lost_attrs, warn_of_lost_next_obs
 from memmapdict.disk import npy, scan
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
@@ -28,6 +28,7 @@ from memmapdict.formats.arrangement import (
     Axis,
     Unstorable,
     arrange,
+    chosen_entries,
     enumerated,
     some_of,
     warn_of_hidden_rows,
@@ -131,7 +132,7 @@ def export(
 def export_keys(
     store_or_path: PathLike | MemmapDict,
     path: PathLike,
-    keys: Iterable[KeyLike] | None,
+    keys: _Keys,
     format: str | None,
     overwrite: bool,
 ) -> None:
@@ -176,7 +177,7 @@ def convert_shards(paths: Sequence[str], target: str, keys: _Keys, axis: Axis, s
     def parts() -> Iterator[tuple[Contents, Arrangement]]:
         for path, schema in zip(paths, schemas, strict=True):
             with contextlib.ExitStack() as closing:
-                with warnings.catch_warnings(action="ignore", category=UserWarning):  # they were given above
+                with warnings.catch_warnings(action="ignore"):  # they were given above
                     contents = closing.enter_context(_reading(path, keys))
                     arranged = _arrange(contents, keys, axis, _CHOOSE)
                 if (arranged.schema.fields, arranged.schema.batch_size) != (schema.fields, schema.batch_size):
@@ -256,18 +257,20 @@ def _export_format(path: str, name: str | None) -> registry.Format:
 
 
 @contextlib.contextmanager
-def _reading(source: object, keys: object) -> Iterator[Contents]:
+def _reading(source: object, keys: _Keys) -> Iterator[Contents]:
     if isinstance(source, MemmapDict):
+        contents = native.contents_of(source, choosing=keys is not None)
         warn_of_lost_attrs(source)
-        yield native.contents_of(source, choosing=keys is not None)
+        warn_of_lost_next_obs(source, chosen_entries(contents, keys)[0])
+        yield contents
     elif not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"the source is a path or a store, not a {type(source).__name__}. Join several stores with md.concat, "
             "and put data that is in memory in a store with md.save."
         )
     elif is_native(path := absolute(source)):
-        with open_store(path, backend="numpy") as store:
-            yield native.contents_of(store)
+        with open_store(path, backend="numpy") as store, _reading(store, keys) as contents:
+            yield contents
     else:
         with registry.reading(path, registry.detect(path)) as contents:
             yield contents

@@ -20,7 +20,7 @@ from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, read_schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
-from memmapdict.system.memory_map import map_bytes, push_pages
+from memmapdict.system.memory_map import map_bytes
 
 
 class _Found(NamedTuple):
@@ -72,7 +72,7 @@ class ExternalFiles(MappedTable):
 
     def flush(self) -> None:
         if self._prepared:
-            push_pages(*self._arrays.values())
+            self.push_pages()
             for name in {found.name for found in self._found.values()}:
                 system.sync(f"{self.path}/{name}")
 

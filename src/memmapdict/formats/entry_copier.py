@@ -11,6 +11,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.batch.blocks import BLOCK_BYTES
+from memmapdict.batch.casts import cast
 from memmapdict.batch.ragged import Ragged
 from memmapdict.formats.blobs import STEP, Cursor, Scratch, parsing
 from memmapdict.formats.entries import Box, Dense, Varying, c_strides, order_of
@@ -75,14 +76,14 @@ class EntryCopier:
                 for box in boxes(entry.shape, tile):
                     shape = [part.stop - part.start for part in box]
                     block = np.frombuffer(cursor.read(math.prod(shape) * place.dtype.itemsize), place.dtype)
-                    yield box, np.asarray(block.reshape(shape), dtype)
+                    yield box, cast(np.asarray(block.reshape(shape), dtype), dtype, ())
                     self.progress(block.size * dtype.itemsize)
                 cursor.finish()
             return
         for box in boxes(entry.shape, tile, entry.order):
             with parsing(self.source):
                 block = entry.read(box, self.scratch)
-            yield box, _in_c_order(block, dtype)
+            yield box, cast(_in_c_order(block, dtype), dtype, ())  # which makes every bool 0 or 1
             if block.nbytes > STEP:
                 drop_pages(block)
             self.progress(block.size * dtype.itemsize)
@@ -116,7 +117,7 @@ class EntryCopier:
     def blocks(self, entry: Varying, counted: bool = True) -> Iterator[Ragged]:
         with parsing(self.source):
             for block in entry.blocks(self.scratch):
-                yield block
+                yield Ragged(block.field, cast(block.values, block.values.dtype, ()), block.sizes)
                 self.progress(block.values.nbytes * counted)
 
     def _tile(self, entry: Dense) -> Shape:

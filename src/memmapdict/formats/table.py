@@ -27,9 +27,8 @@ from memmapdict.formats.arrangement import Arrangement, Unstorable, arrange, enu
 from memmapdict.formats.blobs import Archive, Blob, FileVersion, Scratch, parsing
 from memmapdict.formats.entries import BlobArray, Contents, Dense, Varying
 from memmapdict.kernels.types import INT64, Array
-from memmapdict.lazy import lazy
 from memmapdict.schema import Key
-from memmapdict.system.memory_map import MemoryMap, push_pages
+from memmapdict.system.memory_map import MemoryMap
 
 #: What lies in no mappable form (texts, lists, NumPy arrays in a pickle) is held in memory, up to this much.
 MOST_HELD_BYTES = 1 << 26
@@ -48,10 +47,7 @@ class ForeignTable(MappedTable):
     """One mapping of each file serves all its leaves."""
 
     def __init__(self, contents: Contents, arranged: Arrangement, kind: registry.Format, writable: bool) -> None:
-        # A large write tells by the table's directory whether a value lies in its files.
-        lone = writable and os.path.isfile(contents.path)
-        super().__init__(os.path.dirname(os.path.realpath(contents.path)) if lone else contents.path)
-        self._opened = contents.path
+        super().__init__(contents.path)
         self.schema, self.writable = arranged.schema, writable
         self._kind, self._written = kind, False
         #: For a copy of only some keys: the file's own batch size and attrs, and the entries that joined those.
@@ -72,11 +68,7 @@ class ForeignTable(MappedTable):
             self.fetch = _check_files
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._opened, self._fingerprint(), self.writable)
-
-    @lazy
-    def file_id(self) -> object:
-        return tuple(self.inodes()), os.path.realpath(self._opened)
+        return _reopen, (self.path, self._fingerprint(), self.writable)
 
     def inodes(self) -> list[int]:
         return [file.inode for file in self._files]
@@ -109,10 +101,9 @@ class ForeignTable(MappedTable):
 
     def flush(self) -> None:
         if self._written:
-            push_pages(*self._memory.values())
+            self.push_pages()
             for file in self._files:
-                with file.open():  # or the writes went to a file that is no longer there
-                    system.sync(file.path)
+                system.sync(file.path)
 
     def unmap(self) -> None:
         self._memory = {}

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
-from types import FunctionType, MethodType
+from collections.abc import Generator, Iterator, Sequence, Sized
 from typing import Any
 
 from memmapdict.loading import sample_writer
 from memmapdict.loading.draft import Draft
-from memmapdict.loading.loader import Loader
 from memmapdict.loading.prefetch import in_order
 from memmapdict.loading.sample_writer import SampleRange, SampleWriter, Written
 from memmapdict.loading.samples import Sample
@@ -149,20 +146,7 @@ class Indexed(Iterated):
 
 
 def feed_of(path: str, dataset: Any, names: Sequence[str] | None, workers: int) -> Iterated:
-    if isinstance(dataset, dict | str | bytes | os.PathLike):
-        hint = "md.save" if isinstance(dataset, dict) else "md.convert"
-        raise TypeError(
-            f"a dataset gives samples by index or by iteration. For a {type(dataset).__name__}, see {hint}."
-        )
     kinds = {base.__name__ for base in type(dataset).__mro__}
-    if isinstance(dataset, Loader) or ("DataLoader" in kinds and getattr(dataset, "batch_sampler", None) is not None):
-        raise TypeError(
-            "a loader gives batches, and each would become one row. Pass its dataset, or iter(loader) if you mean that."
-        )
-    if "DataFrame" in kinds and hasattr(dataset, "iloc"):
-        raise TypeError('indexing a DataFrame gives its columns. Pass frame.to_dict("records").')
-    if isinstance(dataset, type | FunctionType | MethodType) and not isinstance(dataset, Iterable):
-        raise TypeError(f"{dataset.__name__} is not a dataset. Call it, and pass what it returns.")
     # torch's IterableDataset inherits a __getitem__ that only raises, and Hugging Face's has one for columns.
     if isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and "IterableDataset" not in kinds:
         return Indexed(path, dataset, names, workers)

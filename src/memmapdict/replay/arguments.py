@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.casts import to_numpy
+from memmapdict.batch.casts import is_tensor, to_numpy
+from memmapdict.engine.index import index_array
 from memmapdict.kernels.types import INT64, Array
 
 
@@ -27,7 +28,7 @@ def positions(index: Any, length: int) -> Array:
         raise TypeError(
             f"a buffer is indexed by positions, not by {index!r:.40}. For keys and views, open it with md.open."
         )
-    array = to_numpy(index, ("index",))
+    array = index_array(index) if is_tensor(index) else to_numpy(index, ("index",))
     if array.dtype == bool:
         if array.shape != (length,):
             raise IndexError(f"the mask has shape {list(array.shape)}, and the buffer has {length:,} rows")

@@ -17,4 +17,7 @@ def absolute(path: PathLike) -> str:
         raise FileNotFoundError("the path is empty")
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
         raise ValueError(f"{text!r} is a URL, and files can be mapped only from a file system. Give a path.")
-    return os.path.realpath(text) if ".." in text else os.path.abspath(text)
+    # What `..` means depends on the links before it. Those after it stay, as a name in a download cache must.
+    if found := re.fullmatch(r"((?:.*/)?\.\.)(?:/+(.*))?", text, re.DOTALL):
+        text = os.path.join(os.path.realpath(found[1]), found[2] or "")
+    return os.path.abspath(text)
