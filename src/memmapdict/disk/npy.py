@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, warn
 from memmapdict.schema.dtypes import EXTENDED, numpy_dtype
 
 MAGIC = b"\x93NUMPY"
@@ -58,10 +58,10 @@ def is_raw(start: bytes) -> bool:
 def warn_if_more(path: str, following: bytes) -> None:
     """`following` is what comes after the array: `np.save` on an open file puts the next one there."""
     if following.startswith(MAGIC):
-        warnings.warn(
+        warn(
             f"{path}: more arrays follow the first, and only that is read. To get them all, call np.load on one open "
             "file until it ends, and give them to md.save().",
-            stacklevel=2,
+            UserWarning,
         )
 
 

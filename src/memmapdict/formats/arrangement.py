@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from memmapdict.batch import values
-from memmapdict.errors import FormatError, SchemaError, reworded
+from memmapdict.errors import FormatError, SchemaError, reworded, warn
 from memmapdict.formats.blobs import Scratch, parsing
 from memmapdict.formats.derived_entries import listed, permuted
 from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, Varying, held
@@ -71,7 +70,7 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
         raise _unstorable(contents.path, entries, refused)
     if refused:
         reasons = enumerated({key: entry.why for key, entry in refused.items()})
-        warnings.warn(f"{contents.path}: {reasons}. The rest is read without that.", stacklevel=2)
+        warn(f"{contents.path}: {reasons}. The rest is read without that.", UserWarning)
     described = {key: _field(leaf, len(batch), fields.get(key)) for key, leaf in leaves.items()}
     try:
         schema = Schema._of(described, groups, batch, attrs)
@@ -113,10 +112,10 @@ def warn_of_hidden_rows(path: str, schema: Schema) -> None:
     length, names = max(by_length.items(), key=lambda item: len(item[1]), default=(0, []))
     odd = [(name,) for name in firsts if (name,) not in names]
     if not schema.batch_size and odd and len(names) >= max(2, sum(firsts[name] != {()} for (name,) in odd)):
-        warnings.warn(
+        warn(
             f"{path}: the store has no rows, because of {some_of(odd)}. To get {length:,} rows, choose the keys "
             f"{some_of(names)}.",
-            stacklevel=2,
+            UserWarning,
         )
 
 
@@ -250,7 +249,7 @@ def _settled(key: Key, entry: Entry, batch: Shape) -> Entry:
         except SchemaError as error:  # None, a dict, or mixed kinds: attrs can hold those
             if _has_large_int(entry.value):
                 message = f"{show(key)} is in attrs, since it cannot be represented in a leaf: {error.problem}"
-                warnings.warn(message, stacklevel=2)
+                warn(message, UserWarning)
     return entry
 
 

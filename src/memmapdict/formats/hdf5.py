@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import importlib
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from memmapdict.batch.numpy_backend import items_of
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.formats import notes, npy
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import STEP, Scratch
@@ -205,7 +204,7 @@ def _add_attributes(contents: Contents, key: Key, node: Any) -> None:
             found.update(plain_attrs({name: _plain(node, node.attrs[name])}))
         except (OSError, TypeError, ValueError):
             message = f"{contents.path}: the attribute {name!r} of {node.name} cannot go in attrs, and is left out"
-            warnings.warn(message, stacklevel=2)
+            warn(message, UserWarning)
     if found and key:
         name = f"/{'/'.join(key)}"
         contents.attrs[name], contents.attr_owners[name] = found, key

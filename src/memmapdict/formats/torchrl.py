@@ -5,10 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import warnings
 from typing import Any
 
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, warn
 from memmapdict.formats.derived_entries import rotated
 from memmapdict.formats.entries import Contents, Dense, as_shape
 from memmapdict.formats.tensordict import Files, add_level
@@ -47,9 +46,7 @@ def read(contents: Contents) -> None:
     contents.entries = {key: rotated(entry, start, count) for key, entry in contents.entries.items()}
     contents.batch_size = (count, *(shape[1:dims] if storage["is_pytree"] else shape[1:]))
     if files.has("sampler/sumtree.memmap"):
-        warnings.warn(
-            f"{contents.path}: the sampler's priorities are not part of the rows, and are left out", stacklevel=7
-        )
+        warn(f"{contents.path}: the sampler's priorities are not part of the rows, and are left out", UserWarning)
 
 
 def _pytree_leaf(files: Files, folder: str, name: str) -> tuple[Key, str]:

@@ -7,7 +7,6 @@ import importlib
 import itertools
 import operator
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from memmapdict.container.new_store import handle
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store, taken
 from memmapdict.engine.plan import Plan
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, warn
 from memmapdict.loading import samples
 from memmapdict.loading.datasets import as_dataset
 from memmapdict.loading.draft import Draft
@@ -148,11 +147,9 @@ def _fill(draft: Draft, feed: Iterated, bar: Any) -> bool:
     with blaming(draft.done):
         draft.check_ints(new)
     changes = ", ".join(f"{show(key)} from {old[key]} to {new[key]}" for key in old if old[key] != new[key])
-    warnings.warn(
+    warn(
         f"sample {draft.done} is unlike those before it, so the build changes {changes} and copies the rows that are "
-        "done. Pass a schema to avoid the copy, or to refuse such samples.",
-        RuntimeWarning,
-        stacklevel=3,
+        "done. Pass a schema to avoid the copy, or to refuse such samples."
     )
     draft.widen(new)
     return False
@@ -219,11 +216,9 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None) -> None:
     stored = Plan(draft.store, "numpy").gather(np.zeros(1, np.int64))
     for key, before, after in zip(fields, stored, row, strict=True):
         if _contents(before) != _contents(after):
-            warnings.warn(
+            warn(
                 f"{draft.path}: resuming after {draft.done:,} rows, though {show(key)} of sample 0 has changed since "
-                "they were written. If the dataset or its order is another one, pass overwrite=True.",
-                RuntimeWarning,
-                stacklevel=4,
+                "they were written. If the dataset or its order is another one, pass overwrite=True."
             )
             return
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from memmapdict import kernels
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.engine.addresses import as_rows
+from memmapdict.errors import warn
 from memmapdict.kernels import steps
 from memmapdict.kernels.links import ENV, TAIL, successors, tails_in_use
 from memmapdict.kernels.reasons import NeedsLock
@@ -101,7 +101,7 @@ class StepWriter:
                     f"became an episode of its own, truncated. {_NOT_CONSECUTIVE}"
                 )
             # Before the write, as a warning may be raised.
-            warnings.warn(f"{ring.path}: {problem}", RuntimeWarning, stacklevel=3)
+            warn(f"{ring.path}: {problem}")
 
     def _append(
         self, columns: Sequence[Any], compared: list[Any], envs: Array, values: Array | None, watch: bool
@@ -142,11 +142,9 @@ class StepWriter:
         resumed = sum(last_seen.get(following[row], 0) > row for row in breaks)
         if resumed >= max(2, len(seen) / 10) or len(breaks) >= max(_MOST_CUTS, len(seen) * 0.75):
             self._tally[MOST_CUTS] = np.iinfo(INT64).max
-            warnings.warn(
+            warn(
                 f"{self._ring.path}: these rows are not the consecutive steps of one env. Of the first {len(seen)}, "
-                f"{len(breaks)} end as truncated, because the next row's obs is not their next_obs. {_NOT_CONSECUTIVE}",
-                RuntimeWarning,
-                stacklevel=4,
+                f"{len(breaks)} end as truncated, because the next row's obs is not their next_obs. {_NOT_CONSECUTIVE}"
             )
 
     def _breaks(self, columns: Sequence[Any], count: int, most: int) -> tuple[list[int], list[bytes], list[bytes]]:
