@@ -3,6 +3,7 @@
 import importlib.util
 import operator
 import re
+import sys
 
 import pytest
 import tensordict
@@ -12,6 +13,7 @@ from torch.nested._internal import nested_tensor
 import memmapdict as md
 from memmapdict.batch import tensordict_compat, torch_backend, torch_compat
 from memmapdict.container import tensor
+from memmapdict.schema import tree
 
 
 class Gone:
@@ -133,3 +135,23 @@ def test_an_error_names_the_version(tmp_path, monkeypatch, name, call):
     take_away(monkeypatch, name)
     with pytest.raises(ImportError, match=re.escape(f"torch.{name}, which torch {torch.__version__} lacks")):
         call(tmp_path)
+
+
+def test_a_dataloader_needs_no_table_of_collate_functions(tmp_path, monkeypatch):
+    """The module is gone only by its name, since torch's own code holds on to it."""
+    collate = sys.modules["torch.utils.data._utils.collate"]
+    monkeypatch.delitem(collate.default_collate_fn_map, md.MemmapDict, raising=False)
+    monkeypatch.delitem(sys.modules, collate.__name__)
+    store = md.save(tmp_path / "s", {"g": {"x": [1, 2, 3]}}, sync=False)
+    assert [batch["g"]["x"].tolist() for batch in torch.utils.data.DataLoader(store, 2)] == [[1, 2], [3]]
+
+
+def test_the_classes_of_tensordict_are_told_in_a_public_way(monkeypatch):
+    @tensordict.tensorclass
+    class Pair:
+        x: torch.Tensor
+
+    monkeypatch.setattr(tensordict.NonTensorData, "_is_non_tensor", Gone())
+    tree._kind.cache_clear()
+    assert tree.is_non_tensor(object.__new__(tensordict.NonTensorData))
+    assert tree._kind(Pair) & tree.TENSORCLASS

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from typing import Any
 
 from torch import nn
 
 from memmapdict.activations.capture import Pass, tensors_in
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, warn
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
@@ -55,7 +54,7 @@ def warn_if_not_batch_first(rows: Pass, sizes: list[int], sequence_first: set[Ke
                 why = f"the model's input has a batch of {sizes[0]:,}"
             else:
                 continue
-            _warn(
+            warn(
                 f"{show(key)} has shape {list(shape)}, and {why}, so its {rows.count:,} rows are not the samples. Put "
                 "the batch first with transform=, as `value.transpose(0, 1)` does for a sequence-first tensor."
             )
@@ -66,7 +65,7 @@ def warn_if_not_batch_first(rows: Pass, sizes: list[int], sequence_first: set[Ke
 def warn_unless_counted(rows: Pass, sizes: list[int]) -> None:
     """A module that sees `[batch * position, width]` makes a row of each token, and a resume by rows skips data."""
     if sizes and rows.count not in sizes:
-        _warn(
+        warn(
             f"this pass made {rows.count:,} rows of an input whose first dim is {sizes[0]:,}, so len(recorder) may not "
             "be the place to resume in your data. Reshape the values with transform=, so that a row is a sample."
         )
@@ -77,7 +76,3 @@ def _is_not_batch(shape: Shape, sizes: list[int]) -> bool:
     if shape[0] == batch or not batch:
         return False
     return (len(shape) > 2 and shape[1] == batch) or (shape[0] not in sizes and shape[0] % batch > 0)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)

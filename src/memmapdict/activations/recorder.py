@@ -7,7 +7,6 @@ import functools
 import inspect
 import operator
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,7 +21,7 @@ from memmapdict.activations.mask import Mask, patterns_of
 from memmapdict.activations.module_names import choose
 from memmapdict.activations.pass_writer import PassWriter
 from memmapdict.batch.torch_compat import require
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, warn
 from memmapdict.schema import Key, dtype_name
 from memmapdict.schema.keys import KeyLike, show
 from memmapdict.system.paths import PathLike, absolute
@@ -110,7 +109,7 @@ class _MustEnter(contextlib.AbstractContextManager["Recorder"]):
     def __del__(self) -> None:
         if not self._entered:
             message = f"nothing was recorded in {self._path}. Run the model inside `with md.record(...):`."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
 
 
 @contextlib.contextmanager

@@ -42,11 +42,19 @@ class RowList(Sequence[Any]):
         return f"<{len(self):,} rows of {self.store.path or 'a join'}, not yet collated>"
 
 
-def register(row_type: type) -> None:
+def rows_of(store: Any, indices: Sequence[int]) -> Sequence[Any]:
+    """Under a torch whose default collate function cannot be taught, plain dicts, which it gathers one by one."""
+    if register(type(store)) or "torch.utils.data" not in sys.modules:
+        return RowList(store, indices)
+    return [row.to_dict() for row in RowList(store, indices)]
+
+
+def register(row_type: type) -> bool:
     """Teach torch's default collate function about rows, if the user has torch's DataLoader at all."""
     known = getattr(sys.modules.get("torch.utils.data._utils.collate"), "default_collate_fn_map", None)
     if known is not None and row_type not in known:
         known[row_type] = _collate
+    return known is not None
 
 
 def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:

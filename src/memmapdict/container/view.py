@@ -127,7 +127,7 @@ class View:
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Self]:
         """For torch's DataLoader."""
-        return collate.RowList(self, indices)
+        return collate.rows_of(self, indices)
 
     def get(self, key: KeyLike, default: Any = None) -> Any:
         """`store[key]`, or a default.

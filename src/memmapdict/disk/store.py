@@ -50,7 +50,14 @@ from memmapdict.system.memory_map import address_of, map_bytes
 T = TypeVar("T")
 #: Held for the moment in which a handle's sizes or keys change, so that a thread that refreshes cannot set them back.
 _resizing = threading.RLock()
-system.after_fork(_resizing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _unlock_in_child() -> None:
+    global _resizing
+    _resizing = threading.RLock()
+
+
+system.after_fork(_unlock_in_child)
 
 
 class Store(MappedTable):

@@ -7,7 +7,6 @@ import math
 import operator
 import os
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from memmapdict.batch.devices import DeviceCopier, checked_device
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.errors import warn
 from memmapdict.loading.batch_reader import BatchReader, Job
 from memmapdict.loading.buffers import OutputBuffers
 from memmapdict.loading.order import Order, RankShare, cumulative
@@ -143,11 +143,9 @@ class Loader:
         if self._bounds is not None and len(self._bounds) != share.length:
             raise ValueError(f"the store has {share.length:,} rows by now, and there are {len(self._bounds):,} weights")
         if share.left_out and not self._drop_last:
-            warnings.warn(
+            warn(
                 f"{share.length:,} rows do not make equally many batches of {self._batch_size} for {self._world_size} "
-                f"ranks, so each epoch leaves out {share.left_out}. Pass drop_last=True to accept that.",
-                RuntimeWarning,
-                stacklevel=2,
+                f"ranks, so each epoch leaves out {share.left_out}. Pass drop_last=True to accept that."
             )
         copier = None if self._device is None else DeviceCopier(self._device)
         if self._place.taken:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema.keys import Key, as_key, is_key, show
 from memmapdict.schema.limits import MAX_DEPTH, MAX_FIELDS
 from memmapdict.schema.nodes import brief
-from memmapdict.schema.series import is_series, items_of_series
+from memmapdict.schema.series import is_series, items_of_series, lineage
 
 #: The kinds of node that a walk can be told to enter, joined by `|`. What it does not enter is a leaf.
 #: A node may be of two: a lazy stack is also a mapping, a tensorclass a dataclass, and a named tuple a sequence.
@@ -77,13 +78,14 @@ def is_non_tensor(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _kind(cls: type) -> int:
-    if getattr(cls, "_is_non_tensor", False) is True:
+    kinds = lineage(cls)
+    if kinds & {"tensordict.NonTensorData", "tensordict.MetaData", "tensordict.NonTensorStack"}:
         return _NON_TENSOR
     if is_series(cls):
         return _SERIES
-    if getattr(cls, "_is_tensorclass", False) is True:
+    if (is_tensorclass := getattr(sys.modules.get("tensordict"), "is_tensorclass", None)) and is_tensorclass(cls):
         return TENSORCLASS | DATACLASS
-    if any(base.__name__ == "LazyStackedTensorDict" for base in cls.__mro__):
+    if "tensordict.LazyStackedTensorDict" in kinds:
         return LAZY_STACK | MAPPING
     if issubclass(cls, Mapping):
         return MAPPING
