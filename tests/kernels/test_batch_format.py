@@ -196,6 +196,8 @@ def test_no_call_keeps_or_drops_a_reference(kernels):
                 function(*arguments)
 
     def counts():
+        # Python's cache of attributes keeps thousands of the strings that NumPy's C code looks them up by.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         gc.collect()
         return [sys.getrefcount(item) for item in watched], sys.getallocatedblocks()
 
