@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.cli import output
 from support.disk import contents, load, make, numbers_in
+from tensordict import TensorDict
 
 import memmapdict as md
 
@@ -84,3 +85,18 @@ def test_a_path_that_goes_up_keeps_the_links_after_that(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "here")
     for spelling in ("../name.npy", "../../deep//name.npy", tmp_path / "here" / ".." / "name.npy"):
         assert load(spelling).path == tmp_path / "deep" / "name.npy"
+
+
+def test_a_folder_of_arrays_is_not_written_through_its_links(tmp_path):
+    (tmp_path / "arrays").mkdir()
+    for name in "ab":
+        np.save(tmp_path / "arrays" / f"{name}.npy", [0])
+    path = cached(tmp_path / "arrays")
+    with pytest.raises(PermissionError, match=r"a\.npy is a link .* Convert it"):
+        load(path, "r+")
+    assert load(path)["b"].tolist() == [0]
+
+
+def test_a_tensordict_directory_is_read(tmp_path):
+    TensorDict({"g": {"x": [1, 2]}}, [2]).memmap(tmp_path / "td")
+    assert load(cached(tmp_path / "td"))["g", "x"].tolist() == [1, 2]

@@ -222,6 +222,14 @@ def test_a_refresh_does_not_undo_what_another_thread_has_changed(path):
     assert line > 20
 
 
+def test_a_new_leaf_does_not_pass_for_the_rows_that_a_refresh_brings_meanwhile(path, monkeypatch):
+    store, infer = make(path), md.Schema.infer
+    grow(load(path, "r+"))
+    monkeypatch.setattr(md.Schema, "infer", lambda *arguments: (store.refresh(), infer(*arguments))[1])
+    with pytest.raises(md.SchemaError, match="3 rows by now, not 2"):
+        store["x"] = [7, 8]
+
+
 def test_a_child_that_is_forked_at_any_line_of_another_threads_read_can_read(path):
     store = make(path)
 

@@ -17,6 +17,9 @@ import numpy as np
 import pandas
 import PIL.Image
 import pyarrow
+import pyarrow.csv
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 import scipy.io
 import scipy.sparse
@@ -98,8 +101,6 @@ def folder(**files):
         ("a.zarr", zarr_group(3), "Zarr", {"obs/x": X}),
         ("a.zarr", zarr_array(2), "Zarr", {"data": X}),
         ("a.zarr", zarr_array(3), "Zarr", {"data": X}),
-        ("a.mat", lambda path: scipy.io.savemat(path, {"x": X}, format="4"), "version 4", {"x": X}),
-        ("a.mat", lambda path: scipy.io.savemat(path, {"x": np.eye(9)}, format="4"), "version 4", {"x": np.eye(9)}),
         ("a.png", PIL.Image.fromarray(X.astype("u1")).save, "image", {"data": X.astype("u1")[None]}),
         ("sub", ROWS._get_sub_tensordict(slice(1, 3)).memmap, "_SubTensorDict", {"x": X[1:3]}),
     ],
@@ -376,3 +377,43 @@ def test_other_advice_works(attempt, advice, following):
     with pytest.raises(Exception, match=re.escape(advice)):
         attempt()
     assert_holds(following(), {"x": X})
+
+
+@pytest.mark.parametrize(
+    ("path", "write"),
+    [
+        ("a.parquet", pyarrow.parquet.write_table),
+        ("a.feather", pyarrow.feather.write_feather),
+        ("a.csv", pyarrow.csv.write_csv),
+    ],
+)
+def test_the_route_for_a_table_keeps_its_index_and_rounds_no_int(path, write):
+    def route(table):
+        write(table, path)
+        with pytest.raises(md.FormatError) as caught:
+            md.open(path)
+        return follow(caught.value, path, pandas=pandas, pyarrow=pyarrow)
+
+    with pytest.raises(md.SchemaError, match=r"'stamp'.*nulls"):
+        route(pyarrow.table({"stamp": [2**60 + 1, None], "n": [0, 1]}))
+    indexed = pandas.DataFrame({"n": [0, 1]}, pandas.Index([7, 5], name="id"))
+    assert_holds(route(pyarrow.Table.from_pandas(indexed)), {"n": np.arange(2), "id": np.array([7, 5])})
+
+
+@pytest.mark.parametrize("x", [X, np.eye(9)])
+def test_a_matlab_file_of_version_4_is_saved_again(x):
+    scipy.io.savemat("a.mat", {"x": x, "title": "hi"}, format="4")
+    assert "version 4" in error("convert", "a.mat", "b")
+    with pytest.raises(md.FormatError, match="version 4") as caught:
+        md.open("a.mat")
+    eval(caught.value.advice.partition(": ")[2], {"scipy": scipy, "path": "a.mat", "new_path": "new.mat"})
+    store = md.convert("new.mat", "b", backend="numpy")
+    assert np.array_equal(store["x"], x) and "hi" in (store.attrs.get("title"), store.get("title"))
+
+
+def test_what_a_repair_dropped_is_no_group_of_the_store():
+    save("s", {"x": np.arange(4), "y": np.arange(4)})
+    md.open("s", "r+").close()
+    os.truncate("s/x.npy", 4096 + 16)
+    md.repair("s")
+    assert md.open("s/repair@1/dropped")["y"].tolist() == [2, 3]

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import resource
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
-from support.cli import load, output, save
+from support.cli import load, output, run, save
 from support.formats import assert_holds
 
 import memmapdict as md
@@ -122,3 +123,27 @@ def test_a_checkpoint_with_a_shard_amiss_does_not_open():
         index.write_text(json.dumps({"weight_map": owners | {"other": name}}))
         with pytest.raises(md.FormatError, match=message):
             md.open("model")
+
+
+@pytest.mark.parametrize("stray", ["mean.npy", "all"])
+def test_shards_are_not_hidden_by_an_array_or_a_store_beside_them(stray):
+    os.mkdir("in")
+    for number in range(3):
+        np.savez(f"in/part_{number}.npz", x=X[number : number + 1])
+    np.save("in/mean.npy", X[:1]) if stray == "mean.npy" else save("in/all", {"x": X[:1]})
+    advice = r"3 files such as .*part_0\.npz are left out. To take those, give the glob '(.*)'"
+    with pytest.warns(RuntimeWarning, match=advice) as caught:
+        md.convert("in", "a")
+    assert_holds(md.convert(re.search(advice, str(caught[0].message))[1], "b"), {"x": X[:3]})
+    assert "are left out" in run("merge", "in", "-o", "c").err
+
+
+def test_a_missing_shard_is_named_where_the_names_count_them():
+    for number in (1, 3):
+        save(f"data-0000{number}-of-00003", {"x": X[:1]})
+    for join in (md.concat, lambda source: md.convert(source, "a")):
+        with pytest.warns(RuntimeWarning, match="matches only 2 of the 3 shards"):
+            assert len(join("data-")) == 2
+    assert len(md.concat("data-*1-of-*")) == 1
+    save("data-00002-of-00003", {"x": X[:1]})
+    assert len(md.concat("data-")) == 3

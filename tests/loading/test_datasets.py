@@ -154,3 +154,9 @@ def test_what_is_no_dataset_is_refused_with_a_way_that_works(tmp_path, call, giv
         call(tmp_path / "store", given)
     assert advice in str(caught.value)
     assert {key: leaf.tolist() for key, leaf in follow(tmp_path / "store", given).items()} == COLUMNS
+
+
+def test_floats_that_a_format_has_rounded_do_not_pass_for_exact(tmp_path):
+    table = datasets.Dataset.from_dict({"t": [1600000000.123]})
+    assert md.build(tmp_path / "plain", table)["t"].tolist() == [1600000000.123]
+    assert md.build(tmp_path / "rounded", table.with_format("torch"))["t"].dtype == torch.float32

@@ -42,7 +42,9 @@ def applied(model, call):
             return model | {key: (name, [*rows[:row], new, *rows[row + 1 :]])}
         case "drop", key if key in model:
             return {other: leaf for other, leaf in model.items() if other != key}
-        case "rename", old, new if old in model and (new == old or new not in model):
+        case "rename", old, new if old == new:  # which asks only the handle
+            return model
+        case "rename", old, new if old in model and new not in model:
             return {new if key == old else key: leaf for key, leaf in model.items()}
         case "replace", data:
             return {key: (rows[0], rows) for key, rows in data.items()}

@@ -36,4 +36,4 @@ def add_leaves(store: Store, given: Mapping[Key, Any], groups: list[Key]) -> Non
             )
         fields[key] = schema.fields[key]
     contents = {key: value_for(key, field, given[key], batch).stream() for key, field in fields.items()}
-    changes.add_leaves(store, fields, dict.fromkeys(groups), contents)
+    changes.add_leaves(store, fields, dict.fromkeys(groups), contents, batch[0] if batch else 1)

@@ -35,14 +35,14 @@ Groups = Mapping[Key, str | None]
 
 
 def add_leaves(
-    store: Store, fields: Mapping[Key, Field], groups: Groups, contents: Mapping[Key, Iterable[Column]]
+    store: Store, fields: Mapping[Key, Field], groups: Groups, contents: Mapping[Key, Iterable[Column]], rows: int
 ) -> None:
-    """`contents` has the pieces of each new leaf, for all the rows that `store` shows."""
+    """`contents` has the pieces of each new leaf, for so many `rows`."""
 
     def make(files: Mapping[Key, LeafFiles]) -> None:
         length, reserved = store.state.words[COMMITTED], store.state.words[RESERVED]
-        if length != store.stop:
-            raise SchemaError(f"{store.path} has {length:,} rows by now, not {store.stop:,}. Call refresh() first.")
+        if length != rows:
+            raise SchemaError(f"{store.path} has {length:,} rows by now, not {rows:,}. Call refresh() first.")
         needed = sum(leaf.rows.size(length if store.sparse else reserved) for leaf in files.values())
         with system.needing_space(store.path, needed):
             for key, leaf in files.items():

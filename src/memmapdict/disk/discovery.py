@@ -5,10 +5,12 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from memmapdict.disk import names
+from memmapdict.errors import warn
 from memmapdict.schema.keys import natural
 from memmapdict.system.paths import PathLike, absolute
 
@@ -66,7 +68,28 @@ def find_members(pattern: Pattern, is_foreign: Callable[[str], bool]) -> list[st
     if ignored := [path for path in found if path not in stores]:
         _check_none_hidden(pattern.path, members, ignored, is_foreign)
     _check_distinct(pattern.path, members)
+    if not pattern.glob:
+        _warn_of_missing(pattern.path, members)
     return members
+
+
+def warn_of_series(source: str, left_out: Iterable[str], is_data: Callable[[str], bool]) -> None:
+    """Numbered files may well be the shards that were meant, and not the `mean.npy` or the store beside them."""
+    series: dict[str, list[str]] = {}
+    for path in left_out:
+        folder, name = os.path.split(path)
+        series.setdefault(os.path.join(glob.escape(folder), re.sub(r"[0-9]+", "*", glob.escape(name))), []).append(path)
+    for form, paths in series.items():
+        if len(paths) > 1 and is_data(first := min(paths, key=natural)):
+            warn(f"{source}: {len(paths):,} files such as {first} are left out. To take those, give the glob {form!r}.")
+
+
+def _warn_of_missing(pattern: str, members: list[str]) -> None:
+    """Names such as `data-00001-of-00003` say how many there should be."""
+    names = (re.search(r"(.*?)[0-9]+-of-([0-9]+)", os.path.basename(path)) for path in members if "-of-" in path)
+    for (start, total), count in Counter(name.groups() for name in names if name).items():
+        if count < int(total):
+            warn(f"{pattern!r} matches only {count:,} of the {int(total):,} shards that start with {start!r}")
 
 
 def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_foreign: Callable[[str], bool]) -> None:
@@ -81,6 +104,8 @@ def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_f
                 f"{pattern!r} matches stores, such as {members[0]}, and also {path}, which has no store. Convert it "
                 "too, or choose one kind with a glob."
             )
+    if is_native(members[0]):
+        warn_of_series(pattern, (path for path in others if os.path.splitext(path)[0] not in stems), is_foreign)
 
 
 def _check_distinct(pattern: str, members: list[str]) -> None:

@@ -24,7 +24,7 @@ def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.F
             raise FileNotFoundError(errno.ENOENT, "no file can have so long a name", path) from None
         if not os.path.islink(path):
             raise
-    if not _is_blob(directory, name):
+    if not is_blob(directory, name):
         check_inside(directory, name)
     elif flags != os.O_RDONLY:
         raise cached_error(directory)
@@ -34,13 +34,13 @@ def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.F
 
 
 def check_inside(directory: str, name: str) -> None:
-    if target := _outside(directory, name):
+    if target := outside(directory, name):
         raise FormatError(f"{directory}/{name} is a link that leads out of the directory, to {target!r}")
 
 
 def is_cached(directory: str) -> bool:
     """Whether this store's state, and not only its schema, lies in a folder of blobs."""
-    return os.path.islink(f"{directory}/{names.STATE}") and _is_blob(directory, names.STATE)
+    return os.path.islink(f"{directory}/{names.STATE}") and is_blob(directory, names.STATE)
 
 
 def cached_error(directory: str) -> PermissionError:
@@ -51,11 +51,13 @@ def cached_error(directory: str) -> PermissionError:
     )
 
 
-def _is_blob(directory: str, name: str) -> bool:
-    schema, target = _outside(directory, names.SCHEMA), os.path.realpath(f"{directory}/{name}")
+def is_blob(directory: str, name: str, description: str = names.SCHEMA) -> bool:
+    """Whether a file lies in the same folder outside the directory as the file that describes it."""
+    schema, target = outside(directory, description), os.path.realpath(f"{directory}/{name}")
     return schema is not None and os.path.dirname(schema) == os.path.dirname(target)
 
 
-def _outside(directory: str, name: str) -> str | None:
+def outside(directory: str, name: str) -> str | None:
+    """Where a name leads, if that is out of the directory."""
     root, target = os.path.realpath(directory), os.path.realpath(f"{directory}/{name}")
     return None if os.path.commonpath([root, target]) == root else target

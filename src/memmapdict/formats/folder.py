@@ -49,9 +49,11 @@ def read(contents: Contents) -> None:
 
 def store_around(contents: Contents) -> str | None:
     """The store whose leaves these files are."""
-    parent = os.path.dirname(os.path.realpath(contents.path))
+    parent = os.path.dirname(path := os.path.realpath(contents.path))
     while parent != os.path.dirname(parent) and not os.path.isfile(f"{parent}/{names.SCHEMA}"):
         parent = os.path.dirname(parent)
+    if os.path.relpath(path, parent).startswith(names.REPAIR):
+        return None
     return parent if os.path.isfile(f"{parent}/{names.STATE}") and all(map(_is_leaf_file, contents.files)) else None
 
 

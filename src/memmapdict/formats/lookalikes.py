@@ -18,6 +18,11 @@ def _saved(data: str) -> str:
     return f"To make a store of it: md.save(store_path, {data})"
 
 
+def _table(reader: str) -> str:
+    """Not through pandas, which would make floats of ints that have a null among them, and leave out the index."""
+    return _saved(f"dict(zip((table := pyarrow.{reader}).column_names, table.columns))")
+
+
 def _built(data: str) -> str:
     return f"To make a store of it: md.build(store_path, {data})"
 
@@ -26,9 +31,9 @@ _LFS = (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch t
 #: By how a file starts: what it is, and what to do. The first that matches counts.
 _FILES = (
     _LFS,
-    (rb"PAR1", "a Parquet file", _saved("dict(pandas.read_parquet(path))")),
-    (rb"ARROW1|FEA1", "an Arrow (Feather) file", _saved("dict(pandas.read_feather(path))")),
-    (rb"\xff{4}...\0\x10\0\0\0", "an Arrow stream", _saved("dict(pyarrow.ipc.open_stream(path).read_pandas())")),
+    (rb"PAR1", "a Parquet file", _table("parquet.read_table(path)")),
+    (rb"ARROW1|FEA1", "an Arrow (Feather) file", _table("feather.read_table(path)")),
+    (rb"\xff{4}...\0\x10\0\0\0", "an Arrow stream", _table("ipc.open_stream(path).read_all()")),
     (rb".{257}ustar", "a tar archive", "Unpack it, and open what it holds or give its samples to md.build()."),
     (rb"PK\x03\x04", "a zip archive of other files than arrays", _UNPACK),
     (rb"\x1f\x8b\x08", "compressed with gzip", _UNPACK),
@@ -43,7 +48,7 @@ _FILES = (
     (  # five int32 in either byte order (type, rows, columns, whether complex, the length of the name), and the name
         rb"(..\0\0.{8}[\0\1]\0{3}.\0{3}|\0\0.{10}\0{3}[\0\1]\0{3}.)[A-Za-z]\w*\0",
         "a MATLAB file of version 4",
-        _saved("scipy.io.loadmat(path)"),
+        "Save it as version 5, which converts: scipy.io.savemat(new_path, scipy.io.loadmat(path))",
     ),
     (rb"\x89PNG\r\n|\xff\xd8\xff[\xe0\xe1\xdb]", "an image", _built("[PIL.Image.open(path)]")),
     (rb"CDF[\1\2\5]", "a classic NetCDF file", "Load its arrays yourself, and give them to md.save()."),
@@ -52,7 +57,8 @@ _FILES = (
     (
         rb"(?=.*[\n,])([\t\r\n -~]|[\xc2-\xf4]([\x80-\xbf]+|\Z))+\Z|\xff\xfe([ -~]\0){4}",  # UTF-8, or UTF-16
         "not a store, but text",
-        "If it is CSV with a header line: md.save(store_path, dict(pandas.read_csv(path)))",
+        "If it is CSV with a header line: "
+        "md.save(store_path, dict(pandas.read_csv(path, dtype_backend='numpy_nullable')))",
     ),
 )
 
@@ -80,7 +86,7 @@ def _of_directory(path: str) -> tuple[str, str] | None:
     if names >= {"dataset_info.json", "state.json"}:
         return "a Hugging Face dataset, in Arrow files", _built("datasets.load_from_disk(path)")
     if any(name.endswith(".parquet") for name in names):
-        return "a folder of Parquet files", _saved("dict(pandas.read_parquet(path))")
+        return "a folder of Parquet files", _table("parquet.read_table(path)")
     return None
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from memmapdict import system
 from memmapdict.disk import names, npy
-from memmapdict.disk.discovery import Pattern, find_members, is_native
+from memmapdict.disk.discovery import Pattern, find_members, is_native, warn_of_series
 from memmapdict.errors import FormatError
 from memmapdict.formats import folder, lookalikes
 from memmapdict.formats.blobs import FileVersion, open_zip, parsing
@@ -138,6 +138,9 @@ def reading(path: str, kind: Format) -> Iterator[Contents]:
     with contents.closing:
         if not os.path.isdir(path):
             contents.files.append(FileVersion.of(path))
+        elif kind is FOLDER:
+            others = (entry.path for entry in os.scandir(path) if by_suffix(entry.path) not in (None, NPY))
+            warn_of_series(path, others, is_foreign)
         module = kind.load()
         try:
             with parsing(path):

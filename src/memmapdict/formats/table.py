@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict import system
-from memmapdict.disk import holes
+from memmapdict.disk import holes, links
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
@@ -150,6 +150,10 @@ def open_foreign(path: str, write: bool = False) -> Source:
             raise _unmappable(path, obstacles)
         if write and (store := folder.store_around(contents)):
             raise PermissionError(f"{path} is a leaf of the store {store}, which must know of writes. Open that.")
+        for file in contents.files if write and os.path.isdir(path) else ():
+            if target := links.outside(path, os.path.relpath(file.path, path)):
+                problem = f"{file.path} is a link to {target}, which others may share"
+                raise PermissionError(f"{problem}, so it is not written. Convert it: {command(path)}")
         if write and not all(isinstance(leaf, Dense) for leaf in arranged.leaves.values()):
             raise PermissionError(f"{path} has text, which cannot be written in place. Convert it: {command(path)}")
         with parsing(path):

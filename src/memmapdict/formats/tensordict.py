@@ -15,7 +15,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.batch.numpy_backend import items_of
-from memmapdict.disk.links import check_inside
+from memmapdict.disk.links import check_inside, is_blob
 from memmapdict.errors import FormatError
 from memmapdict.formats import notes
 from memmapdict.formats.arrangement import Arrangement
@@ -72,7 +72,8 @@ class Files:
             return self.archive.blob(name)
         if not self.has(name):
             raise FormatError(f"{self.path}/{name} is missing. Was the copy interrupted?")
-        check_inside(self.path, name)
+        if not is_blob(self.path, name, "meta.json"):
+            check_inside(self.path, name)
         self._seen.append(FileVersion.of(f"{self.path}/{name}", live=True))  # tensordict writes to its leaves in place
         return Blob.whole(self._seen[-1])
 

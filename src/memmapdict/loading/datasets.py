@@ -121,4 +121,7 @@ def _typed(value: Any, feature: Any, key: Key) -> Any:
         feature = feature.feature
     if value is None or (dtype := getattr(feature, "dtype", None)) not in PLAIN:
         return value
-    return cast(to_numpy(value, key or ("data",)), numpy_dtype(dtype), key or ("data",))
+    array = to_numpy(value, key or ("data",))
+    if dtype == "float64" and array.dtype == np.float32:  # its format has rounded it, so it must not pass for exact
+        return array
+    return cast(array, numpy_dtype(dtype), key or ("data",))
