@@ -71,9 +71,8 @@ def test_a_buffer_is_added_to_another_with_its_episodes_whole(path, envs):
     check_counted(big.sample(500, 5, 0.5, 2), 2)
     assert big.sample_windows(1, 5)["terminated"][0, -1]
     if envs > 1:
-        assert plain(big[:]) == plain(source[:])
-    else:
-        assert big[:]["truncated"].sum() == 1
+        assert plain({**big[:], "truncated": source[:]["truncated"]}) == plain(source[:])
+    assert big[:]["truncated"].sum() == 2
     with pytest.raises(TypeError, match="with no env"):
         big.extend(source, env=0)
 
@@ -84,6 +83,45 @@ def test_variable_observations_of_two_envs(path):
     for t in range(2):
         source.extend({**step([0, 0]), "obs": [f"a{t}", f"b{t}"], "next_obs": [f"a{t + 1}", f"b{t + 1}"]})
     big.extend(source)
-    assert (big[:]["next_obs"], big[:]["truncated"].sum()) == (["a1", "a2", "b1", "b2"], 1)
+    assert (big[:]["next_obs"], big[:]["truncated"].sum()) == (["a1", "a2", "b1", "b2"], 2)
     with pytest.warns(RuntimeWarning, match="not the consecutive steps"):
         big.extend(source[:])
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+@pytest.mark.parametrize("parts", ["own copy", "copy own", "copy copy", "envs"])
+def test_episodes_that_meet_in_a_copy_stay_apart(path, parts, backend):
+    big, both = episodes(path, 9), [step(0), step(1, terminated=True)]
+    for number, part in enumerate(parts.split()):
+        source = md.EpisodeBuffer(path.parent / str(number), 9, envs=2, backend=backend)
+        if part == "own":
+            big.add(both[number])
+        else:
+            for env in (0, 1) if part == "envs" else (number,):
+                source.add(both[env], env)
+            big.extend(source)
+            assert not source[:]["truncated"].any()
+    assert big[:]["truncated"].tolist() == [True, False]
+    assert set(big.sample(50, 2, 1.0)["reward"]) == {1, 2}
+
+
+def test_a_copy_ends_no_episode_of_an_env_that_it_does_not_reach(path):
+    source, big = episodes(path.parent / "source", 9), episodes(path, 9, envs=2)
+    source.add(step(7))
+    big.add(step(0), 1)
+    big.extend(source)
+    big.add(step(1), 1)
+    assert big.sample_windows(1, 2)["action"].tolist() == [[0, -1]]
+
+
+def test_an_episode_that_has_lost_its_start_is_not_given_another(path):
+    source, big = episodes(path.parent / "source", 4), episodes(path, 9)
+    source.extend(step(range(1, 6)))
+    with pytest.raises(ValueError, match=r"start.*snapshot\(\)"):
+        big.extend(source)
+    assert set(source.snapshot(path.parent / "all").sample(99, frame_stack=2)["action"]) == {-3, -4, -5}
+    source.extend(step([11, 12]))
+    assert big.extend(source) == range(2)
+    assert big[:]["action"].tolist() == [-11, -12]
+    source.clear()
+    assert not big.extend(source)

@@ -16,7 +16,7 @@ from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.addresses import as_rows
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.links import ENV
+from memmapdict.kernels.links import ENV, EPISODE, successors
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
@@ -137,7 +137,9 @@ class EpisodeBuffer(Buffer):
 
         Args:
             steps: A dict or TensorDict with every key. One row or a scalar stands for all the rows. Or, with no other
-                argument, an `EpisodeBuffer` of any number of envs, whose episodes stay whole.
+                argument, an `EpisodeBuffer` of any number of envs. Its episodes stay whole and apart: those that are
+                open, there or in the envs that they go to, end as truncated here. One whose start was overwritten is
+                left out.
             env: The env of each row, or the one env of them all. An env's rows are its consecutive steps.
             mask: A bool for each row. Only the rows where it is true are added.
             priority: A priority for each row, or one for all. By default, the highest so far.
@@ -147,6 +149,7 @@ class EpisodeBuffer(Buffer):
 
         Raises:
             SchemaError: A key is missing, a value does not fit its field, or the rows are not one for each env.
+            ValueError: Every episode of the `EpisodeBuffer` would be left out.
             IndexError: There is no such env.
             PermissionError: Another live handle writes one of these envs.
 
@@ -156,7 +159,7 @@ class EpisodeBuffer(Buffer):
             >>> eb.extend(steps, mask=[True, False])
             range(0, 1)
         """
-        if type(steps) is not dict and isinstance(steps, EpisodeBuffer):
+        if is_copy := type(steps) is not dict and isinstance(steps, EpisodeBuffer):
             if any(argument is not None for argument in (env, mask, priority)):
                 raise TypeError("the steps of an EpisodeBuffer are added as they are, with no env, mask or priority")
             steps, env = steps._need_fields().under_lock(steps._steps_for, self.envs)
@@ -175,6 +178,8 @@ class EpisodeBuffer(Buffer):
         row_type = self._row_type or self._first_write(steps, 1, checked)
         columns, envs, values = checked(row_type)
         writer = self._step_writer or self._new_writer(row_type)
+        if is_copy:
+            writer.start_anew(envs)
         start = writer.append(columns, envs, values, self._resets_take_a_step and mask is None)
         return range(start, start + len(envs))
 
@@ -325,10 +330,21 @@ class EpisodeBuffer(Buffer):
             self._step_writer.resign()
 
     def _steps_for(self, count: int) -> tuple[Any, Array]:
-        """Under the lock: all steps, and which of `count` envs each goes to. Envs that must share one take turns."""
-        envs = self._ring.arrays["links"][np.arange(*self._ring.live()) % self._capacity, ENV]
-        order = (envs // count).argsort(kind="stable")
-        return self[order], envs[order] % count
+        """Under the lock: the steps to copy, and which of `count` envs each goes to. Envs that share one take turns.
+
+        In a copy, the oldest step of an episode that has lost its start would pass for its first.
+        """
+        ring, links = self._ring, self._ring.arrays["links"]
+        first, stop = ring.live()
+        ids = np.arange(first, stop)
+        ids = ids[links[ids % self._capacity, EPISODE] >= first]
+        if first < stop and not len(ids):
+            raise ValueError(f"{self._path} has overwritten the start of every episode in it. Copy it with snapshot().")
+        ids = ids[(links[ids % self._capacity, ENV] // count).argsort(kind="stable")]
+        steps, slots = self[ids - first], ids % self._capacity
+        terminated = ring.store.array(schemas.TERMINATED)[slots].ravel() != 0
+        steps["truncated"][np.flatnonzero(~terminated & ~successors(links, ids, stop)[1])] = 1
+        return steps, links[slots, ENV] % count
 
     def _new_writer(self, row_type: BatchType) -> StepWriter:
         def make() -> StepWriter:

@@ -63,6 +63,10 @@ class StepWriter:
             self._lock.release()
         self._number, self._lock = 0, None
 
+    def start_anew(self, envs: Array) -> None:
+        """Have the next step of each of these envs take it over, and so go on with no episode."""
+        self._ring.store.locked(self._heads.__setitem__, (envs, STATUS), NOT_OURS)
+
     def append(self, columns: Sequence[Column], envs: Array, values: Array | None, may_be_resets: bool = False) -> int:
         """Add a step for each of `envs`, in order, and return the id of the first.
 
