@@ -13,7 +13,6 @@ from support.disk import contents, flip, load, make, numbers_in, patch_file, pic
 
 import memmapdict as md
 from memmapdict.disk import state
-from memmapdict.disk.creation import create_store
 
 FILES = {
     "id.npy": "'id'",
@@ -297,9 +296,8 @@ def test_every_kind_of_batch_size(tmp_path, batch):
 
 def test_a_ring_is_checked_by_position_and_never_cut(tmp_path):
     path = tmp_path / "ring"
-    ring = create_store(str(path), md.Schema({"b": "bool[300]"}, 0), capacity=4)
-    ring.state.store(state.CLAIMED, 6)
-    ring.state.store(state.COMMITTED, 6)
+    with md.ReplayBuffer(path, 4, backend="numpy") as ring:
+        ring.extend({"b": np.zeros((6, 300), bool)})
     load(path, "r+").seal()
     patch_file(path / "b.npy", 0, b"?")
     assert md.repair(path) == [f"Rebuilt the header of b.npy.{KEPT}"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -40,11 +41,20 @@ def test_it_is_read_in_every_way(path, tmp_path):
 def test_it_is_copied_to_be_written(path, tmp_path):
     (tmp_path / "blobs" / os.path.basename(os.readlink(path / "@checksums"))).write_bytes(b"")
     before = contents(tmp_path / "blobs")
-    for write in (lambda: load(path, "r+"), lambda: md.repair(path)):
-        with pytest.raises(PermissionError, match=r"links to .*blobs.* Copy it with md\.convert"):
-            write()
+    with pytest.raises(PermissionError, match=r"links to .*blobs.* Copy it with md\.convert"):
+        load(path, "r+")
     md.convert(path, tmp_path / "mine").set_at_("id", 9, 0)
     assert contents(tmp_path / "blobs") == before
+
+
+def test_it_is_copied_to_be_repaired(path, tmp_path):
+    os.truncate(path / "id.npy", 4096 + 8 * 3)
+    before = contents(tmp_path / "blobs")
+    with pytest.raises(PermissionError, match=r"Fetch it again.*`cp -rL`, and repair the copy"):
+        md.repair(path)
+    subprocess.run(["cp", "-rL", path, tmp_path / "mine"], check=True)
+    md.repair(tmp_path / "mine")
+    assert numbers_in(load(tmp_path / "mine")) == [0, 1, 2] and contents(tmp_path / "blobs") == before
 
 
 @pytest.mark.parametrize("name", ["id.npy", "obs", "state"])
@@ -62,7 +72,11 @@ def test_a_buffer_is_sampled_and_copied(tmp_path):
     with md.EpisodeBuffer(tmp_path / "buffer", 4, prioritized=True) as buffer:
         buffer.extend({"obs": [1, 2], "next_obs": [2, 3], "reward": 1.0, "terminated": False, "truncated": False})
     buffer = md.EpisodeBuffer(cached(tmp_path / "buffer"), backend="numpy")
-    buffer.snapshot(tmp_path / "mine")
+    step = buffer[0]
+    for write in (buffer.clear, lambda: buffer.add(step), lambda: buffer.update_priority([0], 1)):
+        with pytest.raises(PermissionError, match=r"snapshot\(\)"):
+            write()
+    buffer.snapshot(tmp_path / "mine").add(step)
     for batch in (buffer.sample(8), md.EpisodeBuffer(tmp_path / "mine", backend="numpy").sample(8)):
         assert (batch["next_obs"] == batch["obs"] + 1).all()
 

@@ -22,6 +22,7 @@ from memmapdict.engine.source import Table
 from memmapdict.engine.storage import storage_of
 from memmapdict.errors import FormatError
 from memmapdict.formats.table import ForeignTable
+from memmapdict.replay.integrity import buffer_findings, rebuilt_files
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.system.publish import OLD, hidden_folder
@@ -33,7 +34,7 @@ def verify(path: PathLike | MemmapDict) -> None:
     """Read a whole store, and raise if any of it is damaged. Nothing on disk changes.
 
     A sealed store is checked against its checksums. In any store, entries must lie within their values, text must be
-    UTF-8 and bools 0 or 1.
+    UTF-8 and bools 0 or 1. A buffer must have all the files that its class needs.
 
     Args:
         path: Whatever `open` takes; or a handle, which stands for all of each store that it reads from.
@@ -92,7 +93,7 @@ def repair(path: PathLike, *, drop_unflushed: bool = False, dry_run: bool = Fals
         else:
             store_stage.restore(directory)
     if is_native(directory) and (os.path.isfile(f"{directory}/{names.STATE}") or _has_identity(directory)):
-        mended = repair_store(directory, drop_unflushed, dry_run)
+        mended = repair_store(directory, drop_unflushed, dry_run, rebuilt_files)
     if not (dry_run and mended):
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # opening warns of unflushed rows
             verify(directory)
@@ -115,6 +116,8 @@ def _reopened(table: Table) -> Table:
 def _findings(table: Table) -> Iterator[str]:
     if isinstance(table, Store):
         yield from findings(table)
+        if table.capacity is not None:
+            yield from buffer_findings(table.path, table.schema, table.capacity)
         return
     for name in table.damaged_members() if isinstance(table, ForeignTable) else ():
         yield f"{table.path}: the member {name!r:.200} does not match its checksum"

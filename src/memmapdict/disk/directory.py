@@ -10,14 +10,20 @@ from typing import NamedTuple
 from memmapdict import system
 from memmapdict.disk import contents, names, state
 from memmapdict.disk.holes import missing_bytes
-from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
+from memmapdict.disk.leaves import KEEP_WHOLE, LeafFiles, files_of, folders_of
 from memmapdict.disk.links import check_inside
 from memmapdict.engine.storage import values_per_slot
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.errors import FormatError, SchemaError, reworded
 from memmapdict.schema import Schema, StoreIdentity, parse_schema
 from memmapdict.schema.keys import Key, show
 from memmapdict.schema.limits import MAX_BYTES
 from memmapdict.schema.reader import has_end, read_bytes
+
+#: What to advise instead for a ring, which has no end to cut back to.
+_RING_ADVICE = {
+    state.REBUILD: "In a buffer it cannot be rebuilt. Put back the file or a snapshot.",
+    KEEP_WHOLE: "If no row lay in what is lost, md.repair mends it. Otherwise put back the file or a snapshot.",
+}
 
 
 class Directory(NamedTuple):
@@ -77,12 +83,15 @@ def read_directory(directory: str, known: tuple[Schema, StoreIdentity] | None = 
     """Takes no lock, so a writer may change the store in mid-look: only a fault that is seen twice running counts."""
     seen = None
     while True:
+        identity = None
         try:
             schema, identity = known or read_own_schema(directory)
             return _read_once(directory, schema, identity)
         except FormatError as error:
             now = (str(error), _version(directory))
             if now == seen:
+                if identity and identity.capacity is not None and error.advice in _RING_ADVICE:
+                    raise reworded(error, advice=_RING_ADVICE[error.advice]) from None
                 raise
             seen, known = now, None
 
@@ -114,7 +123,8 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
             if rows < counters.published and identity.capacity is None and not counters.unclean_shutdown:
                 raise FormatError(
                     f"{file.path}: leaf {show(key)} has {rows:,} rows, but the store had {counters.published:,} at its "
-                    "last flush. Were the files copied at different times? md.repair keeps the rows that are whole."
+                    "last flush. Were the files copied at different times?",
+                    advice=KEEP_WHOLE,
                 )
             reserved = min(reserved, leaf.rows.whole_rows(file.stat.st_size))
             stamps[leaf.rows.name], holes = file.stamp(), holes or missing_bytes(file) > 0
@@ -158,6 +168,6 @@ def check_agreement(directory: str, schema: Schema, identity: StoreIdentity, cou
         )
     slots = counters.reserved * math.prod(size or 1 for size in (schema.batch_size or ())[1:])
     if not sound or slots > MAX_BYTES:
-        raise FormatError(f"{directory}/{names.STATE} is damaged: it contradicts the schema. md.repair rebuilds it.")
+        raise FormatError(f"{directory}/{names.STATE} is damaged: it contradicts the schema.", advice=state.REBUILD)
     if any(field.file is not None for field in schema.fields.values()):
         raise FormatError(f"{directory}/{names.SCHEMA}: `file:` belongs in a hand-written schema, not in a store's own")

@@ -20,6 +20,8 @@ from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 
+KEEP_WHOLE = "md.repair keeps the rows that are whole."
+
 
 @dataclass(frozen=True)
 class LeafFile:
@@ -81,7 +83,8 @@ class LeafFile:
                 self.rows_in_header(file)  # what `np.save` wrote over the leaf is shorter too, and is past repair
             raise FormatError(
                 f"{file.path}: leaf {show(self.key)} needs {self.size(rows):,} bytes, the file has "
-                f"{file.stat.st_size:,}. Was the copy interrupted? md.repair keeps the rows that are whole."
+                f"{file.stat.st_size:,}. Was the copy interrupted?",
+                advice=KEEP_WHOLE,
             )
 
     def create(self, directory: str, rows: int, reserved: int, sparse: bool) -> None:

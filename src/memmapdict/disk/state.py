@@ -27,6 +27,7 @@ _LAYOUT = struct.Struct("<8sQ16s11Q16s120x")
 SYNCING = 17
 #: Values of DIRTY: what was written since the last flush. FLUSHING is OVERWRITTEN with a flush under way.
 CLEAN, APPENDED, FLUSHING, OVERWRITTEN = range(4)
+REBUILD = "md.repair rebuilds it."
 
 
 class Snapshot(NamedTuple):
@@ -72,7 +73,7 @@ def parse(data: bytes, origin: str) -> Snapshot:
     if VERSION < version <= _LAST_VERSION:
         raise FormatError(f"{origin} has version {version}, which is newer than this memmapdict. Upgrade to read it.")
     if len(data) != SIZE:
-        raise FormatError(f"{origin}: a state file has {SIZE} bytes, this has {len(data):,}. md.repair rebuilds it.")
+        raise FormatError(f"{origin}: a state file has {SIZE} bytes, this has {len(data):,}.", advice=REBUILD)
     found = Snapshot(*_LAYOUT.unpack(data)[2:])
     if (
         version != VERSION
@@ -82,7 +83,7 @@ def parse(data: bytes, origin: str) -> Snapshot:
         or max(found.durable, found.published) > found.committed
         or (found.dirty == CLEAN and found.durable != found.committed)
     ):
-        raise FormatError(f"{origin} is damaged: its counters contradict each other. md.repair rebuilds it.")
+        raise FormatError(f"{origin} is damaged: its counters contradict each other.", advice=REBUILD)
     return found
 
 
@@ -91,8 +92,8 @@ def open_state(directory: str, flags: int = os.O_RDONLY) -> system.File:
         return open_inside(directory, names.STATE, flags)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise FormatError(
-            f"{directory}/{names.STATE} is missing, and it holds the store's length. Was the copy interrupted? "
-            "md.repair rebuilds it."
+            f"{directory}/{names.STATE} is missing, and it holds the store's length. Was the copy interrupted?",
+            advice=REBUILD,
         ) from None
 
 

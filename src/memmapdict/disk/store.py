@@ -233,6 +233,8 @@ class Store(MappedTable):
     def locked(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run `work` under the writers' lock, unless the store was replaced or its keys have changed."""
         if not self.read_write:
+            if self.capacity and (links.is_cached(self.path) or not os.access(f"{self.path}/{names.STATE}", os.W_OK)):
+                raise PermissionError(f"{self.path} cannot be written. Write to a copy, from the buffer's snapshot().")
             raise PermissionError(f'{self.path} is open read-only. Open it with mode="r+" to write.')
         counters = self._state or self.state
         try:

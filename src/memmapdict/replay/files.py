@@ -47,7 +47,9 @@ class Settings(NamedTuple):
                 found = json.loads(file.read(1024))
             version = found["format"]
             if type(version) is int and version > VERSION:
-                raise FormatError(f"{path} has format {version}, which is newer than this memmapdict. Upgrade.")
+                raise FormatError(
+                    f"{path} has format {version}, which is newer than this memmapdict", advice="Upgrade."
+                )
             alpha, envs = found["alpha"], found["envs"]
         except (FileNotFoundError, NotADirectoryError):
             raise FormatError(f"{path} is missing. Was the copy interrupted? md.open still reads the rows.") from None
@@ -102,11 +104,13 @@ def map_rows(directory: str, file: LeafFile, rows: int, writable: bool) -> Array
         return map_bytes(opened, size, writable)[npy.DATA_OFFSET :][: rows * file.row_bytes]
 
 
+def map_array(directory: str, file: LeafFile, rows: int, writable: bool) -> Array:
+    array = map_rows(directory, file, rows, writable).view(np.dtype(file.descr)).reshape(rows, *file.shape)
+    with file.open(directory) as opened:
+        if (stated := file.rows_in_header(opened)) != rows:
+            raise FormatError(f"{opened.path} has {stated:,} rows, not {rows:,}. Is it another buffer's?")
+    return array
+
+
 def map_arrays(directory: str, settings: Settings, capacity: int, writable: bool) -> dict[str, Array]:
-    arrays = {}
-    for name, (file, rows) in fixed_arrays(settings, capacity).items():
-        arrays[name] = map_rows(directory, file, rows, writable).view(np.dtype(file.descr)).reshape(rows, *file.shape)
-        with file.open(directory) as opened:
-            if (stated := file.rows_in_header(opened)) != rows:
-                raise FormatError(f"{opened.path} has {stated:,} rows, not {rows:,}. Is it another buffer's?")
-    return arrays
+    return {name: map_array(directory, *each, writable) for name, each in fixed_arrays(settings, capacity).items()}

@@ -92,6 +92,14 @@ def create_tails(directory: str, schema: Schema) -> None:
     sync_own_folders(directory)
 
 
+def check_tails(directory: str, schema: Schema, counters: Array) -> None:
+    """Raise unless the pool can be mapped."""
+    count = max(kernels.load(counters, TAILS), 1)
+    for file, per_tail in _files(schema):
+        check_inside(directory, os.path.dirname(file.name))
+        map_rows(directory, file, count * per_tail, False)
+
+
 def _files(schema: Schema) -> Iterator[tuple[LeafFile, int]]:
     """Each file of the pool, with its rows for each tail."""
     yield _OWNERS, 1

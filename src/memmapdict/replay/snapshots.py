@@ -52,9 +52,12 @@ def _copy(ring: Ring, target: str, overwrite: bool) -> None:
         return first, stop
 
     def copy_rest(directory: str, done: int) -> tuple[int, int]:
-        ignored = shutil.ignore_patterns("writer-*")
-        source, copy = f"{ring.path}/{FOLDER}", f"{directory}/{FOLDER}"
-        shutil.copytree(source, copy, ignore=ignored, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        # Not `copytree`, whose copy of a read-only folder is read-only.
+        for folder, _, found in os.walk(f"{ring.path}/{FOLDER}", onerror=_fail, followlinks=True):
+            os.makedirs(copy := directory + folder.removeprefix(ring.path), exist_ok=True)
+            for name in found:
+                if not name.startswith("writer-") or folder != f"{ring.path}/{FOLDER}":
+                    shutil.copyfile(f"{folder}/{name}", f"{copy}/{name}")
         if ring.settings.envs is not None and files:  # an episode may have been cut short at a step that was copied
             with system.File(f"{directory}/{files[TRUNCATED].rows.name}", os.O_WRONLY) as file:
                 system.write(file, store.array(TRUNCATED).reshape(-1).view("u1"), npy.DATA_OFFSET)
@@ -76,3 +79,7 @@ def _copy(ring: Ring, target: str, overwrite: bool) -> None:
 
     empty = schema._with((0,), schema.attrs)
     create_store(target, empty, overwrite=overwrite, sync=True, capacity=ring.capacity, finish=finish).unmap()
+
+
+def _fail(error: OSError) -> None:
+    raise error

@@ -49,7 +49,7 @@ class _Keeper:
     def keep_all(self, notes: list[str]) -> None:
         plan = self.plan
         self._write("notes.txt", names.SCHEMA, [f"{note}\n".encode() for note in notes])
-        for name in (names.SCHEMA, names.STATE, checksums.NAME):
+        for name in (names.SCHEMA, names.STATE, checksums.NAME, *plan.rebuilt):
             if os.path.isfile(f"{self.path}/{name}"):
                 self._copy_file(name)
         for file in (file for key in plan.dropped for file in files_of(plan.schema)[key] if file in plan.found):

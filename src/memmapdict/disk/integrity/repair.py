@@ -10,7 +10,7 @@ from memmapdict import system
 from memmapdict.disk import checksums, links, names, npy, state
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
 from memmapdict.disk.integrity import bad_slots, originals, seal
-from memmapdict.disk.integrity.repair_plan import RepairPlan
+from memmapdict.disk.integrity.repair_plan import Rebuild, RepairPlan
 from memmapdict.disk.leaves import files_of, grow
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError
@@ -18,21 +18,22 @@ from memmapdict.schema import Schema
 from memmapdict.system import lock
 
 
-def repair_store(path: str, drop_unflushed: bool, dry_run: bool) -> list[str]:
+def repair_store(path: str, drop_unflushed: bool, dry_run: bool, rebuild: Rebuild) -> list[str]:
     """Repair the store at an absolute path, and say what was done. A sound store is not touched."""
     lock_path = f"{path}/{names.LOCK}"
     cached = links.is_cached(path)
     if not dry_run and not cached and os.access(path, os.W_OK):
-        return lock.run(lock_path, _repair, path, drop_unflushed)
+        return lock.run(lock_path, _repair, path, drop_unflushed, rebuild)
     # A copy may lack the lock file, which any writer makes.
     locked = os.path.lexists(lock_path) and not cached
     plan = (
-        lock.run(lock_path, RepairPlan, path, drop_unflushed, shared=True)
+        lock.run(lock_path, RepairPlan, path, drop_unflushed, rebuild, shared=True)
         if locked
-        else RepairPlan(path, drop_unflushed)
+        else RepairPlan(path, drop_unflushed, rebuild)
     )
     if plan.notes and not dry_run:
-        raise links.cached_error(path) if cached else PermissionError(f"{path} needs repair, and cannot be written")
+        links_out = ": its files are links into a cache. Fetch it again; or copy it with `cp -rL`, and repair the copy."
+        raise PermissionError(f"{path} needs repair, and cannot be written{links_out if cached else ''}")
     return _notes(plan, originals.next_folder(path))
 
 
@@ -40,8 +41,8 @@ def _notes(plan: RepairPlan, folder: str) -> list[str]:
     return [*plan.notes[:-1], *(f"{note} The originals are kept in {folder}/." for note in plan.notes[-1:])]
 
 
-def _repair(path: str, drop_unflushed: bool) -> list[str]:
-    plan = RepairPlan(path, drop_unflushed)
+def _repair(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
+    plan = RepairPlan(path, drop_unflushed, rebuild)
     if not plan.notes:
         return []
     folder = originals.next_folder(path)
@@ -55,6 +56,8 @@ def _repair(path: str, drop_unflushed: bool) -> list[str]:
         old.store(state.SEALED, 0)  # the schema is about to differ from its checksum
         old.sync()
     _write_headers(plan)
+    for name, data in plan.rebuilt.items():
+        replace_file(path, name, data)
     for bad in plan.bad_slots:
         bad_slots.mend(path, bad, plan.identity.capacity is not None)
     generation = max(plan.identity.generation, plan.counters.generation if plan.counters else 0) + 1
@@ -75,10 +78,11 @@ def _write_headers(plan: RepairPlan) -> None:
     for leaf in plan.files.values():
         for file in leaf:
             rows = slots if file is leaf.rows else plan.values(file)
+            room = file.size(plan.ring_room(file))
             with file.open(plan.path, os.O_RDWR) as opened:
                 system.sync(opened.path)
                 system.write(opened, file.header(rows), 0)
-                grow(opened, max(opened.stat.st_size, npy.DATA_OFFSET), file.size(0), sparse=False)
+                grow(opened, max(opened.stat.st_size, npy.DATA_OFFSET), room, sparse=False)
                 system.sync(opened.path)
     sync_folders(plan.path, plan.files)
 

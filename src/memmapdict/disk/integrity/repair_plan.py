@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from memmapdict.disk import checksums, contents, names, npy, scan, state
@@ -18,7 +19,11 @@ from memmapdict.disk.links import check_inside
 from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
+from memmapdict.schema import Schema
 from memmapdict.schema.keys import Key, show
+
+#: Given a ring's directory, schema and capacity: new contents for its buffer's files. Raises if one cannot be made.
+Rebuild = Callable[[str, Schema, int], dict[str, bytes]]
 
 
 class FileExtent(NamedTuple):
@@ -31,7 +36,7 @@ class FileExtent(NamedTuple):
 class RepairPlan:
     """`notes` has a sentence for each thing that the repair drops or rebuilds. The lock must be held."""
 
-    def __init__(self, path: str, drop_unflushed: bool) -> None:
+    def __init__(self, path: str, drop_unflushed: bool, rebuild: Rebuild) -> None:
         self.path = path
         self.notes: list[str] = []
         self.schema, self.identity = read_own_schema(path)
@@ -54,8 +59,10 @@ class RepairPlan:
         self.evicted = max(self.counters.claimed - capacity, 0) if capacity and self.counters else 0
         #: The values that entries reach, where that is more than their header states.
         self._reached: dict[LeafFile, int] = {}
+        self.rebuilt: dict[str, bytes] = {}
         if capacity is not None:
-            self._check_ring(drop_unflushed)
+            self._check_ring(drop_unflushed, min(self.length, capacity))
+            self._check_buffer(rebuild, capacity)
             self._find_in_ring(capacity)
         else:
             whole = {key: self._whole_rows(key) for key, leaf in self.files.items() if self.found.keys() >= {*leaf}}
@@ -66,6 +73,8 @@ class RepairPlan:
         self._note_headers()
         # A bool means what it did, so the seal is renewed.
         altered = any(bad.cause != NOT_BOOL for bad in self.bad_slots)
+        sums = self.sealed.files if self.sealed else {}
+        altered |= any(file.name in sums and found.whole < sums[file.name].rows for file, found in self.found.items())
         if self.sealed and (self.length != self.old_length or self.dropped or altered):
             self.sealed = None
             self.notes.append("Unsealed the store, because it no longer holds what was sealed.")
@@ -78,6 +87,11 @@ class RepairPlan:
         if self.sealed and file.name in self.sealed.files:
             stated = self.sealed.files[file.name].rows
         return whole if stated is None else min(whole, self._reached.get(file, stated))
+
+    def ring_room(self, file: LeafFile) -> int:
+        """The rows that a file of a ring has room for, in use or not. 0 in any other store."""
+        capacity = self.identity.capacity or 0
+        return self.values(file) if capacity and file is self.files[file.key].values else capacity
 
     def rows_in(self, file: LeafFile) -> int:
         """A header that missed a flush belongs to an older copy of the file, whose later rows are not there."""
@@ -220,7 +234,7 @@ class RepairPlan:
             self.notes.append(f"Dropped {name_rows([range(length, self.length)])}, which {cause}.")
             self.length = length
 
-    def _check_ring(self, drop_unflushed: bool) -> None:
+    def _check_ring(self, drop_unflushed: bool, slots: int) -> None:
         """A ring has no end to cut back to, and the files of its buffer refer to its rows."""
         if drop_unflushed and self.counters and self.counters.dirty != state.CLEAN:
             raise self._refuse(
@@ -233,10 +247,21 @@ class RepairPlan:
         )
         for leaf in self.files.values():
             for file in leaf:
-                if file not in self.found or self.found[file].size < file.size(
-                    (self.identity.capacity or 0) if file is leaf.rows else self.values(file)
-                ):
+                used = slots if file is leaf.rows else slots * values_per_slot(self.schema.fields[file.key])
+                if file not in self.found or self.found[file].size < file.size(used):
                     raise self._refuse(f"{self.path}/{file.name} (leaf {show(file.key)}) is not whole. {advice}")
+                if self.found[file].size < file.size(self.ring_room(file)):
+                    self.notes.append(f"Restored spare room that {file.name} did not have. No row was in it.")
+
+    def _check_buffer(self, rebuild: Rebuild, capacity: int) -> None:
+        try:
+            self.rebuilt = rebuild(self.path, self.schema, capacity)
+        except FormatError as error:
+            if error.advice:
+                raise
+            cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+            raise self._refuse(f"{cause} A repair cannot rebuild that file. Put back the file or a snapshot.") from None
+        self.notes += [f"Rebuilt {name}, which was missing or damaged." for name in self.rebuilt]
 
     def _find_in_ring(self, capacity: int) -> None:
         for key, leaf in self.files.items():
@@ -251,9 +276,11 @@ class RepairPlan:
         return slots // self.per_row if capacity is None else (slots - self.evicted) % capacity
 
     def _check_seal(self) -> None:
-        for finding in changed_companions(self.path, self.sealed) if self.sealed else ():
+        if not self.sealed:
+            return
+        sums = {name: each for name, each in self.sealed.files.items() if name not in self.rebuilt}
+        for finding in changed_companions(self.path, self.sealed._replace(files=sums)):
             raise self._changed(finding.removesuffix(". Was the copy interrupted?"))
-        sums = self.sealed.files if self.sealed else {}
         files = [(leaf, file) for leaf in self.files.values() for file in leaf if file.name in sums]
         with scan.progress("verifying", sum(sums[f.name].rows * f.row_bytes for _, f in files)) as advance:
             for leaf, file in files:
