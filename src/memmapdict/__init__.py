@@ -23,7 +23,7 @@ if _typing.TYPE_CHECKING:
     from memmapdict.loading.loader import Loader
     from memmapdict.replay import EpisodeBuffer, ReplayBuffer
 
-    __version__: str
+__version__ = "0.1.0"
 
 #: Features are imported on first use, to keep `import memmapdict` light.
 _MODULES = {
@@ -70,8 +70,6 @@ __all__ = [
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "__version__":
-            return _importlib.import_module("importlib.metadata").version(__name__)
         if name not in _MODULES:
             raise AttributeError(f"module 'memmapdict' has no attribute {name!r}")
         found = globals()[name] = getattr(_importlib.import_module(f"memmapdict.{_MODULES[name]}"), name)

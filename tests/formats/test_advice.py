@@ -417,3 +417,8 @@ def test_what_a_repair_dropped_is_no_group_of_the_store():
     os.truncate("s/x.npy", 4096 + 16)
     md.repair("s")
     assert md.open("s/repair@1/dropped")["y"].tolist() == [2, 3]
+
+
+def test_a_saved_one_bit_image_is_sound():
+    np.save("mask.npy", np.asarray(PIL.Image.new("1", (2, 2), 1)))
+    assert np.load("mask.npy").view("u1").max() == 255 and "ok" in output("check", "mask.npy")

@@ -1,8 +1,8 @@
 """The public API is a promise: api.txt may gain lines and arguments, and never lose or change one."""
 
 import ast
+import importlib.metadata
 import inspect
-import tomllib
 from pathlib import Path
 
 import click
@@ -63,5 +63,4 @@ def test_the_public_api_is_the_one_that_was_promised():
 
 
 def test_the_version_is_the_packages():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
-    assert md.__version__ == project["project"]["version"]
+    assert md.__version__ == importlib.metadata.version("memmapdict")

@@ -121,7 +121,8 @@ def test_an_episode_that_has_lost_its_start_is_not_given_another(path):
         big.extend(source)
     assert set(source.snapshot(path.parent / "all").sample(99, frame_stack=2)["action"]) == {-3, -4, -5}
     source.extend(step([11, 12]))
-    assert big.extend(source) == range(2)
+    with pytest.warns(RuntimeWarning, match="2 steps are left out"):
+        assert big.extend(source) == range(2)
     assert big[:]["action"].tolist() == [-11, -12]
     source.clear()
     assert not big.extend(source)

@@ -119,8 +119,10 @@ def _findings(table: Table) -> Iterator[str]:
         if table.capacity is not None:
             yield from buffer_findings(table.path, table.schema, table.capacity)
         return
-    for name in table.damaged_members() if isinstance(table, ForeignTable) else ():
-        yield f"{table.path}: the member {name!r:.200} does not match its checksum"
+    if isinstance(table, ForeignTable):  # whose own libraries take any byte but 0 for True
+        for name in table.damaged_members():
+            yield f"{table.path}: the member {name!r:.200} does not match its checksum"
+        return
     for key, field in table.schema.fields.items():
         if field.dtype == "bool" and "values" not in storage_of(field).files and field.fixed_items:
             leaf, step = table.array(key).view(np.uint8), max(scan.CHUNK_BYTES // field.fixed_items, 1)

@@ -15,7 +15,7 @@ from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.addresses import as_rows
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, warn
 from memmapdict.kernels.links import ENV, EPISODE, successors
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
@@ -139,7 +139,7 @@ class EpisodeBuffer(Buffer):
             steps: A dict or TensorDict with every key. One row or a scalar stands for all the rows. Or, with no other
                 argument, an `EpisodeBuffer` of any number of envs. Its episodes stay whole and apart: those that are
                 open, there or in the envs that they go to, end as truncated here. One whose start was overwritten is
-                left out.
+                left out, with a warning.
             env: The env of each row, or the one env of them all. An env's rows are its consecutive steps.
             mask: A bool for each row. Only the rows where it is true are added.
             priority: A priority for each row, or one for all. By default, the highest so far.
@@ -340,6 +340,8 @@ class EpisodeBuffer(Buffer):
         ids = ids[links[ids % self._capacity, EPISODE] >= first]
         if first < stop and not len(ids):
             raise ValueError(f"{self._path} has overwritten the start of every episode in it. Copy it with snapshot().")
+        if left := stop - first - len(ids):
+            warn(f"{self._path}: {left:,} steps are left out, whose episode has lost its start. snapshot() keeps all.")
         ids = ids[(links[ids % self._capacity, ENV] // count).argsort(kind="stable")]
         steps, slots = self[ids - first], ids % self._capacity
         terminated = ring.store.array(schemas.TERMINATED)[slots].ravel() != 0
