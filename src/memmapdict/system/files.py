@@ -19,6 +19,8 @@ from memmapdict.system.pages import ADVISED_BYTES
 
 _F_PREALLOCATE, _F_FULLFSYNC = 42, 51
 _AT_HANDLE_FID, _AT_EMPTY_PATH = 0x200, 0x1000
+#: `struct file_handle`: its room in bytes, its type, and that room.
+_FileHandle = ctypes.c_uint * (2 + 128 // 4)
 Stamp = tuple[int, bytes]
 
 
@@ -50,10 +52,10 @@ class File:
 
         Where the system has none, as overlayfs before Linux 6.7, the number must do.
         """
-        handle, mount = ctypes.create_string_buffer(struct.pack("I", 128), 136), ctypes.c_int()
+        handle, mount = _FileHandle(128), ctypes.c_int()
         for flags in () if MACOS else (_AT_EMPTY_PATH | _AT_HANDLE_FID, _AT_EMPTY_PATH):
             if not libc.name_to_handle_at(self.fd, b"", handle, ctypes.byref(mount), flags):
-                return self.stat.st_ino, handle.raw.rstrip(b"\0")
+                return self.stat.st_ino, bytes(handle).rstrip(b"\0")
         return self.stat.st_ino, b""
 
 
