@@ -1,5 +1,6 @@
 """Memory and work are in proportion to the result. Work is counted in lines of Python, so nothing is timed."""
 
+import mmap
 import resource
 import sys
 import tracemalloc
@@ -145,11 +146,12 @@ def test_one_row_that_is_kept_many_times_follows_the_file(tmp_path, backend, mon
     assert MemoryMap.count() < most and all(row.tolist() == [7] * 3 for row in kept)
 
 
-@pytest.mark.parametrize("gigabytes", [4, 0.75])
-def test_a_read_only_leaf_does_not_count_against_a_limit_on_memory(tmp_path, backend, gigabytes):
+@pytest.mark.parametrize(("gigabytes", "in_use"), [(4, 0), (0.75, 0), (0.75, 64)])
+def test_a_read_only_leaf_does_not_count_against_a_limit_on_memory(tmp_path, backend, gigabytes, in_use):
     writer = md.create(tmp_path / "s", {"x": "uint8[1024]"}, int(gigabytes * 2**20), sparse=True, backend=backend)
 
     def read():
+        _held = [mmap.mmap(-1, 2**30, flags=mmap.MAP_PRIVATE) for _ in range(in_use)]
         with open("/proc/self/status") as status:
             used = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
         resource.setrlimit(resource.RLIMIT_DATA, (used + 2**30, -1))

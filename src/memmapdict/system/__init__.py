@@ -45,7 +45,7 @@ from memmapdict.system.process import (
     is_shared,
     memory_bytes,
     most_mappings,
-    private_memory_limit,
+    private_memory_left,
     trim_memory,
     usable_cpus,
 )

@@ -24,8 +24,8 @@ _MOST_SPARES = 2
 _MOST_EMPTYING_SECONDS = 100e-6
 #: The views that a common mapping keeps track of before another takes its place.
 _MOST_SHARERS = 1 << 15
-#: Under a limit on memory, one private mapping may take this share of it.
-_SHARE_OF_LIMIT = 1 / 64
+#: Under a limit on memory, one private mapping may take this share of what is left.
+_SHARE_OF_ROOM = 1 / 64
 
 
 class PrivateViews:
@@ -123,7 +123,7 @@ class _Common:
 
 def _private(file: system.File, offset: int, size: int) -> Array | None:
     """None if a limit on memory leaves no room for it."""
-    if size <= system.private_memory_limit() * _SHARE_OF_LIMIT:
+    if size <= system.private_memory_left() * _SHARE_OF_ROOM:
         with contextlib.suppress(OSError):
             return np.asarray(MemoryMap(file, offset, size, writable=True, private=True))
     return None

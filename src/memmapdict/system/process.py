@@ -55,10 +55,13 @@ def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def private_memory_limit() -> float:
-    """What `ulimit -d` allows. A writable private mapping counts against that in full, written to or not."""
+def private_memory_left() -> float:
+    """What `ulimit -d` still allows. A writable private mapping counts against that in full, written to or not."""
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    return math.inf if limit == resource.RLIM_INFINITY else limit
+    if limit == resource.RLIM_INFINITY:
+        return math.inf
+    pages = _proc("/proc/self/statm").split()
+    return limit - (int(pages[5]) * resource.getpagesize() if pages else 0)
 
 
 def trim_memory() -> None:
