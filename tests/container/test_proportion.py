@@ -1,5 +1,6 @@
 """Memory and work are in proportion to the result. Work is counted in lines of Python, so nothing is timed."""
 
+import gc
 import mmap
 import resource
 import sys
@@ -14,6 +15,7 @@ from support.disk import finish, start, without_syncs
 import memmapdict as md
 from memmapdict import system
 from memmapdict.disk.store import Store
+from memmapdict.engine.row_map import MOST_ARRAYS
 from memmapdict.system.memory_map import MemoryMap
 
 ROWS = 1 << 20
@@ -124,6 +126,36 @@ def test_members_stay_mapped_while_the_mappings_fit(tmp_path, monkeypatch):
     joined.read()
     monkeypatch.setattr(Store, "_map", None)
     assert joined.read()["b"].tolist() == list(range(24))
+
+
+@pytest.mark.parametrize("shape", ["int64", "int64[?]"])
+def test_mappings_that_are_let_go_do_not_last_until_the_call_ends(tmp_path, monkeypatch, shape):
+    """In the proportion of 38,000 stores of four leaves to Linux's 65,530 mappings."""
+    rows, most, counts, map_file = np.arange(150), 256, [], system.map_file
+    for number in rows:
+        md.create(tmp_path / f"s{number}", {**dict.fromkeys("abc", "int64"), "d": shape}, 1, backend="numpy").close()
+    joined = md.concat(tmp_path / "s", "r+", backend="numpy")
+    value = {**dict.fromkeys("abc", rows), "d": rows if shape == "int64" else list(rows[:, None])}
+    calls = {
+        "gather": lambda: joined[rows[::-1]],
+        "read": joined.read,
+        "blocks": lambda: list(joined.blocks(len(rows), evict=True)),
+        "scatter": lambda: joined.__setitem__(rows[::-1], value),
+        "slice": lambda: joined.__setitem__(slice(None), value),
+    }
+    monkeypatch.setattr(Store.__base__, "_holders", {})
+    monkeypatch.setattr(Store.__base__, "_count", 0)
+    monkeypatch.setattr(system, "most_mappings", lambda: most)
+    c.lower(monkeypatch, MOST_ARRAYS=MOST_ARRAYS * most // 65_536)
+    monkeypatch.setattr(system, "map_file", lambda *how: counts.append(MemoryMap.count()) or map_file(*how))
+    gc.collect()
+    others, peaks = MemoryMap.count(), {}
+    for name, call in calls.items():
+        joined[rows[:36]]
+        call()
+        peaks[name], counts[:] = max(counts) - others, []
+    assert {name: peak for name, peak in peaks.items() if peak > most * 15 // 16} == {}
+    assert joined[rows]["c"].tolist() == rows.tolist()
 
 
 @pytest.mark.parametrize("order", ["forward", "shuffled"])

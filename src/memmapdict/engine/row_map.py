@@ -24,8 +24,9 @@ from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 
-#: The most arrays that one call may need at once. Each is a mapping, of which a process can have only so many.
-MOST_ARRAYS = 8192
+#: The most arrays that a call maps at one step. Each is a mapping, of which a process can have only so many, and those
+#: that tables let go of may last until the end of the next step.
+MOST_ARRAYS = 4096
 
 
 class _Outdated(Exception):
@@ -37,6 +38,8 @@ class RowMap:
 
     Numbers and slots are C-contiguous int64 arrays of any shape, already checked. If another thread gives a key another
     file in the middle of a call, the call starts again, so that it never mixes the two.
+
+    `Addresses` keep their mappings alive, so a call lets go of them before it goes on to map without bound.
     """
 
     def __init__(self, source: Source, fields: Mapping[Key, Field]) -> None:
@@ -70,16 +73,18 @@ class RowMap:
                 columns = addresses.table.gather(slots, outs, False)
             except (NeedsMapping, IndexError):  # the latter if another thread made the table grow
                 pass
+        version = addresses.version
+        del addresses
         try:
             columns = columns or self._attach_and_gather(slots, outs)
             for at, (leaf, storage) in enumerate(self._spans.items() if decode else ()):
                 flat, entries = slots.ravel(), columns[leaf].reshape(-1, *storage.slot_shape)
                 check = functools.partial(self._check_entries, leaf, flat, entries)
                 columns[leaf] = storage.decode(entries, functools.partial(self._copy_values, at, flat, check), check)
-            if addresses.version == Table.version:
+            if version == Table.version:
                 return columns
         except (FormatError, KeyError, _Outdated):
-            if addresses.version == Table.version:
+            if version == Table.version:
                 raise
         self.invalidate()
         return self.gather(slots, outs, tensors, decode)
@@ -99,6 +104,7 @@ class RowMap:
         """Raise unless these slots can be overwritten (with `columns`, if given), and return their tables."""
         addresses, sparse = self.addresses or self._new_addresses(), False
         tables = addresses.lone_table or [addresses.segments[at].table for at in addresses.touched(slots) or [0]]
+        del addresses
         for table in tables:
             table.before_write()
             sparse |= table.sparse
@@ -126,21 +132,23 @@ class RowMap:
             addresses = self._new_addresses()
         if not addresses.lone_table and self.keys:
             slots = addresses.unaliased(slots.ravel())
-        encoded = columns
+        encoded, version = columns, addresses.version
         try:
             if self._spans:
+                del addresses
                 encoded = list(columns)
                 for leaf, storage in self._spans.items():
                     write = functools.partial(self._write_values, leaf, slots)
                     encoded[leaf] = storage.encode(columns[leaf], slots.size, write)
-                if addresses.version != Table.version:
+                addresses = self.addresses or self._new_addresses()
+                if not version == addresses.version == Table.version:
                     raise _Outdated
             try:
                 return addresses.table.scatter(slots, encoded)
             except (NeedsMapping, IndexError):  # the latter if a reader made the addresses while the table grew
-                pass
+                del addresses
             for attached, some, which in self._attach(slots.ravel()):
-                if attached.version != addresses.version:
+                if attached.version != version:
                     raise _Outdated
                 parts = [
                     column
@@ -150,7 +158,7 @@ class RowMap:
                 ]
                 attached.table.scatter(some, parts)
         except (FormatError, _Outdated):
-            if addresses.version == Table.version:
+            if version == Table.version:
                 raise
             self.invalidate()
             self.scatter(slots, columns)
@@ -215,8 +223,8 @@ class RowMap:
     def _split(self, slots: Array) -> Iterator[tuple[Segment, Any, Array]]:
         """For each segment that is touched: which of the flat slots lie in it, and those as slots of its table."""
         addresses = self.addresses or self._new_addresses()
-        for number, which, positions in addresses.split(slots.ravel()):
-            yield addresses.segments[number], which, positions + addresses.segments[number].start
+        segments, parts = addresses.segments, addresses.split(slots.ravel())
+        return ((segments[at], which, positions + segments[at].start) for at, which, positions in parts)
 
     def _attach(self, slots: Array) -> Iterator[tuple[Addresses, Array, Any]]:
         """Addresses that have the memory of some flat slots (all, if that can be), those slots, and which they are."""
