@@ -13,14 +13,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo.done .venv/package.done
 	$(BIN)/python examples/demo.py
 
-# The second run is on the NumPy kernels, in place of the C extension.
 test: .venv/test.done .venv/package.done
 	MEMMAPDICT_NATIVE=1 $(PYTEST)
-	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container
 
+# The first run is on the NumPy kernels, in place of the C extension.
 # TorchRL's prioritized samplers load only with the benchmarks' version of torch.
 test-heavy: .venv/heavy.done .venv/package.done .venv-bench/bench.done
-	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/replay
+	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay
 	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy
 	MEMMAPDICT_NATIVE=1 .venv-bench/bin/python -m pytest -q tests/heavy/torchrl_prioritized.py
 

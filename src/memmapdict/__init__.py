@@ -17,7 +17,8 @@ if _typing.TYPE_CHECKING:
     from memmapdict.activations.offloader import offload
     from memmapdict.activations.recorder import record
     from memmapdict.activations.steps import save_step
-    from memmapdict.api.convert import convert, export
+    from memmapdict.api.convert import convert
+    from memmapdict.api.export import export
     from memmapdict.api.verify import repair, verify
     from memmapdict.loading.builder import build
     from memmapdict.loading.loader import Loader
@@ -32,7 +33,7 @@ _MODULES = {
     "ReplayBuffer": "replay",
     "build": "loading.builder",
     "convert": "api.convert",
-    "export": "api.convert",
+    "export": "api.export",
     "offload": "activations.offloader",
     "record": "activations.recorder",
     "repair": "api.verify",

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 import memmapdict as md
-from memmapdict.api.convert import check_apart, convert_shards, export_keys
+from memmapdict.api.convert import check_apart, convert_shards
+from memmapdict.api.export import export_keys
 from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH
 from memmapdict.cli.terminal import Note, say

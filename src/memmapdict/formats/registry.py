@@ -49,6 +49,8 @@ MAT5 = Format("a MATLAB file", "mat5", (".mat",), "MATLAB keeps arrays in column
 MAT73 = MAT5._replace(module="mat73", suffixes=(".mat", *HDF5.suffixes))
 TORCHRL = Format("a TorchRL dump", "torchrl", (), "it is a TorchRL ring, with unused slots or its rows out of order")
 FOLDER = Format("a folder of .npy files", "folder", writable=True)
+MINARI = Format("a Minari dataset", "minari", (), "it keeps each episode apart")
+LEROBOT = Format("a LeRobot dataset", "lerobot", (), "its rows are in Parquet files and videos")
 SHARDED = Format("a sharded checkpoint", "weight_index")
 
 _BY_SUFFIX = {suffix: kind for kind in (NPY, NPZ, PT, SAFETENSORS, TENSORDICT, HDF5, MAT5) for suffix in kind.suffixes}
@@ -153,6 +155,10 @@ def reading(path: str, kind: Format) -> Iterator[Contents]:
 
 
 def _of_directory(path: str) -> Format | None:
+    if os.path.isfile(f"{path}/meta/info.json"):
+        return LEROBOT
+    if any(_has_text(f"{path}/{name}", b'"total_episodes"') for name in ("data/metadata.json", "metadata.json")):
+        return MINARI
     if any(os.path.isfile(f"{path}/{name}") for name in ("storage/storage_metadata.json", "storage_metadata.json")):
         return TORCHRL
     if os.path.isfile(f"{path}/meta.json"):
@@ -165,6 +171,13 @@ def _of_directory(path: str) -> Format | None:
     if folder.indexes_in(path):
         return SHARDED
     return FOLDER if folder.has_arrays(path) else None
+
+
+def _has_text(path: str, text: bytes) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with system.File(path) as file:
+        return text in file.read(1 << 26)
 
 
 def _of_file(path: str) -> Format | None:

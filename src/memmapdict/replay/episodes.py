@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.arguments import check_float, check_int
+from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.casts import to_numpy
@@ -20,19 +18,15 @@ from memmapdict.kernels.links import ENV, EPISODE, successors
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
-from memmapdict.replay.base import Buffer, Sampler
+from memmapdict.replay.base import Sampler
 from memmapdict.replay.directory import attach
-from memmapdict.replay.readers import Reader
+from memmapdict.replay.episode_sampling import EpisodeSampling
 from memmapdict.replay.step_writer import StepWriter
-from memmapdict.replay.transitions import Options, Transitions
 from memmapdict.schema import Field, Schema
 from memmapdict.system.paths import PathLike, absolute
 
-_MOST_READERS = 32
-_MOST_FRAMES = 1 << 16
 
-
-class EpisodeBuffer(Buffer):
+class EpisodeBuffer(EpisodeSampling):
     """A ring of steps from `envs` environments, from which transitions are put together when they are sampled.
 
     A step has `obs`, `reward`, `next_obs`, `terminated`, `truncated` and any other keys. Each observation is stored
@@ -82,8 +76,6 @@ class EpisodeBuffer(Buffer):
     ) -> None:
         where, stored = absolute(path), None if schema is None else schemas.for_steps(schemas.described(schema))
         self._step_writer: StepWriter | None = None
-        self._readers: dict[tuple[Any, ...], Transitions] = {}
-        self._latest: tuple[Transitions | None, tuple[Any, ...]] = (None, ())
         default_envs = getattr(schema, "num_envs", 1) if hasattr(schema, "single_observation_space") else 1
         mode = getattr(schema, "metadata", {}).get("autoreset_mode")
         self._resets_take_a_step = getattr(mode, "value", mode) == "NextStep"
@@ -183,130 +175,6 @@ class EpisodeBuffer(Buffer):
         start = writer.append(columns, envs, values, self._resets_take_a_step and mask is None)
         return range(start, start + len(envs))
 
-    def sample(
-        self,
-        batch_size: int,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        frame_stack: int = 1,
-        *,
-        out: Any = None,
-        device: Any = None,
-        pad: Any = None,
-    ) -> Any:
-        """Draw transitions with replacement.
-
-        A transition spans the k <= `n_step` steps that its episode has left. `reward` is their discounted sum;
-        `next_obs`, `terminated` and `truncated` are the last one's; `discount` is `gamma**k`, or 0 after termination.
-
-        Args:
-            batch_size: How many transitions.
-            n_step: The most steps that a transition spans.
-            gamma: The discount for each step.
-            frame_stack: Above 1, observations get a dim of so many frames, oldest first, with zeros before the episode.
-            out: A batch to fill, such as an earlier one.
-            device: Where to move the batch. Not with `out`.
-            pad: The value to pad variable leaves with, as in `MemmapDict.read`.
-
-        Returns:
-            The keys that were added, `discount`, `row_id`, and `priority_weight` if the buffer is prioritized.
-
-        Raises:
-            ValueError: No step can be drawn.
-            SchemaError: The frames of an observation that varies in size were to be stacked.
-
-        Example:
-            >>> eb = md.EpisodeBuffer("episodes", 100)
-            >>> flags = {"terminated": False, "truncated": False}
-            >>> ids = eb.extend({"obs": [1, 2, 3], "next_obs": [2, 3, 4], "reward": 1.0, **flags})
-            >>> eb.sample(8, n_step=2, frame_stack=4)["obs"].shape
-            torch.Size([8, 4])
-        """
-        return self._sample(self._reader(None, n_step, gamma, frame_stack), batch_size, out, pad, device)
-
-    def sample_windows(
-        self,
-        batch_size: int,
-        length: int,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        frame_stack: int = 1,
-        *,
-        out: Any = None,
-        device: Any = None,
-        pad: Any = None,
-    ) -> Any:
-        """Draw runs of consecutive transitions, each inside one episode.
-
-        A window has the priority and the weight of its first step.
-
-        Args:
-            batch_size: How many windows.
-            length: How many transitions a window has.
-            n_step: The most steps that a transition spans.
-            gamma: The discount for each step.
-            frame_stack: Above 1, observations get a dim of so many frames, oldest first, with zeros before the episode.
-            out: A batch to fill, such as an earlier one.
-            device: Where to move the batch. Not with `out`.
-            pad: The value to pad variable leaves with, as in `MemmapDict.read`.
-
-        Returns:
-            What `sample` gives, with the batch dims `[batch_size, length]`.
-
-        Raises:
-            ValueError: No episode has that many steps to draw.
-
-        Example:
-            >>> eb = md.EpisodeBuffer("episodes", 100)
-            >>> flags = {"terminated": False, "truncated": False}
-            >>> ids = eb.extend({"obs": [1, 2, 3], "next_obs": [2, 3, 4], "reward": 1.0, **flags})
-            >>> eb.sample_windows(1, length=3)["obs"]
-            tensor([[1, 2, 3]])
-        """
-        return self._sample(
-            self._reader(check_int("length", length), n_step, gamma, frame_stack), batch_size, out, pad, device
-        )
-
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        length: int | None = None,
-        n_step: int = 1,
-        gamma: float = 0.99,
-        frame_stack: int = 1,
-        prefetch: int = 2,
-        device: Any = None,
-        pad: Any = None,
-    ) -> Generator[Any, None, None]:
-        """Call `sample`, or with a `length` `sample_windows`, for ever.
-
-        Args:
-            batch_size: How many transitions or windows a batch has.
-            length: How many transitions a window has.
-            n_step: The most steps that a transition spans.
-            gamma: The discount for each step.
-            frame_stack: Above 1, observations get a dim of so many frames, oldest first, with zeros before the episode.
-            prefetch: How many batches a thread keeps ready. They do not see later rows or priorities.
-            device: Where to move each batch.
-            pad: The value to pad variable leaves with.
-
-        Returns:
-            An endless iterator of batches.
-
-        Example:
-            >>> eb = md.EpisodeBuffer("episodes", 100)
-            >>> flags = {"terminated": False, "truncated": False}
-            >>> ids = eb.extend({"obs": [1, 2, 3], "next_obs": [2, 3, 4], "reward": 1.0, **flags})
-            >>> next(eb.batches(8, length=2))["obs"].shape
-            torch.Size([8, 2])
-        """
-        check_int("batch_size", batch_size)
-        options = self._options(length, n_step, gamma, frame_stack)
-        return self._batches(
-            lambda: self._sample(self._reader(*options), batch_size, None, pad, None), prefetch, device
-        )
-
     def _as_added(self, stored: Schema) -> Schema:
         return schemas.with_next_obs(stored)
 
@@ -316,13 +184,11 @@ class EpisodeBuffer(Buffer):
             fields[schemas.REWARD] = replace(reward, dtype="float32")
         return schemas.for_steps(Schema._of(fields, schema.groups))
 
-    def _plain_reader(self) -> Reader:
-        return self._reader(None, 1, 1.0, 1)
-
     def _let_go(self) -> None:
         if self._step_writer:
             self._step_writer.resign()
-        self._step_writer, self._readers, self._latest = None, {}, (None, ())
+        self._step_writer = None
+        super()._let_go()
 
     def _forked(self) -> None:
         super()._forked()
@@ -354,29 +220,6 @@ class EpisodeBuffer(Buffer):
             return self._step_writer
 
         return self._ring.store.locked(make)  # under the lock, so that threads share one
-
-    def _reader(self, *given: Any) -> Transitions:
-        reader, last = self._latest
-        if reader and all(map(operator.is_, given, last)):
-            return reader
-        options = self._options(*given)
-        reader = self._readers.get(options)
-        if reader is None:
-            if len(self._readers) >= _MOST_READERS:
-                self._readers = {}
-            reader = Transitions(self._need_fields(), self._sampler.weighted, self._backend, options)
-            self._readers[options] = reader
-        self._latest = reader, options
-        return reader
-
-    def _options(self, length: Any, n_step: Any, gamma: Any, frame_stack: Any) -> Options:
-        if length is not None and (length := check_int("length", length)) > self._capacity:
-            raise ValueError(
-                f"no episode can have {length:,} steps in a buffer of capacity {self._capacity:,}. Ask for a shorter "
-                "`length`."
-            )
-        frames = check_int("frame_stack", frame_stack, 1, _MOST_FRAMES)
-        return Options(length, check_int("n_step", n_step, 1, _MOST_FRAMES), check_float("gamma", gamma, 1), frames)
 
     def _env(self, env: Any) -> int:
         if not 0 <= (number := check_int("env", env, -(1 << 63), 1 << 63)) < self.envs:

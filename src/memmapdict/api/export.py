@@ -1,0 +1,115 @@
+"""`export`: a store in another format."""
+
+from __future__ import annotations
+
+import os
+from typing import Literal
+
+from memmapdict import system
+from memmapdict.api.sources import Keys, arranged_for_copy, check_unchanged, progress_bar, reading
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.disk.discovery import is_native
+from memmapdict.errors import SchemaError
+from memmapdict.formats import registry
+from memmapdict.formats.arrangement import (
+    enumerated,
+)
+from memmapdict.formats.entry_copier import EntryCopier
+from memmapdict.system.paths import PathLike, absolute
+from memmapdict.system.publish import publish
+
+ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5"]
+EXPORTS = {kind.module: kind for kind in (registry.TENSORDICT, registry.SAFETENSORS, registry.NPZ, registry.HDF5)}
+
+
+def export(
+    store_or_path: PathLike | MemmapDict, path: PathLike, *, format: ExportFormat | None = None, overwrite: bool = False
+) -> None:
+    """Write a store in another format, all or nothing and in bounded memory.
+
+    Args:
+        store_or_path: A store, a view, a join, or any one file or directory that `convert` reads.
+        path: The file to make, or for tensordict the directory.
+        format: `"tensordict"`, `"safetensors"`, `"npz"` or `"hdf5"`. By default the suffix tells: `.safetensors`,
+            `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for tensordict's archive or directory.
+        overwrite: Replace a file at `path`, or a directory that holds only a tensordict, with its modes kept.
+
+    Raises:
+        SchemaError: The format cannot hold some leaves, which are named.
+        FormatError: The source is damaged, or has entries that cannot be stored.
+        FileExistsError: Something is at `path` that may not be replaced.
+        ValueError: The format is unknown, or the suffix names another.
+
+    Example:
+        >>> store = md.save("digits", {"label": [7, 0, 4]})
+        >>> md.export(store[:2], "first.npz")
+        >>> with np.load("first.npz") as arrays:
+        ...     arrays["label"]
+        array([7, 0])
+    """
+    export_keys(store_or_path, path, None, format, overwrite)
+
+
+def export_keys(
+    store_or_path: PathLike | MemmapDict,
+    path: PathLike,
+    keys: Keys,
+    format: str | None,
+    overwrite: bool,
+) -> None:
+    """`export`, of the keys chosen as in `convert`."""
+    target = os.path.realpath(absolute(path))
+    kind = _export_format(absolute(path), format)
+    module = kind.load()
+    with reading(store_or_path, keys) as contents:
+        arranged = arranged_for_copy(contents, keys, None, "Convert the other keys to a store first.")
+        if refused := module.check(arranged):
+            raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
+        directory = kind is registry.TENSORDICT and registry.by_suffix(target) is not kind
+
+        def write(draft: str) -> None:
+            with (
+                system.needing_space(os.path.dirname(target), arranged.nbytes),
+                progress_bar(target, arranged.nbytes) as progress,
+            ):
+                module.write(arranged, draft, EntryCopier(contents.path, os.path.dirname(draft), progress))
+            check_unchanged(contents)
+
+        publish(target, write, lambda: _check_free(target, directory, overwrite))
+
+
+def _check_free(path: str, directory: bool, overwrite: bool) -> bool:
+    """Raise unless an export may be put at `path`. Returns whether it replaces another."""
+    if not os.path.lexists(path) or (directory and os.path.isdir(path) and not os.listdir(path)):
+        return False
+    if not (_is_only_tensordict(path) if directory else os.path.isfile(path)):
+        kind = "tensordict directory" if directory else "file"
+        raise FileExistsError(f"{path} exists and is not a {kind}, so it is left alone. Choose another path.")
+    if not overwrite:
+        raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")
+    return True
+
+
+def _is_only_tensordict(path: str) -> bool:
+    """Whether replacing this directory would lose nothing but a tensordict."""
+    if not os.path.isfile(f"{path}/meta.json") or is_native(path):
+        return False
+    own = ("meta.json", "other.pickle", "pickle.pkl")
+    if not all(name in own or name.endswith(".memmap") for _, _, files in os.walk(path) for name in files):
+        return False
+    with open(f"{path}/meta.json", "rb") as file:
+        return b'"_type"' in file.read()
+
+
+def _export_format(path: str, name: str | None) -> registry.Format:
+    named, suffix = registry.by_suffix(path), os.path.splitext(path)[1]
+    choices = ", ".join(map(repr, EXPORTS))
+    if name is None:
+        if suffix and named not in EXPORTS.values():
+            raise ValueError(f"the suffix {suffix!r} names no format that can be written. The formats are {choices}.")
+        return named or registry.TENSORDICT
+    if name not in EXPORTS:
+        raise ValueError(f"format must be one of {choices}, not {name!r}")
+    if named not in (None, EXPORTS[name]):
+        raise ValueError(f"the format is {name!r}, but the suffix {suffix!r} names another")
+    return EXPORTS[name]

@@ -1,0 +1,65 @@
+"""What `convert` and `export` read: any file, directory or handle, as entries."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+from memmapdict.api.open import open as open_store
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_store import warn_of_lost_attrs, warn_of_lost_next_obs
+from memmapdict.disk import scan
+from memmapdict.disk.discovery import is_native
+from memmapdict.errors import FormatError
+from memmapdict.formats import native, registry
+from memmapdict.formats.arrangement import (
+    Arrangement,
+    Axis,
+    Unstorable,
+    arrange,
+    chosen_entries,
+    some_of,
+)
+from memmapdict.formats.entries import Contents
+from memmapdict.schema.keys import KeyLike, printable
+from memmapdict.system.paths import absolute
+
+Keys = Sequence[KeyLike] | str | None
+
+
+@contextlib.contextmanager
+def reading(source: object, keys: Keys) -> Iterator[Contents]:
+    if isinstance(source, MemmapDict):
+        contents = native.contents_of(source, choosing=keys is not None)
+        warn_of_lost_attrs(source)
+        warn_of_lost_next_obs(source, chosen_entries(contents, keys)[0])
+        yield contents
+    elif not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"the source is a path or a store, not a {type(source).__name__}. Join several stores with md.concat, "
+            "and put data that is in memory in a store with md.save."
+        )
+    elif is_native(path := absolute(source)):
+        with open_store(path, backend="numpy") as store, reading(store, keys) as contents:
+            yield contents
+    else:
+        with registry.reading(path, registry.detect(path)) as contents:
+            yield contents
+
+
+def check_unchanged(contents: Contents) -> None:
+    for file in contents.files:
+        file.check_in_place()
+
+
+def progress_bar(path: str, total: int) -> contextlib.AbstractContextManager[scan.Advance]:
+    return scan.progress(printable(os.path.basename(path)), total, always=True)
+
+
+def arranged_for_copy(contents: Contents, keys: Iterable[KeyLike] | str | None, axis: Axis, advice: str) -> Arrangement:
+    try:
+        return arrange(contents, keys, axis)
+    except Unstorable as error:
+        advice = advice.format(others=some_of(error.others))
+        raise FormatError(error.problem, place=error.place, advice=advice) from None
