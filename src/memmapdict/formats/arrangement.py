@@ -12,7 +12,7 @@ from memmapdict.batch import values
 from memmapdict.errors import FormatError, SchemaError, reworded, warn
 from memmapdict.formats.blobs import Scratch, parsing
 from memmapdict.formats.derived_entries import listed, permuted
-from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, Varying, held
+from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Plain, Refused, Varying, held
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key, Schema, plain_attrs
 from memmapdict.schema.infer import describe
@@ -58,7 +58,7 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
     refused: dict[Key, Refused] = {}
     with parsing(contents.path):
         for key, entry in entries.items():
-            found = _settled(key, entry, batch)
+            found = settled(key, entry, batch)
             if isinstance(found, Plain):
                 plain[key] = found
                 found = _keep(attrs, key, found.value) or found
@@ -88,6 +88,8 @@ def chosen_entries(
         chosen = dict.fromkeys(_find(contents, key) for key in ([keys] if isinstance(keys, str) else keys))
         if not chosen:
             raise ValueError("keys is empty. Leave it out to take everything.")
+        if contents.episodic:
+            chosen[EPISODE] = None
         entries = {key: entry for key, entry in entries.items() if _nearest(key, chosen)}
         parents = {key[:depth] for key in chosen for depth in range(1, len(key))}
         groups = {key: doc for key, doc in groups.items() if key in parents or _nearest(key, chosen)}
@@ -139,15 +141,15 @@ def enumerated(reasons: Mapping[Key, str]) -> str:
     for key, why in reasons.items():
         by_reason.setdefault(why, []).append(show(key))
     return "; ".join(
-        f"{keys[0]} {why}" if len(keys) == 1 else f"each of {_some(keys)} {why}" for why, keys in by_reason.items()
+        f"{keys[0]} {why}" if len(keys) == 1 else f"each of {listing(keys)} {why}" for why, keys in by_reason.items()
     )
 
 
 def some_of(keys: Iterable[Key]) -> str:
-    return _some([show(key) for key in keys])
+    return listing([show(key) for key in keys])
 
 
-def _some(names: list[str]) -> str:
+def listing(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else "")
 
 
@@ -228,7 +230,7 @@ def _rows_of(path: str, entries: Mapping[Key, Entry]) -> Shape:
     return next(iter(lengths.values()), ())
 
 
-def _settled(key: Key, entry: Entry, batch: Shape) -> Entry:
+def settled(key: Key, entry: Entry, batch: Shape) -> Entry:
     """The entry as a leaf of this batch size, as a value for attrs, or refused."""
     if isinstance(entry, Dense) and entry.shape[: len(batch)] != batch:
         raise ValueError(f"{show(key)} has shape {list(entry.shape)}, and the batch size is {list(batch)}")

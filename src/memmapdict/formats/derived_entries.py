@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -240,3 +242,95 @@ def rotated(entry: Entry, start: int, count: int) -> Entry:
     if isinstance(entry, Plain) and entry.is_column:
         return Plain((entry.value[start:] + entry.value[:start])[:count])
     return entry
+
+
+def rows_between(entry: Dense | Varying, start: int, stop: int) -> Dense | Varying:
+    """As `entry[start:stop]`. A variable entry has one leading dim."""
+    if isinstance(entry, Dense):
+
+        def read(box: Box, scratch: Scratch) -> Array:
+            return entry.read((slice(start + box[0].start, start + box[0].stop), *box[1:]), scratch)
+
+        return replace(entry, shape=(stop - start, *entry.shape[1:]), read=read, place=None)
+
+    def blocks(scratch: Scratch) -> Iterator[Ragged]:
+        done = 0
+        for block in entry.blocks(scratch):
+            first, last = max(start - done, 0), min(stop - done, len(block))
+            if first < last:
+                ends = np.concatenate([[0], block.counts().cumsum()])
+                yield Ragged(block.field, block.values[ends[first] : ends[last]], block.sizes[first:last])
+            done += len(block)
+
+    return replace(entry, lead=(stop - start,), blocks=blocks, packed=None)
+
+
+def tiled(entry: Dense, count: int) -> Dense:
+    """`count` rows, each of which is the whole entry."""
+
+    def read(box: Box, scratch: Scratch) -> Array:
+        row = entry.read(box[1:], scratch)
+        return np.broadcast_to(row, (box[0].stop - box[0].start, *row.shape))
+
+    return Dense((count, *entry.shape), entry.dtype, read)
+
+
+def row_field(entry: Dense | Varying) -> Field:
+    return entry.field if isinstance(entry, Varying) else Field(entry.dtype, entry.shape[1:])
+
+
+def widened(entry: Dense | Varying, field: Field) -> Dense | Varying:
+    """The same rows under a field that has a wider dtype, or more dims that vary."""
+    if (own := row_field(entry)) == field:
+        return entry
+
+    def exact(values: Array) -> Array:
+        wide = values.astype(field.numpy)
+        if values.dtype.kind in "iu" and wide.dtype.kind in "fc" and (np.abs(wide) > 2**53).any():
+            raise ValueError(f"an integer is too large for {field.dtype}, which its key has in other episodes")
+        return wide
+
+    if isinstance(entry, Dense) and not field.varying_dims:
+        return computed(entry, exact, field.dtype, "has several dtypes")
+
+    def blocks(scratch: Scratch) -> Iterator[Ragged]:
+        for block in entry.blocks(scratch) if isinstance(entry, Varying) else _blocks_of(entry, own, scratch):
+            shapes = np.tile(np.array([size or 0 for size in own.stored_shape], INT64), (len(block), 1))
+            shapes[:, list(own.varying_dims)] = block.sizes
+            yield Ragged(field, exact(block.values), shapes[:, list(field.varying_dims)])
+
+    return Varying(entry.lead if isinstance(entry, Varying) else entry.shape[:1], field, blocks, entry.nbytes)
+
+
+def _blocks_of(entry: Dense, field: Field, scratch: Scratch) -> Iterator[Ragged]:
+    count, *row = entry.shape
+    step = max(min(BLOCK_BYTES * count // max(entry.nbytes, 1), BLOCK_ROWS), 1)
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        box = (slice(start, stop), *(slice(0, size) for size in row))
+        values = entry.read(box, scratch) if entry.nbytes else np.empty(0, field.numpy)
+        yield Ragged(field, np.ravel(values), np.empty((stop - start, 0), INT64))
+
+
+def concatenated(members: Sequence[Dense | Varying]) -> Dense | Varying:
+    """Entries end to end. Their rows have one field."""
+    varying = [member for member in members if isinstance(member, Varying)]
+    if varying:
+
+        def blocks(scratch: Scratch) -> Iterator[Ragged]:
+            return (block for member in varying for block in member.blocks(scratch))
+
+        rows = sum(member.lead[0] for member in varying)
+        return Varying((rows,), varying[0].field, blocks, sum(member.nbytes for member in varying))
+    dense = [member for member in members if isinstance(member, Dense)]
+    first, starts = dense[0], list(itertools.accumulate((member.shape[0] for member in dense), initial=0))
+
+    def read(box: Box, scratch: Scratch) -> Array:
+        block, rows = np.empty([part.stop - part.start for part in box], numpy_dtype(first.dtype)), box[0]
+        for at in range(bisect.bisect_right(starts, rows.start) - 1, bisect.bisect_left(starts, rows.stop)):
+            start, stop = max(rows.start, starts[at]), min(rows.stop, starts[at + 1])
+            own = slice(start - starts[at], stop - starts[at])
+            block[start - rows.start : stop - rows.start] = dense[at].read((own, *box[1:]), scratch)
+        return block
+
+    return Dense((starts[-1], *first.shape[1:]), first.dtype, read, (), first.unit)

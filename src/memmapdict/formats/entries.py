@@ -111,6 +111,7 @@ def odd_dtype(name: object) -> Refused:
 
 
 Entry = Dense | Varying | Plain | Refused
+EPISODE = ("episode",)
 
 
 @dataclass
@@ -134,6 +135,8 @@ class Contents:
     #: Of a lazy stack: its dim, and the paths of its members.
     stacked: tuple[int, list[str]] | None = None
     closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    #: Whether the rows are steps that the entry `episode` numbers, so that it is taken whichever keys are chosen.
+    episodic: bool = False
 
     def add(self, key: Key, entry: Entry) -> None:
         key = key or ("data",)

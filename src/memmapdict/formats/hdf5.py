@@ -41,6 +41,13 @@ def read(contents: Contents) -> None:
     notes.apply_note(contents, contents.attrs.pop(notes.NAME, None))
 
 
+def contents_of(path: str, group: Any) -> Contents:
+    """One group of a file that is open, as if it were the file."""
+    contents = Contents(path)
+    _add_group(contents, (), group)
+    return contents
+
+
 def opened(contents: Contents) -> Any:
     try:
         return contents.closing.enter_context(h5py.File(contents.path, "r"))
