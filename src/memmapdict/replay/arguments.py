@@ -12,12 +12,29 @@ from memmapdict.kernels.types import INT64, Array
 
 
 def integers(name: str, value: Any) -> Array:
+    if type(value) is range:
+        return np.arange(value.start, value.stop, value.step, INT64)
     array = to_numpy(value, (name,))
     if array.dtype == INT64:
         return array
     if array.size and (array.dtype.kind not in "iu" or int(array.max()) >> 63 > 0):
         raise TypeError(f"{name} must be integers that fit int64, not {array.dtype}")
     return array.astype(INT64)
+
+
+def live(path: str, ids: Array, first: int, stop: int) -> Array:
+    """These ids, if all of them are in `[first, stop)`."""
+    if ids.size:
+        least, most = ids.item(ids.argmin()), ids.item(ids.argmax())  # a fifth of the time of `min` and `max`
+        if least < 0 or most >= stop:
+            raise never_had(path, least if least < 0 else most)
+        if least < first:
+            raise IndexError(f"{path}: the row with the id {least} was evicted. The live ids are {range(first, stop)}.")
+    return ids
+
+
+def never_had(path: str, row_id: int) -> IndexError:
+    return IndexError(f"{path} has never had a row with the id {row_id}")
 
 
 def positions(index: Any, length: int) -> Array:

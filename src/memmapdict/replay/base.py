@@ -24,9 +24,9 @@ from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import leaves_of
 from memmapdict.disk.ring import Copied, read_live
 from memmapdict.errors import FormatError
-from memmapdict.kernels.types import Shape
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.replay import snapshots
-from memmapdict.replay.arguments import integers, positions
+from memmapdict.replay.arguments import integers, live, positions
 from memmapdict.replay.directory import settle_schema
 from memmapdict.replay.draw import EMPTY, Draw
 from memmapdict.replay.new_rows import NewRows
@@ -65,7 +65,7 @@ class Buffer(ABC):
         if ring.priorities and sampler is None:
             self._sampler = Prioritized(ring, ring.priorities)
         self._row_type: BatchType | None = None
-        self._by_position: Reader | None = None
+        self._rows_reader: Reader | None = None
         _handles.add(self)
 
     @property
@@ -130,24 +130,31 @@ class Buffer(ABC):
             >>> rb[-2:]["x"]
             tensor([8, 9])
         """
-        ring = ring_of(self)
-        if self._by_position is None:
-            if not ring.look_for_fields():
-                raise IndexError(f"{self._path} is empty, and has no schema yet")
-            self._by_position = self._plain_reader()
-        reader, row_type = self._by_position, self._row_type or self._settle_row_type()
+        return self._copy_rows(lambda first, stop: np.asarray(positions(index, stop - first) + first))
 
-        def copy(first: int, stop: int, _: object) -> Copied[tuple[list[Column], Shape]]:
-            ids = positions(index, stop - first) + first
-            columns, least, oldest = reader.read(ids.ravel(), first, stop, None, False)
-            return (columns, ids.shape), least, oldest
+    def read(self, row_ids: Any, out: Any = None, *, device: Any = None, pad: Any = None) -> Any:
+        """Copy rows by id.
 
-        found, shape = read_live(ring, copy, tries=2)
-        by_key = dict(zip(reader.batch_type.fields, found, strict=False))
-        columns = [by_key[key] for key in row_type.fields]
-        if len(shape) != 1:
-            columns = [c.reshape(shape + c.shape[1:]) if isinstance(c, np.ndarray) else c for c in columns]
-        return row_type.build(columns, shape)
+        Args:
+            row_ids: One id, or ids in any shape, which becomes the batch's.
+            out: A batch to fill, such as an earlier one from `read`.
+            device: Where to move the batch. Not with `out`.
+            pad: The value to pad variable leaves with, as in `MemmapDict.read`.
+
+        Returns:
+            The rows, with the keys that were added.
+
+        Raises:
+            IndexError: A row was evicted, or the buffer has never had a row with such an id.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 4)
+            >>> ids = rb.extend({"x": torch.arange(10) * 10})
+            >>> rb.read([9, 6])["x"]
+            tensor([90, 60])
+        """
+        ids = integers("row_ids", row_ids)
+        return self._copy_rows(lambda first, stop: live(self._path, ids, first, stop), out, pad, device)
 
     def update_priority(self, row_id: Any, priority: Any) -> None:
         """Set the priorities of some rows. Ids whose rows were overwritten since are ignored.
@@ -309,7 +316,7 @@ class Buffer(ABC):
         """
         if (ring := self._open) is not None:
             ring.push()
-            self._open = self._row_type = self._by_position = None
+            self._open = self._row_type = self._rows_reader = None
             self._sampler = Uniform()
             self._let_go()
             ring.store.close()
@@ -380,24 +387,44 @@ class Buffer(ABC):
             raise ValueError(f"{self._path}: {EMPTY}")
         return ring
 
+    def _copy_rows(
+        self, choose: Callable[[int, int], Array], out: Any = None, pad: Any = None, device: Any = None
+    ) -> Any:
+        """The rows, as they were added, of the ids that `choose(first, stop)` picks from the live ones."""
+        ring = ring_of(self)
+        if self._rows_reader is None:
+            if not ring.look_for_fields():
+                raise IndexError(f"{self._path} is empty, and has no schema yet")
+            self._rows_reader = self._plain_reader()
+        reader, row_type = self._rows_reader, self._row_type or self._settle_row_type()
+        keys = reader.batch_type.fields
+
+        def copy(first: int, stop: int, _: object) -> Copied[tuple[list[Column], Shape, Buffers | None]]:
+            ids = choose(first, stop)
+            flat, outs = ids.ndim == 1, None
+            buffers = None if out is None else _buffers(row_type, out, ids.shape, pad, device, "read")
+            if buffers and flat:
+                outs = [*map(dict(zip(row_type.fields, buffers.direct, strict=True)).get, keys)]
+            tensors = flat and out is None and row_type.backend.tensors
+            columns, least, oldest = reader.read(ids.flatten(), first, stop, outs, tensors)
+            return (columns, ids.shape, buffers), least, oldest
+
+        found, shape, buffers = read_live(ring, copy, tries=2)
+        columns: list[Any] = [*map(dict(zip(keys, found, strict=False)).get, row_type.fields)]
+        if len(shape) != 1:
+            columns = [c.reshape(shape + c.shape[1:]) if isinstance(c, np.ndarray) else c for c in columns]
+        if buffers:
+            return buffers.fill(columns)
+        batch = row_type.build(columns, shape, pad)
+        return batch if device is None else row_type.backend.to_device(batch, device)
+
     def _sample(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
         count = check_int("batch_size", count)
         reader.ring.check_not_replaced()
         batch_type, shape = reader.batch_type, (count, *reader.inner)
         draw = Draw(reader, self._sampler, self._rng, self._beta, count)
         if out is not None:
-            if device is not None:
-                raise ValueError("give `out` or `device`, not both: `out` may be on any device")
-            try:
-                buffers = Buffers(batch_type, out, shape, pad)
-            except KeyError:  # a buffer has no `select` to advise
-                given = leaves_of(out)[0]
-                if lacking := [
-                    show(key) for key, field in batch_type.fields.items() if not field.text and key not in given
-                ]:
-                    problem = f"`out` has no {', '.join(lacking[:8])}"
-                    raise KeyError(f"{problem}. It needs every key of a sample, so give an earlier sample.") from None
-                raise
+            buffers = _buffers(batch_type, out, shape, pad, device, "sample")
             return buffers.fill(draw.columns(buffers.direct, False))
         batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
         return batch if device is None else batch_type.backend.to_device(batch, device)
@@ -414,6 +441,19 @@ def ring_of(buffer: Buffer) -> Ring:
     """A buffer's ring, to read from."""
     (ring := buffer._ring).check_not_replaced()
     return ring
+
+
+def _buffers(batch_type: BatchType, out: Any, shape: Shape, pad: Any, device: Any, call: str) -> Buffers:
+    if device is not None:
+        raise ValueError("give `out` or `device`, not both: `out` may be on any device")
+    try:
+        return Buffers(batch_type, out, shape, pad)
+    except KeyError:  # a buffer has no `select` to advise
+        given = leaves_of(out)[0]
+        if lacking := [show(key) for key, field in batch_type.fields.items() if not field.text and key not in given]:
+            problem = f"`out` has no {', '.join(lacking[:8])}"
+            raise KeyError(f"{problem}. It needs every key of a {call}, so give an earlier {call}.") from None
+        raise
 
 
 def _endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, None]:

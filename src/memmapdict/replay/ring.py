@@ -17,6 +17,7 @@ from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import INT64, Array
+from memmapdict.replay.arguments import never_had
 from memmapdict.replay.files import BUSY, FOLDER, TAILS, Settings, map_arrays
 from memmapdict.replay.final_observations import FinalObservations
 from memmapdict.replay.priorities import Priorities
@@ -135,7 +136,7 @@ class Ring:
             self.look_for_fields()
             unknown = self.write(lambda: self.store.appender().prioritize(ids, values, True))
         if unknown is not None:
-            raise IndexError(f"{self.path} has never had a row with the id {unknown}")
+            raise never_had(self.path, unknown)
 
     def clear(self) -> None:
         """Under the lock, evict every row."""
