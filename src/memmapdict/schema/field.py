@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.errors import SchemaError
 from memmapdict.lazy import lazy
 from memmapdict.schema.dtypes import EXTENDED, TEXT, numpy_dtype
+from memmapdict.schema.keys import Key, show
 
 
 @dataclass(frozen=True)
@@ -86,3 +88,22 @@ class Field:
         """The short form of the YAML, such as `float32[null, 4]`."""
         sizes = ", ".join("null" if size is None else str(size) for size in self.shape)
         return f"{self.dtype}[{sizes}]" if self.shape else self.dtype
+
+
+@dataclass(frozen=True)
+class ListField(Field):
+    """A row is a list of texts, or of arrays of different sizes. The first dim counts them. Only a view has one."""
+
+    @lazy
+    def item(self) -> Field:
+        return Field(self.dtype, self.shape[1:])
+
+
+def over_time(field: Field, length: int | None, key: Key) -> Field:
+    """The field of `length` rows of this one together, or of any number."""
+    if isinstance(field, ListField):
+        problem = f"each row of {show(key)} is a list already, and cannot have another time dim"
+        raise SchemaError(problem, advice="Exclude it.")
+    kind = ListField if field.varying_dims else Field
+    dims = ("time", *field.dims) if field.dims and "time" not in field.dims else None
+    return kind(field.dtype, (length, *field.shape), dims=dims, doc=field.doc)
