@@ -6,6 +6,8 @@ next step is committed, so it counts only if it is below `stop` and its PREVIOUS
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from memmapdict.kernels.types import Array
@@ -15,6 +17,8 @@ PREVIOUS, NEXT, TAIL, EPISODE, ENV = range(5)
 LINK_WORDS = 5
 #: The rows of `found`.
 STEPS, OLDEST, LAST_TAIL, TAIL_OWNER = range(4)
+#: How many steps one of `walk`'s leaps covers.
+LEAP = 32
 
 
 def successors(links: Array, ids: Array, stop: int) -> tuple[Array, Array]:
@@ -98,3 +102,88 @@ def arrange(
     slots[...] = places.take(own + np.minimum(np.arange(n_step)[:, None, None], spans - 1)).reshape(slots.shape)
     row_ids[...], taken[...] = first + (slots[0] - first) % capacity, spans.reshape(taken.shape)
     return bool(found[LAST_TAIL:].any()), int(found[OLDEST].min(initial=np.iinfo(np.int64).max))
+
+
+def walk(
+    links: Array,
+    leaps: Array,
+    ids: Array,
+    first: int,
+    stop: int,
+    across: bool,
+    wanted: Array,
+    reached: Array,
+    offsets: Array,
+    /,
+) -> None:
+    """From each live step, visit those at the `wanted` offsets in turn, or the nearest live ones in its episode.
+
+    `wanted` has a row for each id, or one for all. `reached` gets the ids of the steps that were visited, and `offsets`
+    how far on they really are. With `across`, an episode goes on with the next one of its env, and back likewise.
+
+    `leaps` is `[2, capacity]`, zeros at first, and keeps what walks have learnt: for PREVIOUS and NEXT, 1 plus the id
+    that is LEAP steps away from a slot's. It never needs clearing, since what is left from another lap of the ring is
+    not live, or lies the wrong way. The two kernels may learn different entries.
+    """
+    capacity = len(links)
+    fit = leaps.shape == (2, capacity) and reached.shape == offsets.shape == (len(ids), wanted.shape[1])
+    if not fit or len(wanted) not in (1, len(ids)):
+        raise ValueError("the arrays do not fit each other")
+    at, offset = ids.copy(), np.zeros_like(ids)
+    back, forward = (_Way(links, leaps[link], link, first, stop, across) for link in (PREVIOUS, NEXT))
+    for column, goal in enumerate(wanted.clip(-capacity, capacity).T):
+        for way, sign in ((back, -1), (forward, 1)):
+            rows = np.flatnonzero((left := sign * (goal - offset)) > 0)
+            while len(rows):
+                at[rows], taken, going = way.walk(at[rows], left[rows])
+                left[rows] -= taken
+                offset[rows] += sign * taken
+                rows = rows[going]
+        reached[:, column], offsets[:, column] = at, offset
+
+
+class _Way(NamedTuple):
+    """Forward or back: `link` is NEXT or PREVIOUS."""
+
+    links: Array
+    leaps: Array
+    link: int
+    first: int
+    stop: int
+    across: bool
+
+    def walk(self, at: Array, most: Array) -> tuple[Array, Array, Array]:
+        """Take the known leaps and then some steps. Returns where to, how many steps that was, and who can go on."""
+        capacity, left = len(self.links), most.copy()
+        while (going := self._beyond(far := self.leaps[at % capacity] - 1, at) & (left >= LEAP)).any():
+            at, left = np.where(going, far, at), left - LEAP * going
+        trail, going = [at], left > 0
+        while len(trail) <= 2 * LEAP and going.any():
+            near = self.links[at % capacity, self.link]
+            linked = self._beyond(near, at) & (self.links[near % capacity, NEXT - self.link] == at)
+            for row in np.flatnonzero(going & ~linked) if self.across else ():
+                near[row] = self._in_env(int(at[row]))
+                linked[row] = near[row] != at[row]
+            going &= linked
+            trail.append(at := np.where(going, near, at))
+            left -= going
+            going &= left > 0
+        if len(trail) > LEAP and not self.across:
+            ids = np.stack(trail)
+            whole = ids[LEAP:] != ids[LEAP - 1 : -1]
+            self.leaps[ids[:-LEAP][whole] % capacity] = ids[LEAP:][whole] + 1
+        return at, most - left, going
+
+    def _beyond(self, ids: Array, at: Array) -> Array:
+        return (ids > at) & (ids < self.stop) if self.link == NEXT else (ids < at) & (ids >= self.first)
+
+    def _in_env(self, at: int) -> int:
+        """The nearest live step of the same env, or `at` if there is none."""
+        envs, size = self.links[:, ENV], 64
+        rest = range(at + 1, self.stop) if self.link == NEXT else range(at - 1, self.first - 1, -1)
+        while block := rest[:size]:
+            same = envs[np.arange(block.start, block.stop, block.step) % len(envs)] == envs[at % len(envs)]
+            if same.any():
+                return block[same.argmax()]
+            rest, size = rest[size:], min(4 * size, 1 << 16)
+        return at

@@ -3,7 +3,7 @@
 
 #include "copy.h"
 
-enum { PREVIOUS, NEXT, TAIL, LINK_WORDS = 5 };
+enum { PREVIOUS, NEXT, TAIL, EPISODE, ENV, LINK_WORDS };
 enum { STEPS, OLDEST, LAST_TAIL, TAIL_OWNER, FOUND_ROWS };
 enum { LINKS, IDS, PLACES, FOUND, ARRAYS };
 enum { LOOK_AHEAD = 16, MOST_ASKED = 32, LINE_WORDS = 8 };
@@ -163,9 +163,125 @@ static PyObject *arrange(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+enum { WALK_LINKS, LEAPS, WALK_IDS, WANTED, REACHED, OFFSETS, WALK_ARRAYS };
+enum { LEAP = 32, WALKERS = 16 };
+
+typedef struct {
+    const Py_buffer *links;
+    int64_t *leaps, capacity, lap, first, stop;
+    bool across;
+} Ring;
+
+/* `trail` has the slots of the latest of the `run` single steps that it has taken since it last looked for a leap. */
+typedef struct {
+    int64_t at, slot, offset, goal, trail[LEAP];
+    size_t run;
+} Walker;
+
+static inline bool is_beyond(const Ring *ring, int way, int64_t id, int64_t at) {
+    return way == NEXT ? id > at && id < ring->stop : id < at && id >= ring->first;
+}
+
+/* The nearest live step of the walker's env, or its own if there is none. */
+static int64_t nearest_in_env(const Ring *ring, int way, const Walker *walker) {
+    int64_t env = link_at(ring->links, walker->slot, ENV), sign = way == NEXT ? 1 : -1;
+    for (int64_t id = walker->at + sign; is_beyond(ring, way, id, walker->at); id += sign)
+        if (link_at(ring->links, slot_of(id, ring->lap, ring->capacity), ENV) == env) return id;
+    return walker->at;
+}
+
+/* One leap or one step toward its goal. Returns whether there may be more. */
+static inline bool advance(const Ring *ring, Walker *walker) {
+    int64_t left = walker->goal - walker->offset, sign = left > 0 ? 1 : -1;
+    int way = left > 0 ? NEXT : PREVIOUS;
+    int64_t *leaps = ring->leaps + way * ring->capacity;
+    if (!walker->run && sign * left >= LEAP) {
+        int64_t far = (int64_t)((uint64_t)leaps[walker->slot] - 1);
+        if (is_beyond(ring, way, far, walker->at)) {
+            walker->at = far, walker->slot = slot_of(far, ring->lap, ring->capacity), walker->offset += sign * LEAP;
+            fetch_line(leaps + walker->slot);
+            return walker->offset != walker->goal;
+        }
+    }
+    int64_t near = link_at(ring->links, walker->slot, way);
+    if (!is_beyond(ring, way, near, walker->at) ||
+        link_at(ring->links, slot_of(near, ring->lap, ring->capacity), NEXT - way) != walker->at) {
+        if (!ring->across || (near = nearest_in_env(ring, way, walker)) == walker->at) return false;
+    }
+    walker->trail[walker->run++ % LEAP] = walker->slot;
+    walker->at = near, walker->slot = slot_of(near, ring->lap, ring->capacity), walker->offset += sign;
+    if (walker->run >= LEAP && !ring->across) {
+        int64_t *leap = leaps + walker->trail[walker->run % LEAP];
+        if (*leap == near + 1) walker->run = 0; /* others have been here */
+        *leap = near + 1;
+    }
+    return walker->offset != walker->goal;
+}
+
+/* Walkers take turns, so that their waits for memory overlap. */
+static void walk_some(const Ring *ring, const Py_buffer *views, size_t start, size_t count, size_t width) {
+    Walker walkers[WALKERS], *going[WALKERS];
+    size_t wanted_step = views[WANTED].shape[0] == 1 ? 0 : width;
+    for (size_t i = 0; i < count; i++) {
+        walkers[i].at = integer_at(&views[WALK_IDS], start + i), walkers[i].offset = 0;
+        walkers[i].slot = slot_of(walkers[i].at, ring->lap, ring->capacity);
+        fetch_line((const int64_t *)ring->links->buf + walkers[i].slot * LINK_WORDS);
+    }
+    for (size_t column = 0; column < width; column++) {
+        size_t active = 0;
+        for (Walker *walker = walkers; walker < walkers + count; walker++) {
+            int64_t goal = integer_at(&views[WANTED], (start + (size_t)(walker - walkers)) * wanted_step + column);
+            walker->goal = goal > ring->capacity ? ring->capacity : goal < -ring->capacity ? -ring->capacity : goal;
+            walker->run = 0;
+            if (walker->goal != walker->offset && walker->at >= ring->first && walker->at < ring->stop)
+                going[active++] = walker;
+        }
+        while (active) {
+            size_t kept = 0;
+            for (size_t i = 0; i < active; i++)
+                if (advance(ring, going[i])) going[kept++] = going[i];
+            active = kept;
+        }
+        for (size_t i = 0; i < count; i++) {
+            ((int64_t *)views[REACHED].buf)[(start + i) * width + column] = walkers[i].at;
+            ((int64_t *)views[OFFSETS].buf)[(start + i) * width + column] = walkers[i].offset;
+        }
+    }
+}
+
+static PyObject *walk(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *arrays[WALK_ARRAYS], *result = NULL;
+    long long first, stop;
+    int across;
+    Py_buffer views[WALK_ARRAYS];
+    if (!PyArg_ParseTuple(args, "OOOLLpOOO:walk", &arrays[WALK_LINKS], &arrays[LEAPS], &arrays[WALK_IDS], &first, &stop,
+                          &across, &arrays[WANTED], &arrays[REACHED], &arrays[OFFSETS]))
+        return NULL;
+    size_t held = 0;
+    while (held < WALK_ARRAYS && borrow_integers(arrays[held], &views[held], "each array") == 0) held++;
+    if (held == WALK_ARRAYS) {
+        const Py_buffer *wanted = &views[WANTED];
+        size_t count = integer_count(&views[WALK_IDS]), width = wanted->ndim == 2 ? (size_t)wanted->shape[1] : 0;
+        int64_t capacity = (int64_t)(integer_count(&views[WALK_LINKS]) / LINK_WORDS);
+        if (!capacity || first < 0 || wanted->ndim != 2 || (wanted->shape[0] != 1 && (size_t)wanted->shape[0] != count) ||
+            !holds(&views[LEAPS], 2, (size_t)capacity) || !holds(&views[REACHED], count, width) ||
+            !holds(&views[OFFSETS], count, width)) {
+            PyErr_SetString(PyExc_ValueError, "the arrays do not fit each other");
+        } else {
+            Ring ring = {&views[WALK_LINKS], views[LEAPS].buf, capacity, first - first % capacity, first, stop, across};
+            for (size_t start = 0; start < count; start += WALKERS)
+                walk_some(&ring, views, start, count - start < WALKERS ? count - start : WALKERS, width);
+            result = Py_NewRef(Py_None);
+        }
+    }
+    release_all(views, held);
+    return result;
+}
+
 static PyMethodDef functions[] = {
     {"follow", follow, METH_VARARGS, "follow(links, ids, first, stop, behind, places, found, /)\n--\n\nSee links.py."},
     {"arrange", arrange, METH_VARARGS, "See links.py."},
+    {"walk", walk, METH_VARARGS, "See links.py."},
     {0},
 };
 
