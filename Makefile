@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN = .venv/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2
 NATIVE_SOURCES = setup.py pyproject.toml $(wildcard src/memmapdict/kernels/csrc/*)
+# LeRobot 0.3.3 writes its format v2.1, and 0.4.4 writes v3.0.
+PEERS = $(patsubst %,.venv-bench/peers/%.done,lerobot-0.3.3 lerobot-0.4.4 robomimic-0.3.0)
 KILLS ?= 1000
 SECONDS ?= 60
 # The tests start many processes, each of which would compile the package again.
@@ -17,8 +19,8 @@ test: .venv/test.done .venv/package.done
 	MEMMAPDICT_NATIVE=1 $(PYTEST)
 
 # The first run is on the NumPy kernels, in place of the C extension.
-# TorchRL's prioritized samplers load only with the benchmarks' version of torch.
-test-heavy: .venv/heavy.done .venv/package.done .venv-bench/bench.done
+# TorchRL's prioritized samplers load only with the benchmarks' version of torch, and the peers are installed beside it.
+test-heavy: .venv/heavy.done .venv/package.done $(PEERS)
 	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay
 	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy
 	MEMMAPDICT_NATIVE=1 .venv-bench/bin/python -m pytest -q tests/heavy/torchrl_prioritized.py
@@ -42,7 +44,7 @@ fuzz: .venv/test.done .venv/fuzz.done .venv/package.done
 	$(BIN)/python -m fuzz --seconds $(SECONDS)
 
 # ROW names rows or tables, as in `make bench ROW=control`.
-bench: .venv-bench/bench.done
+bench: $(PEERS)
 	.venv-bench/bin/python -m benchmarks $(ROW)
 
 dist: .venv/test.done
@@ -69,7 +71,12 @@ clean:
 	$(BIN)/python -m pip install -q --no-build-isolation -e .
 	touch $@
 
-.venv-bench/bench.done: requirements/bench.txt $(NATIVE_SOURCES) .venv-bench/pyvenv.cfg
+.venv-bench/bench.done: requirements/bench.txt requirements/peers.txt $(NATIVE_SOURCES) .venv-bench/pyvenv.cfg
 	.venv-bench/bin/python -m pip install -q -r $<
 	.venv-bench/bin/python -m pip install -q --no-build-isolation -e .
+	touch $@
+
+# Each has a folder of its own, which benchmarks/peers.py puts on the path.
+.venv-bench/peers/%.done: | .venv-bench/bench.done
+	.venv-bench/bin/python -m pip install -q --no-deps --upgrade --target $(basename $@) $(subst -,==,$*)
 	touch $@
