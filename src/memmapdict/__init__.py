@@ -23,6 +23,7 @@ if _typing.TYPE_CHECKING:
     from memmapdict.loading.builder import build
     from memmapdict.loading.loader import Loader
     from memmapdict.replay import EpisodeBuffer, ReplayBuffer
+    from memmapdict.summary.stats import stats
 
 __version__ = "0.1.0"
 
@@ -38,6 +39,7 @@ _MODULES = {
     "record": "activations.recorder",
     "repair": "api.verify",
     "save_step": "activations.steps",
+    "stats": "summary.stats",
     "verify": "api.verify",
 }
 
@@ -65,6 +67,7 @@ __all__ = [
     "save_step",
     "set_threads",
     "stack",
+    "stats",
     "verify",
 ]
 

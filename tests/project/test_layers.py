@@ -20,7 +20,7 @@ LAYERS = [
     {"engine"},
     {"disk"},
     {"container"},
-    {"replay", "loading", "activations", "formats"},
+    {"replay", "loading", "activations", "formats", "summary"},
     {"api"},
     {"__init__", "_old_pickles"},
     {"integrations", "cli"},

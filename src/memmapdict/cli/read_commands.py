@@ -16,7 +16,6 @@ from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.values import leaves_of
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import PATH, RowList, spelt
-from memmapdict.cli.moments import summarise
 from memmapdict.cli.pictures import choose_keys, tile_of
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
@@ -31,6 +30,7 @@ from memmapdict.formats.arrangement import chosen_entries
 from memmapdict.formats.entries import Dense, Refused, Varying
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import EXTENDED
+from memmapdict.summary.stats import summarise
 
 #: The size of a variable leaf takes a pass over its rows' entries. `info` spends this many on it in all.
 _MOST_ENTRIES = 1 << 21
@@ -185,15 +185,15 @@ def stats(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], st
     store = arguments.open_source(source, stack, keys)
     store = arguments.rows_of(store, rows) if rows else store
     leaves = leaves_of(store)[0]
+    figures, found = ("count", "min", "max", "mean", "std", "nan", "inf"), []
     with scan.progress("reading", store.nbytes) as advance:
-        found = [
-            _named(key, field, store) | summarise(key, field, leaves[key], store.batch_size, advance)
-            for key, field in store.schema.fields.items()
-        ]
+        for key, field in store.schema.fields.items():
+            summary = summarise(key, field, leaves[key], store.batch_size, advance)
+            of = "lengths" if field.text else "magnitudes" if field.numpy.kind == "c" else "values"
+            found.append(_named(key, field, store) | {"of": of} | {name: summary[name] for name in figures})
     if as_json:
         terminal.say_json({"leaves": found})
         return
-    figures = ("count", "min", "max", "mean", "std", "nan", "inf")
     lines: list[tuple[str, ...]] = [("key", "dtype", *figures)]
     for leaf in found:
         kind = leaf["dtype"] if leaf["of"] == "values" else f"{leaf['dtype']} ({leaf['of']})"

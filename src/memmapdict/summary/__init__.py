@@ -1,0 +1,1 @@
+"""Statistics of leaves, in one pass and in bounded memory."""
