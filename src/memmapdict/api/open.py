@@ -18,7 +18,7 @@ from memmapdict.disk.discovery import Pattern, is_native
 from memmapdict.disk.external_files import ExternalFiles
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.store import Store
-from memmapdict.engine.join import Joined, Member
+from memmapdict.engine.join import Joined, Member, join
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError, UnmappableError, reworded
@@ -228,4 +228,4 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
             members.append(opened(absolute(item)))
     if not members:
         raise ValueError("there are no stores to join: the list is empty")
-    return MemmapDict(Plan(Joined(members, dim), backend or "torch"))
+    return MemmapDict(Plan(join(members, dim), backend or "torch"))

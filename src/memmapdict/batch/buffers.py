@@ -17,6 +17,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key, dtype_name, is_tree
+from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import show
 from memmapdict.schema.tree import walk
 from memmapdict.system.memory_map import MemoryMap
@@ -66,7 +67,8 @@ class Buffers:
                 if self._pad is None:
                     raise SchemaError(f"{show(name)} varies in size, so reading it into {called} needs `pad`")
                 if sizes_key(name, fields) in given:
-                    wanted[SIZES, *name] = Field("int64", (len(field.varying_dims),))
+                    lead, item = (field.shape[:1], field.item) if isinstance(field, ListField) else ((), field)
+                    wanted[SIZES, *name] = Field("int64", (*lead, len(item.varying_dims)))
         if extra := given.keys() - wanted.keys():
             raise KeyError(f"{called} has {show(min(extra))}, which is not in the batch and would keep its old values")
         for name, field in wanted.items():
@@ -96,15 +98,17 @@ class Buffers:
 
     def _put_padded(self, name: Key, rows: Ragged) -> None:
         buffer = (self._given or {})[name]
-        room, needed = tuple(buffer.shape)[len(self._batch) :], rows.padded_shape()
+        room = tuple(buffer.shape)[len(self._batch) :]
+        rows, lead = rows.squared(self._batch, room[0])
+        needed = lead[len(self._batch) :] + rows.padded_shape()
         if any(size > most for size, most in zip(needed, room, strict=True)):
             problem = f"{show(name)} in {self._called} has rows of {list(room)}, and this batch needs {list(needed)}"
             raise SchemaError(problem)
         if (array := _writable_array(buffer)) is None:
             array = np.empty(self._batch + room, rows.field.numpy)
-        rows.pad_into(array.reshape(len(rows), *room), fill_value(self._pad, name, rows.field))
+        rows.pad_into(array.reshape(len(rows), *array.shape[len(lead) :]), fill_value(self._pad, name, rows.field))
         self._put(name, array)
-        self._put((SIZES, *name), rows.sizes.reshape(*self._batch, rows.sizes.shape[1]))
+        self._put((SIZES, *name), rows.sizes.reshape(*lead, rows.sizes.shape[1]))
 
     def _put(self, name: Key, array: Array) -> None:
         buffer = (self._given or {}).get(name)

@@ -21,10 +21,11 @@ def padded(found: Mapping[Key, Column], batch: Shape, pad: Any) -> dict[Key, Col
     result = dict(found)
     for name, rows in found.items():
         if isinstance(rows, Ragged) and not rows.field.text:
+            rows, lead = rows.squared(batch)
             room = rows.padded_shape()
-            array = result[name] = pool.empty(batch + room, rows.field.numpy)
+            array = result[name] = pool.empty(lead + room, rows.field.numpy)
             rows.pad_into(array.reshape(len(rows), *room), fill_value(pad, name, rows.field))
-            result[sizes_key(name, found)] = rows.sizes.reshape(*batch, rows.sizes.shape[1])
+            result[sizes_key(name, found)] = rows.sizes.reshape(*lead, rows.sizes.shape[1])
     return result
 
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from memmapdict import kernels
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.types import INT64, Array
+from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.lazy import lazy
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
@@ -52,6 +52,8 @@ class Ragged:
     field: Field
     values: Array
     sizes: Array
+    #: For a `ListField`, these are its items: how many of them each row of the batch has, or that all have.
+    lists: Array | int | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -92,6 +94,30 @@ class Ragged:
         values = np.empty(int(counts.sum()), self.values.dtype)
         kernels.copy_spans(self.values, starts * size, counts * size, values, (counts.cumsum() - counts) * size)
         return Ragged(self.field, values, self.sizes[chosen])
+
+    def spread(self, present: Array) -> Ragged:
+        """These rows where a flat mask is true, and empty ones elsewhere."""
+        sizes = np.zeros((len(present), self.sizes.shape[1]), INT64)
+        sizes[present] = self.sizes
+        return Ragged(self.field, self.values, sizes)
+
+    def in_lists(self, lengths: Array | int) -> Ragged:
+        return Ragged(self.field, self.values, self.sizes, lengths)
+
+    def listed(self, items: list[Any]) -> list[Any]:
+        """From something for each of these rows, something for each row of the batch."""
+        if self.lists is None:
+            return items
+        even = isinstance(self.lists, int)
+        stops = range(self.lists, len(items) + 1, self.lists) if even else np.cumsum(self.lists).tolist()
+        return [items[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
+
+    def squared(self, batch: Shape, least: int = 0) -> tuple[Ragged, Shape]:
+        """Lists as one more batch dim, filled up with empty rows to at least that size: the rows, and that batch."""
+        if not isinstance(self.lists, np.ndarray):
+            return self, batch if self.lists is None else (*batch, self.lists)
+        longest = int(self.lists.max(initial=least))
+        return self.spread((np.arange(longest) < self.lists[:, None]).ravel()), (*batch, longest)
 
     def blocks(self, count: int, most_rows: int, most_bytes: int) -> Iterator[tuple[slice, Ragged]]:
         """As the value of `count` rows, in parts of bounded size: which of those rows, and their value."""

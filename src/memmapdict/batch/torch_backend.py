@@ -41,13 +41,13 @@ class TorchBackend(NumpyBackend):
         if type(column) is not Ragged:
             return column
         field = column.field
-        if len(shape) == 1 and field.varying_dims == (0,) and not field.text:
+        if len(shape) == 1 and field.varying_dims == (0,) and not field.text and column.lists is None:
             layout = column.layout
             values = to_tensor(column.values.reshape(row_shape(field, [layout.offsets.item(-1)])))
             return jagged_maker()(values, _from_numpy(layout.offsets), layout.shortest, layout.longest)
-        items = items_of(column) if field.text else [to_tensor(row) for row in column.rows()]
+        items = items_of(column) if field.text else column.listed([to_tensor(row) for row in column.rows()])
         if not shape:
-            return NonTensorData(items[0]) if field.text else items[0]
+            return NonTensorData(items[0]) if field.text or column.lists is not None else items[0]
         return _stacked(in_lists(items, shape), shape)
 
     def batch(self, tree: Tree, columns: Sequence[Any], shape: Shape) -> Any:

@@ -16,6 +16,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, Key, flatten, is_tree
+from memmapdict.schema.field import LISTS_ADVICE, LISTS_PROBLEM, ListField
 from memmapdict.schema.keys import show
 from memmapdict.schema.series import is_series, items_of_series, lineage
 from memmapdict.schema.tree import is_non_tensor
@@ -128,12 +129,15 @@ class RaggedValue:
     """A value for some rows of a variable leaf: an item for each row, or one for them all."""
 
     def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
+        if isinstance(field, ListField):
+            raise SchemaError(f"{show(key)} {LISTS_PROBLEM}", advice=LISTS_ADVICE)
         self.key, self.field, self._count = key, field, math.prod(batch)
         self._batched = bool(batch)
         self._stored: Stored | None = None
         self._items: list[Any] = []
         if isinstance(value, Stored) and value._field.varying_dims:
-            theirs = value._field
+            if isinstance(theirs := value._field, ListField):
+                raise SchemaError(f"the value of {show(key)} {LISTS_PROBLEM}", advice=LISTS_ADVICE)
             if value.shape == batch + field.shape and theirs.shape == field.shape and theirs.text == field.text:
                 if field.text and theirs.dtype != field.dtype:
                     raise SchemaError(f"{show(key)} holds {field.dtype}, and the value is {theirs.dtype}")
@@ -279,6 +283,21 @@ def zero(field: Field) -> Any:
     if field.text:
         return "" if field.dtype == "str" else b""
     return np.zeros([size or 0 for size in field.shape] if field.varying_dims else (), field.numpy)
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float | complex | str | bytes) or getattr(value, "ndim", None) == 0
+
+
+def steps_in_lists(key: Key, value: Any, batch: Shape) -> tuple[list[Any], Array]:
+    """From a value with a list for each row: all their items, and how many each has."""
+    rows = [value.tolist() if is_non_tensor(value) or isinstance(value, Stored) else value]
+    for size in (*batch, None):
+        lists = list(map(_items, rows))
+        if any(items is None or size not in (None, len(items)) for items in lists):
+            raise SchemaError(f"{show(key)}: the value needs a list of steps for each of {list(batch)} episodes")
+        rows = [item for items in lists for item in items]
+    return rows, np.array(list(map(len, lists)), INT64)
 
 
 def value_for(key: Key, field: Field, value: Any, batch: Shape) -> Value:

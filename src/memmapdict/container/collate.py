@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.container.members import member_of
-from memmapdict.engine.join import Joined
+from memmapdict.engine.join import join
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.schema.keys import is_key
@@ -74,6 +74,6 @@ def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:
     if len(positions) == 1:
         return first.read(numbers[first])
     members = [member_of(plan.source.path or "a store", plan, Selection.of(own)) for plan, own in numbers.items()]
-    joined = Joined(members, None)
+    joined = join(members, None)
     order = np.argsort(np.concatenate(list(positions.values())))
     return Plan(joined, first.backend_name).read(joined.rows.pick(order))

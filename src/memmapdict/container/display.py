@@ -64,7 +64,7 @@ def _title(plan: Plan, rows: Selection) -> str:
     where = repr(source.path) if source.path else f"{len(tables):,} store{'s' * (len(tables) != 1)}"
     more = " besides variable leaves" if any(field.varying_dims for field in plan.fields.values()) else ""
     size = human_bytes(plan.row_bytes * rows.size) + more
-    mode = "writable" if all(tables.values()) else "read-only"
+    mode = "writable" if all(tables.values()) and not source.read_only else "read-only"
     return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
 
 

@@ -13,20 +13,25 @@ import numpy as np
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
 from memmapdict.batch.numpy_backend import in_lists, items_of
-from memmapdict.batch.ragged import Ragged, element_counts
+from memmapdict.batch.ragged import Ragged
 from memmapdict.batch.values import Stored, zero
 from memmapdict.container.handout import Handout, copied, in_torch_save, map_for_user
+from memmapdict.engine.episodes import Episodes
 from memmapdict.engine.flatten import flatten_rows
 from memmapdict.engine.index import expand, takes_dim
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
+from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import show
 
 
 def leaf_of(plan: LeafPlan, rows: Selection) -> Any:
     """The real thing where there is one, and else a `Leaf`."""
+    if plan.source.assembled and not rows.shape:
+        leaf = Leaf(plan, plan.name, rows)
+        return leaf_of(steps._plan, steps._rows) if (steps := leaf._as_steps()) is not None else leaf._load_guarded()
     if plan.field.text:
         return Leaf(plan, plan.name, rows) if rows.shape else _wrap(plan, plan.gather(rows.pick())[0], ())
     location = plan.row_map.locate(rows)
@@ -59,7 +64,11 @@ def _array_on(handout: Handout) -> Array:
 
 
 def _wrap(plan: LeafPlan, column: Any, shape: Shape) -> Any:
-    return in_lists(items_of(column), shape) if plan.field.text else plan.backend.column(column, shape)
+    if plan.field.text:
+        return in_lists(items_of(column), shape)
+    if not shape and isinstance(plan.field, ListField):
+        return [plan.backend.column(row, ()) for row in column.rows()]
+    return plan.backend.column(column, shape)
 
 
 class Leaf(Stored):
@@ -128,12 +137,17 @@ class Leaf(Stored):
             found = leaf_of(leaf._plan, rows)
         else:
             found = _wrap(leaf._plan, leaf._plan.gather(rows, None, leaf._plan.backend.tensors)[0], rows.shape)
+        if within and isinstance(found, list):
+            found, within = found[within[0]], within[1:]
         return found[within] if within else found
 
     def __setitem__(self, index: Any, value: Any) -> None:
         leaf, index, within = self._split(index)
         leaf = leaf._at(leaf._rows.view(index))
-        if not within:
+        if within and (steps := leaf._as_steps()) is not None:
+            steps[within] = value
+            return
+        if not within or leaf._plan.source.assembled:  # the latter are windows, which refuse
             leaf._write(value)
             return
         array = cast(to_numpy(value, self._name), self._field.numpy, self._name).copy()
@@ -156,9 +170,9 @@ class Leaf(Stored):
         column = self._gather_all()
         if not isinstance(column, Ragged):
             return column.tolist()
-        items = items_of(column)
         wrap = self._plan.backend.column
-        return in_lists(items if self._field.text else [wrap(item, ()) for item in items], self._rows.shape)
+        items = items_of(column) if self._field.text else column.listed([wrap(row, ()) for row in column.rows()])
+        return in_lists(items, self._rows.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -166,7 +180,7 @@ class Leaf(Stored):
         column = self._gather_all()
         if not isinstance(column, Ragged):
             return np.asarray(column, dtype)
-        array = np.empty(len(column), object)
+        array = np.empty(self._rows.size, object)
         for position, item in enumerate(items_of(column)):
             array[position] = item
         return np.asarray(array.reshape(self._rows.shape), dtype)
@@ -257,6 +271,13 @@ class Leaf(Stored):
     def _at(self, rows: Selection) -> Leaf:
         return Leaf(self._plan, self._name, rows)
 
+    def _as_steps(self) -> Leaf | None:
+        """If this is one episode: the same values, with its steps as the batch dim."""
+        if not isinstance(source := self._plan.source, Episodes):
+            return None
+        plan = source.inner.with_backend(self._plan.backend_name)
+        return Leaf(plan, self._plan.key, source.timeline.take(self._rows.pick()).end_to_end())
+
     def _in_torch(self) -> Leaf:
         return Leaf(self._plan.with_backend("torch"), self._name, self._rows)
 
@@ -326,11 +347,9 @@ class Leaf(Stored):
 
     def _counts(self) -> Iterator[tuple[Array, Array]]:
         """Blocks of a variable leaf's row numbers, with the number of elements in each row."""
-        row_map = self._plan.row_map
         for piece in pieces(self._rows.shape, BLOCK_ROWS):
             numbers = self._rows.pick(piece).ravel()
-            (entries,) = row_map.gather(row_map.slots_of(numbers), decode=False)
-            yield numbers, element_counts(self._field, entries[:, 1:])
+            yield numbers, self._plan.counts(numbers)
 
     def _inodes(self) -> Iterable[int]:
         return self._plan.source.inodes()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from memmapdict.engine.join import Joined, Member
+from memmapdict.engine.join import Member, join
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Source
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import natural, show
 
@@ -15,7 +16,7 @@ def member_of(name: str, plan: Plan, rows: Selection | None) -> Member:
     return Member(name, plan.source, plan.schema, rename, rows or plan.source.rows, rows is None)
 
 
-def stack_siblings(plan: Plan, rows: Selection | None, prefix: Key, dim: int) -> Joined:
+def stack_siblings(plan: Plan, rows: Selection | None, prefix: Key, dim: int) -> Source:
     """The groups, or the leaves, whose last name starts with that of `prefix`, along a new dim."""
     names = [
         name
@@ -33,4 +34,4 @@ def stack_siblings(plan: Plan, rows: Selection | None, prefix: Key, dim: int) ->
             schema = Schema._of({("data",): field}, {}, None, plan.seen.attrs)
             member = member_of(show(name), plan.select((name,)), rows)
             members.append(member._replace(schema=schema, rename={("data",): plan.prefix + name}))
-    return Joined(members, dim)
+    return join(members, dim)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.container import collate, display
+from memmapdict.container.episodes import episodes_of, windows_of
 from memmapdict.container.leaf import Leaf, leaf_of, nbytes_of
 from memmapdict.container.members import stack_siblings
 from memmapdict.engine.flatten import flatten
@@ -309,6 +310,64 @@ class View:
         joined = stack_siblings(self._plan, self._rows, as_key(prefix), dim)
         return type(self)(Plan(joined, self._plan.backend_name))
 
+    def episodes(self, by: KeyLike | None = None, ends: Any = None) -> Self:
+        """A view of these steps with a row for each episode: the inverse of `flatten(0, 1)`.
+
+        With no argument they are the runs of the key `episode`; or else the members of a concat, the rows that were
+        flattened, or those of an `EpisodeBuffer`. The edge of a member, or of the last batch dim, always ends one.
+
+        Args:
+            by: A key. Each run of equal values is an episode.
+            ends: A key or a list of keys, of flags that are true at an episode's last step; a bool array of such flags;
+                or the int offset after each episode. Steps after the last end are one more episode.
+
+        Returns:
+            A view that writes through, whose leaves have a first dim that varies. It does not grow with the store.
+
+        Raises:
+            ValueError: Nothing says where episodes end, or the offsets do not rise or are past the last step.
+            KeyError: A key is not there.
+            SchemaError: A key of `ends` does not hold flags.
+
+        Example:
+            >>> steps = md.save("steps", {"reward": [0, 1, 0, 0, 2], "done": [False, True, False, False, True]})
+            >>> steps.episodes(ends="done")[1]["reward"].tolist()
+            [0, 0, 2]
+        """
+        plan = self._plan
+        return type(self)(Plan(episodes_of(plan, self._selection, by, ends), plan.backend_name))
+
+    def windows(self, offsets: Any, *, stride: int = 1, edge: str | float | None = None) -> Self:
+        """A view with a row for each anchor step, that has the steps at some offsets from it.
+
+        A window stays inside its episode. If the rows are not episodes, it runs along the last batch dim.
+
+        Args:
+            offsets: An int `n` for `range(n)`, a list or range of ints, or a dict of those by key or group. Keys that
+                the dict leaves out come at the anchor, with no time dim.
+            stride: The steps from one anchor to the next, counted from the first anchor of each episode.
+            edge: With None, only the anchors whose offsets all fit. Otherwise every anchor, and past the ends of an
+                episode `"repeat"` gives its first or last step, and a number gives that number, or an empty text or
+                variable row. Those steps are true in `("is_pad", *key)` for each key or group that `offsets` names,
+                or in `is_pad` if it is not a dict.
+
+        Returns:
+            A read-only view with one batch dim, in order of episode and anchor.
+
+        Raises:
+            ValueError: There are steps, and no window fits in them.
+            KeyError: `offsets` names a key that is not there.
+            SchemaError: A leaf cannot hold the number `edge`, or the key `is_pad` is taken.
+
+        Example:
+            >>> steps = md.save("steps", {"x": [1, 2, 3, 4, 5], "episode": [0, 0, 0, 1, 1]})
+            >>> batch = steps.episodes().windows({"x": [-1, 0]}, edge="repeat")[[2, 3]]
+            >>> batch["x"].tolist(), batch["is_pad", "x"].tolist()
+            ([[2, 3], [4, 4]], [[False, False], [True, False]])
+        """
+        plan = self._plan
+        return type(self)(Plan(windows_of(plan, self._selection, offsets, stride, edge), plan.backend_name))
+
     def blocks(self, rows: int | None = None, *, evict: bool = False) -> Iterator[Self]:
         """Consecutive views along the first dim, for a pass over everything.
 
@@ -484,9 +543,8 @@ def _evicting(views: Iterator[V]) -> Iterator[V]:
     for view in views:
         yield view
         for piece in pieces(view.batch_size, BLOCK_ROWS):
-            for _, _, row_map in view._plan.row_maps:
-                for extent in row_map.extents(row_map.slots_of(view._selection.pick(piece))):
-                    memory_map.evict(extent)
+            for extent in view._plan.extents(view._selection.pick(piece)):
+                memory_map.evict(extent)
 
 
 def _names(tree: Tree, path: Key, nested: bool, leaves_only: bool) -> Iterator[Key]:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memmapdict import kernels
+from memmapdict.engine.assembly import Assembled, FlatAssembled
+from memmapdict.engine.edges import edges_within
 from memmapdict.engine.row_map import RowMap, check_entries
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
@@ -29,6 +31,11 @@ def flatten(source: Source, fields: Mapping[Key, Field], rows: Selection, dims: 
     The slices come in the shape `rows.shape + those dims`, or all in one dim if the first of them varies.
     """
     keys = list(fields)
+    if isinstance(source, Assembled) and (steps := source.steps_of(keys, rows)):
+        if dims > 1:
+            steps, rows = flatten(steps, steps.schema.fields, steps.rows, dims - 1)
+            return steps, rows.flatten(0, len(rows.shape))
+        return steps, steps.rows
     if not fields:
         raise SchemaError("there are no leaves whose dims could be flattened")
     lead = fields[keys[0]].shape[:dims]
@@ -43,6 +50,8 @@ def flatten(source: Source, fields: Mapping[Key, Field], rows: Selection, dims: 
             raise SchemaError(f"{show(key)} is {field}: only a first dim that varies can be flattened")
     schema = Schema._of({key: _inner(field, dims) for key, field in fields.items()}, {}, None, source.schema.attrs)
     sizes = tuple(size or 0 for size in lead if size is not None)
+    if isinstance(source, Assembled):
+        return FlatAssembled(source, fields, schema, math.prod(sizes)), flatten_rows(rows, sizes)
     if None in lead:
         tokens = FlatRagged(source, schema, rows, dims, math.prod(sizes))
         return tokens, tokens.rows
@@ -146,6 +155,10 @@ class FlatDense(_Derived):
     one_row_map = lazy(lambda self: self._source.one_row_map)
     evicts_rows = lazy(lambda self: self._source.evicts_rows)
 
+    @property
+    def rows(self) -> Selection:  # type: ignore[override]
+        return flatten_rows(self._source.rows, (self.count,))
+
     def segments(self, key: Key) -> Sequence[Segment]:
         return [
             Segment(_Reshaped(table, self._dims, self.count), rename, start * self.count, length * self.count)
@@ -155,6 +168,11 @@ class FlatDense(_Derived):
     def slots_of(self, key: Key, numbers: Array) -> Array:
         outer, inner = np.divmod(numbers, self.count)
         return self._source.slots_of(key, outer) * self.count + inner
+
+    def edges(self, flattened: bool) -> Array | None:
+        if flattened:
+            return np.arange(self.rows.offset, self.rows.offset + self.rows.size + 1, self.count or 1)
+        return None if (members := self._source.edges(False)) is None else members * self.count
 
 
 class FlatRagged(_Derived):
@@ -210,6 +228,12 @@ class FlatRagged(_Derived):
             if (moved := kernels.slots_in_runs(found, entries, items, self.count, at, bounds, slots)) >= 0:
                 raise self._moved(checked, f"row {found[0, moved]}")
         return slots
+
+    def edges(self, flattened: bool) -> Array | None:
+        if flattened:
+            return self._runs.starts
+        members = self._source.edges(False)
+        return None if members is None else self._runs.starts[edges_within(members, self._old_rows)]
 
     def _digest(self) -> int:
         return zlib.crc32(self._runs.starts[1:].data)

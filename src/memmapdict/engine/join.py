@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from memmapdict.engine.assembly import Assembled
+from memmapdict.engine.edges import edges_within
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Segment, Source, Table
@@ -33,10 +35,53 @@ class Member(NamedTuple):
     def key(self, key: Key) -> Key:
         return key if self.rename is None else self.rename.get(key, key)
 
+    @property
+    def whole_source(self) -> Hashable:
+        """Equal for members that have the same leaves of one source, under the same keys."""
+        return self.source, self.rename and tuple(self.rename.items())
+
     def refreshed(self) -> Member:
         source = self.source.refreshed() if self.whole else self.source
         schema = source.schema if self.rename is None else self.schema
         return self._replace(source=source, schema=schema, rows=source.rows if self.whole else self.rows)
+
+
+def join(members: list[Member], dim: int | None) -> Source:
+    """Members end to end (`dim` is None) or along a new dim. Episodes and windows are taken from their joined steps."""
+    assembled = next((member for member in members if member.source.assembled), None)
+    if assembled is None:
+        return Joined(members, dim)
+    kind: Any = type(assembled.source)
+    parts: dict[object, Member] = {}
+    for member in members:
+        if type(member.source) is not kind:
+            problem = f"the rows of {assembled.name} are {kind.title}, and those of {member.name} are not"
+            raise SchemaError(problem, advice="Join the steps, or copy the view with md.save.")
+        _check_fields(members[0], member)
+        parts.setdefault(member.whole_source, member)
+    grid = _end_to_end(members) if dim is None else _side_by_side(members, dim)
+    source: Assembled = kind.joined(list(parts.values()))
+    counts = [getattr(member.source, "count", 0) for member in parts.values()]
+    firsts = dict(zip(parts, Runs(counts).starts.tolist(), strict=False))
+    chain = _Chain([member.rows for member in members], [firsts[member.whole_source] for member in members])
+    source.rows = Selection(grid.shape, grid.strides, 0, None if chain.in_order else chain)
+    return source
+
+
+class _Chain:
+    """The rows of one selection after another, each with a number added to its own."""
+
+    def __init__(self, selections: list[Selection], firsts: list[int]) -> None:
+        self._selections, self._runs = selections, Runs([rows.size for rows in selections])
+        self._plain = np.array([rows.consecutive for rows in selections])
+        self._firsts = np.array(firsts, INT64) + self._plain * [rows.offset for rows in selections]
+        self.in_order = bool(self._plain.all() and (self._firsts == self._runs.starts[:-1]).all())
+
+    def take(self, positions: Array, /) -> Array:
+        owners, numbers, _ = self._runs.find(flat := positions.ravel())
+        for number, which, own in () if self._plain.all() else self._runs.split(flat):
+            numbers[which] = own if self._plain[number] else self._selections[number].take(own)
+        return (numbers + self._firsts[owners]).reshape(positions.shape)
 
 
 class Joined(Source):
@@ -81,6 +126,22 @@ class Joined(Source):
                 slots[which] = member.source.slots_of(member.key(key), member.rows.take(positions))
         return slots + self._layout(key)[1][owners]
 
+    def edges(self, flattened: bool) -> Array | None:
+        if self._dim in (-1, len(self.rows.shape) - 1):  # then a step has the next member's beside it
+            return None
+        theirs = {source: source.edges(flattened) for source in self._sources}
+        starts = self._runs.starts
+        found = [
+            starts[at : at + 1]
+            if (own := theirs[member.source]) is None
+            else edges_within(own, member.rows)[:-1] + starts[at]
+            for at, member in enumerate(self._members)
+        ]
+        return np.concatenate([*found, starts[-1:]])
+
+    def holds_episodes(self) -> bool:
+        return any(source.holds_episodes() for source in self._sources)
+
     def refreshed(self) -> Joined:
         for source in dict.fromkeys(member.source for member in self._members if not member.whole):
             source.refresh_tables()
@@ -111,7 +172,7 @@ class Joined(Source):
         shared: dict[object, int] = {}
         firsts, total = [], 0
         for member, plain in zip(self._members, self._plain.tolist(), strict=True):
-            name = member.source, member.rename and tuple(member.rename.items())
+            name = member.whole_source
             firsts.append(total if plain else shared.get(name, total))
             if not plain and name in shared:
                 continue

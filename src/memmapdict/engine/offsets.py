@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -48,6 +49,22 @@ class Offsets:
         #: How many steps a window reaches back and ahead from its anchor. Neither is negative.
         self.before = max([0, *(-int(own.min()) for own in named.values())])
         self.after = max([0, *(int(own.max()) for own in named.values())])
+
+    def renamed(self, keys: Mapping[Key, Key]) -> Offsets:
+        """Only some leaves and masks, by their new keys. The window's reach stays."""
+        found = copy.copy(self)
+        for name in ("steps", "masks", "fields", "fills"):
+            own = getattr(self, name)
+            setattr(found, name, {new: own[old] for new, old in keys.items() if old in own})
+        return found
+
+    def same_as(self, other: Offsets) -> bool:
+        def spelt(offsets: Offsets) -> object:
+            arrays = {key: own.tobytes() for key, own in (offsets.steps | offsets.masks).items()}
+            fills = {key: fill.tobytes() for key, fill in offsets.fills.items()}
+            return arrays, fills, offsets.filled, (offsets.before, offsets.after) if offsets.edge is None else None
+
+        return spelt(self) == spelt(other)
 
 
 def _named(offsets: Any, fields: Mapping[Key, Field], groups: Collection[Key]) -> dict[Key, Array]:

@@ -9,14 +9,16 @@ A handle is a plan and a `Selection`, which turns an index into row numbers. New
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.buffers import Buffers
 from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.values import encode, value_for
+from memmapdict.engine.assembly import Assembled
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.large_write import write_in_blocks
 from memmapdict.engine.row_map import MOST_ARRAYS, RowMap
@@ -100,10 +102,19 @@ class Plan(BatchType):
         for _, _, row_map in self.row_maps:
             row_map.prefetch(row_map.slots_of(numbers))
 
+    def extents(self, numbers: Array) -> Iterator[Array]:
+        """For each leaf of each table that is touched, its memory from the first to the last of these rows."""
+        for _, _, row_map in self.row_maps:
+            yield from row_map.extents(row_map.slots_of(numbers))
+
     # Writing
 
     def write(self, rows: Selection | Array, batch: Any) -> None:
         """Overwrite these rows of some leaves, or of all. Everything is checked before a byte moves."""
+        if self.source.assembled:
+            keys, source = dict(zip(self.fields, self.keys, strict=True)), cast(Assembled, self.source)
+            by_key = {keys[name]: value for name, value in self.values_of(batch).items()}
+            return source.write(rows if isinstance(rows, Selection) else Selection.of(rows), by_key)
         count = rows.size
         if count <= BLOCK_ROWS and count * self.row_bytes <= BLOCK_BYTES:
             try:
@@ -178,8 +189,10 @@ class Plan(BatchType):
         for leaf, key in enumerate(keys):
             if (name := self.source.row_map_of(key)) is not None:
                 sharing.setdefault(name, []).append(leaf)
+        source = self.source
+        make: Any = source.assembler if isinstance(source, Assembled) else functools.partial(RowMap, source)
         return [
-            (name, leaves, RowMap(self.source, {keys[leaf]: fields[leaf] for leaf in leaves}))
+            (name, leaves, make({keys[leaf]: fields[leaf] for leaf in leaves}))
             for name, alike in sharing.items()
             for leaves in (alike[first : first + most] for first in range(0, len(alike) or 1, most))
         ]
@@ -302,6 +315,10 @@ class LeafPlan(Plan):
 
     def with_backend(self, backend: str) -> LeafPlan:
         return self if backend == self.backend_name else LeafPlan(self.source, backend, self.key, self.name, self.field)
+
+    def counts(self, numbers: Array) -> Array:
+        """The elements in each of these flat rows of a variable leaf."""
+        return self.row_map.counts(self.row_map.slots_of(numbers))
 
     def flattened(self, dims: int) -> LeafPlan:
         """The same dense leaf, with its first `dims` row dims as batch dims."""

@@ -89,6 +89,10 @@ class RowMap:
         self.invalidate()
         return self.gather(slots, outs, tensors, decode)
 
+    def counts(self, slots: Array) -> Array:
+        """The elements in each of these flat slots of the first leaf, which is a variable one."""
+        return element_counts(self.fields[0], self.gather(slots, decode=False)[0][:, 1:])
+
     def prefetch(self, slots: Array) -> None:
         """Start reading these rows from disk, if they seem to be there and not in memory."""
         if (addresses := self.addresses) and addresses.plain:

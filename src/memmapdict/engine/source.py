@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
+
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import warn
@@ -49,6 +51,10 @@ class Source(ABC):
     one_row_map = True
     #: Whether a row can be evicted while it is being copied, which calling `slots_of` again will report.
     evicts_rows = False
+    #: Whether it is an `Assembled`, which has no slots of its own.
+    assembled = False
+    #: Whether it refuses writes, whatever its tables allow.
+    read_only = False
 
     @abstractmethod
     def segments(self, key: Key) -> Sequence[Segment]: ...
@@ -63,6 +69,18 @@ class Source(ABC):
 
     def slots_of(self, key: Key, numbers: Array) -> Array:
         return numbers
+
+    def edges(self, flattened: bool) -> Array | None:
+        """The row numbers at which the members of a join start, and then the total. None if there are no members.
+
+        With `flattened`, those of the rows that were flattened into these, where there are any.
+        """
+        shape = self.rows.shape
+        return np.arange(0, self.rows.size + 1, shape[-1] or 1) if flattened and len(shape) > 1 else None
+
+    def holds_episodes(self) -> bool:
+        """Whether some of its rows are the steps of an `EpisodeBuffer`, as they lie in its ring."""
+        return False
 
     def refreshed(self) -> Source:
         """This source with what others have added since; itself if it can take that in."""
@@ -127,6 +145,9 @@ class Table(Source):
         except OSError:
             return self.path
         return found.st_dev, found.st_ino
+
+    def holds_episodes(self) -> bool:
+        return bool(self.observations)
 
     def segments(self, key: Key) -> Sequence[Segment]:
         return [Segment(self, None, 0, self.slots)]

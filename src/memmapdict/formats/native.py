@@ -11,9 +11,10 @@ from memmapdict.container.leaf import Leaf, nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.entries import Box, Contents, Dense, Varying, order_of
+from memmapdict.formats.entries import Box, Contents, Dense, Refused, Varying, order_of
 from memmapdict.formats.table import ForeignTable
 from memmapdict.kernels.types import Array, Shape
+from memmapdict.schema.field import LISTS_ADVICE, LISTS_PROBLEM, ListField
 
 
 def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
@@ -22,7 +23,10 @@ def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
     contents = Contents(str(store.path or "the joined stores"), {}, dict(schema.groups), schema.attrs, batch)
     contents.fields = dict(schema.fields)
     for key, leaf in store._lazy_leaves()[0].items():
-        contents.entries[key] = _varying(leaf, batch) if schema.fields[key].varying_dims else _dense(leaf, batch)
+        if isinstance(field := schema.fields[key], ListField):
+            contents.entries[key] = Refused(LISTS_PROBLEM, LISTS_ADVICE)
+        else:
+            contents.entries[key] = _varying(leaf, batch) if field.varying_dims else _dense(leaf, batch)
     tables = tables_of(store) if choosing else []
     if tables and isinstance(table := tables[0], ForeignTable) and ascii(table.schema.attrs) == ascii(schema.attrs):
         # A file's plain values have keys, to be chosen like the others; and fewer arrays may agree on their rows.

@@ -67,6 +67,25 @@ def slots_in_runs(
     return int(wrong[0]) if wrong.size else -1
 
 
+def steps_around(
+    found: Array, starts: Array, lengths: Array, stride: int, offsets: Array, positions: Array, beyond: Array, /
+) -> None:
+    """The steps of windows, from what `find_runs` found for them: their episodes, and which window of those each is.
+
+    Window w of an episode has its steps `w * stride + offsets`, each moved to the nearest that the episode has.
+    `positions` gets them with the episode's start added, and the bools of `beyond` say which were moved.
+    """
+    episodes, windows, _ = found.reshape(3, -1, 1)
+    if not positions.size == beyond.size == len(episodes) * offsets.size or len(starts) != len(lengths):
+        raise ValueError("the arrays do not fit each other")
+    if episodes.min(initial=0) < 0 or episodes.max(initial=-1) >= len(starts):
+        raise IndexError("a window is in no episode")
+    wanted = windows * stride + offsets.ravel()
+    steps = np.minimum(np.maximum(wanted, 0), lengths[episodes] - 1)
+    positions[...] = (steps + starts[episodes]).reshape(positions.shape)
+    beyond[...] = (steps != wanted).reshape(beyond.shape)
+
+
 def nest(
     tree: Tree | int, leaves: Sequence[Any], leaf_type: type | None, make_leaf: Any, make_group: Any, shape: Shape, /
 ) -> Any:

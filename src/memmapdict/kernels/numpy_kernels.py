@@ -13,7 +13,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels import pool
-from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, nest, pick, slots_in_runs  # noqa: F401
+from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, nest, pick, slots_in_runs, steps_around  # noqa: F401
 from memmapdict.kernels.reasons import NeedsMapping
 from memmapdict.kernels.threads import get_threads, set_threads  # noqa: F401
 from memmapdict.kernels.types import Array

@@ -90,6 +90,10 @@ class Field:
         return f"{self.dtype}[{sizes}]" if self.shape else self.dtype
 
 
+LISTS_PROBLEM = "has a list of texts or of variable rows in each row, which no leaf can hold"
+LISTS_ADVICE = "Exclude it, or copy the steps: those of episodes are flatten(0, 1)."
+
+
 @dataclass(frozen=True)
 class ListField(Field):
     """A row is a list of texts, or of arrays of different sizes. The first dim counts them. Only a view has one."""

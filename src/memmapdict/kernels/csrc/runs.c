@@ -1,7 +1,9 @@
-/* `find_runs` and `slots_in_runs`: from row numbers to the runs that hold them, and from those to slots. */
+/* From row numbers to the runs that hold them, and from those to slots or to the steps of windows. */
 #include "buffers.h"
 
 #include "copy.h"
+
+#include <string.h>
 
 enum { AHEAD = 32, NEAR = 3 };
 
@@ -105,9 +107,59 @@ static PyObject *slots_in_runs(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+enum { WINDOWS, FIRSTS, LENGTHS, OFFSETS, POSITIONS, INTEGERS };
+
+/* Sums are unsigned, so that any input wraps and none is undefined. */
+static bool spread_windows(const Py_buffer *views, uint64_t stride, char *restrict beyond) {
+    size_t count = integer_count(&views[WINDOWS]) / 3, width = integer_count(&views[OFFSETS]);
+    const uint64_t *episodes = views[WINDOWS].buf, *firsts = views[FIRSTS].buf, *lengths = views[LENGTHS].buf;
+    const uint64_t *restrict offsets = views[OFFSETS].buf;
+    uint64_t *restrict positions = views[POSITIONS].buf;
+    int64_t least = INT64_MAX, most = INT64_MIN;
+    for (size_t k = 0; k < width; k++) {
+        least = (int64_t)offsets[k] < least ? (int64_t)offsets[k] : least;
+        most = (int64_t)offsets[k] > most ? (int64_t)offsets[k] : most;
+    }
+    if (count && width) memset(beyond, 0, count * width);
+    for (size_t i = 0; i < count; i++, positions += width, beyond += width) {
+        if (episodes[i] >= integer_count(&views[FIRSTS])) return false;
+        uint64_t first = firsts[episodes[i]], length = lengths[episodes[i]], anchor = episodes[count + i] * stride;
+        for (size_t k = 0; k < width; k++) positions[k] = first + anchor + offsets[k];
+        if (anchor + (uint64_t)least < length && anchor + (uint64_t)most < length) continue;
+        for (size_t k = 0; k < width; k++) {
+            uint64_t step = anchor + offsets[k];
+            beyond[k] = step >= length;
+            positions[k] = first + (step < length ? step : (int64_t)step < 0 ? 0 : length - 1);
+        }
+    }
+    return true;
+}
+
+static PyObject *steps_around(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *arrays[INTEGERS], *mask;
+    unsigned long long stride;
+    Py_buffer views[INTEGERS], beyond;
+    if (!PyArg_ParseTuple(args, "OOOKOOO:steps_around", &arrays[WINDOWS], &arrays[FIRSTS], &arrays[LENGTHS], &stride,
+                          &arrays[OFFSETS], &arrays[POSITIONS], &mask) ||
+        borrow_all(arrays, views, INTEGERS) < 0)
+        return NULL;
+    if (borrow_bytes(mask, &beyond, true) == 0) {
+        size_t size = product_or_most(integer_count(&views[WINDOWS]) / 3, integer_count(&views[OFFSETS]));
+        if (integer_count(&views[POSITIONS]) != size || (size_t)beyond.len != size ||
+            views[FIRSTS].len != views[LENGTHS].len)
+            PyErr_SetString(PyExc_ValueError, "the arrays do not fit each other");
+        else if (!spread_windows(views, stride, beyond.buf))
+            PyErr_SetString(PyExc_IndexError, "a window is in no episode");
+        PyBuffer_Release(&beyond);
+    }
+    release_all(views, INTEGERS);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyMethodDef functions[] = {
     {"find_runs", find_runs, METH_VARARGS, NULL},
     {"slots_in_runs", slots_in_runs, METH_VARARGS, NULL},
+    {"steps_around", steps_around, METH_VARARGS, NULL},
     {0},
 };
 

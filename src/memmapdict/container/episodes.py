@@ -1,0 +1,171 @@
+"""What `episodes` and `windows` make of their arguments."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from memmapdict.batch.arguments import check_int
+from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS
+from memmapdict.batch.casts import to_numpy
+from memmapdict.batch.numpy_backend import items_of
+from memmapdict.batch.ragged import Ragged
+from memmapdict.disk.episode_links import episode_ids
+from memmapdict.engine.addresses import as_rows
+from memmapdict.engine.edges import edges_of_runs, edges_within, enclosed
+from memmapdict.engine.episodes import Episodes
+from memmapdict.engine.offsets import Offsets
+from memmapdict.engine.plan import LeafPlan, Plan
+from memmapdict.engine.runs import Runs
+from memmapdict.engine.selection import Selection
+from memmapdict.engine.timeline import Timeline
+from memmapdict.engine.windows import Windows
+from memmapdict.errors import SchemaError
+from memmapdict.kernels.types import INT64, Array
+from memmapdict.schema.keys import as_key, is_key, show
+
+if TYPE_CHECKING:
+    from memmapdict.container.view import View
+
+EPISODE = ("episode",)
+#: How many texts or variable rows are compared at a time.
+_VARIABLE_ROWS = 4096
+
+
+def lengths_of(view: View) -> Array | None:
+    """The number of steps in each row, if the rows are episodes."""
+    source = view._plan.source
+    return source.timeline.lengths[view._selection.pick()] if isinstance(source, Episodes) else None
+
+
+def episodes_of(plan: Plan, rows: Selection, by: Any, ends: Any) -> Episodes:
+    if isinstance(plan.source, Episodes):
+        raise TypeError("these are episodes already. For their steps, call flatten(0, 1).")
+    if by is not None and ends is not None:
+        raise TypeError("give `by` or `ends`, not both")
+    steps, edges = _along_last_dim(rows)
+    keys = [ends] if is_key(ends) else ends if isinstance(ends, list | tuple) and any(map(is_key, ends)) else None
+    if ends is not None and keys is None:
+        found = _edges_at(ends, rows)
+    else:
+        if plan.source.holds_episodes():
+            steps, own = _in_buffer_order(plan, steps)
+            edges = own if edges is None else np.union1d(edges, own)
+        if keys:
+            found = np.unique(np.concatenate([_edges_after_flags(_leaf(plan, key, "ends"), steps) for key in keys]))
+        elif by is not None or plan.is_leaf(EPISODE):
+            found = _edges_of_values(_leaf(plan, EPISODE if by is None else by, "by"), steps)
+        elif edges is None and (known := plan.source.edges(flattened=True)) is not None:
+            return Episodes(Timeline.between(plan, steps, edges_within(known, steps)))
+        elif edges is None:
+            raise ValueError(
+                f'{plan.source.path or "this join"} has no key "episode", and nothing else says where episodes end. '
+                'Pass by="episode_index" for a key that has one value in each episode, or ends=["terminated", '
+                '"truncated"] for flags on their last steps, or ends=[200, 350, ...] for the offsets where they stop.'
+            )
+        else:
+            found = edges
+    members = plan.source.edges(flattened=False)
+    for others in (edges, None if members is None else edges_within(members, steps)):
+        found = found if others is None else np.union1d(found, others)
+    return Episodes(Timeline.between(plan, steps, found))
+
+
+def windows_of(plan: Plan, rows: Selection, offsets: Any, stride: Any, edge: Any) -> Windows:
+    if isinstance(source := plan.source, Episodes):
+        steps = source.inner.child(plan.prefix) if plan.prefix else source.inner
+        steps = steps if plan.chosen is None else steps.select(tuple(plan.fields))
+        timeline, longest = source.timeline.take(rows.pick())._replace(plan=steps), "the longest episode has"
+    else:
+        flat, edges = _along_last_dim(rows)
+        timeline = Timeline.between(plan, flat, np.array([0, flat.size]) if edges is None else edges)
+        longest = "the last batch dim has"
+    asked = Offsets(offsets, edge, timeline.plan.fields, timeline.plan.groups)
+    windows = Windows(timeline, asked, check_int("stride", stride))
+    if not windows.count and timeline.lengths.any():
+        raise ValueError(
+            f"no window fits: with its anchor one spans {asked.before + asked.after + 1:,} steps, and {longest} "
+            f'{timeline.lengths.max():,}. Give nearer offsets, or pad with edge="repeat" or edge=0.'
+        )
+    return windows
+
+
+def _along_last_dim(rows: Selection) -> tuple[Selection, Array | None]:
+    """The rows in one dim. If they had more, also the edges of each line along the last."""
+    if not rows.shape:
+        raise TypeError("one row has no batch dim for time to run along. If it has one of its own, flatten(0, 0) it.")
+    steps = rows.flatten(0, len(rows.shape))
+    return steps, np.arange(0, steps.size + 1, rows.shape[-1] or 1) if len(rows.shape) > 1 else None
+
+
+def _leaf(plan: Plan, key: Any, argument: str) -> LeafPlan:
+    if not is_key(key):
+        raise TypeError(f"`{argument}` needs a key, not {key!r:.40}")
+    if not isinstance(leaf := plan.child(as_key(key)), LeafPlan):
+        raise SchemaError(f"`{argument}` needs a leaf, and {show(as_key(key))} is a group")
+    return leaf
+
+
+def _edges_of_values(leaf: LeafPlan, steps: Selection) -> Array:
+    def differ(numbers: Array) -> Array:
+        (column,) = leaf.gather(numbers)
+        if type(column) is Ragged:
+            items = items_of(column) if leaf.field.text else [(row.shape, row.tobytes()) for row in column.rows()]
+            return np.fromiter(map(type(items[0]).__ne__, items, items[1:]), bool)
+        rows = as_rows(column, len(numbers))
+        rows = rows.view(f"u{np.gcd(rows.shape[1], 8)}") if rows.size else rows
+        return (rows[1:] != rows[:-1]).any(axis=1)
+
+    rows = _VARIABLE_ROWS if leaf.field.varying_dims else BLOCK_BYTES // max(leaf.row_bytes, 1)
+    return edges_of_runs(steps, differ, min(max(rows, 1), BLOCK_ROWS))
+
+
+def _edges_after_flags(leaf: LeafPlan, steps: Selection) -> Array:
+    if leaf.field.varying_dims or leaf.field.fixed_items != 1:
+        raise SchemaError(f"`ends` needs one flag for each step, and {show(leaf.name)} is {leaf.field}")
+
+    def differ(numbers: Array) -> Array:
+        flags = leaf.gather(numbers)[0].ravel()
+        for odd in flags[(flags != 0) & (flags != 1)][:1]:
+            problem = f"`ends` needs flags, and {show(leaf.name)} holds {odd}"
+            raise SchemaError(problem, advice="If it numbers the episodes, pass it as `by`.")
+        return flags[:-1]
+
+    return edges_of_runs(steps, differ)
+
+
+def _edges_at(ends: Any, rows: Selection) -> Array:
+    """From an array of stop offsets, or of flags."""
+    stops = to_numpy(ends, ("ends",))
+    if stops.dtype == bool:
+        if stops.shape not in (rows.shape, (*rows.shape, 1)):
+            raise ValueError(f"the flags in `ends` have shape {list(stops.shape)}, not {list(rows.shape)}")
+        return enclosed(np.flatnonzero(stops.ravel()[:-1]) + 1, rows.size)
+    if stops.ndim != 1 or (stops.size and stops.dtype.kind not in "iu"):
+        found = f"{stops.dtype}{list(stops.shape)}"
+        raise TypeError(f"`ends` must be a key, a list of keys, bool flags or a list of int offsets, not {found}")
+    if stops.size and stops.max() > rows.size:
+        raise ValueError(f"ends[{stops.argmax()}] is {stops.max():,}, and there are {rows.size:,} steps")
+    edges = np.concatenate([[0], stops.astype(INT64)])
+    for at in np.flatnonzero(np.diff(edges) <= 0)[:1]:
+        raise ValueError(
+            f"`ends` must rise from above 0, and ends[{at}] is {edges[at + 1]:,}{f' after {edges[at]:,}' * bool(at)}. "
+            "Each is the offset after an episode's last step: for lengths, pass their cumsum."
+        )
+    return np.union1d(edges, [rows.size])
+
+
+def _in_buffer_order(plan: Plan, steps: Selection) -> tuple[Selection, Array]:
+    """The steps of each of an `EpisodeBuffer`'s episodes together, as its envs take turns; and their edges."""
+    source, key, numbers = plan.source, next(iter(plan.keys), ()), steps.pick()
+    segments, slots = source.segments(key), source.slots_of(key, numbers)
+    labels = np.zeros((2, len(numbers)), INT64)
+    for at, which, positions in Runs([segment.length for segment in segments]).split(slots):
+        table, _, start, _ = segments[at]
+        labels[1, which] = at
+        labels[0, which] = episode_ids(table, positions + start) if table.observations else 0
+    source.slots_of(key, numbers)  # raises if a step was evicted meanwhile
+    if (order := np.lexsort(labels)).size and (np.diff(order) < 0).any():
+        steps = Selection.of(numbers[order])
+    return steps, enclosed(np.flatnonzero(np.diff(labels[:, order]).any(axis=0)) + 1, len(numbers))
