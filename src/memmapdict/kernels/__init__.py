@@ -49,3 +49,4 @@ Appender: type[appender.Appender] = _chosen.Appender if native else appender.App
 StepLinker: type[steps.StepLinker] = _chosen.StepLinker if native else steps.StepLinker
 arrange = _chosen.arrange if native else links.arrange
 follow = _chosen.follow if native else links.follow
+walk = _chosen.walk if native else links.walk
