@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from memmapdict import kernels
+from memmapdict.batch.casts import to_numpy
 from memmapdict.disk.ring import Copied, TooFewRows
+from memmapdict.engine.offsets import REPEAT, Offsets
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Segment, Source, Table
-from memmapdict.errors import FormatError, SchemaError
-from memmapdict.kernels.links import EPISODE, LAST_TAIL, OLDEST, PREVIOUS, STEPS, TAIL_OWNER
+from memmapdict.errors import SchemaError
+from memmapdict.kernels.links import EPISODE, LAST_TAIL, OLDEST, STEPS, TAIL_OWNER
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.final_observations import FinalObservations
 from memmapdict.replay.readers import Reader
@@ -28,6 +30,7 @@ from memmapdict.replay.schemas import (
     under,
     with_next_obs,
 )
+from memmapdict.replay.timeline import Timeline
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
 
@@ -38,12 +41,15 @@ _BLOCK_LINKS = 1 << 18
 
 
 class Options(NamedTuple):
-    """`length` is None for single steps."""
+    """`length` is None for single steps. The last two are for the readers in windows.py."""
 
     length: int | None = None
     n_step: int = 1
     gamma: float = 0.99
     frame_stack: int = 1
+    edge: Any = None
+    across: bool = False
+    offsets: Any = None
 
 
 class _Trace(NamedTuple):
@@ -85,9 +91,12 @@ class _Parts(Source):
 class Transitions(Reader):
     """The columns are the observations, the other fields, the reward, the flags, the next observations, and so on."""
 
-    def __init__(self, ring: Ring, weighted: bool, backend: str, options: Options) -> None:
+    def __init__(
+        self, timeline: Timeline, weighted: bool, backend: str, options: Options, only: Collection[Key] | None = None
+    ) -> None:
+        """With `only`, the other keys may be left out."""
+        self._timeline, self._links, ring = timeline, timeline.links, timeline.ring
         stored, frames = ring.store.schema.fields, options.frame_stack
-        self._links = ring.arrays["links"]
         self._length, self._behind = options.length or 1, frames - 1
         self._ahead = min(options.n_step, ring.capacity)  # no episode has more live steps than that
         self._summed = options.n_step > 1
@@ -104,6 +113,10 @@ class Transitions(Reader):
         flags = (TERMINATED, TRUNCATED)
         others = {key: field for key, field in stored.items() if key not in obs and key not in (REWARD, *flags)}
         following = {(NEXT_OBS, *key[1:]): field for key, field in obs.items()}
+        if only is not None:
+            obs, others, following = (
+                {key: field for key, field in part.items() if key in only} for part in (obs, others, following)
+            )
         reward = stored[REWARD]
         # With as many dims as the reward, so that `reward + discount * value` never pairs one step with another.
         discount = Field("float64" if reward.dtype == "float64" else "float32", (1,) * len(reward.shape))
@@ -125,6 +138,12 @@ class Transitions(Reader):
         self._reward_at, self._powers = len(obs) + len(others), options.gamma ** np.arange(self._ahead + 1)
         self._discounts = self._powers.astype(discount.numpy)
         self._rewards, self._terminated = ring.plan.leaf(REWARD), stored[TERMINATED]
+        edge = Offsets(1, options.edge, obs | following if self._stack else {})
+        self._repeats = bool(self._stack) and edge.edge == REPEAT
+        #: The position, places and value of each leaf whose frames before an episode are not those of tail 0.
+        self._fills = [
+            (at, key[0], edge.fills[key]) for at, key in enumerate(fields) if key in edge.fills and edge.edge != 0
+        ]
 
     def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
         ring, shape, ahead = self.ring, (len(ids), *self.inner), min(self._ahead, _FIRST_AHEAD)
@@ -147,6 +166,9 @@ class Transitions(Reader):
         ended = outs[at + 1] = np.empty(shape + self._terminated.shape, self._terminated.numpy)  # type: ignore[type-var]
         by_map = {"first": trace.first, "last": trace.last, OBS: trace.obs, NEXT_OBS: trace.next_obs}
         columns = plan.gather_slots(by_map, outs, tensors)
+        for leaf, name, fill in self._fills:
+            places = by_map[name].ravel()
+            to_numpy(columns[leaf], ()).reshape(len(places), -1)[places == ring.capacity] = fill
         if self._summed:
             columns[at] = trace.returns
         discount = self._discounts.take(trace.taken)
@@ -156,12 +178,7 @@ class Transitions(Reader):
         if doubtful:
             kernels.load(tails.owners, 0)  # the fence between the copies and the look at the tails' owners
             if (torn := tails.owners[found[LAST_TAIL]] != found[TAIL_OWNER]).any():
-                if ring.live() == (first, stop):
-                    raise FormatError(
-                        f"{ring.path}: the links of the step with id {ids[torn][0]} are damaged. Did the machine lose "
-                        "power before a flush? Put back a snapshot if there is one. Otherwise md.open still reads the "
-                        "steps, and clear() drops them all and makes the buffer usable again."
-                    )
+                self._timeline.blame_writers(ids[torn], first, stop)
                 found[OLDEST, torn] = least = -1
         return columns, least, found[OLDEST]
 
@@ -174,17 +191,12 @@ class Transitions(Reader):
         ids = np.arange(first, stop)
         if not self.links_needed:
             return ids
-        episodes = self._links[ids % self.ring.capacity, EPISODE]
-        order = episodes.argsort(kind="stable")
-        ids = ids[order]
-        _, starts, sizes = np.unique(episodes[order], return_index=True, return_counts=True)
+        before, after = self._timeline.neighbours(first, stop, EPISODE)
         # Where an episode's start was evicted, its first live steps serve only as frames for the later ones.
-        lost = np.where(self._links[ids[starts] % self.ring.capacity, PREVIOUS] >= 0, self._behind, 0)
-        rank = np.arange(len(ids)) - starts.repeat(sizes)
-        ids = ids[(rank >= lost.repeat(sizes)) & (rank + self._length <= sizes.repeat(sizes))]
-        if len(ids):
-            return ids
-        if (longest := int((sizes - lost).max())) > 0:
+        room = (after + 1) * ((before >= self._behind) | ~self._timeline.lost_start(first, stop))
+        if (longest := int(room.max())) >= self._length:
+            return ids[room >= self._length]
+        if longest:
             raise TooFewRows(
                 f"no episode has {self._length:,} steps to draw: the longest has {longest:,}. Ask for a shorter "
                 "`length`, or add more steps first."
@@ -198,6 +210,10 @@ class Transitions(Reader):
         """Transitions of at most `ahead` steps, and what `arrange` returns."""
         shape, form = (len(ids), *self.inner), (self._length, ahead, self._behind + 1)
         places, found = self._follow(ids, first, stop, ahead)
+        if self._repeats:
+            earlier = places[:, : self._behind]
+            missing = earlier == self.ring.capacity
+            np.copyto(earlier, places[np.arange(len(ids)), missing.sum(axis=1), None], where=missing)
         frames, slots = np.empty((2, *shape, *self._stack), INT64), np.empty((ahead, *shape), INT64)
         row_ids, taken = np.empty(shape, INT64), np.empty(shape, INT64)
         doubtful, least = kernels.arrange(
