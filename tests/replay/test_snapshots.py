@@ -1,13 +1,12 @@
 """A snapshot is of one moment, and a handle knows when its buffer is gone."""
 
 import itertools
-import os
 import shutil
 import time
 
 import pytest
 from support import replay as made
-from support.replay import episodes, numbers_in, replay, rows, step
+from support.replay import episodes, numbers_in, read_only, replay, rows, step
 
 import memmapdict as md
 from memmapdict import system
@@ -30,12 +29,6 @@ def between_writes(monkeypatch, path, happen, name=""):
             busy.clear()
 
     monkeypatch.setattr(system, "write", watched)
-
-
-def read_only(monkeypatch, path):
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "access", lambda *arguments: False)
-        return replay(path)
 
 
 def test_a_process_that_may_not_write_copies_one_moment(path, monkeypatch):

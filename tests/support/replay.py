@@ -1,5 +1,7 @@
 """Rows and steps whose every part follows from one number, and a plain model of episodes."""
 
+import os
+
 import numpy as np
 
 import memmapdict as md
@@ -25,6 +27,13 @@ def replay(path, *arguments, **options):
 
 def episodes(path, *arguments, **options):
     return md.EpisodeBuffer(path, *arguments, backend="numpy", **options)
+
+
+def read_only(monkeypatch, path, attach=replay):
+    """A handle that takes the directory for one that it may not write, as root never would."""
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda *arguments: False)
+        return attach(path)
 
 
 def row(n, varied=False):

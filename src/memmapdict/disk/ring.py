@@ -1,4 +1,4 @@
-"""Reading a ring with no lock: copy rows, then see whether a writer has claimed their slots meanwhile."""
+"""Reading a ring with no lock: copy rows, then see whether a writer has claimed their slots or updated any."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from memmapdict import kernels
-from memmapdict.disk.state import CLAIMED, COMMITTED
+from memmapdict.disk.state import CLAIMED, COMMITTED, UNDER_WAY, UPDATES
+from memmapdict.disk.store import Store
 from memmapdict.kernels.types import Array
 
 T = TypeVar("T")
@@ -22,9 +23,14 @@ class TooFewRows(ValueError):
     """The live rows do not include what was asked for."""
 
 
-class Readable(Protocol):
-    """A ring: its capacity, the words of its state, and its way to run a function while no writer does."""
+class _Updated(Exception):
+    """An update was under way at some moment of a copy."""
 
+
+class Readable(Protocol):
+    """A ring: its store and capacity, the words of its state, and its way to run a function while no writer does."""
+
+    store: Store
     capacity: int
     counters: Array
 
@@ -49,13 +55,19 @@ def read_live(
     Torn rows are read again: all of them anew, or with `patch(result, positions, others)`, only those that `copy` is
     then given the positions of. After `tries` that happens under the lock. So it does at once after `TooFewRows` or an
     `IndexError`, which may be only because a write that is under way has evicted so much.
+
+    An update may be of any row that the copy depends on, so all of it is made again. Updates are apt to come in a
+    steady stream, and the second that a reader meets sends it to the lock.
     """
     result: Any = None
     torn = None
     while True:
         tries -= 1
         try:
-            part, again = _copy(ring, copy, torn) if tries >= 0 else ring.under_lock(_copy, ring, copy, torn)
+            part, again = _copy(ring, copy, torn) if tries >= 0 else ring.under_lock(_copy, ring, copy, torn, True)
+        except _Updated:
+            tries = 1 if tries > 1 else 0
+            continue
         except (TooFewRows, IndexError):
             if tries < 0:
                 raise
@@ -70,9 +82,17 @@ def read_live(
             return result
 
 
-def _copy(ring: Readable, copy: Callable[..., Copied[T]], torn: Array | None) -> tuple[T, Array | None]:
+def _copy(
+    ring: Readable, copy: Callable[..., Copied[T]], torn: Array | None, locked: bool = False
+) -> tuple[T, Array | None]:
+    if (updates := kernels.load(ring.counters, UPDATES)) != ring.store.updates_seen:
+        if updates >= UNDER_WAY and not locked:
+            raise _Updated
+        ring.store.catch_up()
     result, least, ids = copy(*live_ids(ring), torn)
     intact = max(kernels.load(ring.counters, CLAIMED) - ring.capacity, 0)
+    if kernels.load(ring.counters, UPDATES) != updates and not locked:
+        raise _Updated
     if least >= intact or not len(again := np.flatnonzero(np.less(ids, intact))):
         return result, None
     return result, again

@@ -19,12 +19,14 @@ VERSION = 1
 #: A number past this is damage, and no version.
 _LAST_VERSION = 255
 SIZE = 256
-_LAYOUT = struct.Struct("<8sQ16s11Q16s120x")
+_LAYOUT = struct.Struct("<8sQ16s11Q16s8xQ104x")
 (GENERATION, COMMITTED, CLAIMED, RESERVED, DURABLE, PUBLISHED, DIRTY, SEALED, REPLACED, UNSYNCED, UNFINISHED, BOOT) = (
     range(4, 16)
 )
 #: 1 from before a change of DIRTY until that is on disk, so that a writer killed in between is noticed.
 SYNCING = 17
+#: How many updates a ring has had, plus UNDER_WAY from when the latest is in the journal until its rows have it.
+UPDATES, UNDER_WAY = 18, 1 << 62
 #: Values of DIRTY: what was written since the last flush. FLUSHING is OVERWRITTEN with a flush under way.
 CLEAN, APPENDED, FLUSHING, OVERWRITTEN = range(4)
 REBUILD = "md.repair rebuilds it."
@@ -46,6 +48,7 @@ class Snapshot(NamedTuple):
     unsynced: int = 0
     unfinished: int = 0
     boot: bytes = bytes(16)
+    updates: int = 0
     #: Not a word: the inode of the file that the words were read from.
     inode: int = 0
 

@@ -19,6 +19,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, links, names, npy, state, unclean_shutdown
 from memmapdict.disk.directory import read_directory, read_own_schema
 from memmapdict.disk.exit_flush import Unflushed, unflushed
+from memmapdict.disk.journal import Journal
 from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.state import (
@@ -31,8 +32,11 @@ from memmapdict.disk.state import (
     RESERVED,
     SEALED,
     SYNCING,
+    UNDER_WAY,
+    UPDATES,
     State,
 )
+from memmapdict.disk.updates import Update
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table
@@ -45,9 +49,11 @@ from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key, show
 from memmapdict.system import lock
-from memmapdict.system.memory_map import address_of, map_bytes
+from memmapdict.system.memory_map import address_of, map_bytes, map_changed
 
 T = TypeVar("T")
+#: A journal that has grown past this gives its disk space back.
+_MOST_JOURNAL_BYTES = 1 << 26
 #: Held for the moment in which a handle's sizes or keys change, so that a thread that refreshes cannot set them back.
 _resizing = threading.RLock()
 
@@ -66,6 +72,10 @@ class Store(MappedTable):
     #: The leaves, nodes and counters of the sum tree that new rows get a priority in, if there is one.
     priority_tree: tuple[Array, ...] = ()
     _appender: Appender | None = None
+    #: The value of UPDATES at which `catch_up` last made this handle's rows whole.
+    updates_seen = 0
+    #: In a handle that cannot write: the update that a killed writer left unfinished. It is laid over the mappings.
+    unfinished_update: Update | None = None
 
     def __init__(
         self, path: str, read_write: bool, known: tuple[Schema, StoreIdentity] | None = None, unfinished: bool = False
@@ -98,6 +108,8 @@ class Store(MappedTable):
             raise PermissionError(f'{path} cannot be written. Open it with mode="r".')
         if self._unclean:
             warn(unclean_shutdown.message(path, counters, self.capacity is not None))
+        if counters.updates >= UNDER_WAY:
+            self._catch_up_unless_locked()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._state and self._state.words[GENERATION] != self.identity.generation and self._displaced():
@@ -226,6 +238,7 @@ class Store(MappedTable):
             return self.refreshed()
         if self.capacity:
             self.set_rows(*counters.live(self.capacity))
+            self._catch_up_unless_locked()
         else:
             self.advance(stop)
         return self
@@ -296,11 +309,34 @@ class Store(MappedTable):
             holes.claim(values, starts * values.itemsize, (starts + rows.counts()) * values.itemsize)
         return storage.write_in_slots(values, slots, rows)
 
+    def update(self, update: Update) -> None:
+        """Change rows of a ring, all or nothing. The lock must be held, and the store marked."""
+        counters = self.state
+        number = counters.words[UPDATES] + 1
+        size = update.write(self._journal, self.schema.fields, number)
+        counters.store(UPDATES, number + UNDER_WAY)
+        self._finish(update, number)
+        if size > _MOST_JOURNAL_BYTES:
+            self._journal.empty()
+
+    def catch_up(self) -> None:
+        """Make the rows whole, if an update was cut short. One that is still under way is to be waited for first."""
+        word = self.state.load(UPDATES)
+        if word >= UNDER_WAY and self.read_write:
+            return self.locked(self.catch_up)
+        if word != self.updates_seen:
+            update = self._journaled(word) if word >= UNDER_WAY else None
+            if update or self.unfinished_update:
+                self.unfinished_update = update
+                self.remap()
+            self.updates_seen = word
+
     def appender(self) -> Appender:
         """What begins and commits new rows. The lock must be held, and the store marked."""
         if self._appender is None:
             counters, generation = self.state, self.identity.generation
             dirty = (DIRTY, OVERWRITTEN if self.capacity else APPENDED, OVERWRITTEN)
+            unset = [(word, 0, 0) for word in (SEALED, SYNCING, REPLACED)]
             self._appender = kernels.Appender(
                 os.fsencode(self.lock_path),
                 os.fsencode(counters.path),
@@ -308,7 +344,7 @@ class Store(MappedTable):
                 counters.array,
                 COMMITTED,
                 state.CLAIMED,
-                (dirty, (SEALED, 0, 0), (SYNCING, 0, 0), (REPLACED, 0, 0), (GENERATION, generation, generation)),
+                (dirty, *unset, (GENERATION, generation, generation), (UPDATES, 0, UNDER_WAY - 1)),
                 self.capacity or 0,
                 self._per_row,
                 self.priority_tree,
@@ -358,6 +394,7 @@ class Store(MappedTable):
 
     def unmap(self) -> None:
         self._state = self._appender = None
+        self.__dict__.pop("_journal", None)
         super().unmap()
 
     def map_all(self) -> None:
@@ -380,7 +417,35 @@ class Store(MappedTable):
             counters.store(GENERATION, self.identity.generation)  # that writer died before it published its change
         if counters.words[REPLACED]:
             counters.store(REPLACED, 0)  # by a writer that died before it replaced the store
+        if (word := counters.words[UPDATES]) >= UNDER_WAY:  # its writer died, or this is its signal handler
+            self._finish(self._journaled(word), word - UNDER_WAY)
         return work(*arguments)
+
+    @lazy
+    def _journal(self) -> Journal:
+        return Journal(self.path, names.JOURNAL)
+
+    def _journaled(self, word: int) -> Update | None:
+        """The update that is under way by this value of UPDATES, unless it is lost."""
+        live = range(*self.state.live(self.capacity or 0))
+        try:
+            update = Update.read(self._journal, self.schema.fields, word - UNDER_WAY, live)
+        except FormatError as error:
+            if self.state.load(UPDATES) == word:
+                warn(f"{error.problem}, so an update that was cut short may have left rows part old and part new")
+            return None
+        return update if self.state.load(UPDATES) == word else None  # with no lock, the next may have been begun
+
+    def _finish(self, update: Update | None, number: int) -> None:
+        if update:
+            for name in update.patches:
+                update.apply(name, self.schema.fields[name[0]], self.reserved, self._mapped(*name))
+        self.state.store(UPDATES, number)
+
+    def _catch_up_unless_locked(self) -> None:
+        """Whoever has the lock finishes the update, so opening waits for nobody."""
+        if self.state.load(UPDATES) < UNDER_WAY or not lock.is_held(self.lock_path):
+            self.catch_up()
 
     def _prepare(self) -> None:
         """Before this handle's first write: make the files safe to write through a mapping."""
@@ -448,7 +513,11 @@ class Store(MappedTable):
                     file.rows_in_header(opened)
                 rows = file.whole_rows(opened.stat.st_size) if values else rows
                 file.check_size(opened, rows)
-                memory = map_bytes(opened, file.size(rows), self.read_write)
+                if (update := self.unfinished_update) and (key, values) in update.patches:
+                    apply = functools.partial(update.apply, (key, values), field, self.reserved)
+                    memory = map_changed(opened, file.size(rows), lambda own: apply(own[npy.DATA_OFFSET :]))
+                else:
+                    memory = map_bytes(opened, file.size(rows), self.read_write)
         except FormatError:
             if self._map_state(False).words[GENERATION] != generation and not self._has(file, stamps[file.name]):
                 raise self._leaf_gone(key) from None

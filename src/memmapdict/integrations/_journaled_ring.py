@@ -7,7 +7,6 @@ will replace others go to a journal first, and whoever next takes the lock finis
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,12 +14,13 @@ import numpy as np
 
 from memmapdict import kernels, system
 from memmapdict.batch.aliasing import apart
+from memmapdict.disk import names
+from memmapdict.disk.journal import Journal
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.disk.state import CLAIMED, COMMITTED, OVERWRITTEN
 from memmapdict.engine.addresses import as_rows
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
-from memmapdict.lazy import lazy
 from memmapdict.replay import snapshots
 from memmapdict.replay.ring import Ring
 from memmapdict.system.memory_map import map_bytes
@@ -30,17 +30,15 @@ T = TypeVar("T")
 #: capacity. CARRIED counts the writes before it. The journal holds the ids from START to STOP, unless STOP is 0.
 BASE, CARRIED, REVISION, START, STOP = range(5)
 _COUNTER_BYTES = 64
-#: Up to this size, joining the columns costs less than a system call for each.
-_JOINED_BYTES = 1 << 15
 
 
 class JournaledRing:
     """Dense rows. The columns of a write are bytes or contiguous arrays, and each holds every row."""
 
     def __init__(self, ring: Ring) -> None:
-        self.ring, self.capacity, self.counters = ring, ring.capacity, ring.counters
+        self.ring, self.store, self.capacity, self.counters = ring, ring.store, ring.capacity, ring.counters
         self.fields = dict(ring.store.schema.fields)
-        self._journal = ring.own_path("torchrl-journal")
+        self._journal = Journal(ring.path, f"{names.REPLAY}/torchrl-journal")
         self._words = ring.store.locked(self._map_counters)
         #: The same words, for use under the lock, and for those that nothing depends on.
         self._counts = self._words.data
@@ -105,10 +103,7 @@ class JournaledRing:
         if start - self._counts[BASE] + count > self.capacity:
             inodes = self.ring.store.inodes  # the new rows may be views of those that they replace
             columns = [column if type(column) is bytes else as_rows(apart(column, inodes), 1)[0] for column in columns]
-            offset = 0
-            for part in [b"".join(columns)] if count * self.ring.plan.row_bytes <= _JOINED_BYTES else columns:
-                system.write(self._open_journal, part, offset)
-                offset += len(part)
+            self._journal.write(columns, count * self.ring.plan.row_bytes)
             self._counts[START] = start
             kernels.store(self._words, STOP, start + count)
         self._finish(start, count, columns)
@@ -129,13 +124,6 @@ class JournaledRing:
         self.settle()
         self.ring.push(self._words)
         self.ring.store.flush()
-
-    @lazy
-    def _open_journal(self) -> system.File:
-        """Opening it for each row would take a tenth of the time of an `add`."""
-        file = system.File(self._journal, os.O_WRONLY | os.O_CREAT, follow_link=False)
-        weakref.finalize(self, os.close, file.fd)
-        return file
 
     def _map_counters(self) -> Array:
         with system.File(self.ring.own_path("torchrl-counters"), os.O_RDWR | os.O_CREAT, follow_link=False) as file:
@@ -175,8 +163,6 @@ class JournaledRing:
 
     def _redo(self, start: int, stop: int) -> None:
         sizes = [(stop - start) * field.fixed_items * field.numpy.itemsize for field in self.fields.values()]
-        if not os.path.isfile(self._journal) or os.path.getsize(self._journal) < sum(sizes):
-            raise FormatError(f"{self._journal} is cut short or missing. md.open still reads the rows.")
-        columns = np.split(np.fromfile(self._journal, np.uint8, sum(sizes)), np.cumsum(sizes)[:-1])
+        columns = np.split(self._journal.read(sum(sizes)), np.cumsum(sizes)[:-1])
         self.ring.store.mark(OVERWRITTEN)
         self._finish(start, stop - start, columns)

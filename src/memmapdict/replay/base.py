@@ -23,7 +23,7 @@ from memmapdict.batch.devices import DeviceCopier, as_caller, checked_device
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import leaves_of
 from memmapdict.disk.ring import Copied, read_live
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.replay import snapshots
 from memmapdict.replay.arguments import integers, live, positions
@@ -46,6 +46,9 @@ _handles: weakref.WeakSet[Buffer] = weakref.WeakSet()
 class Buffer(ABC):
     """A handle on a buffer's directory. The random generator, `beta` and a custom sampler belong to the handle."""
 
+    #: The leaves and groups that `update` refuses.
+    _fixed_keys: tuple[str, ...] = ()
+
     def __init__(
         self,
         path: str,
@@ -64,7 +67,7 @@ class Buffer(ABC):
         self._capacity, self._settings = ring.capacity, ring.settings
         if ring.priorities and sampler is None:
             self._sampler = Prioritized(ring, ring.priorities)
-        self._row_type: BatchType | None = None
+        self._row_type: NewRows | None = None
         self._rows_reader: Reader | None = None
         _handles.add(self)
 
@@ -155,6 +158,42 @@ class Buffer(ABC):
         """
         ids = integers("row_ids", row_ids)
         return self._copy_rows(lambda first, stop: live(self._path, ids, first, stop), out, pad, device)
+
+    def update(self, row_ids: Any, values: Any) -> None:
+        """Overwrite some keys of some rows, all or nothing. Ids whose rows were evicted are ignored.
+
+        No sampler in any process sees a part of an update, and a kill leaves no part of one.
+
+        Args:
+            row_ids: One id, or ids in any shape, as a batch has them. Of repeated ids, the last wins.
+            values: A dict or TensorDict with some of the keys. A value has the shape of the ids and then its field's.
+                One row or a scalar stands for all the rows.
+
+        Raises:
+            IndexError: The buffer has never had a row with such an id.
+            KeyError: The buffer has no such key.
+            SchemaError: A value does not fit its field. Or, in an `EpisodeBuffer`, it is of `obs`, `next_obs`,
+                `terminated` or `truncated`, which make the episodes.
+
+        Example:
+            >>> rb = md.ReplayBuffer("buffer", 100)
+            >>> ids = rb.extend({"x": torch.arange(3), "latent": torch.zeros(3)})
+            >>> rb.update([2, 0], {"latent": [0.5, 1.5]})
+            >>> rb[:]["latent"]
+            tensor([1.5000, 0.0000, 0.5000])
+        """
+        ring, ids = self._ring, integers("row_ids", row_ids)
+        if self._row_type is None and not ring.look_for_fields():
+            return ring.update(ids.ravel(), {})  # it has had no row, so any id raises
+        row_type = self._row_type or self._settle_row_type()
+        given = row_type.leaves_of(values, every=False)
+        if fixed := [show(key) for key in given if key[0] in self._fixed_keys]:
+            raise SchemaError(
+                f"{', '.join(fixed[:8])} cannot be updated: observations and flags are what joins steps into episodes",
+                place=self._path,
+                advice="Keep what changes under another key, or add the changed steps anew.",
+            )
+        ring.update(ids.ravel(), row_type.check_some(given, ids.shape))
 
     def update_priority(self, row_id: Any, priority: Any) -> None:
         """Set the priorities of some rows. Ids whose rows were overwritten since are ignored.
@@ -377,7 +416,7 @@ class Buffer(ABC):
         settle_schema(self._ring, infer)
         return self._settle_row_type()
 
-    def _settle_row_type(self) -> BatchType:
+    def _settle_row_type(self) -> NewRows:
         self._row_type = NewRows(self._path, self._as_added(self._ring.store.schema), self._backend)
         return self._row_type
 

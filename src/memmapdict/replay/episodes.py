@@ -60,6 +60,8 @@ class EpisodeBuffer(EpisodeSampling):
         tensor(4)
     """
 
+    _fixed_keys = (schemas.OBS, schemas.NEXT_OBS, *schemas.TERMINATED, *schemas.TRUNCATED)
+
     def __init__(
         self,
         path: PathLike,

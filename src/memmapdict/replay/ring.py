@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from memmapdict import kernels, system
+from memmapdict.batch.ragged import Column
 from memmapdict.disk import links, names
 from memmapdict.disk.ring import live_ids
 from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED
 from memmapdict.disk.store import Store
+from memmapdict.disk.updates import Update
 from memmapdict.engine.plan import Plan
 from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.arguments import never_had
-from memmapdict.replay.files import BUSY, FOLDER, TAILS, Settings, map_arrays
+from memmapdict.replay.files import BUSY, FOLDER, SETTINGS, TAILS, Settings, map_arrays
 from memmapdict.replay.final_observations import FinalObservations
 from memmapdict.replay.priorities import Priorities
+from memmapdict.schema import Key
 from memmapdict.system import lock
 from memmapdict.system.memory_map import MemoryMap
 
@@ -51,6 +54,8 @@ class Ring:
         self.plan = Plan(store, "numpy")
         self._finals: FinalObservations | None = None
         self._next_check = 0.0
+        #: A snapshot holds a lock on this file, which every buffer has, and an update waits for it before it starts.
+        self.update_gate = os.path.realpath(f"{path}/{SETTINGS}")
 
     def look_for_fields(self) -> bool:
         """Whether the buffer has a schema, which another process may have given it since it was opened."""
@@ -138,6 +143,12 @@ class Ring:
         if unknown is not None:
             raise never_had(self.path, unknown)
 
+    def update(self, ids: Array, columns: Mapping[Key, Column]) -> None:
+        """Give checked values of some keys to those of these rows that are still live. Of repeats, the last wins."""
+        if self.store.read_write and os.path.exists(self.update_gate):  # or else `write` says what is wrong
+            lock.run(self.update_gate, tuple)
+        self.write(self._update, ids, columns)
+
     def clear(self) -> None:
         """Under the lock, evict every row."""
         if self.priorities:
@@ -162,6 +173,20 @@ class Ring:
             self.fill(start, count, columns)
             self.commit(start, count, priorities)
         return start
+
+    def _update(self, ids: Array, columns: Mapping[Key, Column]) -> None:
+        first, stop = self.live()
+        rows = ids.argsort()
+        ids = ids[rows]
+        if len(ids) and not 0 <= ids[0] <= ids[-1] < stop:
+            raise never_had(self.path, ids[0] if ids[0] < 0 else ids[-1])
+        evicted = ids.searchsorted(first)
+        ids, rows = ids[evicted:], rows[evicted:]
+        if len(ids) and columns:
+            if (later := ids[1:] == ids[:-1]).any():
+                starts = np.flatnonzero(np.append(True, ~later))
+                ids, rows = ids[starts], np.maximum.reduceat(rows, starts)
+            self.store.update(Update.of(self.plan.fields, self.capacity, ids, columns, rows))
 
     def _write(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         held = lock.held_here(self.store.lock_path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -75,6 +76,15 @@ class MemoryMap:
 def map_bytes(file: system.File, size: int, writable: bool) -> Array:
     """The first `size` bytes of a file, which the caller has found to be there, shared with all who map it."""
     return np.asarray(MemoryMap(file, 0, size, writable)) if size else np.empty(0, np.uint8)
+
+
+def map_changed(file: system.File, size: int, change: Callable[[Array], None]) -> Array:
+    """The first `size` bytes of a file, read-only, as `change` leaves them. Only this process sees that.
+
+    `MemoryMap.of_array` does not find the mapping, so nothing drops its pages or maps the file again in its place.
+    """
+    change(memory := np.asarray(MemoryMap(file, 0, size, writable=True, private=True)))
+    return np.asarray(memory.data.toreadonly())
 
 
 def address_of(array: Array) -> int:

@@ -42,6 +42,9 @@ def _notes(plan: RepairPlan, folder: str) -> list[str]:
 
 
 def _repair(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
+    with contextlib.suppress(FormatError):
+        if state.read(path).updates >= state.UNDER_WAY:  # a row that has half an update may look damaged
+            Store(path, True).catch_up()
     plan = RepairPlan(path, drop_unflushed, rebuild)
     if not plan.notes:
         return []

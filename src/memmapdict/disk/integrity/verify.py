@@ -110,4 +110,6 @@ def _ring_rows(store: Store, slots: Array) -> Array:
     """The positions of the rows in these slots, less those that are not in the ring or have left it by now."""
     capacity = store.capacity or 1
     ids = store.first + (slots - store.first) % capacity
+    if store.unfinished_update:  # the journal has these whole
+        ids = np.setdiff1d(ids, store.unfinished_update.ids, assume_unique=True)
     return ids[(ids < store.stop) & (ids >= state.read(store.path).claimed - capacity)] - store.first
