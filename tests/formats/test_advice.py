@@ -25,7 +25,6 @@ import scipy.io
 import scipy.sparse
 import tensordict
 import torch
-import zarr
 from support.cli import error, load, output, save
 from support.formats import assert_holds, follow
 from tensordict import TensorDict, lazy_stack
@@ -50,14 +49,6 @@ def parquet_folder(path):
     os.mkdir(path)
     FRAME[:2].to_parquet(f"{path}/0.parquet")
     FRAME[2:].to_parquet(f"{path}/1.parquet")
-
-
-def zarr_group(version):
-    return lambda path: zarr.open_group(path, zarr_format=version).create_array("obs/x", data=X)
-
-
-def zarr_array(version):
-    return lambda path: zarr.create_array(path, data=X, zarr_format=version)
 
 
 def packed(opener, mode="w"):
@@ -97,10 +88,6 @@ def folder(**files):
         ("a.feather", FRAME.to_feather, "Arrow", COLUMNS),
         ("a.arrow", arrow_stream, "Arrow", COLUMNS),
         ("a.csv", lambda path: FRAME.to_csv(path, index=False), "CSV", COLUMNS),
-        ("a.zarr", zarr_group(2), "Zarr", {"obs/x": X}),
-        ("a.zarr", zarr_group(3), "Zarr", {"obs/x": X}),
-        ("a.zarr", zarr_array(2), "Zarr", {"data": X}),
-        ("a.zarr", zarr_array(3), "Zarr", {"data": X}),
         ("a.png", PIL.Image.fromarray(X.astype("u1")).save, "image", {"data": X.astype("u1")[None]}),
         ("sub", ROWS._get_sub_tensordict(slice(1, 3)).memmap, "_SubTensorDict", {"x": X[1:3]}),
     ],
@@ -113,15 +100,15 @@ def test_a_format_with_no_reader_is_named_with_a_route_that_works(path, write, n
     with pytest.raises(md.FormatError, match=named) as caught:
         md.open(path)
     assert not re.search(f"{DAMAGE}|raw bytes", str(caught.value))
-    modules = {"pandas": pandas, "pyarrow": pyarrow, "zarr": zarr, "scipy": scipy, "PIL": PIL, "tensordict": tensordict}
+    modules = {"pandas": pandas, "pyarrow": pyarrow, "scipy": scipy, "PIL": PIL, "tensordict": tensordict}
     assert_holds(follow(caught.value, path, **modules), expected)
 
 
-@pytest.mark.parametrize(("path", "write"), [("part_1.parquet", FRAME.to_parquet), ("part_1", zarr_group(3))])
+@pytest.mark.parametrize(("path", "write"), [("part_1.parquet", FRAME.to_parquet), ("part_1", parquet_folder)])
 def test_a_pattern_that_matches_only_such_formats_names_them(path, write):
     write(path)
     for attempt in (md.concat, lambda source: md.convert(source, "a")):
-        with pytest.raises(FileNotFoundError, match=r"is a (Parquet|Zarr)"):
+        with pytest.raises(FileNotFoundError, match=r"is a (folder of )?Parquet"):
             attempt("part_")
     assert "md.save(" in error("info", "part_*")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import warnings
@@ -22,19 +23,22 @@ from memmapdict.disk.leaves import files_of
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import FormatError
-from memmapdict.formats import registry, shards
+from memmapdict.formats import demonstrations, registry, shards
 from memmapdict.formats.arrangement import (
     Arrangement,
     Axis,
     warn_of_hidden_rows,
 )
-from memmapdict.formats.entries import Contents, Dense
+from memmapdict.formats.demonstrations import Episodes
+from memmapdict.formats.entries import EPISODE, Contents, Dense, leading
 from memmapdict.formats.entry_copier import EntryCopier
+from memmapdict.formats.episodes import Episode, add_episodes, end_to_end, number_from
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import KeyLike
 from memmapdict.system.paths import PathLike, absolute
 
 _CHOOSE = "Choose the keys to take, from {others}."
+_Part = tuple[Contents, Arrangement]
 
 
 def convert(
@@ -45,17 +49,22 @@ def convert(
     axis: int | Mapping[Any, int] | None = None,
     overwrite: bool = False,
     backend: BackendName = "torch",
+    episodes: bool | KeyLike | list[KeyLike] | None = None,
 ) -> MemmapDict:
     """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
     Args:
-        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5 or MATLAB; a store or a view; or
-            shards to join end to end, as a list of paths, or a prefix, a folder or a glob in natural order.
+        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5, Zarr or MATLAB; a store or a
+            view; or shards to join end to end, as a list of paths, or a prefix, a folder or a glob in natural order.
         path: The new store's directory.
         keys: The leaves and groups to take, as keys or as paths such as "a/b". By default, all.
         axis: The axis that holds the rows: one for all the keys, or a dict by key, with 0 for those left out.
         overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
         backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.
+        episodes: Where the episodes are, to lay them end to end and number them in the int64 leaf `episode`: the
+            start of their groups' paths, as `"data/demo_"`; the key of stop offsets, as `"meta/episode_ends"`; a key
+            or a list of keys of flags that are true at last steps; or `True` for one file an episode. `keys` and
+            `axis` then name what is inside an episode. Minari and LeRobot folders need none.
 
     Returns:
         A writable handle on the new store.
@@ -63,8 +72,9 @@ def convert(
     Raises:
         FormatError: The source is damaged, or has entries that cannot be stored, which are named.
         FileNotFoundError: Nothing is at `source`, and no shards match it.
-        KeyError: The source lacks one of `keys`.
-        SchemaError: An array has no such `axis`, or the arrays disagree on the number of rows.
+        KeyError: The source lacks one of `keys`, or what `episodes` names.
+        SchemaError: An array has no such `axis`, or the arrays disagree on the number of rows, or the marks of
+            `episodes` are neither flags nor stops that rise.
         FileExistsError: Something is at `path` that may not be replaced.
         PermissionError: The store to be replaced is sealed.
         OSError: The disk is too full. The message says how much is needed.
@@ -73,6 +83,11 @@ def convert(
         >>> np.savez("scans.npz", frames=np.zeros((8, 8, 50)), gain=np.ones(3))
         >>> md.convert("scans.npz", "scans", keys=["frames"], axis=2)["frames"].shape
         torch.Size([50, 8, 8])
+        >>> for number, steps in enumerate([2, 3]):
+        ...     np.savez(f"episode_{number}.npz", obs=np.arange(steps + 1), action=np.ones(steps))
+        >>> store = md.convert("episode_", "steps", episodes=True)
+        >>> store["episode"].tolist(), store["next_obs"].tolist()
+        ([0, 0, 1, 1, 1], [1, 2, 1, 2, 3])
     """
     check_backend(backend)
     target = absolute(path)
@@ -80,16 +95,39 @@ def convert(
         advice = "To write that format, use md.export." if named in EXPORTS.values() else "Leave the suffix out."
         raise ValueError(f"{target} is named as {named.title}, and a store is a directory. {advice}")
     chosen = keys if keys is None or isinstance(keys, str) else list(keys)
-    if paths := shards.paths_of(source):
+    episodes = demonstrations.checked(episodes)
+    if paths := shards.episode_files(source) if episodes is True else shards.paths_of(source):
         check_apart(paths, target)
-        if axis is not None or not all(map(is_native, paths)):
-            return handle(convert_shards(paths, target, chosen, axis, False, overwrite), backend)
-        source = concat(paths, backend="numpy")  # which keeps to one length of each store, though it may be growing
-    with reading(source, chosen) as contents:
-        arranged = arranged_for_copy(contents, chosen, axis, _CHOOSE)
-        if contents.batch_size is None:
+        if episodes is not None and len(paths) == 1:
+            source = paths[0]
+        elif episodes is not None and _lie_apart(paths[0], episodes):
+            return handle(_convert_episodes(paths, target, chosen, axis, episodes, overwrite), backend)
+        elif episodes is not None or axis is not None or not all(map(is_native, paths)):
+            if episodes is None:
+                demonstrations.warn_of_episode_files(paths)
+            return handle(convert_shards(paths, target, chosen, axis, False, overwrite, episodes), backend)
+        else:
+            source = concat(paths, backend="numpy")  # which keeps to one length of each store, though it may be growing
+    with _arranged(source, chosen, axis, episodes) as (contents, arranged):
+        if contents.batch_size is None and not demonstrations.hint(arranged.schema.fields):
             warn_of_hidden_rows(contents.path, arranged.schema)
         return handle(_store_of(target, arranged.schema, [(contents, arranged)], arranged.nbytes, overwrite), backend)
+
+
+@contextlib.contextmanager
+def _arranged(source: object, keys: Keys, axis: Axis, episodes: Episodes) -> Iterator[_Part]:
+    with reading(source, keys) as contents:
+        if episodes is None:
+            demonstrations.warn_of_episodes(contents, keys)
+            yield contents, arranged_for_copy(contents, keys, axis, _CHOOSE)
+        else:
+            steps = demonstrations.steps_of(contents, episodes, keys, axis)
+            yield steps, arranged_for_copy(steps, None, None, _CHOOSE)
+
+
+def _lie_apart(path: str, episodes: Episodes) -> bool:
+    with warnings.catch_warnings(action="ignore"), reading(path, None) as contents:
+        return demonstrations.lie_apart(contents, episodes)
 
 
 def check_apart(paths: Iterable[PathLike], output: PathLike) -> None:
@@ -98,34 +136,72 @@ def check_apart(paths: Iterable[PathLike], output: PathLike) -> None:
         raise ValueError(f"{output} is one of the sources. Choose another path, or leave it out of them.")
 
 
-def convert_shards(paths: Sequence[str], target: str, keys: Keys, axis: Axis, stack: bool, overwrite: bool) -> Store:
+def convert_shards(
+    paths: Sequence[str], target: str, keys: Keys, axis: Axis, stack: bool, overwrite: bool, episodes: Episodes = None
+) -> Store:
     """Copy sources into one store. One is open at a time: each is looked at, and then opened again to be copied."""
     schemas, nbytes = [], 0
     for path in paths:
-        with reading(path, keys) as contents:
-            arranged = arranged_for_copy(contents, keys, axis, _CHOOSE)
-        schemas.append(arranged.schema)
-        nbytes += arranged.nbytes
+        with _arranged(path, keys, axis, episodes) as (_, arranged):
+            schemas.append(arranged.schema)
+            nbytes += arranged.nbytes
     joined = shards.joined(paths, schemas, stack)
     warn_of_lost_attrs(MemmapDict(Plan(joined, "numpy")))
 
-    def parts() -> Iterator[tuple[Contents, Arrangement]]:
+    def parts() -> Iterator[_Part]:
+        count = 0
         for path, schema in zip(paths, schemas, strict=True):
             with contextlib.ExitStack() as closing:
                 with warnings.catch_warnings(action="ignore"):  # they were given above
-                    contents = closing.enter_context(reading(path, keys))
-                    arranged = arranged_for_copy(contents, keys, axis, _CHOOSE)
+                    contents, arranged = closing.enter_context(_arranged(path, keys, axis, episodes))
                 if (arranged.schema.fields, arranged.schema.batch_size) != (schema.fields, schema.batch_size):
                     raise FormatError(f"{path} was changed while the shards were being copied")
+                if contents.episodic and not stack:
+                    count = number_from(count, arranged.leaves)
                 yield contents, arranged
 
     schema = joined.schema._with(joined.rows.shape, joined.schema.attrs)
     return _store_of(target, schema, parts(), nbytes, overwrite)
 
 
-def _store_of(
-    target: str, schema: Schema, parts: Iterable[tuple[Contents, Arrangement]], nbytes: int, overwrite: bool
+def _convert_episodes(
+    paths: Sequence[str], target: str, keys: Keys, axis: Axis, episodes: Episodes, overwrite: bool
 ) -> Store:
+    """Copy the episodes of several sources into one store, with one source open at a time, as for shards."""
+    whole = Contents(os.path.commonpath([os.path.dirname(path) for path in paths]))
+    search = demonstrations.Search(episodes, keys, axis, whole.path)
+    #: Of each source, how many episodes have steps.
+    counts = []
+
+    def looked_at() -> Iterator[Episode]:
+        for path in paths:
+            with reading(path, keys) as contents:
+                found = list(search.episodes_in(contents))
+                counts.append(sum(bool(episode.length) for episode in found))
+                yield from found
+
+    steps = add_episodes(whole, looked_at(), only_chosen=keys is not None)
+    search.add_attrs(whole)
+    arranged = arranged_for_copy(whole, None, None, _CHOOSE)
+
+    def parts() -> Iterator[_Part]:
+        numbers = itertools.count()
+        for path, count in zip(paths, counts, strict=True):
+            with contextlib.ExitStack() as closing:
+                with warnings.catch_warnings(action="ignore"):  # they were given above
+                    contents = closing.enter_context(reading(path, keys))
+                    found = [episode for episode in search.episodes_in(contents) if episode.length]
+                if len(found) != count:
+                    raise FormatError(f"{path} was changed while the episodes were being copied")
+                if found:
+                    leaves = end_to_end([steps.leaves(next(numbers), episode) for episode in found])
+                    schema = arranged.schema._with(leading(leaves[EPISODE]), {})
+                    yield contents, Arrangement(schema, leaves, {})
+
+    return _store_of(target, arranged.schema, parts(), arranged.nbytes, overwrite)
+
+
+def _store_of(target: str, schema: Schema, parts: Iterable[_Part], nbytes: int, overwrite: bool) -> Store:
     """Make a store of the rows of each part, one after another."""
 
     def fill(directory: str) -> None:

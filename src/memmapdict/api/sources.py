@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from memmapdict.api.open import open as open_store
 from memmapdict.container.memmapdict import MemmapDict
@@ -12,7 +12,7 @@ from memmapdict.container.new_store import warn_of_lost_attrs, warn_of_lost_next
 from memmapdict.disk import scan
 from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError
-from memmapdict.formats import native, registry
+from memmapdict.formats import arrangement, native, registry
 from memmapdict.formats.arrangement import (
     Arrangement,
     Axis,
@@ -25,7 +25,7 @@ from memmapdict.formats.entries import Contents
 from memmapdict.schema.keys import KeyLike, printable
 from memmapdict.system.paths import absolute
 
-Keys = Sequence[KeyLike] | str | None
+Keys = arrangement.Keys
 
 
 @contextlib.contextmanager

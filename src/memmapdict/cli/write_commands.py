@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import memmapdict as md
 from memmapdict.api.convert import check_apart, convert_shards
-from memmapdict.api.export import export_keys
+from memmapdict.api.export import ExportFormat, export_keys
 from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH
 from memmapdict.cli.terminal import Note, say
@@ -23,6 +23,14 @@ from memmapdict.formats.registry import is_foreign
 from memmapdict.system.paths import absolute
 
 _Axis = int | dict[str, int] | None
+#: What `--episodes` is with no value, as `episodes=True`.
+_EACH_FILE = "true"
+
+
+def _episodes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> bool | str | list[str] | None:
+    if len(values) == 1:
+        return values[0].lower() == _EACH_FILE or values[0]
+    return list(values) or None
 
 
 def _axes(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> _Axis:
@@ -77,14 +85,26 @@ def create(schema: str, output: str, batch_size: list[int] | None, sparse: bool,
     metavar="N|KEY=N",
     help="The axis that holds the rows, as in -1 for the last; or, repeatable, that of one key.",
 )
+@click.option(
+    "--episodes",
+    multiple=True,
+    is_flag=False,
+    flag_value=_EACH_FILE,
+    callback=_episodes,
+    metavar="[PREFIX|KEY]",
+    help="Lay episodes end to end: the groups that start so, as in data/demo_; or by a key of stop offsets, or, "
+    "repeatable, of flags. With no value, each file is one.",
+)
 @arguments.overwrite_option
-def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, overwrite: bool) -> None:
-    """Copy a .pt, .npz, HDF5, MATLAB or other file into a store."""
+def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, episodes: Any, overwrite: bool) -> None:
+    """Copy a .pt, .npz, HDF5, Zarr, MATLAB or other file into a store."""
     paths = [file] if os.path.exists(file) and is_foreign(file) else arguments.members(file)
     if list(map(absolute, paths)) != [absolute(file)]:
         check_apart(paths, output)
     source = paths[0] if len(paths) == 1 else paths
-    store = md.convert(source, output, keys=list(keys) or None, axis=axis, overwrite=overwrite, backend="numpy")
+    store = md.convert(
+        source, output, keys=list(keys) or None, axis=axis, overwrite=overwrite, backend="numpy", episodes=episodes
+    )
     if not store.batch_size:
         advice = "To get rows, choose leaves with --key, or say where their rows lie with --axis"
         warnings.warn(f"the leaves share no first dim, so {output} has no rows. {advice}.", Note, stacklevel=1)
@@ -97,7 +117,7 @@ def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, overwrit
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(["safetensors", "npz", "hdf5", "tensordict"]),
+    type=click.Choice(get_args(ExportFormat)),
     help="[default: by the ending of OUTPUT]",
 )
 @arguments.keys_option

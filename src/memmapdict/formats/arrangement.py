@@ -20,7 +20,10 @@ from memmapdict.schema.keys import KeyLike, as_key, show, suggestion
 from memmapdict.schema.limits import MAX_ATTRS
 
 Axis = int | Mapping[Any, int] | None
+Keys = Sequence[KeyLike] | str | None
 _SHOWN = 12
+#: The most elements of an array that goes to attrs for want of rows.
+_MOST_ATTR_ELEMENTS = 1024
 
 
 class Arrangement(NamedTuple):
@@ -45,7 +48,7 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
     entries, groups = chosen_entries(contents, keys)
     batch, fields = contents.batch_size, contents.fields
     if axis is not None:
-        moved = _axis_first(contents, entries, axis)
+        moved = axis_first(contents, entries, axis)
         if not batch or any(moved[key] is not entry for key, entry in entries.items()):
             batch, fields = _rows_of(contents.path, moved), {}
         entries = moved
@@ -80,14 +83,15 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
 
 
 def chosen_entries(
-    contents: Contents, keys: Iterable[KeyLike] | str | None
+    contents: Contents, keys: Iterable[KeyLike] | str | None, besides: Key | None = None
 ) -> tuple[dict[Key, Entry], dict[Key, str | None]]:
-    """The entries and the groups that these keys stand for."""
+    """The entries and the groups that these keys stand for. `besides` may be among them, and need not exist."""
     entries, groups = contents.entries, contents.groups
     if keys is not None:
-        chosen = dict.fromkeys(_find(contents, key) for key in ([keys] if isinstance(keys, str) else keys))
-        if not chosen:
+        given = [keys] if isinstance(keys, str) else list(keys)
+        if not given:
             raise ValueError("keys is empty. Leave it out to take everything.")
+        chosen = dict.fromkeys(as_key(key) if as_key(key) == besides else find_key(contents, key) for key in given)
         if contents.episodic:
             chosen[EPISODE] = None
         entries = {key: entry for key, entry in entries.items() if _nearest(key, chosen)}
@@ -114,9 +118,11 @@ def warn_of_hidden_rows(path: str, schema: Schema) -> None:
     length, names = max(by_length.items(), key=lambda item: len(item[1]), default=(0, []))
     odd = [(name,) for name in firsts if (name,) not in names]
     if not schema.batch_size and odd and len(names) >= max(2, sum(firsts[name] != {()} for (name,) in odd)):
+        flags = [name for name in ("terminals", "timeouts") if (name,) in names]
+        steps = f"pass episodes={flags}, or " if flags else ""
         warn(
-            f"{path}: the store has no rows, because of {some_of(odd)}. To get {length:,} rows, choose the keys "
-            f"{some_of(names)}.",
+            f"{path}: the store has no rows, because of {some_of(odd)}. To get {length:,} rows, {steps}choose the "
+            f"keys {some_of(names)}.",
             UserWarning,
         )
 
@@ -153,7 +159,7 @@ def listing(names: list[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else "")
 
 
-def _find(contents: Contents, given: KeyLike) -> Key:
+def find_key(contents: Contents, given: KeyLike) -> Key:
     """The leaf or group that a key names, or else a path such as "a/b"."""
     wanted = as_key(given)
     if wanted in contents.entries:
@@ -174,12 +180,14 @@ def _nearest(key: Key, among: Mapping[Key, Any]) -> Key | None:
     return next((key[:depth] for depth in range(len(key), 0, -1) if key[:depth] in among), None)
 
 
-def _axis_first(contents: Contents, entries: dict[Key, Entry], axis: int | Mapping[Any, int]) -> dict[Key, Entry]:
+def axis_first(contents: Contents, entries: dict[Key, Entry], axis: Axis) -> dict[Key, Entry]:
     """The entries, each array with its axis moved to the front."""
+    if axis is None:
+        return entries
     given = axis if isinstance(axis, Mapping) else {}
     if not all(hasattr(one, "__index__") for one in (given.values() if isinstance(axis, Mapping) else [axis])):
         raise TypeError(f"axis is an int, or a dict of ints by key, not {axis!r:.80}")
-    axes = {_find(contents, key): operator.index(one) for key, one in given.items()}
+    axes = {find_key(contents, key): operator.index(one) for key, one in given.items()}
     default = 0 if isinstance(axis, Mapping) else operator.index(axis)
     moved = dict(entries)
     for key, entry in entries.items():
@@ -257,6 +265,24 @@ def settled(key: Key, entry: Entry, batch: Shape) -> Entry:
 
 def _has_large_int(value: Any) -> bool:
     return any(map(_has_large_int, value)) if isinstance(value, list) else isinstance(value, int) and abs(value) > 2**53
+
+
+def put_in_attrs(contents: Contents, entries: Mapping[Key, Entry]) -> None:
+    """Entries that have no rows go to attrs, nested as their keys are. A warning names those that cannot."""
+    lost = {}
+    for key, entry in entries.items():
+        found: Entry | None = entry
+        with parsing(contents.path):
+            if isinstance(entry, Dense) and math.prod(entry.shape) <= _MOST_ATTR_ELEMENTS:
+                found = Plain(entry.whole(Scratch()).tolist())
+            elif isinstance(entry, Varying) and entry.field.dtype == "str" and math.prod(entry.lead) <= MAX_ATTRS // 4:
+                found = Plain(listed(entry, Scratch()))
+        if isinstance(found, Plain):
+            found = _keep(contents.attrs, key, found.value)
+        if found is not None:
+            lost[key] = found.why if isinstance(found, Refused) else "has no row for each step, nor fits in attrs"
+    if lost:
+        warn(f"{contents.path}: {enumerated(lost)}. The rest is read without that.", UserWarning)
 
 
 def _keep(attrs: dict[str, Any], key: Key, value: Any) -> Refused | None:

@@ -275,6 +275,15 @@ def tiled(entry: Dense, count: int) -> Dense:
     return Dense((count, *entry.shape), entry.dtype, read)
 
 
+def numbered(stops: Array) -> Dense:
+    """For each row, the number of the run that it lies in, given where each run stops."""
+
+    def read(box: Box, _: Scratch) -> Array:
+        return np.searchsorted(stops, np.arange(box[0].start, box[0].stop), "right")
+
+    return Dense((int(stops[-1]),), "int64", read)
+
+
 def row_field(entry: Dense | Varying) -> Field:
     return entry.field if isinstance(entry, Varying) else Field(entry.dtype, entry.shape[1:])
 

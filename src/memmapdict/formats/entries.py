@@ -152,10 +152,25 @@ class Contents:
         if len(self.entries) + len(self.groups) >= MAX_FIELDS:
             raise FormatError(f"{self.path} has more than {MAX_FIELDS:,} keys, which is the limit")
 
+    def add_attributes(self, key: Key, found: dict[str, Any]) -> None:
+        """Those of the whole go at the top of attrs, and those of a group or an array under its path, as "/a/b"."""
+        if found and key:
+            name = f"/{'/'.join(key)}"
+            self.attrs[name], self.attr_owners[name] = found, key
+        else:
+            self.attrs.update(found)
+
     def add_group(self, key: Key) -> None:
         self.enter(key)
         if key:
             self.groups.setdefault(key, None)
+
+
+def leading(entry: Entry) -> Shape:
+    """The dims that could be rows: the shape of an array, or how many items or values there are."""
+    if isinstance(entry, Plain):
+        return (len(entry.value),) if entry.is_column else ()
+    return () if isinstance(entry, Refused) else entry.shape if isinstance(entry, Dense) else entry.lead
 
 
 def as_shape(sizes: Any) -> Shape:

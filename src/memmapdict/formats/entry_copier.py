@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from memmapdict.system.memory_map import drop_pages, map_bytes, push_pages
 
 #: A transposition goes in parts of this size, which stay in the processor's cache.
 _CACHED_BYTES = 1 << 18
+#: How many items of varying size are read at first. More are, once they are seen to be small.
+_FIRST_ITEMS = 4
 
 
 def tile_for(shape: Shape, order: Shape, unit: Shape, most: int) -> Shape:
@@ -50,6 +53,35 @@ def boxes(shape: Shape, tile: Shape, order: Shape = ()) -> Iterator[Box]:
     for starts in itertools.product(*(range(0, shape[dim], tile[dim]) for dim in dims)):
         corner = dict(zip(dims, starts, strict=True))
         yield tuple(slice(corner[dim], min(corner[dim] + tile[dim], shape[dim])) for dim in range(len(shape)))
+
+
+def read_by_chunks(read: Callable[[Box], Array], box: Box, chunks: Shape | None, most: int) -> Array:
+    """A box of an array, in calls that each touch about `most` chunks at most."""
+    size = tuple(part.stop - part.start for part in box)
+    tile = tile_for(size, (), chunks, most * math.prod(chunks)) if chunks else size
+    if tile == size:
+        return read(box)
+    block = None
+    for inner in boxes(size, tile):
+        part = read(tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, inner, strict=True)))
+        block = np.empty(size + part.shape[len(size) :], part.dtype) if block is None else block
+        block[inner] = part
+    return np.asarray(block)
+
+
+def items_in_order(source: Dense) -> Iterator[Any]:
+    """The elements in C order, a bounded number of bytes at a time as far as that can be foreseen."""
+    if not source.shape:
+        yield source.read((), Scratch()).item()
+        return
+    rest = tuple(slice(0, size) for size in source.shape[1:])
+    start, step = 0, _FIRST_ITEMS
+    while start < source.shape[0] and 0 not in source.shape:
+        stop = min(start + step, source.shape[0])
+        block = source.read((slice(start, stop), *rest), Scratch()).ravel().tolist()
+        yield from block
+        size = sum(64 + (item.nbytes if isinstance(item, np.ndarray) else len(item)) for item in block)
+        start, step = stop, max(min(step * 4, step * STEP // size), 1)
 
 
 def as_bytes(array: Array) -> Array:

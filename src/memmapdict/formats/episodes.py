@@ -13,8 +13,29 @@ import numpy as np
 from memmapdict.errors import FormatError, warn
 from memmapdict.formats.arrangement import listing, settled, some_of
 from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.derived_entries import concatenated, listed, repeated, row_field, rows_between, tiled, widened
-from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Plain, Refused, Varying, held
+from memmapdict.formats.derived_entries import (
+    computed,
+    concatenated,
+    listed,
+    repeated,
+    row_field,
+    rows_between,
+    tiled,
+    widened,
+)
+from memmapdict.formats.entries import (
+    EPISODE,
+    Contents,
+    Dense,
+    Entry,
+    Plain,
+    Refused,
+    Varying,
+    held,
+    is_number,
+    leading,
+)
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import PLAIN
 from memmapdict.schema.keys import show
@@ -24,7 +45,7 @@ ATTRS = "episodes"
 _OBSERVATIONS, _ACTIONS = ("obs", "observation", "observations"), ("action", "actions")
 #: The most elements, or characters, of one value that is repeated at each step.
 _MOST_REPEATED = 1024
-#: About the most characters in the values of one attr of all episodes. Attrs are parsed whenever a store is opened.
+#: About the most characters in the attrs of all episodes, which are parsed whenever the store is opened.
 _MOST_LISTED = 1 << 20
 
 
@@ -52,17 +73,16 @@ class _Column(NamedTuple):
     field: Field
 
 
-def add_episodes(contents: Contents, episodes: Iterable[Episode]) -> Steps:
+def add_episodes(contents: Contents, episodes: Iterable[Episode], only_chosen: bool = False) -> Steps:
     """Add the episodes' entries end to end, the entry `episode`, and their attrs. Only lone texts are read now.
 
     A key with a row more than its episode has steps becomes two, as `obs` and `next_obs`. One with no row for each
     step is repeated if it is small. One that does not fit the others is `Refused`, so that it can be left out.
+    `only_chosen` says that the entries were chosen by key, so that no attr is to become a leaf beside them.
     """
-    steps = Steps(contents.path, episodes)
-    parts = [steps.leaves(number) for number in range(len(steps.episodes))]
-    for key in parts[0]:
-        contents.add(key, concatenated([part[key] for part in parts]))
-    for key, entry in steps.refused.items():
+    steps = Steps(contents.path, episodes, only_chosen)
+    leaves = end_to_end([steps.leaves(number) for number in range(len(steps.episodes))])
+    for key, entry in (leaves | steps.refused).items():
         contents.add(key, entry)
     for name, value in steps.attrs.items():
         if contents.attrs.setdefault(name, value) is not value:
@@ -70,6 +90,19 @@ def add_episodes(contents: Contents, episodes: Iterable[Episode]) -> Steps:
             contents.attrs[f"source_{name}"], contents.attrs[name] = contents.attrs[name], value
     contents.batch_size, contents.episodic = (sum(steps.lengths),), True
     return steps
+
+
+def end_to_end(parts: Sequence[Mapping[Key, Dense | Varying]]) -> dict[Key, Dense | Varying]:
+    return {key: concatenated([part[key] for part in parts]) for key in parts[0]}
+
+
+def number_from(first: int, leaves: dict[Key, Dense | Varying]) -> int:
+    """Number these steps' episodes from `first` on, to follow other steps. Returns the next number that is free."""
+    own = leaves[EPISODE]
+    if not isinstance(own, Dense) or not own.nbytes:
+        return first
+    leaves[EPISODE] = computed(own, lambda numbers: numbers + first, own.dtype, "is numbered again")
+    return first + int(own.read((slice(own.shape[0] - 1, own.shape[0]),), Scratch())[0]) + 1
 
 
 def renamed_own_key(path: str, keys: Iterable[Key]) -> str:
@@ -84,8 +117,8 @@ def renamed_own_key(path: str, keys: Iterable[Key]) -> str:
 class Steps:
     """What becomes of each key of some episodes."""
 
-    def __init__(self, path: str, episodes: Iterable[Episode]) -> None:
-        self.path = path
+    def __init__(self, path: str, episodes: Iterable[Episode], only_chosen: bool) -> None:
+        self.path, self._only_chosen = path, only_chosen
         every = [_measured(path, episode) for episode in episodes]
         self.episodes = [episode for episode in every if episode.length]
         self.lengths = [episode.length or 0 for episode in self.episodes]
@@ -96,17 +129,22 @@ class Steps:
         self.columns: dict[Key, _Column] = {}
         self.refused: dict[Key, Refused] = {}
         self.attrs: dict[str, Any] = {ATTRS: {}}
-        #: Texts too long for attrs, one for each episode, by the key of the leaf that has them at first steps.
-        self._first_texts: dict[Key, list[str]] = {}
+        #: Attrs that became leaves for their size, with a text or an array for each episode.
+        self._large: dict[Key, Any] = {}
 
         names = dict.fromkeys(name for episode in self.episodes for name in episode.attrs)
         self._plain = {name: [episode.attrs.get(name) for episode in self.episodes] for name in names}
         keys = dict.fromkeys(key for episode in self.episodes for key in episode.entries)
         self._name({key: self._column(key) for key in keys})
-        if sum(len(episode.name) for episode in self.episodes) <= _MOST_LISTED:
-            self.attrs[ATTRS]["source"] = [episode.name for episode in self.episodes]
-        for name, values in self._plain.items():
-            self._keep(name, values)
+        if "source" in self._plain:
+            self._plain["source_source"] = self._plain["source"]
+        self._plain["source"] = [episode.name for episode in self.episodes]
+        room = _MOST_LISTED
+        for size, name in sorted((len(str(values)), name) for name, values in self._plain.items()):
+            if (room := room - size) >= 0:
+                self.attrs[ATTRS][name] = self._plain[name]
+            else:
+                self._keep_large(name, self._plain[name])
 
     def leaves(self, number: int, reopened: Episode | None = None) -> dict[Key, Dense | Varying]:
         """The steps of one episode. `reopened` stands for it if its file has been closed since."""
@@ -124,9 +162,12 @@ class Steps:
                 first = int(take is _Take.ALL_BUT_FIRST)
                 entry = rows_between(entry, first, first + length)
             leaves[key] = widened(entry, field)
-        for key, texts in self._first_texts.items():
-            parts: Any = [repeated(texts[number], (1,)), repeated("", (length - 1,))]
-            leaves[key] = concatenated(parts)
+        for key, values in self._large.items():
+            if isinstance(value := values[number], str):
+                parts: Any = [repeated(value, (1,)), repeated("", (length - 1,))]
+                leaves[key] = concatenated(parts)
+            else:
+                leaves[key] = tiled(held(np.asarray(value)), length)
         return {**leaves, EPISODE: tiled(held(np.array(number, np.int64)), length)}
 
     def _column(self, key: Key) -> _Column | Refused | None:
@@ -143,7 +184,7 @@ class Steps:
         for episode, entry in zip(self.episodes, found, strict=True):
             if not isinstance(entry, Dense | Varying):
                 return Refused(f"is {'missing from' if entry is None else 'no array in'} {episode.name}")
-        shapes = [_leading(entry) for entry in found]
+        shapes = [leading(entry) for entry in found]
         extras = [shape[0] - length if shape else None for shape, length in zip(shapes, self.lengths, strict=True)]
         if all(isinstance(entry, Dense) and entry.shape[:1] == (0,) for entry in found):
             self._plain["/".join(key)] = [[] for _ in found]
@@ -214,53 +255,53 @@ class Steps:
             else:
                 self.columns[key] = column
 
-    def _keep(self, name: str, values: list[Any]) -> None:
-        """Find a place for what each episode has one of."""
-        taken = {key[0] for key in (*self.columns, *self.refused, EPISODE)}
-        if sum(len(str(value)) + 2 for value in values) <= _MOST_LISTED:
-            self.attrs[ATTRS][name] = values
-        elif name != ATTRS and all(value == values[0] for value in values):
+    def _keep_large(self, name: str, values: list[Any]) -> None:
+        """Find a place for what each episode has one of, and attrs have no room for."""
+        if name != ATTRS and all(value == values[0] for value in values):
             self.attrs[name] = values[0]
-        elif name not in taken and all(isinstance(value, str | None) for value in values):
-            self._first_texts[name,] = [value or "" for value in values]
-            warn(
-                f"{self.path}: the episodes' {name!r} is too large for attrs, so it is a text leaf that has it at "
-                "each episode's first step",
-                UserWarning,
-            )
-        else:
-            warn(f"{self.path}: the episodes' {name!r} is too large for attrs, and is left out", UserWarning)
+            return
+        fate = "is left out"
+        if not self._only_chosen and name not in {key[0] for key in (*self.columns, *self.refused, EPISODE)}:
+            if all(isinstance(value, str | None) for value in values):
+                self._large[name,] = [value or "" for value in values]
+                fate = "is a text leaf that has it at each episode's first step"
+            elif (numbers := _numbers(values)) is not None:
+                self._large[name,], fate = numbers, "is a leaf that repeats it at each step"
+        warn(f"{self.path}: the episodes' {name!r} is too large for attrs, and {fate}", UserWarning)
 
 
-def _leading(entry: Entry) -> tuple[int, ...]:
-    if isinstance(entry, Plain):
-        return (len(entry.value),) if entry.is_column else ()
-    return () if isinstance(entry, Refused) else entry.shape if isinstance(entry, Dense) else entry.lead
+def _numbers(values: list[Any]) -> Array | None:
+    try:
+        array = np.array(values)
+    except ValueError:  # they differ in size
+        return None
+    return array if is_number(array.dtype) and array[0].size <= _MOST_REPEATED else None
 
 
 def _outline(episode: Episode) -> dict[Key, object]:
-    return {key: (_leading(entry), getattr(entry, "dtype", None)) for key, entry in episode.entries.items()}
+    return {key: (leading(entry), getattr(entry, "dtype", None)) for key, entry in episode.entries.items()}
 
 
 def _measured(path: str, episode: Episode) -> Episode:
     """The episode with its length, its Python numbers and lists of steps as arrays, and its lone texts read."""
-    length = _length(path, episode) if episode.length is None else episode.length
+    length = steps_in(f"{path}: {episode.name}", episode.entries) if episode.length is None else episode.length
     entries = dict(episode.entries)
     for key, entry in entries.items():
         if isinstance(entry, Varying) and entry.field.dtype == "str" and not entry.lead:
             entries[key] = Plain(listed(entry, Scratch()))
         elif isinstance(entry, Plain) and isinstance(entry.value, int | float):
             entries[key] = repeated(entry.value, ())
-        elif isinstance(entry, Plain) and _leading(entry) in ((length,), (length + 1,)):
-            entries[key] = settled(key, entry, _leading(entry))
+        elif isinstance(entry, Plain) and leading(entry) in ((length,), (length + 1,)):
+            entries[key] = settled(key, entry, leading(entry))
     return episode._replace(entries=entries, length=length)
 
 
-def _length(path: str, episode: Episode) -> int:
-    rows = {key: shape[0] for key, entry in episode.entries.items() if (shape := _leading(entry))}
+def steps_in(place: str, entries: Mapping[Key, Entry]) -> int:
+    """The steps of an episode: the rows of its actions, or else of most of its keys."""
+    rows = {key: shape[0] for key, entry in entries.items() if (shape := leading(entry))}
     if not rows:
-        if episode.entries:
-            raise FormatError(f"{path}: {episode.name} has no array of steps, only {some_of(episode.entries)}")
+        if entries:
+            raise FormatError(f"{place} has no array of steps, only {some_of(entries)}")
         return 0
     actions = [count for key, count in rows.items() if key[0] in _ACTIONS]
     if actions:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +13,10 @@ from memmapdict.batch.numpy_backend import items_of
 from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.formats import notes, npy
 from memmapdict.formats.arrangement import Arrangement
-from memmapdict.formats.blobs import STEP, Scratch
+from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, as_shape, is_number
-from memmapdict.formats.entry_copier import EntryCopier, boxes, tile_for
+from memmapdict.formats.entry_copier import EntryCopier, items_in_order, read_by_chunks
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key, plain_attrs
 from memmapdict.schema.dtypes import EXTENDED
@@ -29,8 +28,6 @@ except ImportError as error:
     raise ImportError("HDF5 and MATLAB v7.3 files need h5py: pip install 'memmapdict[hdf5]'") from error
 
 _ELSEWHERE = Refused("lies in another file, which is the one to convert")
-#: How many items of varying size are read at first. More are, once they are seen to be small.
-_FIRST_ITEMS = 4
 #: How many chunks one call may read. HDF5 takes kilobytes for each, however small it is.
 _MOST_CHUNKS = 2048
 
@@ -117,16 +114,7 @@ def _missing_filters(dataset: Any) -> str:
 
 def _read(dataset: Any, field: Key, box: Box) -> Array:
     source = dataset.fields(*field) if field else dataset
-    size = tuple(part.stop - part.start for part in box)
-    tile = tile_for(size, (), dataset.chunks, _MOST_CHUNKS * math.prod(dataset.chunks)) if dataset.chunks else size
-    if tile == size:
-        return np.asarray(source[box or ...])
-    block = None
-    for inner in boxes(size, tile):
-        part = source[tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, inner, strict=True))]
-        block = np.empty(size + part.shape[len(size) :], part.dtype) if block is None else block
-        block[inner] = part
-    return np.asarray(block)
+    return read_by_chunks(lambda part: np.asarray(source[part or ...]), box, dataset.chunks, _MOST_CHUNKS)
 
 
 def _add_group(contents: Contents, key: Key, group: Any) -> None:
@@ -178,33 +166,17 @@ def _varying(dataset: Any, dtype: Any, source: Dense) -> Entry:
         return Refused("holds references to other objects") if dtype.kind == "O" else npy.refusal(dtype)
 
     def items(_: Scratch) -> Iterator[Any]:
-        for item in _items(source):
+        for item in items_in_order(source):
             yield item.decode() if field.dtype == "str" else item
 
     return of_items(source.shape, field, items, dataset.id.get_storage_size())
 
 
-def _items(source: Dense) -> Iterator[Any]:
-    """The elements in C order, a bounded number of bytes at a time as far as that can be foreseen."""
-    if not source.shape:
-        yield source.read((), Scratch()).item()
-        return
-    rest = tuple(slice(0, size) for size in source.shape[1:])
-    start, step = 0, _FIRST_ITEMS
-    while start < source.shape[0] and 0 not in source.shape:
-        stop = min(start + step, source.shape[0])
-        block = source.read((slice(start, stop), *rest), Scratch()).ravel().tolist()
-        yield from block
-        size = sum(64 + (item.nbytes if isinstance(item, np.ndarray) else len(item)) for item in block)
-        start, step = stop, max(min(step * 4, step * STEP // size), 1)
-
-
 def _all_ascii(source: Dense) -> bool:
-    return all(item.isascii() and b"\0" not in item for item in _items(source))
+    return all(item.isascii() and b"\0" not in item for item in items_in_order(source))
 
 
 def _add_attributes(contents: Contents, key: Key, node: Any) -> None:
-    """Those of the file go at the top of attrs, and those of a group or a dataset under its path, such as "/a/b"."""
     found = {}
     for name in node.attrs:
         try:
@@ -212,11 +184,7 @@ def _add_attributes(contents: Contents, key: Key, node: Any) -> None:
         except (OSError, TypeError, ValueError):
             message = f"{contents.path}: the attribute {name!r} of {node.name} cannot go in attrs, and is left out"
             warn(message, UserWarning)
-    if found and key:
-        name = f"/{'/'.join(key)}"
-        contents.attrs[name], contents.attr_owners[name] = found, key
-    elif found:
-        contents.attrs.update(found)
+    contents.add_attributes(key, found)
 
 
 def _plain(node: Any, value: Any) -> Any:

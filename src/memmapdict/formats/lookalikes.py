@@ -8,8 +8,6 @@ from collections.abc import Iterable
 
 from memmapdict import system
 from memmapdict.errors import FormatError
-from memmapdict.formats import notes
-from memmapdict.formats.blobs import Blob, FileVersion, parsing
 
 _UNPACK = "Unpack it, and open what it holds."
 
@@ -78,21 +76,11 @@ def refuse_pointer(path: str) -> None:
 
 def _of_directory(path: str) -> tuple[str, str] | None:
     names = set(os.listdir(path))
-    if names & {".zarray", ".zgroup", "zarr.json"}:
-        if ".zarray" in names or ("zarr.json" in names and _node_type(f"{path}/zarr.json") == "array"):
-            return "a Zarr array", _saved("zarr.open(path, mode='r')")
-        nodes = "zarr.open(path, mode='r').members(None)"
-        return "a Zarr group", _saved(f"{{key: node for key, node in {nodes} if hasattr(node, 'shape')}}")
     if names >= {"dataset_info.json", "state.json"}:
         return "a Hugging Face dataset, in Arrow files", _built("datasets.load_from_disk(path)")
     if any(name.endswith(".parquet") for name in names):
         return "a folder of Parquet files", _table("parquet.read_table(path)")
     return None
-
-
-def _node_type(path: str) -> object:
-    with parsing(path):
-        return notes.parse_json(Blob.whole(FileVersion.of(path)).read()).get("node_type")
 
 
 def _refuse(path: str, kinds: Iterable[tuple[bytes, str, str]]) -> None:

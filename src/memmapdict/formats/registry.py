@@ -16,7 +16,7 @@ from memmapdict import system
 from memmapdict.disk import names, npy
 from memmapdict.disk.discovery import Pattern, find_members, is_native, warn_of_series
 from memmapdict.errors import FormatError
-from memmapdict.formats import folder, lookalikes
+from memmapdict.formats import folder, lookalikes, zarr_tree
 from memmapdict.formats.blobs import FileVersion, open_zip, parsing
 from memmapdict.formats.entries import Contents
 from memmapdict.schema.keys import natural
@@ -51,6 +51,7 @@ TORCHRL = Format("a TorchRL dump", "torchrl", (), "it is a TorchRL ring, with un
 FOLDER = Format("a folder of .npy files", "folder", writable=True)
 MINARI = Format("a Minari dataset", "minari", (), "it keeps each episode apart")
 LEROBOT = Format("a LeRobot dataset", "lerobot", (), "its rows are in Parquet files and videos")
+ZARR = Format("a Zarr store", "zarr", (".zip",), "Zarr keeps arrays in chunks, as a rule compressed")
 SHARDED = Format("a sharded checkpoint", "weight_index")
 
 _BY_SUFFIX = {suffix: kind for kind in (NPY, NPZ, PT, SAFETENSORS, TENSORDICT, HDF5, MAT5) for suffix in kind.suffixes}
@@ -155,6 +156,8 @@ def reading(path: str, kind: Format) -> Iterator[Contents]:
 
 
 def _of_directory(path: str) -> Format | None:
+    if any(os.path.isfile(f"{path}/{name}") for name in zarr_tree.MARKS):
+        return ZARR
     if os.path.isfile(f"{path}/meta/info.json"):
         return LEROBOT
     if any(_has_text(f"{path}/{name}", b'"total_episodes"') for name in ("data/metadata.json", "metadata.json")):
@@ -209,4 +212,6 @@ def _of_archive(path: str) -> Format | None:
         return PT
     if "meta.json" in members and not any(name.endswith(".npy") for name in members):
         return TENSORDICT
-    return NPZ if not members or any(name.endswith(".npy") for name in members) else None
+    if not members or any(name.endswith(".npy") for name in members):
+        return NPZ
+    return None if zarr_tree.root_of(members) is None else ZARR

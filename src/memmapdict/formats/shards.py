@@ -49,6 +49,23 @@ def paths_of(source: object) -> list[str]:
     return found
 
 
+def episode_files(source: object) -> list[str]:
+    """The paths that a source stands for, when each is one episode."""
+    if not isinstance(source, str | os.PathLike | list | tuple):
+        raise TypeError("episodes=True is for a path or a list of paths. A join's members are its episodes() already.")
+    paths = paths_of(source)
+    if paths or not isinstance(source, str | os.PathLike):
+        return paths
+    if os.path.isdir(path := absolute(source)) and not is_native(path) and registry.detect(path) is registry.FOLDER:
+        paths = registry.members_of(Pattern.of(source))
+        if len({re.sub(r"[0-9]+", "0", os.path.basename(one)) for one in paths}) > 1:
+            raise ValueError(
+                f"{path} holds {', '.join(map(os.path.basename, paths[:3]))}, which are not named alike. "
+                "Give the episodes as a glob or a list."
+            )
+    return paths
+
+
 def joined(paths: Sequence[str], schemas: Sequence[Schema], stack: bool) -> Joined:
     """Raises `SchemaError` if they do not fit together."""
     members = []

@@ -1,0 +1,142 @@
+"""Steps that lie end to end already, with stop offsets or flags that mark where each episode ends."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from memmapdict.errors import FormatError, SchemaError, warn
+from memmapdict.formats.arrangement import Axis, Keys, axis_first, chosen_entries, find_key, put_in_attrs
+from memmapdict.formats.blobs import Scratch
+from memmapdict.formats.derived_entries import numbered
+from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Refused, leading
+from memmapdict.formats.entry_copier import EntryCopier
+from memmapdict.formats.episodes import renamed_own_key
+from memmapdict.kernels.types import INT64, Array
+from memmapdict.schema import Key
+from memmapdict.schema.keys import KeyLike, show
+
+#: Groups that describe the data and have no rows, in Diffusion Policy's files and in D4RL's.
+_DESCRIPTIONS = ("meta", "metadata")
+_BY_NUMBER = "If it numbers the episodes, convert without `episodes`, and then use store.episodes(by=key)."
+
+
+def marked_steps(source: Contents, marks: Sequence[KeyLike], keys: Keys, axis: Axis) -> Contents:
+    """The chosen keys as steps, with the entry `episode`. What has no rows goes to attrs."""
+    found = {key: source.entries.get(key) for key in (find_key(source, mark) for mark in marks)}
+    arrays = {key: _column(source.path, key, entry) for key, entry in found.items()}
+    # Diffusion Policy keeps all its steps in one group, whose name is no part of their keys.
+    tops = {key[:1] for key in source.entries if key[0] not in _DESCRIPTIONS}
+    if tops == {("data",)} and ("data",) not in source.entries:
+        source, keys = _without_top(source, keys)
+        arrays = {key[1:] if key[0] == "data" else key: entry for key, entry in arrays.items()}
+    own = {key: entry for key, entry in source.entries.items() if key[0] not in _DESCRIPTIONS and leading(entry)}
+    chosen, groups = chosen_entries(source, keys, besides=EPISODE)
+    steps = axis_first(source, {key: entry for key, entry in chosen.items() if key in own}, axis)
+    others = {key: entry for key, entry in (steps if axis is not None else own).items() if key not in arrays}
+    counts = collections.Counter(leading(entry)[0] for entry in (others or arrays).values())
+    rows = max(counts, key=lambda count: (counts[count], count))
+    stops = _stops(source.path, arrays, rows)
+
+    contents = replace(source, entries={}, groups={}, attrs=dict(source.attrs), batch_size=(rows,), episodic=True)
+    used_up = {key for key, entry in arrays.items() if entry.shape[0] != rows or key not in own}
+    taken = renamed_own_key(source.path, steps) if any(key[:1] == EPISODE for key in steps) else EPISODE[0]
+    for key, entry in steps.items():
+        if key not in used_up:
+            if (count := leading(entry)[0]) != rows:
+                entry = Refused(f"has {count:,} rows, and there are {rows:,} steps")
+            contents.add((taken, *key[1:]) if key[:1] == EPISODE else key, entry)
+    rest = {key: entry for key, entry in chosen.items() if key not in steps and key not in used_up}
+    contents.entries.update({key: entry for key, entry in rest.items() if _is_lost_step(key, entry)})
+    put_in_attrs(contents, {key: entry for key, entry in rest.items() if key not in contents.entries})
+    contents.add(EPISODE, numbered(stops))
+    contents.groups = {key: doc for key, doc in groups.items() if any(one[: len(key)] == key for one in steps)}
+    contents.attr_owners = {name: key for name, key in source.attr_owners.items() if key not in (*rest, *groups)}
+    return contents
+
+
+def _is_lost_step(key: Key, entry: Entry) -> bool:
+    return isinstance(entry, Refused) and key[0] not in _DESCRIPTIONS
+
+
+def _without_top(source: Contents, keys: Keys) -> tuple[Contents, Keys]:
+    """The source with the keys of its group `data` at the top. `keys` may be spelt either way."""
+
+    def lifted(key: Key) -> Key:
+        return key[1:] if key[:1] == ("data",) else key
+
+    inner = replace(
+        source,
+        entries={lifted(key): entry for key, entry in source.entries.items()},
+        groups={lifted(key): doc for key, doc in source.groups.items() if lifted(key)},
+        attr_owners={name: lifted(key) for name, key in source.attr_owners.items()},
+        fields={},
+    )
+    if keys is None:
+        return inner, None
+    spelt: list[KeyLike] = []
+    for key in [keys] if isinstance(keys, str) else keys:
+        try:
+            spelt += [lifted(one) for one in chosen_entries(source, [key])[0]]
+        except KeyError:
+            spelt.append(key)
+    return inner, spelt
+
+
+def _column(path: str, key: Key, entry: Entry | None) -> Dense:
+    if isinstance(entry, Dense) and entry.shape[1:] in ((), (1,)) and entry.shape and "complex" not in entry.dtype:
+        return entry
+    if isinstance(entry, Refused):
+        raise FormatError(f"{path}: {show(key)} {entry.why}")
+    what = "is a group" if entry is None else f"has shape {list(leading(entry))}" if isinstance(entry, Dense) else ""
+    raise SchemaError(f"{path}: {show(key)} {what or 'is no array of numbers'}, so it cannot mark the ends of episodes")
+
+
+def _stops(path: str, marks: dict[Key, Dense], rows: int) -> Array:
+    """Where each episode stops. They rise, and the last is `rows`."""
+    if not rows:
+        raise FormatError(f"{path} has no episode with a step in it")
+    flagged = {key: _flagged(path, key, entry) if entry.shape[0] == rows else None for key, entry in marks.items()}
+    if all(stops is not None for stops in flagged.values()):
+        return np.unique(np.concatenate([*flagged.values(), [rows]]))  # type: ignore[list-item, unused-ignore]
+    key = next(key for key, stops in flagged.items() if stops is None)
+    if len(marks) > 1 or marks[key].dtype == "bool":
+        raise SchemaError(f"{path}: {show(key)} is not a flag, 0 or 1, for each of the {rows:,} steps")
+    return _offsets(f"{path}: {show(key)}", marks[key].whole(Scratch()).ravel(), rows)
+
+
+def _flagged(path: str, key: Key, flags: Dense) -> Array | None:
+    """The stops that flags mark, or None if they are not all 0 or 1."""
+    parts = []
+    for box, block in EntryCopier(path, None).tiles(flags):
+        if not ((block == 0) | (block == 1)).all():
+            return None
+        parts.append(np.flatnonzero(block) + box[0].start + 1)
+    stops = np.concatenate(parts)
+    if "int" in flags.dtype and "episode" in key[-1] and 1 < len(stops) == flags.shape[0] - stops[0] + 1:
+        raise SchemaError(f"{path}: {show(key)} is 0 and then 1, and so hardly a flag", advice=_BY_NUMBER)
+    return stops
+
+
+def _offsets(place: str, ends: Array, rows: int) -> Array:
+    if (odd := np.flatnonzero((ends != np.floor(ends)) | (ends < 0) | (ends > rows))).size:
+        problem = f"has {ends[odd[0]]} at {odd[0]:,}, which is neither a flag nor a stop within the {rows:,} steps"
+        raise SchemaError(f"{place} {problem}")
+    stops = ends.astype(INT64)
+    lengths = np.diff(stops, prepend=0)
+    if len(stops) == rows and (lengths <= 0).any():
+        raise SchemaError(f"{place} has a value for each step, and is no flag", advice=_BY_NUMBER)
+    if (fallen := np.flatnonzero(lengths < 0)).size:
+        at = fallen[0]
+        raise SchemaError(
+            f"{place} must rise, but has {stops[at]:,} after {stops[at - 1]:,}, at {at:,}",
+            advice="Stop offsets count from the first step of all; they are not lengths.",
+        )
+    if (empty := np.flatnonzero(lengths == 0)).size:
+        warn(f"{place}: episodes with no steps are left out: {len(empty):,}, the first at {empty[0]:,}", UserWarning)
+    if (last := int(stops.max(initial=0))) < rows:
+        warn(f"{place} ends at {last:,} of {rows:,} steps. The rest are one more episode.", UserWarning)
+    return np.unique(np.append(stops[lengths > 0], rows))

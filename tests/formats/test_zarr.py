@@ -1,0 +1,147 @@
+"""Zarr, as zarr writes it."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import imagecodecs.numcodecs
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+from support.cli import load, output
+from support.formats import assert_holds
+
+import memmapdict as md
+
+X = np.random.default_rng(0).integers(1, 200, (10, 3, 4)).astype("f4")
+IMAGES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+
+
+def convert(source, **options):
+    return md.convert(source, "store", backend="numpy", overwrite=True, **options)
+
+
+def zipped(folder, whole=False):
+    return shutil.make_archive(folder, "zip", "." if whole else folder, folder if whole else None)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("packed", [str, zipped, lambda folder: zipped(folder, whole=True)])
+def test_groups_arrays_and_attributes(version, packed, small_blocks):
+    root = zarr.open_group("a.zarr", zarr_format=version, attributes={"fps": 10})
+    root.create_array("obs/x", data=X, chunks=(4, 2, 4), attributes={"unit": "m"})
+    root.create_array("big", data=X[:, 0, 0].astype(">i4"))
+    root.create_array("text", shape=(10,), dtype=str, chunks=(3,))[:] = np.array(list("abcdéfghij"))
+    store = convert(packed("a.zarr"))
+    assert_holds(store, {"obs": {"x": X}, "big": X[:, 0, 0].astype("i4"), "text": list("abcdéfghij")})
+    assert store.attrs == {"fps": 10, "/obs/x": {"unit": "m"}}
+
+
+@pytest.mark.parametrize(
+    "options", [{"zarr_format": 2, "order": "F", "chunks": (3, 3, 2)}, {"chunks": (2, 3, 4), "shards": (4, 3, 4)}]
+)
+def test_a_lone_array(options):
+    zarr.create_array("a.zarr", data=X, **options)
+    assert_holds(convert("a.zarr"), {"data": X})
+    assert_holds(convert("a.zarr", axis=2), {"data": X.transpose(2, 0, 1)})
+    with pytest.raises(md.FormatError, match=r"cannot be mapped: Zarr .* memmapdict convert"):
+        md.open("a.zarr")
+
+
+def diffusion_policy(path, codec=None):
+    root = zarr.open_group(path, zarr_format=2)
+    blosc = numcodecs.Blosc("zstd", shuffle=numcodecs.Blosc.BITSHUFFLE)
+    root.create_array("data/action", data=X[:3], chunks=(2, 3, 4), compressors=blosc)
+    root.create_array("data/img", data=IMAGES, chunks=(1, 32, 32, 3), compressors=codec or blosc)
+    root.create_array("meta/episode_ends", data=np.array([2, 3]), compressors=None)
+    return {"action": X[:3], "img": IMAGES, "episode": np.array([0, 0, 1])}
+
+
+def test_diffusion_policy():
+    expected = diffusion_policy("pusht.zarr")
+    assert_holds(convert("pusht.zarr", episodes="meta/episode_ends"), expected)
+    output("convert", zipped("pusht.zarr"), "b", "--episodes", "meta/episode_ends")
+    assert_holds(load("b"), expected)
+
+
+def test_the_videos_of_a_raw_recording_are_named():
+    expected = diffusion_policy("raw/replay_buffer.zarr")
+    os.makedirs("raw/videos/0")
+    for source in ("raw", "raw/replay_buffer.zarr"):
+        with pytest.warns(UserWarning, match="raw/videos, which are not read"):
+            assert_holds(convert(source, episodes="meta/episode_ends"), expected)
+
+
+@pytest.mark.parametrize(
+    "codec", [imagecodecs.numcodecs.Jpegxl(lossless=True), imagecodecs.numcodecs.Jpeg2k(reversible=True)]
+)
+def test_image_codecs(codec, monkeypatch):
+    monkeypatch.setitem(numcodecs.registry.codec_registry, codec.codec_id, type(codec))
+    expected = diffusion_policy("umi.zarr", codec)
+    del numcodecs.registry.codec_registry[codec.codec_id]
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "imagecodecs.numcodecs", None)
+        with pytest.raises(md.FormatError, match=r"'img' needs the codec .* \(pip install imagecodecs\)"):
+            convert("umi.zarr", episodes="meta/episode_ends")
+        assert len(convert("umi.zarr", episodes="meta/episode_ends", keys="action")) == 3
+    assert_holds(convert(zipped("umi.zarr"), episodes="meta/episode_ends"), expected)
+    os.truncate(chunk := "umi.zarr/data/img/1.0.0.0", os.path.getsize(chunk) // 2)
+    with pytest.raises(md.FormatError, match="is damaged or cut off"):
+        convert("umi.zarr", episodes="meta/episode_ends")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zarr_format": 2, "compressors": numcodecs.Blosc()},
+        {"zarr_format": 2, "compressors": numcodecs.Zlib()},
+        {"zarr_format": 2, "compressors": numcodecs.LZ4()},
+        {"zarr_format": 2, "compressors": None},
+        {"compressors": zarr.codecs.BloscCodec()},
+        {"compressors": zarr.codecs.GzipCodec()},
+        {"shards": (10, 3, 4)},
+        {},
+    ],
+)
+def test_a_chunk_that_is_cut_or_absent(options):
+    zarr.create_array("a.zarr", data=X, chunks=(5, 3, 4), **options)
+    chunk = max(path for path in Path("a.zarr").rglob("*") if path.is_file() and path.name[0].isdigit())
+    for size in (chunk.stat().st_size - 4, 10, 0):
+        os.truncate(chunk, size)
+        with pytest.raises(md.FormatError, match="'data' is damaged or cut off"):
+            convert("a.zarr")
+    assert not os.path.exists("store")
+    chunk.unlink()
+    with pytest.warns(UserWarning, match="'data' has no chunk .* is read as 0"):
+        assert not convert("a.zarr")["data"][5:].any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"compressor": {"id": "pickle"}}, "pickled Python objects, which are never loaded"),
+        ({"compressor": {"id": "nothing"}}, "cannot be opened by zarr .*nothing"),
+        ({"dtype": "<M8[s]", "fill_value": 0}, "has the dtype datetime64"),
+        (None, "has no Zarr metadata"),
+    ],
+)
+def test_an_array_that_cannot_be_read_is_named(change, message):
+    root = zarr.open_group("a.zarr", zarr_format=2)
+    for name in "xy":
+        root.create_array(name, data=X)
+    meta = Path("a.zarr/y/.zarray")
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | change)) if change else meta.unlink()
+    with pytest.raises(md.FormatError, match=f"'y' .*{message}"):
+        convert("a.zarr")
+    assert_holds(convert("a.zarr", keys="x"), {"x": X})
+
+
+def test_the_extra_is_named(monkeypatch):
+    zarr.create_array("a.zarr", data=X)
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    monkeypatch.delitem(sys.modules, "memmapdict.formats.zarr", raising=False)
+    with pytest.raises(ImportError, match=r"pip install 'memmapdict\[zarr\]'"):
+        convert("a.zarr")
