@@ -70,6 +70,25 @@ def test_every_view_and_kind_of_leaf_equals_numpy(name, small_pieces):
     check(found["flat"], np.concatenate([boxes[row] for row in rows]).ravel())
 
 
+def test_episodes_count_as_their_steps_and_windows_as_what_they_read(small_pieces):
+    boxes, x = [NOISE[row, : row % 5] for row in range(24)], NOISE[:, 0]
+    data = {"g": {"x": x}, "n": np.arange(24), "boxes": boxes, "text": ["a"] * 24, "episode": np.arange(24) // 5}
+    store = save(data | {"turned": [each.T for each in boxes]})
+    episodes = store.episodes()
+    for view, rows in (episodes, slice(None)), (episodes[2], slice(10, 15)), (episodes[:0], slice(0)):
+        assert md.stats(view) == md.stats(store[rows])
+    assert md.stats(episodes["g"], dim=0) == md.stats(store["g"])
+    check(md.stats(episodes.subset([4, 0]))["g"]["x"], x[[20, 21, 22, 23, 0, 1, 2, 3, 4]])
+    windows = episodes.windows({"g": [-1, 0], "boxes": [-1, 0], "turned": [-1, 0], "text": [0, 1]}, edge="repeat")
+    found, rows = md.stats(windows), [row for step in range(24) for row in (step - (step % 5 > 0), step)]
+    check(found["g"]["x"], x[rows])
+    check(found["n"], np.arange(24))
+    check(found["is_pad"]["g"], [[step % 5 == 0, False] for step in range(24)])
+    check(found["boxes"], np.concatenate([boxes[row] for row in rows]))
+    check(md.stats(windows, "turned", dim=-2)["turned"], np.concatenate([boxes[row] for row in rows]))
+    assert md.stats(windows, "boxes", dim=0) == md.stats(windows, "boxes", dim=None)
+
+
 def test_files_batch_dims_and_rings():
     np.save("plain.npy", NOISE)
     check(md.stats(md.open("plain.npy", backend="numpy"))["data"], NOISE.reshape(-1, 3))

@@ -11,13 +11,15 @@ import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.ragged import Ragged
-from memmapdict.batch.values import DenseValue, RaggedValue, is_buffer, leaves_of
+from memmapdict.batch.values import DenseValue, is_buffer, leaves_of
+from memmapdict.container.episodes import lengths_of
 from memmapdict.container.leaf import Leaf, nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk import scan
 from memmapdict.errors import warn
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
+from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import KeyLike, as_key, is_key, nest, show
 from memmapdict.summary.moments import Moments
 from memmapdict.summary.quantiles import Sketch
@@ -40,7 +42,7 @@ def stats(
     """The count, mean, spread, range and quantiles of each leaf, in one pass and in bounded memory.
 
     Args:
-        view: A store, a join, or any view of one.
+        view: A store, a join, or any view of one. Episodes count as their steps.
         keys: A leaf or a group, or a list of them. By default, every leaf. Text is left out.
         quantiles: Shares from 0 to 1. With up to 64 columns they are exact for 65,536 values in each, and within
             0.04% in rank for a billion. Wider leaves get less. With none, the pass is quicker.
@@ -143,13 +145,14 @@ def _shares(quantiles: Sequence[float]) -> list[float]:
 
 
 def _numbers_of(view: MemmapDict, keys: Any) -> MemmapDict:
-    """A view of the chosen leaves, without text."""
+    """A view of the chosen leaves, without text. Episodes become their steps, which can be read a few at a time."""
     named = [] if keys is None else [as_key(key) for key in ([keys] if is_key(keys) else keys)]
     view = view if keys is None else view.select(*named)
     text = [key for key, field in view.schema.fields.items() if field.text]
     if refused := [key for key in text if key in named]:
         raise TypeError(f"{show(refused[0])} holds text, and statistics are of numbers. Leave it out of keys.")
-    return view.exclude(*text)
+    view = view.exclude(*text)
+    return view if lengths_of(view) is None else view.flatten(0, len(view.batch_size))
 
 
 def _column_dim(key: Key, field: Field, dim: int | None) -> int | None:
@@ -159,7 +162,7 @@ def _column_dim(key: Key, field: Field, dim: int | None) -> int | None:
         return None
     if not -dims <= dim < dims:
         raise IndexError(f"a row of {show(key)} is {field}, which has no dim {dim}. Choose other leaves with keys=.")
-    size = field.shape[dim]
+    size = None if isinstance(field, ListField) and dim % dims == 0 else field.shape[dim]
     if size is not None and size > _MOST_COLUMNS:
         warn(
             f"{show(key)} has {size:,} columns, which is over {_MOST_COLUMNS:,}, so its figures are over all of them "
@@ -182,7 +185,7 @@ def _blocks(
 ) -> Iterator[Array]:
     """Arrays that hold each element once. Each has the whole of `dim`."""
     if field.varying_dims:
-        for rows in RaggedValue(key, field, leaf, batch).stream():
+        for rows in leaf._ragged_blocks():
             yield from _arrays_of(rows, dim)
             advance(rows.values.nbytes)
         return
