@@ -41,6 +41,7 @@ def test_info_as_json(store):
         "nbytes": 440,
         "sealed": True,
         "capacity": None,
+        "episodes": None,
         "attrs": {"split": "train", "best": "inf"},
         "leaves": [
             {"key": ["next", "reward"], "dtype": "int64", "shape": [10], "dims": None, "doc": None, "nbytes": 80},

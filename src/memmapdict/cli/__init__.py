@@ -3,6 +3,7 @@
 import click
 
 from memmapdict.cli import integrity_commands, read_commands, write_commands
+from memmapdict.cli.preview import preview
 from memmapdict.cli.terminal import Commands
 
 __all__ = ["main"]
@@ -17,5 +18,5 @@ def main() -> None:
     """
 
 
-for _command in (*read_commands.COMMANDS, *write_commands.COMMANDS, *integrity_commands.COMMANDS):
+for _command in (*read_commands.COMMANDS, preview, *write_commands.COMMANDS, *integrity_commands.COMMANDS):
     main.add_command(_command)

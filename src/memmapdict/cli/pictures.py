@@ -19,7 +19,7 @@ from memmapdict.schema.dtypes import EXTENDED
 _IMAGE = re.compile(r"image|img|pixel|rgb|frame|obs", re.IGNORECASE)
 _MASK = re.compile(r"mask|seg", re.IGNORECASE)
 _LABEL = re.compile(r"label|target|class|caption|name|(^|/)y$", re.IGNORECASE)
-_NOT_FINITE = (255, 0, 255)
+NOT_FINITE = (255, 0, 255)
 #: Of an image that is not grey or colour, this many channels are drawn.
 _MOST_CHANNELS = 16
 
@@ -56,7 +56,7 @@ def choose_keys(
         return bool(_MASK.search(spelt(key))), not _IMAGE.search(spelt(key)), fields[key].dtype != "uint8"
 
     mask_key = None if mask is None else leaf(mask)
-    likely = (key for key, field in fields.items() if key != mask_key and _is_image(field) and _is_large(field))
+    likely = (key for key in images_in(store) if key != mask_key)
     image_key = min(likely, key=rank, default=None) if image is None else leaf(image)
     if image_key is None:
         raise ValueError(
@@ -72,13 +72,21 @@ def choose_keys(
         raise ValueError(f"a row of {mask!r} is {fields[mask_key]}, and a mask is [H, W], [1, H, W] or [H, W, 1]")
     found = [key for key, field in fields.items() if len(field.shape) < 2 and _LABEL.search(spelt(key))]
     classes = store.schema.attrs.get("classes")
-    return Keys(
-        image_key,
-        mask_key,
-        [leaf(text) for text in labels] or found[:3],
-        layout == "chw" if layout else _channels_first(fields[image_key]),
-        classes if isinstance(classes, list) else [],
+    return camera_keys(store, image_key, layout)._replace(
+        mask=mask_key,
+        labels=[leaf(text) for text in labels] or found[:3],
+        classes=classes if isinstance(classes, list) else [],
     )
+
+
+def images_in(store: MemmapDict) -> list[Key]:
+    """The leaves that look like images."""
+    return [key for key, field in store.schema.fields.items() if _is_image(field) and _is_large(field)]
+
+
+def camera_keys(store: MemmapDict, key: Key, layout: str | None) -> Keys:
+    """For these images alone."""
+    return Keys(key, None, [], layout == "chw" if layout else _channels_first(store.schema.fields[key]), [])
 
 
 def _is_image(field: Field) -> bool:
@@ -141,7 +149,7 @@ def _pixels(image: Array, channels_first: bool) -> Array:
     elif values.shape[2] != 3:
         values = _side_by_side(values)
     pixels = np.broadcast_to(np.nan_to_num(values) * 255 + 0.5, (*values.shape[:2], 3)).astype(np.uint8)
-    pixels[np.isnan(values).any(axis=2)] = _NOT_FINITE
+    pixels[np.isnan(values).any(axis=2)] = NOT_FINITE
     return pixels
 
 
@@ -162,14 +170,19 @@ def _classes(mask: Array) -> Array:
 
 
 def _caption(key: Key, row: MemmapDict, keys: Keys) -> str:
+    field = row.schema.fields[key]
+    if key == keys.labels[0] and not field.shape and not field.text:
+        number = np.asarray(row[key]).item()
+        if type(number) is int and 0 <= number < len(keys.classes):
+            return f"{number}: {keys.classes[number]}"[:200]
+    return caption_of(row, key) if field.text else f"{key[-1]}: {caption_of(row, key)}"
+
+
+def caption_of(row: MemmapDict, key: Key) -> str:
+    """The start of a value, as text."""
     value, field = row[key], row.schema.fields[key]
     if field.text:
-        text = value[:200] if isinstance(value, str) else repr(value[:200])
-    else:
-        array = np.asarray(value).flat[:32]
-        items: list[Any] = (array.astype(np.float32) if field.dtype in EXTENDED else array).tolist()
-        named = key == keys.labels[0] and not field.shape and type(items[0]) is int
-        if named and 0 <= items[0] < len(keys.classes):
-            return f"{items[0]}: {keys.classes[items[0]]}"[:200]
-        text = " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
-    return text if field.text else f"{key[-1]}: {text}"
+        return value[:200] if isinstance(value, str) else repr(value[:200])
+    array = np.asarray(value).flat[:32]
+    items: list[Any] = (array.astype(np.float32) if field.dtype in EXTENDED else array).tolist()
+    return " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)

@@ -1,8 +1,7 @@
-"""The commands that look inside: `info`, `show`, `stats` and `preview`."""
+"""The commands that look inside: `info`, `show` and `stats`."""
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import math
 import sys
@@ -15,8 +14,8 @@ import numpy as np
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.values import leaves_of
 from memmapdict.cli import arguments, terminal
-from memmapdict.cli.arguments import PATH, RowList, spelt
-from memmapdict.cli.pictures import choose_keys, tile_of
+from memmapdict.cli.arguments import RowList, spelt
+from memmapdict.cli.episodes import episode_figures, episode_line, select_keys
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
 from memmapdict.container.leaf import nbytes_of
@@ -34,7 +33,6 @@ from memmapdict.summary.stats import summarise
 
 #: The size of a variable leaf takes a pass over its rows' entries. `info` spends this many on it in all.
 _MOST_ENTRIES = 1 << 21
-_MOST_TILES = 1024
 
 
 @click.command()
@@ -43,16 +41,17 @@ _MOST_TILES = 1024
 @arguments.stack_option
 @arguments.json_option
 def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None:
-    """Print the tree of keys, with dtypes, shapes and sizes."""
+    """Print the tree of keys, with dtypes, shapes and sizes, and the lengths of episodes."""
     paths = arguments.members(source)
     try:
-        store = arguments.open_paths(paths, stack, keys)
+        whole = arguments.open_paths(paths, stack, ())
     except UnmappableError as error:
         if len(paths) > 1 or stack or as_json:
             raise
         _list_unmapped(source, paths[0], keys)
         warnings.warn(str(error), terminal.Note, stacklevel=1)
         return
+    store, episodes = select_keys(whole, keys), episode_figures(whole)
     schema, leaves, tables = store.schema, leaves_of(store)[0], tables_of(store)
     measure = math.prod(store.batch_size) * sum(bool(f.varying_dims) for f in schema.fields.values()) <= _MOST_ENTRIES
     sizes = {key: nbytes_of(leaves[key]) if measure or not f.varying_dims else None for key, f in schema.fields.items()}
@@ -71,6 +70,7 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
                 "nbytes": None if None in sizes.values() else known,
                 "sealed": sealed,
                 "capacity": capacity,
+                "episodes": episodes,
                 "attrs": schema.attrs,
                 "leaves": described,
             }
@@ -85,6 +85,8 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         size = next(left) if kind else None
         lines.append(("  " * depth + name, kind, display.human_bytes(size) if size is not None else kind and "varies"))
     terminal.say_table(lines, left=2)
+    if episodes:
+        say(episode_line(episodes))
     if schema.attrs:
         say("attrs:")
     for name, value in schema.attrs.items():
@@ -185,7 +187,8 @@ def stats(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], st
     store = arguments.open_source(source, stack, keys)
     store = arguments.rows_of(store, rows) if rows else store
     leaves = leaves_of(store)[0]
-    figures, found = ("count", "min", "max", "mean", "std", "nan", "inf"), []
+    figures = ("count", "min", "max", "mean", "std", "nan", "inf")
+    found: list[dict[str, Any]] = []
     with scan.progress("reading", store.nbytes) as advance:
         for key, field in store.schema.fields.items():
             summary = summarise(key, field, leaves[key], store.batch_size, advance)
@@ -205,51 +208,4 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
 
 
-@click.command()
-@arguments.source_argument
-@click.argument("output", type=PATH)
-@click.option("--rows", "-r", type=RowList(), default=":32", show_default=True, help="Numbers and slices.")
-@click.option("--image", metavar="KEY", help="The images.  [default: found by name and shape]")
-@click.option("--mask", metavar="KEY", help="Masks, drawn over a copy of each image.  [default: found likewise]")
-@click.option("--label", "labels", multiple=True, metavar="KEY", help="Captions. Repeatable.  [default: found by name]")
-@click.option("--layout", type=click.Choice(["chw", "hwc"], case_sensitive=False), help="Where the channels are.")
-@click.option("--size", type=click.IntRange(16, 2048), default=128, show_default=True, help="Pixels for an image.")
-@click.option("--columns", type=click.IntRange(1), help="Images across the sheet.")
-@arguments.stack_option
-@arguments.overwrite_option
-def preview(
-    source: str,
-    output: str,
-    rows: list[int | slice],
-    image: str | None,
-    mask: str | None,
-    labels: tuple[str, ...],
-    layout: str | None,
-    size: int,
-    columns: int | None,
-    stack: bool,
-    overwrite: bool,
-) -> None:
-    """Draw images, with their masks and labels, in a PNG file."""
-    try:
-        sheet = importlib.import_module("memmapdict.cli.sheet")
-    except ImportError as error:
-        raise ImportError(f'preview needs Pillow: pip install "memmapdict[images]" ({error})') from None
-    sheet.check_output(output, overwrite)
-    store = arguments.open_source(source, stack)
-    flat = store.flatten()
-    chosen = arguments.ranges(rows, len(flat))
-    count = sum(map(len, chosen))
-    if not 0 < count <= _MOST_TILES:
-        raise ValueError(f"a sheet takes 1 to {_MOST_TILES:,} rows, and {count:,} of {len(flat):,} are chosen")
-    keys = choose_keys(flat, image, mask, labels, layout)
-    grid = sheet.Sheet(count, columns, size, keys.mask is not None, 1 + len(keys.labels))
-    for number in itertools.chain.from_iterable(chosen):
-        position = ", ".join(map(str, np.unravel_index(number, store.batch_size or (1,))))
-        grid.add(tile_of(flat[number], position, keys, size))
-    grid.save(output, overwrite)
-    drawn = [spelt(key) for key in (keys.image, keys.mask, *keys.labels) if key]
-    say(f"{output}: {counted(count, 'row')} of {', '.join(drawn)}")
-
-
-COMMANDS = (info, show, stats, preview)
+COMMANDS = (info, show, stats)

@@ -1,4 +1,4 @@
-"""A contact sheet: tiles in a grid, as a PNG file. The one module that needs Pillow."""
+"""A contact sheet: tiles in a grid, as a PNG file. Only this module and `strip` need Pillow."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from memmapdict.system.paths import absolute
 from memmapdict.system.publish import publish
 
 _GAP, _LINE = 8, 15
-_PAPER, _INK = (245, 245, 245), (20, 20, 20)
+_PAPER, INK = (245, 245, 245), (20, 20, 20)
 _MOST_PIXELS = 1 << 26
 #: Hues a golden angle apart, so that classes with neighbouring numbers differ most.
 _PALETTE = np.array([colorsys.hsv_to_rgb((number - 1) * 0.381966 % 1, 0.9, 1) for number in range(251)]) * 255
@@ -41,48 +41,60 @@ class Sheet:
         self._width, self._height = size * (1 + masks) + 2 * masks + _GAP, size + lines * _LINE + _GAP
         self._columns = min(columns or math.ceil(math.sqrt(1.5 * count * self._height / self._width)), count)
         width, height = self._columns * self._width + _GAP, math.ceil(count / self._columns) * self._height + _GAP
-        if width * height > _MOST_PIXELS:
-            raise ValueError(
-                f"the sheet would be {width:,} x {height:,} pixels. Choose fewer --rows or a smaller --size."
-            )
-        self._image = Image.new("RGB", (width, height), _PAPER)
-        self._draw, self._font = ImageDraw.Draw(self._image), ImageFont.load_default(12)
+        self.image = blank(width, height, "Choose fewer --rows or a smaller --size.")
+        self._draw, self._font = ImageDraw.Draw(self.image), ImageFont.load_default(12)
 
     def add(self, tile: Tile) -> None:
         down, across = divmod(self._placed, self._columns)
         left, top, size = _GAP + across * self._width, _GAP + down * self._height, self._size
         self._placed += 1
         if tile.pixels.size:
-            height, width = tile.pixels.shape[:2]
-            scale = size / max(height, width)
-            fitted = max(round(width * scale), 1), max(round(height * scale), 1)
-            method = Image.Resampling.NEAREST if scale >= 1 else Image.Resampling.BOX
-            picture = Image.fromarray(np.ascontiguousarray(tile.pixels)).resize(fitted, method)
-            self._image.paste(picture, (left, top + size - fitted[1]))
+            picture = fitted_picture(tile.pixels, size)
+            self.image.paste(picture, (left, top + size - picture.height))
             if tile.mask is not None and tile.mask.size:
-                self._image.paste(_tinted(picture, tile.mask), (left + size + 2, top + size - fitted[1]))
+                self.image.paste(_tinted(picture, tile.mask), (left + size + 2, top + size - picture.height))
         for line, caption in enumerate(tile.captions):
-            self._draw.text((left, top + size + 1 + line * _LINE), self._fitting(caption), _INK, self._font)
+            text = fitted_text(caption, self._font, self._width - _GAP)
+            self._draw.text((left, top + size + 1 + line * _LINE), text, INK, self._font)
 
-    def save(self, output: str, overwrite: bool) -> None:
-        """All or nothing."""
 
-        def write(draft: str) -> None:
-            try:
-                self._image.save(draft, "PNG", compress_level=3)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror or str(error), absolute(output)) from None
+def blank(width: int, height: int, advice: str) -> Image.Image:
+    if width * height > _MOST_PIXELS:
+        raise ValueError(f"the sheet would be {width:,} x {height:,} pixels. {advice}")
+    return Image.new("RGB", (width, height), _PAPER)
 
-        publish(absolute(output), write, lambda: check_output(output, overwrite))
 
-    def _fitting(self, caption: str) -> str:
-        room, length = self._width - _GAP, self._font.getlength(caption)
-        if length <= room:
-            return caption
-        caption = caption[: int(len(caption) * room / length)]
-        while caption and self._font.getlength(f"{caption}...") > room:
-            caption = caption[:-1]
-        return f"{caption}..."
+def save(image: Image.Image, output: str, overwrite: bool) -> None:
+    """All or nothing."""
+
+    def write(draft: str) -> None:
+        try:
+            image.save(draft, "PNG", compress_level=3)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), absolute(output)) from None
+
+    publish(absolute(output), write, lambda: check_output(output, overwrite))
+
+
+def fitted_size(pixels: Array, size: int) -> tuple[int, int]:
+    """The width and height that make the longer side `size`."""
+    height, width = pixels.shape[:2]
+    scale = size / max(height, width, 1)
+    return max(round(width * scale), 1), max(round(height * scale), 1)
+
+
+def fitted_picture(pixels: Array, size: int) -> Image.Image:
+    method = Image.Resampling.NEAREST if size >= max(pixels.shape[:2]) else Image.Resampling.BOX
+    return Image.fromarray(np.ascontiguousarray(pixels)).resize(fitted_size(pixels, size), method)
+
+
+def fitted_text(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, room: int) -> str:
+    if (length := font.getlength(text)) <= room:
+        return text
+    text = text[: int(len(text) * room / length)]
+    while text and font.getlength(f"{text}...") > room:
+        text = text[:-1]
+    return f"{text}..."
 
 
 def _tinted(picture: Image.Image, mask: Array) -> Image.Image:

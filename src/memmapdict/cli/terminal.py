@@ -21,6 +21,7 @@ from memmapdict.errors import FormatError
 _ADVICE = {
     r"Open it with md\.open, or pass overwrite=True.*": "Pass --overwrite to replace it, which deletes it.",
     r'md\.open\(path, "r\+"\)\.unseal\(\)': "`memmapdict unseal`",
+    r'Pass by="episode_index" for a key.*': "Add that key, with a number for each episode.",
     r"\boverwrite=True": "--overwrite",
     r"\bdrop_unflushed=True": "--drop-unflushed",
     r"\bCall unseal\(\)": "Run `memmapdict unseal`",

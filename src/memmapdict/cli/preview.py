@@ -1,0 +1,118 @@
+"""The `preview` command: a sheet of rows, or a strip of one episode."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import warnings
+from types import ModuleType
+from typing import Any
+
+import click
+import numpy as np
+
+from memmapdict.cli import arguments
+from memmapdict.cli.arguments import PATH, RowList, spelt
+from memmapdict.cli.curves import outline_of, without_next
+from memmapdict.cli.episodes import select_keys, steps_of_episode
+from memmapdict.cli.pictures import camera_keys, choose_keys, images_in, tile_of
+from memmapdict.cli.terminal import Note, counted, say
+from memmapdict.container.memmapdict import MemmapDict
+
+_MOST_TILES = 1024
+#: The frames of a strip, and the most steps that are all shown.
+_FRAMES, _FEW_STEPS = 8, 12
+
+
+@click.command()
+@arguments.source_argument
+@click.argument("output", type=PATH)
+@click.option("--rows", "-r", type=RowList(), help="Numbers and slices.  [default: :32]")
+@click.option("--episode", type=int, metavar="N", help="Draw this episode as a strip of frames, with its curves.")
+@arguments.keys_option
+@click.option("--image", metavar="KEY", help="The images.  [default: found by name and shape]")
+@click.option("--mask", metavar="KEY", help="Masks, drawn over a copy of each image.  [default: found likewise]")
+@click.option("--label", "labels", multiple=True, metavar="KEY", help="Captions. Repeatable.  [default: found by name]")
+@click.option("--layout", type=click.Choice(["chw", "hwc"], case_sensitive=False), help="Where the channels are.")
+@click.option("--size", type=click.IntRange(16, 2048), default=128, show_default=True, help="Pixels for an image.")
+@click.option("--columns", type=click.IntRange(1), help="Images across the sheet.")
+@arguments.stack_option
+@arguments.overwrite_option
+def preview(
+    source: str,
+    output: str,
+    rows: list[int | slice] | None,
+    episode: int | None,
+    keys: tuple[str, ...],
+    mask: str | None,
+    labels: tuple[str, ...],
+    stack: bool,
+    overwrite: bool,
+    **look: Any,
+) -> None:
+    """Draw images with their masks and labels, or one episode, in a PNG file."""
+    if episode is not None and (rows or mask or labels):
+        raise click.UsageError("--episode does not go with --rows, --mask or --label. Choose its leaves with --key")
+    sheet = _drawing("sheet")
+    sheet.check_output(output, overwrite)
+    if episode is None:
+        store = arguments.open_source(source, stack, keys)
+        image, shown = _draw_rows(store, rows or [slice(32)], mask, labels, **look)
+    else:
+        image, shown = _draw_episode(arguments.open_source(source, stack), episode, keys, **look)
+    sheet.save(image, output, overwrite)
+    say(f"{output}: {shown}")
+
+
+def _drawing(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"memmapdict.cli.{module}")
+    except ImportError as error:
+        raise ImportError(f'preview needs Pillow: pip install "memmapdict[images]" ({error})') from None
+
+
+def _draw_rows(
+    store: MemmapDict,
+    rows: list[int | slice],
+    mask: str | None,
+    labels: tuple[str, ...],
+    image: str | None,
+    layout: str | None,
+    size: int,
+    columns: int | None,
+) -> tuple[Any, str]:
+    flat = store.flatten()
+    chosen = arguments.ranges(rows, len(flat))
+    count = sum(map(len, chosen))
+    if not 0 < count <= _MOST_TILES:
+        raise ValueError(f"a sheet takes 1 to {_MOST_TILES:,} rows, and {count:,} of {len(flat):,} are chosen")
+    keys = choose_keys(flat, image, mask, labels, layout)
+    grid = _drawing("sheet").Sheet(count, columns, size, keys.mask is not None, 1 + len(keys.labels))
+    for number in itertools.chain.from_iterable(chosen):
+        position = ", ".join(map(str, np.unravel_index(number, store.batch_size or (1,))))
+        grid.add(tile_of(flat[number], position, keys, size))
+    drawn = [spelt(key) for key in (keys.image, keys.mask, *keys.labels) if key]
+    return grid.image, f"{counted(count, 'row')} of {', '.join(drawn)}"
+
+
+def _draw_episode(
+    store: MemmapDict,
+    number: int,
+    keys: tuple[str, ...],
+    image: str | None,
+    layout: str | None,
+    size: int,
+    columns: int | None,
+) -> tuple[Any, str]:
+    whole, title = steps_of_episode(store, number)
+    count = min(columns or (_FRAMES if len(whole) > _FEW_STEPS else _FEW_STEPS), len(whole))
+    if count > _MOST_TILES:
+        raise ValueError(f"a strip takes up to {_MOST_TILES:,} frames of a camera. Choose fewer --columns.")
+    steps = select_keys(whole, keys) if keys else without_next(whole)
+    images = images_in(steps) if image is None else [choose_keys(whole, image, None, (), layout).image]
+    others = [key for key in steps.schema.fields if key not in {*images, *images_in(steps)}]
+    outline = outline_of(whole, [camera_keys(whole, key, layout) for key in images], others, count, size)
+    if left := [spelt(key) for key in (*images, *others) if key not in outline.drawn]:
+        warnings.warn(f"not drawn: {', '.join(left[:10])}{', ...' * (len(left) > 10)}", Note, stacklevel=1)
+    drawn = ", ".join(map(spelt, outline.drawn))
+    return _drawing("strip").Strip(title, outline, size).image, f"{title} of {drawn or 'nothing'}"
