@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
-import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
@@ -29,12 +29,14 @@ from memmapdict.replay import snapshots
 from memmapdict.replay.arguments import integers, live, positions
 from memmapdict.replay.directory import settle_schema
 from memmapdict.replay.draw import EMPTY, Draw
+from memmapdict.replay.limiter import Limiter
 from memmapdict.replay.new_rows import NewRows
 from memmapdict.replay.priorities import Priorities
 from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.samplers import Custom, Prioritized, Uniform
 from memmapdict.replay.schemas import inferred
+from memmapdict.replay.waiting import poll, seconds
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
@@ -44,7 +46,7 @@ _handles: weakref.WeakSet[Buffer] = weakref.WeakSet()
 
 
 class Buffer(ABC):
-    """A handle on a buffer's directory. The random generator, `beta` and a custom sampler belong to the handle."""
+    """A handle on a buffer's directory. The random generator, `beta`, `timeout` and a sampler are the handle's own."""
 
     #: The leaves and groups that `update` refuses.
     _fixed_keys: tuple[str, ...] = ()
@@ -57,16 +59,18 @@ class Buffer(ABC):
         seed: Any,
         sampler: Sampler | None,
         backend: BackendName,
+        timeout: float | None,
     ) -> None:
         check_backend(backend)
         self.beta, self._rng, self._backend = beta, np.random.default_rng(seed), backend
         self._sampler = Uniform() if sampler is None else Custom(sampler)
-        self._path = path
+        self._path, self.timeout = path, timeout
         ring = attach()
         self._open: Ring | None = ring
         self._capacity, self._settings = ring.capacity, ring.settings
         if ring.priorities and sampler is None:
             self._sampler = Prioritized(ring, ring.priorities)
+        self._limiter = ring.settings.limit and Limiter(ring, ring.settings.limit)
         self._row_type: NewRows | None = None
         self._rows_reader: Reader | None = None
         _handles.add(self)
@@ -99,6 +103,20 @@ class Buffer(ABC):
     @beta.setter
     def beta(self, beta: float) -> None:
         self._beta = check_float("beta", beta)
+
+    @property
+    def samples_per_insert(self) -> float | None:
+        """How many rows are sampled for each that is added. None in a buffer that has no such limit."""
+        return self._settings.limit and self._settings.limit.samples_per_insert
+
+    @property
+    def timeout(self) -> float | None:
+        """The most seconds that this handle waits for the limit, or None. It can be assigned."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, timeout: float | None) -> None:
+        self._timeout = None if timeout is None else seconds(timeout)
 
     @property
     def schema(self) -> Schema | None:
@@ -227,7 +245,7 @@ class Buffer(ABC):
 
         Raises:
             TimeoutError: The time ran out.
-            ValueError: `min_size` is above the capacity.
+            ValueError: `min_size` is above the capacity; or nothing was sampled yet, and the limit stops adding sooner.
 
         Example:
             >>> rb = md.ReplayBuffer("buffer", 100)
@@ -236,22 +254,22 @@ class Buffer(ABC):
         """
         if (min_size := check_int("min_size", min_size, least=0)) > self._capacity:
             raise ValueError(f"{self._path} can never hold {min_size:,} rows: its capacity is {self._capacity:,}")
-        deadline = (
-            np.inf if timeout is None or timeout == np.inf else time.monotonic() + check_float("timeout", timeout)
-        )
-        ring, pause, first = self._ring, 0.0005, self.row_ids.start
-        while len(self) < min_size:
-            ring.store.check_current()
+        ring, first = self._ring, self.row_ids.start
+        if self._limiter:
+            self._limiter.check_reachable(min_size)
+
+        def ready() -> bool:
+            if len(self) >= min_size:
+                return True
             # A full ring is short of the rows that are being replaced, for as long as writers keep at it.
-            if ring.live()[1] - first >= min_size and ring.look_for_fields() and ring.under_lock(len, self) >= min_size:
-                return
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"{self._path} has {len(self):,} rows after {timeout} s, not {min_size:,}")
-            time.sleep(min(pause, left))
-            pause = min(pause * 2, 0.02)
+            added = ring.live()[1] - first
+            return added >= min_size and ring.look_for_fields() and ring.under_lock(len, self) >= min_size
+
+        if not poll(ready, seconds(timeout), self._check_open):
+            raise TimeoutError(f"{self._path} has {len(self):,} rows after {timeout} s, not {min_size:,}")
 
     def clear(self) -> None:
-        """Drop every row, for every process. Row ids go on from where they were.
+        """Drop every row, for every process. Row ids go on from where they were, and a limit counts from nothing.
 
         Example:
             >>> rb = md.ReplayBuffer("buffer", 100)
@@ -261,8 +279,14 @@ class Buffer(ABC):
             range(10, 10)
         """
         ring = self._ring
+
+        def clear() -> None:
+            ring.clear()
+            if self._limiter:
+                self._limiter.start_anew()
+
         if ring.look_for_fields():
-            ring.write(ring.clear)
+            ring.write(clear)
 
     def snapshot(self, path: PathLike, overwrite: bool = False) -> Self:
         """Copy the buffer as it is at one moment, durably, while writers go on.
@@ -285,7 +309,7 @@ class Buffer(ABC):
             10
         """
         snapshots.snapshot(self._ring, absolute(path), overwrite)
-        return _reopen(type(self), absolute(path), None, self._beta, None, self._backend)
+        return _reopen(type(self), absolute(path), None, self._beta, None, self._backend, self._timeout)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of this handle. With the same rows, it gives the same draws.
@@ -355,7 +379,7 @@ class Buffer(ABC):
         """
         if (ring := self._open) is not None:
             ring.push()
-            self._open = self._row_type = self._rows_reader = None
+            self._open = self._row_type = self._rows_reader = self._limiter = None
             self._sampler = Uniform()
             self._let_go()
             ring.store.close()
@@ -369,7 +393,7 @@ class Buffer(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has fresh randomness: two processes that were sent one handle must not draw the same rows."""
         identity, choose = self._ring.store.identity.id, getattr(self._sampler, "choose", None)
-        return _reopen, (type(self), self._path, identity, self._beta, choose, self._backend)
+        return _reopen, (type(self), self._path, identity, self._beta, choose, self._backend, self._timeout)
 
     def __repr__(self) -> str:
         rows = "closed" if self._open is None else f"{len(range(*self._open.live())):,} of {self._capacity:,} rows"
@@ -399,6 +423,9 @@ class Buffer(ABC):
     def _forked(self) -> None:
         self._rng = np.random.default_rng()
 
+    def _check_open(self) -> None:
+        self._ring.store.check_current()
+
     def _priorities(self) -> Priorities:
         if (priorities := self._ring.priorities) is None:
             raise ValueError(f"{self._path} has no priorities. They need a buffer that was made with prioritized=True.")
@@ -421,7 +448,10 @@ class Buffer(ABC):
         return self._row_type
 
     def _need_fields(self) -> Ring:
+        """The ring, to sample from."""
         ring = ring_of(self)
+        if self._limiter and not ring.look_for_fields():
+            self._limiter.wait_to_sample(self._timeout, self._check_open)
         if not ring.look_for_fields():
             raise ValueError(f"{self._path}: {EMPTY}")
         return ring
@@ -458,22 +488,38 @@ class Buffer(ABC):
         return batch if device is None else row_type.backend.to_device(batch, device)
 
     def _sample(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
+        if self._limiter:
+            check_int("batch_size", count)
+            self._limiter.wait_to_sample(self._timeout, self._check_open)
+        return self._draw(reader, count, out, pad, device)
+
+    def _draw(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
+        """A sample that does not wait for the limit."""
         count = check_int("batch_size", count)
         reader.ring.check_not_replaced()
         batch_type, shape = reader.batch_type, (count, *reader.inner)
         draw = Draw(reader, self._sampler, self._rng, self._beta, count)
         if out is not None:
             buffers = _buffers(batch_type, out, shape, pad, device, "sample")
-            return buffers.fill(draw.columns(buffers.direct, False))
-        batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
+            batch = buffers.fill(draw.columns(buffers.direct, False))
+        else:
+            batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
+        if limiter := self._limiter:
+            limiter.count(math.prod(shape))
         return batch if device is None else batch_type.backend.to_device(batch, device)
 
-    def _batches(self, sample: Callable[[], Any], prefetch: int, device: Any) -> Generator[Any, None, None]:
+    def _batches(self, draw: Callable[[], Any], prefetch: int, device: Any) -> Generator[Any, None, None]:
+        """It is the caller's thread that waits for the limit. Another could not be interrupted, nor let Python exit."""
         prefetch, device = check_int("prefetch", prefetch, 0, 1024), checked_device(device, self._backend)
+
+        def wait() -> None:
+            if self._limiter:
+                self._limiter.wait_to_sample(self._timeout, self._check_open)
+
         if device is None:
-            return _endless(sample, prefetch)
+            return _endless(draw, prefetch, wait)
         copier = DeviceCopier(device)
-        return (copier.receive(batch) for batch in _endless(lambda: copier.send(sample()), prefetch))
+        return (copier.receive(batch) for batch in _endless(lambda: copier.send(draw()), prefetch, wait))
 
 
 def ring_of(buffer: Buffer) -> Ring:
@@ -495,20 +541,22 @@ def _buffers(batch_type: BatchType, out: Any, shape: Shape, pad: Any, device: An
         raise
 
 
-def _endless(sample: Callable[[], Any], prefetch: int) -> Generator[Any, None, None]:
-    """Batches for ever, `prefetch` of them made ahead by a thread that ends with the iterator."""
+def _endless(sample: Callable[[], Any], prefetch: int, wait: Callable[[], None]) -> Generator[Any, None, None]:
+    """Batches for ever, `prefetch` of them made ahead by a thread that ends with the iterator. `wait` precedes each."""
     while not prefetch:
+        wait()
         yield sample()
     pool, process = ThreadPoolExecutor(1, "memmapdict-replay"), os.getpid()
     ahead: collections.deque[Future[Any]] = collections.deque()
     try:
         while os.getpid() == process:
+            wait()
             ahead.extend(pool.submit(as_caller(sample)) for _ in range(prefetch + 1 - len(ahead)))
             yield ahead.popleft().result()
     finally:
         if os.getpid() == process:
             pool.shutdown(wait=False, cancel_futures=True)
-    yield from _endless(sample, prefetch)  # in a forked child, which has no such thread
+    yield from _endless(sample, prefetch, wait)  # in a forked child, which has no such thread
 
 
 def _plain(state: Any) -> Any:
@@ -517,8 +565,16 @@ def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
-def _reopen(kind: Any, path: str, identity: str | None, beta: float, sampler: Sampler | None, backend: str) -> Any:
-    buffer = kind(path, beta=beta, sampler=sampler, backend=backend)
+def _reopen(
+    kind: Any,
+    path: str,
+    identity: str | None,
+    beta: float,
+    sampler: Sampler | None,
+    backend: str,
+    timeout: float | None = None,
+) -> Any:
+    buffer = kind(path, beta=beta, sampler=sampler, backend=backend, timeout=timeout)
     if identity not in (None, buffer._ring.store.identity.id):
         raise FormatError(f"{path} was replaced after this handle was pickled. Open it again.")
     return buffer

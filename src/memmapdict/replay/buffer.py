@@ -32,6 +32,11 @@ class ReplayBuffer(Buffer):
         seed: Whatever `numpy.random.default_rng` takes.
         sampler: `sampler(row_ids, count, rng)` chooses the ids of a batch, in place of the built-in samplers.
         backend: `"torch"` for batches that are TensorDicts, or `"numpy"` for dicts of arrays.
+        samples_per_insert: How many rows are sampled for each that is added. Whichever side is ahead, in any
+            process, waits for the other. A new buffer has no such limit.
+        min_size: With a limit, sampling waits for so many rows, and they earn no samples. A new buffer has 1.
+        slack: With a limit, by how many rows either side may be ahead before it waits. A new buffer has 256.
+        timeout: The most seconds that this handle waits for the limit, before a `TimeoutError`. None waits for ever.
 
     Raises:
         FileNotFoundError: There is no buffer at `path`, and no `capacity` was given.
@@ -58,16 +63,23 @@ class ReplayBuffer(Buffer):
         *,
         sampler: Sampler | None = None,
         backend: BackendName = "torch",
+        samples_per_insert: float | None = None,
+        min_size: int | None = None,
+        slack: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         where, stored = absolute(path), None if schema is None else schemas.for_rows(schemas.described(schema))
         self._reader: Reader | None = None
         super().__init__(
             where,
-            lambda: attach(where, False, capacity, stored, prioritized, alpha, None),
+            lambda: attach(
+                where, False, capacity, stored, prioritized, alpha, None, limit=(samples_per_insert, min_size, slack)
+            ),
             beta,
             seed,
             sampler,
             backend,
+            timeout,
         )
 
     def add(self, row: Any, *, priority: Any = None) -> int:
@@ -90,7 +102,10 @@ class ReplayBuffer(Buffer):
         """
         values = None if priority is None else self._priorities().values_of(priority, ())
         row_type = self._row_type or self._first_write(row, 0, lambda row_type: row_type.check(row, ()))
-        return (self._open or self._ring).append(row_type.check(row, ())[0], 1, values)
+        columns = row_type.check(row, ())[0]
+        if self._limiter:
+            self._limiter.wait_to_add(self._timeout, self._check_open)
+        return (self._open or self._ring).append(columns, 1, values)
 
     def extend(self, rows: Any, *, priority: Any = None) -> range:
         """Add a batch of rows, all or none. Of more than `capacity`, the last ones stay.
@@ -116,6 +131,8 @@ class ReplayBuffer(Buffer):
             return columns, count, None if priority is None else self._priorities().values_of(priority, (count,))
 
         columns, count, values = checked(self._row_type or self._first_write(rows, 1, checked))
+        if self._limiter and count:
+            self._limiter.wait_to_add(self._timeout, self._check_open)
         start = self._ring.append(columns, count, values)
         return range(start, start + count)
 
@@ -163,7 +180,9 @@ class ReplayBuffer(Buffer):
             torch.Size([4])
         """
         check_int("batch_size", batch_size)
-        return self._batches(lambda: self.sample(batch_size, pad=pad), prefetch, device)
+        return self._batches(
+            lambda: self._draw(self._reader or self._plain_reader(), batch_size, None, pad, None), prefetch, device
+        )
 
     def _as_added(self, stored: Schema) -> Schema:
         return stored._with(None, stored.attrs)

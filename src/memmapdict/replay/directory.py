@@ -15,7 +15,7 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store import flush_at_exit
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import SchemaError
-from memmapdict.replay.files import MOST_ENVS, Settings, create_files, fixed_arrays
+from memmapdict.replay.files import MOST_ENVS, Limit, Settings, create_files, fixed_arrays
 from memmapdict.replay.final_observations import create_tails
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import check_same
@@ -33,11 +33,13 @@ def attach(
     alpha: Any,
     envs: Any,
     default_envs: int = 1,
+    limit: tuple[Any, Any, Any] = (None, None, None),
 ) -> Ring:
-    """`schema` is the ring's own. Any argument that is None is taken as stored."""
+    """`schema` is the ring's own. `limit` has the arguments of a `Limit`. Any that is None is taken as stored."""
     capacity = None if capacity is None else check_int("capacity", capacity)
     envs = None if envs is None else check_int("envs", envs, most=MOST_ENVS)
     alpha = None if alpha is None else check_float("alpha", alpha)
+    limits = Limit.checked(*limit)
     if prioritized not in (None, True, False):
         raise TypeError(f"prioritized must be True, False or None, not {prioritized!r:.40}")
     if capacity is None and not is_native(path):
@@ -47,7 +49,9 @@ def attach(
             raise ValueError("alpha has no meaning in a uniform buffer. Pass prioritized=True, or leave alpha out.")
         exponent = _DEFAULT_ALPHA if alpha is None else alpha
         count = (envs or check_int("num_envs", default_envs, most=MOST_ENVS)) if episodes else None
-        _create(path, capacity, schema, Settings(exponent if prioritized else None, count))
+        _create(
+            path, capacity, schema, Settings(exponent if prioritized else None, count, _new_limit(limits, capacity))
+        )
     ring = Ring(path)
     stored = ring.settings
     if episodes != (stored.envs is not None):
@@ -57,6 +61,7 @@ def attach(
         ("prioritized", prioritized, stored.alpha is not None),
         ("alpha", alpha, stored.alpha),
         ("envs", envs, stored.envs),
+        *((name, given, getattr(stored.limit, name, None)) for name, given in limits.items()),
     ):
         if given is not None and given != found:
             raise ValueError(f"{path} has {name}={found}, not {given}. Leave {name} out, or choose another path.")
@@ -83,6 +88,15 @@ def settle_schema(ring: Ring, make: Callable[[], Schema]) -> None:
             if not ring.look_for_fields():
                 raise
         ring.look_for_fields()
+
+
+def _new_limit(given: dict[str, Any], capacity: int) -> Limit | None:
+    if given and "samples_per_insert" not in given:
+        raise ValueError(f"{min(given)} has no meaning without samples_per_insert. Pass that too, or leave it out.")
+    limit = Limit(**given) if given else None
+    if limit and limit.min_size > capacity:
+        raise ValueError(f"min_size={limit.min_size} is above the capacity, {capacity:,}: sampling would wait for ever")
+    return limit
 
 
 def _create(path: str, capacity: int, schema: Schema | None, settings: Settings) -> None:

@@ -45,6 +45,11 @@ class EpisodeBuffer(EpisodeSampling):
         seed: Whatever `numpy.random.default_rng` takes.
         sampler: `sampler(row_ids, count, rng)` chooses the ids of a batch, in place of the built-in samplers.
         backend: `"torch"` for batches that are TensorDicts, or `"numpy"` for dicts of arrays.
+        samples_per_insert: How many steps are sampled for each that is added. Whichever side is ahead, in any
+            process, waits for the other. A new buffer has no such limit.
+        min_size: With a limit, sampling waits for so many rows, and they earn no samples. A new buffer has 1.
+        slack: With a limit, by how many rows either side may be ahead before it waits. A new buffer has 256.
+        timeout: The most seconds that this handle waits for the limit, before a `TimeoutError`. None waits for ever.
 
     Raises:
         FileNotFoundError: There is no buffer at `path`, and no `capacity` was given.
@@ -75,19 +80,25 @@ class EpisodeBuffer(EpisodeSampling):
         *,
         sampler: Sampler | None = None,
         backend: BackendName = "torch",
+        samples_per_insert: float | None = None,
+        min_size: int | None = None,
+        slack: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         where, stored = absolute(path), None if schema is None else schemas.for_steps(schemas.described(schema))
         self._step_writer: StepWriter | None = None
         default_envs = getattr(schema, "num_envs", 1) if hasattr(schema, "single_observation_space") else 1
         mode = getattr(schema, "metadata", {}).get("autoreset_mode")
         self._resets_take_a_step = getattr(mode, "value", mode) == "NextStep"
+        limit = samples_per_insert, min_size, slack
         super().__init__(
             where,
-            lambda: attach(where, True, capacity, stored, prioritized, alpha, envs, default_envs),
+            lambda: attach(where, True, capacity, stored, prioritized, alpha, envs, default_envs, limit),
             beta,
             seed,
             sampler,
             backend,
+            timeout,
         )
         if self._ring.look_for_fields():
             self._ring.final_observations()
@@ -124,7 +135,10 @@ class EpisodeBuffer(EpisodeSampling):
         envs = np.array([self._env(env)])
         values = None if priority is None else self._priorities().values_of(priority, ())
         row_type = self._row_type or self._first_write(step, 0, lambda row_type: row_type.check(step, ()))
-        return (self._step_writer or self._new_writer(row_type)).append(row_type.check(step, ())[0], envs, values)
+        columns = row_type.check(step, ())[0]
+        if self._limiter:
+            self._limiter.wait_to_add(self._timeout, self._check_open)
+        return (self._step_writer or self._new_writer(row_type)).append(columns, envs, values)
 
     def extend(self, steps: Any, env: Any = None, *, mask: Any = None, priority: Any = None) -> range:
         """Add a batch of steps, all or none. By default it has one row for each env.
@@ -171,6 +185,8 @@ class EpisodeBuffer(EpisodeSampling):
 
         row_type = self._row_type or self._first_write(steps, 1, checked)
         columns, envs, values = checked(row_type)
+        if self._limiter and len(envs):
+            self._limiter.wait_to_add(self._timeout, self._check_open)
         writer = self._step_writer or self._new_writer(row_type)
         if is_copy:
             writer.start_anew(envs)

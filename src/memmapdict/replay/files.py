@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from memmapdict import system
+from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk import names, npy
 from memmapdict.disk.leaves import LeafFile
 from memmapdict.disk.links import check_inside, open_inside
@@ -21,10 +22,33 @@ from memmapdict.system.memory_map import map_bytes
 
 FOLDER = names.REPLAY
 SETTINGS = f"{FOLDER}/settings.json"
-VERSION = 1
+#: Only a buffer with a limit has this format, so that a release that would ignore the limit refuses it.
+VERSION = 2
 MOST_ENVS = 1 << 20
 #: The words of `counters`. HIGHEST is a float64.
-BUSY, HIGHEST, TAILS = range(3)
+BUSY, HIGHEST, TAILS, SAMPLED = range(4)
+
+
+class Limit(NamedTuple):
+    """The ratio that a buffer keeps to, once it has `min_size` rows. Either side may be `slack` rows ahead."""
+
+    samples_per_insert: float
+    min_size: int = 1
+    slack: int = 256
+
+    @staticmethod
+    def checked(samples_per_insert: Any, min_size: Any, slack: Any) -> dict[str, Any]:
+        """Those of the arguments that are not None."""
+        given: dict[str, Any] = {}
+        if samples_per_insert is not None:
+            ratio = given["samples_per_insert"] = check_float("samples_per_insert", samples_per_insert)
+            if not 1e-6 <= ratio <= 1e6:
+                raise ValueError(f"samples_per_insert must be from 0.000001 to 1,000,000, not {samples_per_insert}")
+        if min_size is not None:
+            given["min_size"] = check_int("min_size", min_size)
+        if slack is not None:
+            given["slack"] = check_int("slack", slack, least=0)
+        return given
 
 
 class Settings(NamedTuple):
@@ -32,14 +56,16 @@ class Settings(NamedTuple):
 
     alpha: float | None
     envs: int | None
+    limit: Limit | None = None
 
     def write(self, directory: str) -> None:
-        text = json.dumps({"format": VERSION, **self._asdict()}) + "\n"
+        limit = self.limit._asdict() if self.limit else {}
+        text = json.dumps({"format": VERSION if limit else 1, "alpha": self.alpha, "envs": self.envs, **limit}) + "\n"
         with system.File(f"{directory}/{SETTINGS}", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             system.write(file, text.encode(), 0)
 
     @classmethod
-    def read(cls, directory: str) -> Settings:
+    def read(cls, directory: str, capacity: int) -> Settings:
         path = f"{directory}/{SETTINGS}"
         check_inside(directory, FOLDER)
         try:
@@ -51,17 +77,20 @@ class Settings(NamedTuple):
                     f"{path} has format {version}, which is newer than this memmapdict", advice="Upgrade."
                 )
             alpha, envs = found["alpha"], found["envs"]
+            given = Limit.checked(*map(found.get, Limit._fields))
+            limit = Limit(*(given[name] for name in Limit._fields)) if version == VERSION else None
         except (FileNotFoundError, NotADirectoryError):
             raise FormatError(f"{path} is missing. Was the copy interrupted? md.open still reads the rows.") from None
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
-            version = alpha = envs = None
+        except (ValueError, OverflowError, RecursionError, KeyError, TypeError):
+            version = alpha = envs = limit = None
         if (
-            version != VERSION
+            version not in (1, VERSION)
             or not (alpha is None or (type(alpha) in (int, float) and 0 <= alpha < math.inf))
             or not (envs is None or (type(envs) is int and 1 <= envs <= MOST_ENVS))
+            or (limit and limit.min_size > capacity)
         ):
             raise FormatError(f"{path} is damaged. md.open still reads the rows.")
-        return cls(alpha, envs)
+        return cls(alpha, envs, limit)
 
 
 def array_file(name: str, dtype: str, *shape: int) -> LeafFile:

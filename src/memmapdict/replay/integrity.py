@@ -25,7 +25,7 @@ def buffer_findings(directory: str, schema: Schema, capacity: int) -> Iterator[s
 
 def rebuilt_files(directory: str, schema: Schema, capacity: int) -> dict[str, bytes]:
     """New contents for the damaged files that are derived from others. Raises if any other is damaged."""
-    settings = Settings.read(directory)
+    settings = Settings.read(directory, capacity)
     files = fixed_arrays(settings, capacity)
     arrays = {name: map_array(directory, *each, False) for name, each in files.items() if name != "tree"}
     if settings.envs is not None and schema.fields:

@@ -40,7 +40,7 @@ class Ring:
         if store.capacity is None:
             raise FileExistsError(f"{path} is a store, not a buffer. Open it with md.open, or choose another path.")
         self.capacity: int = store.capacity
-        self.settings = Settings.read(path)
+        self.settings = Settings.read(path, self.capacity)
         self.arrays = map_arrays(path, self.settings, self.capacity, store.read_write)
         store.map_all()
         self.state = store.state
