@@ -431,13 +431,12 @@ class Buffer(ABC):
             raise ValueError(f"{self._path} has no priorities. They need a buffer that was made with prioritized=True.")
         return priorities
 
-    def _first_write(self, data: Any, batch_dims: int, check: Callable[[BatchType], object]) -> BatchType:
+    def _first_write(self, data: Any, batch_dims: int, check: Callable[[NewRows], object]) -> NewRows:
         """The row type for a handle's first write. That sets the schema if there is none, unless `check` raises."""
 
         def infer() -> Schema:
             schema = self._inferred(inferred(data, batch_dims))
-            added = self._as_added(schema)
-            check(BatchType(added.fields, added.groups))
+            check(NewRows(self._path, self._as_added(schema), "numpy"))
             return schema
 
         settle_schema(self._ring, infer)

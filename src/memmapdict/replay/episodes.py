@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,16 +13,18 @@ from memmapdict.batch.backends import BackendName
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Ragged
+from memmapdict.container.episodes import lengths_of
+from memmapdict.container.view import View
 from memmapdict.engine.addresses import as_rows
-from memmapdict.errors import SchemaError, warn
-from memmapdict.kernels.links import ENV, EPISODE, successors
+from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
-from memmapdict.replay.base import Sampler
+from memmapdict.replay.base import Sampler, ring_of
 from memmapdict.replay.directory import attach
 from memmapdict.replay.episode_sampling import EpisodeSampling
-from memmapdict.replay.step_writer import StepWriter
+from memmapdict.replay.step_writer import Block, StepWriter
+from memmapdict.replay.whole_episodes import StoredEpisodes, steps_of_buffer
 from memmapdict.schema import Field, Schema
 from memmapdict.system.paths import PathLike, absolute
 
@@ -144,10 +147,11 @@ class EpisodeBuffer(EpisodeSampling):
         """Add a batch of steps, all or none. By default it has one row for each env.
 
         Args:
-            steps: A dict or TensorDict with every key. One row or a scalar stands for all the rows. Or, with no other
-                argument, an `EpisodeBuffer` of any number of envs. Its episodes stay whole and apart: those that are
-                open, there or in the envs that they go to, end as truncated here. One whose start was overwritten is
-                left out, with a warning.
+            steps: A dict or TensorDict with every key. One row or a scalar stands for all the rows. Or whole episodes,
+                which stay apart from each other and from any that is open here, and end as truncated if they have no
+                flag. Those are a view from `MemmapDict.episodes`, with at most one `env` and one `priority`; or, with
+                no other argument, an `EpisodeBuffer` of any number of envs, less any episode whose start it has
+                overwritten, with a warning.
             env: The env of each row, or the one env of them all. An env's rows are its consecutive steps.
             mask: A bool for each row. Only the rows where it is true are added.
             priority: A priority for each row, or one for all. By default, the highest so far.
@@ -157,7 +161,8 @@ class EpisodeBuffer(EpisodeSampling):
 
         Raises:
             SchemaError: A key is missing, a value does not fit its field, or the rows are not one for each env.
-            ValueError: Every episode of the `EpisodeBuffer` would be left out.
+                Or inside one of the episodes a flag is set, or a `next_obs` is not the next `obs`.
+            ValueError: An episode is longer than the capacity, or all those of the `EpisodeBuffer` would be left out.
             IndexError: There is no such env.
             PermissionError: Another live handle writes one of these envs.
 
@@ -167,11 +172,15 @@ class EpisodeBuffer(EpisodeSampling):
             >>> eb.extend(steps, mask=[True, False])
             range(0, 1)
         """
-        if is_copy := type(steps) is not dict and isinstance(steps, EpisodeBuffer):
-            if any(argument is not None for argument in (env, mask, priority)):
-                raise TypeError("the steps of an EpisodeBuffer are added as they are, with no env, mask or priority")
-            steps, env = steps._need_fields().under_lock(steps._steps_for, self.envs)
-            mask = np.ones(len(env), bool)  # none of them is a reset
+        if type(steps) is not dict:
+            if isinstance(steps, EpisodeBuffer):
+                if any(argument is not None for argument in (env, mask, priority)):
+                    raise TypeError("an EpisodeBuffer's steps are added as they are, with no env, mask or priority")
+                return self._add_buffer(steps)
+            if isinstance(steps, View) and (lengths := lengths_of(steps)) is not None:
+                if mask is not None:
+                    raise TypeError("episodes are added whole, with no mask. Choose among them with subset().")
+                return self._add_stored(StoredEpisodes(steps, lengths, self._ring), env, priority)
 
         def checked(row_type: BatchType) -> tuple[Any, ...]:
             columns, count = row_type.check(steps, (-1,))
@@ -188,8 +197,6 @@ class EpisodeBuffer(EpisodeSampling):
         if self._limiter and len(envs):
             self._limiter.wait_to_add(self._timeout, self._check_open)
         writer = self._step_writer or self._new_writer(row_type)
-        if is_copy:
-            writer.start_anew(envs)
         start = writer.append(columns, envs, values, self._resets_take_a_step and mask is None)
         return range(start, start + len(envs))
 
@@ -213,24 +220,33 @@ class EpisodeBuffer(EpisodeSampling):
         if self._step_writer:
             self._step_writer.resign()
 
-    def _steps_for(self, count: int) -> tuple[Any, Array]:
-        """Under the lock: the steps to copy, and which of `count` envs each goes to. Envs that share one take turns.
+    def _add_buffer(self, source: EpisodeBuffer) -> range:
+        if not (ring := ring_of(source)).look_for_fields():
+            return self._no_ids()
+        steps, envs = ring.under_lock(steps_of_buffer, ring, source.read, self.envs)
+        row_type = self._row_type or self._first_write(steps, 1, lambda row_type: row_type.check(steps, (-1,)))
+        return self._add_episodes(row_type, [(row_type.check(steps, (-1,))[0], envs, None)], np.unique(envs))
 
-        In a copy, the oldest step of an episode that has lost its start would pass for its first.
-        """
-        ring, links = self._ring, self._ring.arrays["links"]
-        first, stop = ring.live()
-        ids = np.arange(first, stop)
-        ids = ids[links[ids % self._capacity, EPISODE] >= first]
-        if first < stop and not len(ids):
-            raise ValueError(f"{self._path} has overwritten the start of every episode in it. Copy it with snapshot().")
-        if left := stop - first - len(ids):
-            warn(f"{self._path}: {left:,} steps are left out, whose episode has lost its start. snapshot() keeps all.")
-        ids = ids[(links[ids % self._capacity, ENV] // count).argsort(kind="stable")]
-        steps, slots = self[ids - first], ids % self._capacity
-        terminated = ring.store.array(schemas.TERMINATED)[slots].ravel() != 0
-        steps["truncated"][np.flatnonzero(~terminated & ~successors(links, ids, stop)[1])] = 1
-        return steps, links[slots, ENV] % count
+    def _add_stored(self, episodes: StoredEpisodes, env: Any, priority: Any) -> range:
+        env = self._env(0 if env is None else env)
+        value = None if priority is None else self._priorities().values_of(priority, ())
+        if not len(episodes):
+            return self._no_ids()
+        row_type = self._row_type or self._first_write(episodes.leaves(0, 1), 1, episodes.check)
+        episodes.check(row_type)
+        blocks = (
+            (columns, np.full(count, env), None if value is None else value.repeat(count))
+            for columns, count in episodes.blocks(row_type)
+        )
+        return self._add_episodes(row_type, blocks, np.array([env]))
+
+    def _add_episodes(self, row_type: BatchType, blocks: Iterable[Block], envs: Array) -> range:
+        if self._limiter and len(envs):
+            self._limiter.wait_to_add(self._timeout, self._check_open)
+        return (self._step_writer or self._new_writer(row_type)).append_episodes(blocks, envs)
+
+    def _no_ids(self) -> range:
+        return range(stop := self.row_ids.stop, stop)
 
     def _new_writer(self, row_type: BatchType) -> StepWriter:
         def make() -> StepWriter:

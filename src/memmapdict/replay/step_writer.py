@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ _NOT_CONSECUTIVE = (
     "Rows of several envs need `envs` and `env`; an observation that the environment reuses needs a copy; and "
     "transitions in no order need a ReplayBuffer. To copy another EpisodeBuffer, give extend that buffer itself."
 )
+#: The columns of some steps, the env of each, and their values in the tree of priorities.
+Block = tuple[Sequence[Column], Array, Array | None]
 
 
 class StepWriter:
@@ -63,9 +65,23 @@ class StepWriter:
             self._lock.release()
         self._number, self._lock = 0, None
 
-    def start_anew(self, envs: Array) -> None:
-        """Have the next step of each of these envs take it over, and so go on with no episode."""
-        self._ring.store.locked(self._heads.__setitem__, (envs, STATUS), NOT_OURS)
+    def append_episodes(self, blocks: Iterable[Block], envs: Array) -> range:
+        """Add whole episodes to these envs, in one run of ids. An env that was not ours is left free for its actor."""
+
+        def add() -> range:
+            borrowed = envs[self._heads[envs, STATUS] == NOT_OURS]
+            self._heads[envs, STATUS] = NOT_OURS  # so that each is taken over, and goes on with no episode
+            start = stop = self._ring.writable_ids()[1]
+            try:
+                for block in blocks:
+                    stop = self.append(*block) + len(block[1])
+            finally:
+                self._heads[borrowed, STATUS] = NOT_OURS
+                if self._number and self._ring.store.writable:
+                    self._envs[borrowed[self._envs[borrowed, WRITER] == self._number], WRITER] = 0
+            return range(start, stop)
+
+        return self._ring.store.locked(add)
 
     def append(self, columns: Sequence[Column], envs: Array, values: Array | None, may_be_resets: bool = False) -> int:
         """Add a step for each of `envs`, in order, and return the id of the first.
@@ -85,7 +101,7 @@ class StepWriter:
         compared: list[Any] = list(columns)
         for key in self._ragged:
             for at in self._leaves[key][:2]:
-                compared[at] = _digests(compared[at])
+                compared[at] = digests(compared[at])
         if spare is not None:
             self._warn_unless_consecutive(compared, envs)
         while True:
@@ -231,7 +247,7 @@ def _true_bits(flag: Field) -> bytes:
     return bytes(~(zero if zero.dtype == bool else -zero).view(np.uint8))
 
 
-def _digests(rows: Ragged) -> Array:
+def digests(rows: Ragged) -> Array:
     """What stands for variable rows when they are compared, as it has one size."""
     pairs = zip(rows.sizes, rows.rows(), strict=True)
     return np.frombuffer(b"".join(hashlib.sha256(size.tobytes() + row.tobytes()).digest() for size, row in pairs), "u1")
