@@ -23,7 +23,7 @@ test: .venv/test.done .venv/package.done
 test-heavy: .venv/heavy.done .venv/package.done $(PEERS)
 	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay
 	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy
-	MEMMAPDICT_NATIVE=1 .venv-bench/bin/python -m pytest -q tests/heavy/torchrl_prioritized.py
+	MEMMAPDICT_NATIVE=1 .venv-bench/bin/python -m pytest -q tests/heavy/torchrl_prioritized.py tests/heavy/peer_*.py
 
 # In an environment that has torch with CUDA already, as in `make test-gpu PYTHON=/opt/env/bin/python`.
 test-gpu:

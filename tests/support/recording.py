@@ -28,8 +28,9 @@ def steps():
     """Each key's values at all steps. Every frame has colours of its own, so that a wrong one shows."""
     rng = np.random.default_rng(0)
     found = {
-        key: rng.integers(0, 2 if feature["dtype"] == "bool" else 999, (STEPS, *feature["shape"]))
-        .astype(feature["dtype"])
+        key: rng.integers(0, 2 if feature["dtype"] == "bool" else 999, (STEPS, *feature["shape"])).astype(
+            feature["dtype"]
+        )
         for key, feature in FEATURES.items()
         if feature["dtype"] not in ("string", "image", "video")
     }

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.formats.arrangement import listing
 from memmapdict.formats.blobs import Scratch, parsing
-from memmapdict.formats.derived_entries import of_items
-from memmapdict.formats.entries import EPISODE, Box, Contents, Dense, Entry, Refused, as_shape
+from memmapdict.formats.entries import EPISODE, Box, Contents, Dense, Entry, Refused, Varying, as_shape
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.episodes import ATTRS, renamed_own_key
-from memmapdict.formats.lerobot_columns import Blocks, Columns, streamed
+from memmapdict.formats.lerobot_columns import Blocks, Columns, rows_at_once, streamed
 from memmapdict.formats.lerobot_meta import Episode, Meta
 from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, plain_attrs
@@ -81,7 +81,8 @@ def _episode_numbers(meta: Meta, episodes: Sequence[Episode], columns: Columns, 
 
     for first, found in _runs(meta, indices):
         numbers = read((slice(first, first + len(found)),))
-        for at in np.flatnonzero(found != own[numbers])[:1]:
+        if (is_odd := found != own[numbers]).any():
+            at = is_odd.argmax()
             raise FormatError(
                 f"{meta.file_of(episodes[numbers[at]]).path} has a step of episode {found[at]} where meta puts one of "
                 f"episode {own[numbers[at]]}"
@@ -92,18 +93,22 @@ def _episode_numbers(meta: Meta, episodes: Sequence[Episode], columns: Columns, 
 def _texts(meta: Meta, kind: str, indices: Dense) -> Entry:
     """Each step's task or subtask, in words."""
     try:
-        texts = {index: text.encode() for index, text in meta.texts(kind).items()}
+        texts = {index: text.encode() for index, text in sorted(meta.texts(kind).items())}
     except FormatError as error:  # LeRobot, too, does without the texts of subtasks
         return Refused(f"cannot be read ({error})", minor=kind == "subtask")
 
-    def items(_: Scratch) -> Iterator[bytes]:
-        for first, found in _runs(meta, indices):
-            for at in np.flatnonzero(~np.isin(found, list(texts)))[:1]:
-                raise FormatError(f"{meta.root}: step {first + at:,} has {kind}_index {found[at]}, which meta lacks")
-            yield from map(texts.__getitem__, found)
+    known, sizes = np.array(list(texts), INT64), np.array([len(text) for text in texts.values()], INT64)
+    table = Ragged(Field("str"), np.frombuffer(b"".join(texts.values()), np.uint8), sizes[:, None])
+    step = rows_at_once(int(sizes.max(initial=0)))
 
-    usual_bytes = sum(map(len, texts.values())) // max(len(texts), 1)
-    return of_items(indices.shape[:1], Field("str"), items, usual_bytes * indices.shape[0])
+    def blocks(_: Scratch) -> Iterator[Ragged]:
+        for first, found in _runs(meta, indices):
+            if not (is_known := np.isin(found, known)).all():
+                at = is_known.argmin()
+                raise FormatError(f"{meta.root}: step {first + at:,} has {kind}_index {found[at]}, which meta lacks")
+            yield from (table.take(known.searchsorted(found[at : at + step])) for at in range(0, len(found), step))
+
+    return Varying(indices.shape[:1], table.field, blocks, len(table.values) * indices.shape[0] // max(len(table), 1))
 
 
 def _camera(
@@ -122,10 +127,13 @@ def _camera(
         return Refused(f"cannot be read ({error})")
 
     def times() -> Iterator[tuple[str, float]]:
-        stop = 0
+        stop, warned = 0, False
         for video, episode in zip(videos, episodes, strict=True):
             start, stop = stop, stop + episode["length"]
             seconds = timestamps.read((slice(start, stop),), Scratch()).ravel().astype(float)
+            if not warned and (warned := bool(np.abs((seconds * meta.fps + 0.5) % 1 - 0.5).max() > 0.25)):
+                problem = f"the timestamps of episode {episode['episode_index']} lie between frames"
+                warn(f"{video}: {problem}, so each step gets the nearest frame", UserWarning)
             if meta.is_v3:
                 seconds += episode[f"videos/{name}/from_timestamp"]
                 if seconds.max() > (end := episode[f"videos/{name}/to_timestamp"]) - 0.5 / meta.fps:

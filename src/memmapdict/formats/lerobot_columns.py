@@ -88,7 +88,8 @@ class Columns:
         try:
             if pa.types.is_string(first.type) or pa.types.is_large_string(first.type):
                 return self._texts(name, first.nbytes)
-            decode = _images if pa.types.is_struct(first.type) and "bytes" in first.type.names else _numbers
+            is_image = pa.types.is_struct(first.type) and first.type.get_field_index("bytes") >= 0
+            decode = _images if is_image else _numbers
             return self._arrays(name, decode, next(decode(first)))
         except ValueError as error:
             return Refused(f"{error} in {path}")
@@ -102,7 +103,7 @@ class Columns:
 
     def _texts(self, name: str, usual_bytes: int) -> Entry:
         def items(_: Scratch) -> Iterator[str]:
-            for path, column in self._batches(name, _rows_at_once(usual_bytes)):
+            for path, column in self._batches(name, rows_at_once(usual_bytes)):
                 if column.null_count:
                     raise FormatError(f"{path}: {name!r} has a null")
                 yield from column.to_pylist()
@@ -111,7 +112,7 @@ class Columns:
 
     def _arrays(self, name: str, decode: Callable[[Any], Iterator[Array]], first: Array) -> Dense:
         def blocks() -> Blocks:
-            for path, column in self._batches(name, _rows_at_once(first.nbytes)):
+            for path, column in self._batches(name, rows_at_once(first.nbytes)):
                 try:
                     for block in decode(column):
                         if (block.dtype, block.shape[1:]) != (first.dtype, first.shape[1:]):
@@ -123,7 +124,7 @@ class Columns:
         return streamed((sum(self.rows), *first.shape[1:]), first.dtype.name, blocks, self.closing)
 
 
-def _rows_at_once(row_bytes: int) -> int:
+def rows_at_once(row_bytes: int) -> int:
     return max(min(BLOCK_BYTES // max(row_bytes, 1), _MOST_ROWS), 1)
 
 

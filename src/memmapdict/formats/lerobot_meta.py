@@ -78,7 +78,7 @@ class Meta:
         with parsing(f"{self.root}/{name}"):
             rows = self._table(name) if self.is_v3 else self._lines(name)
             # In v3 the text is pandas' index, which as a rule has no name.
-            return {row[f"{kind}_index"]: str(row[kind if kind in row else "__index_level_0__"]) for row in rows}
+            return {int(row[f"{kind}_index"]): str(row[kind if kind in row else "__index_level_0__"]) for row in rows}
 
     def stats(self) -> dict[str, Any] | None:
         """Of all steps. v2.1 has them for each episode."""

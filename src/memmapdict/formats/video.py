@@ -19,10 +19,12 @@ except ImportError as error:
 _CONTAINERS = "mov,matroska,avi"
 #: The most frames that are decoded only to get past them.
 _MOST_SKIPPED = 256
+#: A frame may be stored after a keyframe that is shown this much later, and yet need the keyframe before.
+_MOST_REORDERED = 16
 
 
 def frames_at(path: str, times: Iterable[float], fps: float) -> Generator[Array, None, None]:
-    """uint8 `[height, width, 3]` frames. Times are rounded to frames, at `fps` or at the video's rate if that is more."""
+    """uint8 `[height, width, 3]` frames. Times are rounded to frames, at `fps` or the video's rate if higher."""
     try:
         with av.open(path, container_options={"format_whitelist": _CONTAINERS}) as container:
             if not container.streams.video:
@@ -34,7 +36,7 @@ def frames_at(path: str, times: Iterable[float], fps: float) -> Generator[Array,
             for time in times:
                 wanted = round(time * rate)
                 if not number <= wanted <= number + _MOST_SKIPPED:
-                    container.seek(int(time / stream.time_base), stream=stream)
+                    container.seek(int(max(time - _MOST_REORDERED / rate, 0) / stream.time_base), stream=stream)
                     frames, number = _decoded(path, container, stream), -1
                 while number < wanted and (frame := next(frames, None)) is not None:
                     number = round(frame.time * rate)
