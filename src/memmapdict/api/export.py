@@ -10,35 +10,46 @@ from memmapdict.api.sources import Keys, arranged_for_copy, check_unchanged, pro
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import is_native
 from memmapdict.errors import SchemaError
-from memmapdict.formats import registry
-from memmapdict.formats.arrangement import (
-    enumerated,
-)
+from memmapdict.formats import minari, registry
+from memmapdict.formats.arrangement import enumerated
 from memmapdict.formats.entry_copier import EntryCopier
+from memmapdict.replay.episodes import EpisodeBuffer
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.system.publish import publish
 
-ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5"]
-EXPORTS = {kind.module: kind for kind in (registry.TENSORDICT, registry.SAFETENSORS, registry.NPZ, registry.HDF5)}
+ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5", "minari"]
+EXPORTS = {
+    kind.module: kind
+    for kind in (registry.TENSORDICT, registry.SAFETENSORS, registry.NPZ, registry.HDF5, registry.MINARI)
+}
 
 
 def export(
-    store_or_path: PathLike | MemmapDict, path: PathLike, *, format: ExportFormat | None = None, overwrite: bool = False
+    store_or_path: PathLike | MemmapDict | EpisodeBuffer,
+    path: PathLike,
+    *,
+    format: ExportFormat | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Write a store in another format, all or nothing and in bounded memory.
 
+    Minari takes episodes with the keys `obs`, `next_obs`, `action`, `reward`, `terminated` and `truncated`. Other keys
+    go to its infos. The first and the third are needed; a warning says what stands in for any other that is missing.
+
     Args:
-        store_or_path: A store, a view, a join, or any one file or directory that `convert` reads.
-        path: The file to make, or for tensordict the directory.
-        format: `"tensordict"`, `"safetensors"`, `"npz"` or `"hdf5"`. By default the suffix tells: `.safetensors`,
-            `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for tensordict's archive or directory.
-        overwrite: Replace a file at `path`, or a directory that holds only a tensordict, with its modes kept.
+        store_or_path: A store, a view, a join, or any one file or directory that `convert` reads. For Minari: a view
+            of episodes, an `EpisodeBuffer`, or a store whose `episodes()` needs no argument.
+        path: The file to make, or for tensordict and Minari the directory.
+        format: `"tensordict"`, `"safetensors"`, `"npz"`, `"hdf5"` or `"minari"`. By default the suffix tells:
+            `.safetensors`, `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for tensordict's archive or directory.
+        overwrite: Replace a file at `path`, or a directory that holds only that format, with its modes kept.
 
     Raises:
         SchemaError: The format cannot hold some leaves, which are named.
         FormatError: The source is damaged, or has entries that cannot be stored.
         FileExistsError: Something is at `path` that may not be replaced.
-        ValueError: The format is unknown, or the suffix names another.
+        ValueError: The format is unknown, or the suffix names another. For Minari, also: an episode is empty, or
+            a step's `next_obs` is not the next step's `obs`.
 
     Example:
         >>> store = md.save("digits", {"label": [7, 0, 4]})
@@ -51,7 +62,7 @@ def export(
 
 
 def export_keys(
-    store_or_path: PathLike | MemmapDict,
+    store_or_path: PathLike | MemmapDict | EpisodeBuffer,
     path: PathLike,
     keys: Keys,
     format: str | None,
@@ -60,12 +71,14 @@ def export_keys(
     """`export`, of the keys chosen as in `convert`."""
     target = os.path.realpath(absolute(path))
     kind = _export_format(absolute(path), format)
+    if kind is registry.MINARI:
+        return _export_minari(store_or_path, target, keys, overwrite)
     module = kind.load()
     with reading(store_or_path, keys) as contents:
         arranged = arranged_for_copy(contents, keys, None, "Convert the other keys to a store first.")
         if refused := module.check(arranged):
             raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
-        directory = kind is registry.TENSORDICT and registry.by_suffix(target) is not kind
+        directory = kind if kind is registry.TENSORDICT and registry.by_suffix(target) is not kind else None
 
         def write(draft: str) -> None:
             with (
@@ -78,12 +91,33 @@ def export_keys(
         publish(target, write, lambda: _check_free(target, directory, overwrite))
 
 
-def _check_free(path: str, directory: bool, overwrite: bool) -> bool:
-    """Raise unless an export may be put at `path`. Returns whether it replaces another."""
+def _export_minari(source: object, target: str, keys: Keys, overwrite: bool) -> None:
+    from memmapdict.api.export_episodes import steps_of  # only now, since they import h5py
+    from memmapdict.formats.minari_export import Writer
+
+    with steps_of(source, keys) as steps:
+        writer = Writer(steps, target)
+
+        def write(draft: str) -> None:
+            with (
+                system.needing_space(os.path.dirname(target), writer.nbytes),
+                progress_bar(target, writer.nbytes) as progress,
+            ):
+                writer.write(draft, progress)
+
+        publish(target, write, lambda: _check_free(target, registry.MINARI, overwrite))
+
+
+def _check_free(path: str, directory: registry.Format | None, overwrite: bool) -> bool:
+    """Raise unless a file, or a `directory` of that format, may go to `path`. Returns whether it replaces one."""
     if not os.path.lexists(path) or (directory and os.path.isdir(path) and not os.listdir(path)):
         return False
-    if not (_is_only_tensordict(path) if directory else os.path.isfile(path)):
-        kind = "tensordict directory" if directory else "file"
+    kind, is_replaceable = {
+        None: ("file", os.path.isfile),
+        registry.TENSORDICT: ("tensordict directory", _is_only_tensordict),
+        registry.MINARI: ("Minari dataset and nothing else", minari.is_only_dataset),
+    }[directory]
+    if not is_replaceable(path):
         raise FileExistsError(f"{path} exists and is not a {kind}, so it is left alone. Choose another path.")
     if not overwrite:
         raise FileExistsError(f"{path} exists. Choose another path, or pass overwrite=True.")

@@ -11,7 +11,7 @@ from memmapdict.formats.arrangement import some_of
 from memmapdict.formats.blobs import Scratch, parsing
 from memmapdict.formats.entries import Contents, Dense, Refused, Varying
 from memmapdict.formats.episodes import Episode
-from memmapdict.formats.hdf5 import h5py
+from memmapdict.formats.hdf5 import h5py  # type: ignore[attr-defined]  # which says how to install it
 from memmapdict.formats.minari_folder import HDF5_FILE, Folder, decoded, image_shape
 from memmapdict.kernels.types import Shape
 

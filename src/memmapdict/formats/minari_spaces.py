@@ -77,17 +77,17 @@ def describing(fields: Field | Mapping[str, Any], known: Any) -> Space:
 def _completed(known: Any, field: Field) -> Space | None:
     """A space with all that Minari's reader asks of it, if it describes this field."""
     with contextlib.suppress(LookupError, TypeError, ValueError):
-        if shape_of(known) != field.shape or (known["type"] == "Text") != field.text:
+        if (shape := shape_of(known)) is None or shape != field.shape or (known["type"] == "Text") != field.text:
             return None
         if field.text:
             return {**_widest(field), **known}
         if known["type"] == "Box" and _is_float(known.get("dtype", field.dtype)) == _is_float(field.dtype):
-            bounds = {name: np.broadcast_to(known[name], field.shape).tolist() for name in ("low", "high")}
+            bounds = {name: np.broadcast_to(known[name], shape).tolist() for name in ("low", "high")}
             return {"dtype": field.dtype, **known, **bounds}
         if known["type"] == "Discrete" and not _is_float(field.dtype):
             return {"dtype": "int64", "start": 0, **known, "n": int(known["n"])}
         if known["type"] == "MultiDiscrete" and not _is_float(field.dtype):
-            return {"dtype": "int64", "start": np.zeros(field.stored_shape, int).tolist(), **known}  # type: ignore[arg-type]
+            return {"dtype": "int64", "start": np.zeros(shape, int).tolist(), **known}
         if known["type"] == "MultiBinary":
             return dict(known)
     return None
