@@ -5,11 +5,13 @@ import os
 import minari
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from gymnasium import spaces
 from support.formats import assert_holds
 from support.minari import IMAGE, LENGTHS, NESTED, steps_in, write
 
 import memmapdict as md
+from memmapdict.cli.write_commands import export
 from memmapdict.formats import minari_export
 
 EPISODE = np.repeat([0, 1, 2], LENGTHS)
@@ -161,9 +163,25 @@ def test_what_minari_cannot_hold_is_named(steps, message):
     assert os.listdir() == ["a"]
 
 
-def test_no_episodes_are_refused():
-    with pytest.raises(ValueError, match="no episodes"):
-        exported(md.save("a", STEPS).episodes()[:0])
+def test_a_source_with_no_episodes_is_refused():
+    store = md.save("a", STEPS)
+    for empty in (store.episodes()[:0], md.EpisodeBuffer("buffer", 8)):
+        with pytest.raises(ValueError, match="no episodes"):
+            exported(empty)
+    with pytest.raises(ValueError, match=r"ends=.*arguments of episodes\(\)"):
+        exported(store.exclude("episode"))
+
+
+def test_a_saved_copy_of_episodes_is_taken():
+    exported(md.save("b", md.save("a", STEPS).episodes().exclude("episode")))
+    assert_holds(steps_in("out"), STEPS)
+
+
+def test_the_command_exports_the_keys_that_are_chosen():
+    md.save("a", STEPS | {"x": [b"a"] * 9})
+    keys = [f"--key={name}" for name in without("episode")]
+    assert CliRunner().invoke(export, ["a", "out", "--format=minari", *keys]).exit_code == 0
+    assert_holds(steps_in("out"), STEPS)
 
 
 def test_attrs_may_give_a_space_and_cannot_break_the_reader():

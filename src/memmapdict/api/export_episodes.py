@@ -37,11 +37,11 @@ def steps_of(source: object, keys: Keys) -> Iterator[Steps]:
                 f"Minari takes a store, episodes, an EpisodeBuffer or a path, not a {type(source).__name__}"
             )
         warn_of_lost_attrs(source)
-        episodes = source.episodes() if lengths_of(source) is None else source
-        episodes = MemmapDict(episodes._plan.with_backend("numpy"), episodes._selection)
+        place = str(source.path or "the joined stores")
+        episodes = _episodes_in(source, place)
         flat = episodes.flatten(0, len(episodes.batch_size))
         steps = Steps(
-            str(source.path or "the joined stores"),
+            place,
             flat.schema,
             np.ravel(lengths_of(episodes)),  # type: ignore[arg-type]
             lambda start, stop: leaves_of(flat.read(slice(start, stop)))[0],
@@ -56,6 +56,20 @@ def steps_of(source: object, keys: Keys) -> Iterator[Steps]:
                 read=lambda start, stop: leaves_of(buffer.read(ids[start:stop]))[0],
             )
         yield _chosen(steps, keys)
+
+
+def _episodes_in(view: MemmapDict, place: str) -> MemmapDict:
+    view, fields = MemmapDict(view._plan.with_backend("numpy"), view._selection), view.schema.fields
+    if not fields or 0 in view.batch_size:
+        raise ValueError(f"{place}: there are no episodes to export")
+    if lengths_of(view) is not None:
+        return view
+    if all(field.shape[:1] == (None,) for field in fields.values()):  # a saved copy of episodes
+        view = view.flatten(0, len(view.batch_size))
+    try:
+        return view.episodes()
+    except ValueError as error:
+        raise ValueError(f"{error} Those are arguments of episodes(), whose result can be exported.") from None
 
 
 def _chosen(steps: Steps, keys: Keys) -> Steps:

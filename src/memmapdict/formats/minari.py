@@ -48,12 +48,13 @@ def is_only_dataset(path: str) -> bool:
 def _checked(folder: Folder, episode: Episode) -> Episode:
     """The episode under our names, once it is seen to have all that the spaces promise, for each of its steps."""
     place, entries = f"{folder.path}: {episode.name}", episode.entries
-    wanted: dict[Key, minari_spaces.Space | None] = {(name,): None for name in SCALARS.values()}
+    wanted: dict[Key, minari_spaces.Space | None] = {}
     for name in SPACES:
         if name in folder.spaces:
             wanted |= {key: space for key, _, space in minari_spaces.leaves(folder.spaces[name], (name,))}
         else:
             wanted |= dict.fromkeys([key for key in entries if key[0] == name] or [(name,)])
+    wanted |= {(name,): None for name in SCALARS.values()}
     shapes = {key: _shape(place, key, entries.get(key)) for key in wanted}
     length = shapes["rewards",][0]
     for key, space in wanted.items():
@@ -65,7 +66,7 @@ def _checked(folder: Folder, episode: Episode) -> Episode:
                 f"{show(key)} has rows of shape {list(row)}, and its space {list(shape or ())}", place=place
             )
     attrs = {name: value for name, value in episode.attrs.items() if name != "id"} | {"total_steps": length}
-    renamed = {(_OURS.get(key[0], key[0]), *key[1:]): entry for key, entry in entries.items()}
+    renamed = {(_OURS.get(key[0], key[0]), *key[1:]): entries[key] for key in (*wanted, *entries)}
     if len(renamed) < len(entries):
         raise FormatError("it has keys both under Minari's names and under those that they would get", place=place)
     return Episode(episode.name, renamed, attrs, length)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,10 +12,9 @@ import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.errors import SchemaError, warn
-from memmapdict.formats import hdf5, minari_spaces
+from memmapdict.formats import hdf5, minari_metadata, minari_spaces
 from memmapdict.formats.arrangement import Arrangement, enumerated, some_of
 from memmapdict.formats.entries import EPISODE
-from memmapdict.formats.episodes import ATTRS
 from memmapdict.formats.hdf5 import h5py  # type: ignore[attr-defined]  # which says how to install it
 from memmapdict.formats.minari_folder import HDF5_FILE, METADATA, SCALARS
 from memmapdict.formats.minari_spaces import Space
@@ -24,8 +22,6 @@ from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import nest, show, suggestion
 
-#: The oldest Minari that can be told to take images as they are.
-_VERSION = "0.5.4"
 #: The most steps that are read at a time. The size of a text is not known beforehand.
 _MOST_STEPS = 4096
 #: The keys that each part of a step may have: ours first, then those of Minari, D4RL, robomimic and TorchRL.
@@ -63,9 +59,7 @@ class Writer:
     """Making one checks the keys, and warns of what Minari needs and the steps lack."""
 
     def __init__(self, steps: Steps, target: str) -> None:
-        self.steps, self.fields, self.attrs = steps, steps.schema.fields, dict(steps.schema.attrs)
-        #: What an import left of each episode: a list for each name.
-        self.by_episode = self.attrs.pop(ATTRS) if _is_table(self.attrs.get(ATTRS)) else {}
+        self.steps, self.fields, self.attrs = steps, steps.schema.fields, steps.schema.attrs
         self.parts = {part: self._key_of(part) for part in _SPELLINGS}
         self.columns: dict[Key, _Column] = {}
         self._check_fields()
@@ -86,7 +80,8 @@ class Writer:
 
     def write(self, path: str, progress: Callable[[int], object]) -> None:
         os.makedirs(f"{path}/data")
-        lengths, start = self.steps.lengths.tolist(), 0
+        place, lengths, start = self.steps.place, self.steps.lengths.tolist(), 0
+        metadata = minari_metadata.of_dataset(place, self.attrs, self.target)
         total, nbytes, ids = sum(lengths), self.nbytes, []
         with h5py.File(f"{path}/data/{HDF5_FILE}", "x", track_order=True) as file:
             for number, length in enumerate(lengths):
@@ -95,9 +90,12 @@ class Writer:
                 group.attrs.update(id=number, total_steps=length)
                 progress(nbytes * (start + length) // total - nbytes * start // total)
                 start += length
-            self._write_episode_metadata(file, ids)
+            rows = minari_metadata.of_episodes(place, self.attrs, ids, lengths, self.steps.numbered)
+            minari_metadata.write_attributes(place, file, rows)
+        size = round(os.path.getsize(f"{path}/data/{HDF5_FILE}") / 1e6, 1)
+        totals = {"total_episodes": len(lengths), "total_steps": total, "dataset_size": size}
         with open(f"{path}/data/{METADATA}", "x") as text:
-            json.dump(self._metadata(os.path.getsize(f"{path}/data/{HDF5_FILE}")), text)
+            json.dump(metadata | self._final_spaces() | totals, text)
 
     def _key_of(self, part: str) -> Key | None:
         spellings = (tuple(spelling.split("/")) for spelling in _SPELLINGS[part].split())
@@ -140,8 +138,6 @@ class Writer:
 
     def _check_lengths(self) -> None:
         place, lengths = self.steps.place, self.steps.lengths
-        if not len(lengths):
-            raise ValueError(f"{place}: there are no episodes to export")
         if not lengths.all():
             raise ValueError(
                 f"{place}: episode {lengths.argmin()} has no steps, and Minari needs its first observation. Export a "
@@ -244,67 +240,17 @@ class Writer:
                 "and do the episodes end where they should?"
             )
 
-    def _write_episode_metadata(self, file: Any, ids: list[Any]) -> None:
-        """The seeds and the like that an import left in attrs, if these are still the episodes that they describe."""
-        if not (known := self.by_episode):
-            return
-        steps = self.steps
-        try:
-            rows = [{name: values[at] for name, values in known.items()} for at in ids]
-            fits = min(ids) >= 0 and all(steps.numbered <= len(values) for values in known.values())  # type: ignore[operator]
-            fits &= all(row.get("total_steps", one) == one for row, one in zip(rows, steps.lengths, strict=True))
-        except (IndexError, TypeError):
-            fits = False
-        if not fits:
-            message = f"the attr {ATTRS!r} is left out, since it may describe other episodes than these"
-            return warn(f"{steps.place}: {message}", UserWarning)
-        lost = set()
-        for number, row in enumerate(rows):
-            attributes = file[f"episode_{number}"].attrs
-            for name, value in row.items():
-                try:
-                    if value is not None and name not in ("id", "source", "total_steps"):
-                        attributes[name] = value
-                except (OSError, RuntimeError, TypeError, ValueError):
-                    lost.add((name,))
-        if lost:
-            warn(f"{steps.place}: HDF5 cannot hold the episodes' {some_of(sorted(lost))}, left out.", UserWarning)
-
-    def _metadata(self, nbytes: int) -> dict[str, Any]:
-        metadata = dict(self.attrs)
-        for name in ("author", "author_email"):
-            if name in metadata:  # Minari makes a set of each
-                value = metadata[name] or []
-                metadata[name] = list(map(str, value if isinstance(value, list) else [value]))
-        for name in ("env_spec", "eval_env_spec"):
-            if name in metadata and not re.match(r'\s*\{.*"entry_point"', str(metadata[name]), re.DOTALL):
-                warn(
-                    f"{self.steps.place}: the attr {name!r} is not the JSON of an EnvSpec, and is left out",
-                    UserWarning,
-                )
-                del metadata[name]
-        spaces, action = dict(self.spaces), self.fields.get(self.parts["action"] or ())
-        counted = action and action.numpy.kind in "iu" and not action.shape and not action.text
+    def _final_spaces(self) -> dict[str, str]:
+        """As JSON. Actions that turned out to be counted from 0 are a choice, unless the attrs say what they are."""
+        spaces, action = dict(self.spaces), self.spaces["action_space"]
+        counted = action["type"] == "Box" and not action["shape"] and np.dtype(action["dtype"]).kind in "iu"
         if counted and "action_space" not in self.attrs and self._least_action >= 0:
             spaces["action_space"] = {"type": "Discrete", "dtype": "int64", "start": 0, "n": self._greatest_action + 1}
-        return metadata | {
-            **{name: json.dumps(space) for name, space in spaces.items()},
-            "dataset_id": _dataset_id(self.target),
-            "total_episodes": len(self.steps.lengths),
-            "total_steps": int(self.steps.lengths.sum()),
-            "dataset_size": round(nbytes / 1e6, 1),
-            "data_format": "hdf5",
-            "jpeg_encoding": False,
-            "minari_version": _VERSION,
-        }
+        return {name: json.dumps(space) for name, space in spaces.items()}
 
 
 def _alike(first: Field | None, second: Field | None) -> bool:
     return first is not None and second is not None and (first.dtype, first.shape) == (second.dtype, second.shape)
-
-
-def _is_table(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(column, list) for column in value.values())
 
 
 def _put(group: Any, name: str, rows: int, start: int, values: Array) -> None:
@@ -313,14 +259,3 @@ def _put(group: Any, name: str, rows: int, start: int, values: Array) -> None:
     else:
         dataset = group[name] if start else group.create_dataset(name, (rows, *values.shape[1:]), values.dtype)
         dataset[start : start + len(values)] = values
-
-
-def _dataset_id(target: str) -> str:
-    """Minari wants the path from its own folder of datasets on, and a version at the end."""
-    root = os.path.realpath(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
-    listed = target.startswith(f"{root}/")
-    name = os.path.relpath(target, root) if listed else os.path.basename(target)
-    valid = re.sub(r"[^-\w/]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
-    if listed and valid != name:
-        warn(f"Minari can load {target}, but lists only datasets with a name such as {valid!r}", UserWarning)
-    return valid
