@@ -1,6 +1,7 @@
 import os
 import tracemalloc
 
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -85,6 +86,12 @@ def test_info_goes_on_if_steps_are_evicted_while_it_counts(monkeypatch):
     monkeypatch.setattr(md.MemmapDict, "episodes", lambda steps: (ring.add({"episode": 1}), episodes(steps))[1])
     done = run("info", "ring")
     assert done.out.endswith("episodes: not counted\n") and "evicted" in done.err
+
+
+def test_info_says_how_to_convert_a_file_of_demonstrations():
+    with h5py.File("demos.hdf5", "w") as file:
+        file["data/demo_0/actions"], file["data/demo_1/actions"] = np.zeros(2), np.zeros(3)
+    assert "end to end, pass `--episodes data/demo_`." in run("info", "demos.hdf5").err
 
 
 def test_frames_are_evenly_spaced_with_a_row_for_each_camera_and_curves_line_up():

@@ -61,6 +61,10 @@ def open_paths(paths: list[str], stack: bool, keys: Sequence[str]) -> MemmapDict
         store = (stack_stores if stack else concat)(paths, backend="numpy")
     else:  # unlike md.open, this maps a leaf only if it is read
         store = MemmapDict(Plan(open_table(paths[0], False), "numpy"))
+    return select_keys(store, keys)
+
+
+def select_keys(store: MemmapDict, keys: Sequence[str]) -> MemmapDict:
     return store.select(*(key for text in keys for key in find_keys(store, text))) if keys else store
 
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from memmapdict.cli.arguments import find_keys
 from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.episodes import EPISODE, lengths_of
 from memmapdict.container.memmapdict import MemmapDict
@@ -21,10 +19,6 @@ _FIGURES = ("count", "shortest", "median", "longest")
 _MOST_BYTES = 1 << 27
 #: What a step costs, in those bytes, where the key is text or varies, and in a buffer.
 _VARIABLE_STEP, _BUFFER_STEP = 256, 64
-
-
-def select_keys(store: MemmapDict, keys: Sequence[str]) -> MemmapDict:
-    return store.select(*(key for text in keys for key in find_keys(store, text))) if keys else store
 
 
 def episode_figures(store: MemmapDict) -> dict[str, Any] | None:

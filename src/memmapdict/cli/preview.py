@@ -14,7 +14,7 @@ import numpy as np
 from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH, RowList, spelt
 from memmapdict.cli.curves import outline_of, without_next
-from memmapdict.cli.episodes import select_keys, steps_of_episode
+from memmapdict.cli.episodes import steps_of_episode
 from memmapdict.cli.pictures import camera_keys, choose_keys, images_in, tile_of
 from memmapdict.cli.terminal import Note, counted, say
 from memmapdict.container.memmapdict import MemmapDict
@@ -108,7 +108,7 @@ def _draw_episode(
     count = min(columns or (_FRAMES if len(whole) > _FEW_STEPS else _FEW_STEPS), len(whole))
     if count > _MOST_TILES:
         raise ValueError(f"a strip takes up to {_MOST_TILES:,} frames of a camera. Choose fewer --columns.")
-    steps = select_keys(whole, keys) if keys else without_next(whole)
+    steps = arguments.select_keys(whole, keys) if keys else without_next(whole)
     images = images_in(steps) if image is None else [choose_keys(whole, image, None, (), layout).image]
     others = [key for key in steps.schema.fields if key not in {*images, *images_in(steps)}]
     outline = outline_of(whole, [camera_keys(whole, key, layout) for key in images], others, count, size)

@@ -15,7 +15,7 @@ from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.values import leaves_of
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import RowList, spelt
-from memmapdict.cli.episodes import episode_figures, episode_line, select_keys
+from memmapdict.cli.episodes import episode_figures, episode_line
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
 from memmapdict.container.leaf import nbytes_of
@@ -24,7 +24,7 @@ from memmapdict.container.view import tables_of
 from memmapdict.disk import scan
 from memmapdict.disk.store import Store
 from memmapdict.errors import UnmappableError
-from memmapdict.formats import registry
+from memmapdict.formats import demonstrations, registry
 from memmapdict.formats.arrangement import chosen_entries
 from memmapdict.formats.entries import Dense, Refused, Varying
 from memmapdict.schema import Field, Key
@@ -51,7 +51,7 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         _list_unmapped(source, paths[0], keys)
         warnings.warn(str(error), terminal.Note, stacklevel=1)
         return
-    store, episodes = select_keys(whole, keys), episode_figures(whole)
+    store, episodes = arguments.select_keys(whole, keys), episode_figures(whole)
     schema, leaves, tables = store.schema, leaves_of(store)[0], tables_of(store)
     measure = math.prod(store.batch_size) * sum(bool(f.varying_dims) for f in schema.fields.values()) <= _MOST_ENTRIES
     sizes = {key: nbytes_of(leaves[key]) if measure or not f.varying_dims else None for key, f in schema.fields.items()}
@@ -106,6 +106,8 @@ def _list_unmapped(source: str, path: str, keys: tuple[str, ...]) -> None:
                 what = entry.why if isinstance(entry, Refused) else _cut(repr(entry.value))
             size = display.human_bytes(entry.nbytes) if isinstance(entry, Dense | Varying) else ""
             lines.append((f"  {spelt(key)}", what, size))
+        if advice := demonstrations.hint(contents.entries):
+            warnings.warn(advice, terminal.Note, stacklevel=1)
     say(f"{source}: {kind.title}")
     terminal.say_table(lines, left=2)
 

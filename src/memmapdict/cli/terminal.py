@@ -22,6 +22,7 @@ _ADVICE = {
     r"Open it with md\.open, or pass overwrite=True.*": "Pass --overwrite to replace it, which deletes it.",
     r'md\.open\(path, "r\+"\)\.unseal\(\)': "`memmapdict unseal`",
     r'Pass by="episode_index" for a key.*': "Add that key, with a number for each episode.",
+    r"\bpass episodes=.*? \((`--episodes.*`) on the command line\)": r"pass \1",
     r"\boverwrite=True": "--overwrite",
     r"\bdrop_unflushed=True": "--drop-unflushed",
     r"\bCall unseal\(\)": "Run `memmapdict unseal`",
