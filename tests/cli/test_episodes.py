@@ -90,7 +90,7 @@ def test_info_goes_on_if_steps_are_evicted_while_it_counts(monkeypatch):
 
 def test_info_says_how_to_convert_a_file_of_demonstrations():
     with h5py.File("demos.hdf5", "w") as file:
-        file["data/demo_0/actions"], file["data/demo_1/actions"] = np.zeros(2), np.zeros(3)
+        file.update({f"data/demo_{n}/{key}": np.zeros(2 + n) for n in range(2) for key in ("actions", "rewards")})
     assert "end to end, pass `--episodes data/demo_`." in run("info", "demos.hdf5").err
 
 
