@@ -16,8 +16,9 @@ OBS, OTHERS = ["state", "image"], ["actions", "rewards", "dones"]
 def demos(tmp_path, lengths):
     rng, count = np.random.default_rng(0), sum(lengths)
     arrays = {"actions": rng.random((count, 7)), "rewards": rng.random(count), "dones": rng.integers(0, 2, count)}
+    arrays = {key: np.float32(array) for key, array in arrays.items()}  # as robomimic casts them
     for group in ("obs", "next_obs"):
-        arrays[f"{group}/state"] = rng.random((count, 5), np.float32)
+        arrays[f"{group}/state"] = rng.random((count, 5))
         arrays[f"{group}/image"] = rng.integers(0, 256, (count, 4, 6, 3), np.uint8)
     peers.write_robomimic(path := tmp_path / "demos.hdf5", arrays, lengths)
     return path, md.convert(path, tmp_path / "store", episodes="data/demo_")
