@@ -327,6 +327,14 @@ def test_what_has_no_rows_and_is_large_is_left_out_with_a_warning():
         convert("a.h5", "terminals", keys=["rewards", "infos"])
 
 
+def test_flat_steps_with_values_by_episode():
+    data = {"action": torch.ones(3), "ends": torch.tensor([1, 3]), "return": torch.arange(2), "size": [64] * 4}
+    torch.save(data | {"meta": {"time": torch.arange(3)}}, "a.pt")
+    store = convert("a.pt", "ends")
+    assert store.attrs == {"size": [64] * 4, "episodes": {"return": [0, 1]}}
+    assert_holds(store, {"action": data["action"], "meta": {"time": np.arange(3)}, "episode": np.array([0, 1, 1])})
+
+
 def test_the_episodes_of_flat_shards_are_numbered_on():
     for number, terminals in enumerate([[0.0, 1.0], [0.0, 0.0], [1.0, 1.0]]):
         np.savez(f"maze_{number}.npz", observations=np.ones((2, 2)), terminals=terminals)

@@ -125,7 +125,6 @@ def test_a_chunk_that_is_cut_or_absent(options):
         ({"compressor": {"id": "pickle"}}, "pickled Python objects, which are never loaded"),
         ({"compressor": {"id": "nothing"}}, "cannot be opened by zarr .*nothing"),
         ({"dtype": "<M8[s]", "fill_value": 0}, "has the dtype datetime64"),
-        (None, "has no Zarr metadata"),
     ],
 )
 def test_an_array_that_cannot_be_read_is_named(change, message):
@@ -133,10 +132,18 @@ def test_an_array_that_cannot_be_read_is_named(change, message):
     for name in "xy":
         root.create_array(name, data=X)
     meta = Path("a.zarr/y/.zarray")
-    meta.write_text(json.dumps(json.loads(meta.read_text()) | change)) if change else meta.unlink()
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | change))
     with pytest.raises(md.FormatError, match=f"'y' .*{message}"):
         convert("a.zarr")
     assert_holds(convert("a.zarr", keys="x"), {"x": X})
+
+
+def test_a_folder_that_has_no_metadata_is_named():
+    expected = diffusion_policy("a.zarr")
+    os.remove("a.zarr/data/img/.zarray")
+    with pytest.warns(UserWarning, match="'img' has no Zarr metadata"):
+        store = convert("a.zarr", episodes="meta/episode_ends")
+    assert_holds(store, {key: expected[key] for key in ("action", "episode")})
 
 
 def test_the_extra_is_named(monkeypatch):

@@ -32,7 +32,7 @@ from memmapdict.formats.arrangement import (
 from memmapdict.formats.demonstrations import Episodes
 from memmapdict.formats.entries import EPISODE, Contents, Dense, leading
 from memmapdict.formats.entry_copier import EntryCopier
-from memmapdict.formats.episodes import Episode, add_episodes, end_to_end, number_from
+from memmapdict.formats.episodes import Episode, add_episodes, end_to_end, hollow, number_from
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import KeyLike
 from memmapdict.system.paths import PathLike, absolute
@@ -116,7 +116,7 @@ def convert(
 
 @contextlib.contextmanager
 def _arranged(source: object, keys: Keys, axis: Axis, episodes: Episodes) -> Iterator[_Part]:
-    with reading(source, keys) as contents:
+    with reading(source, keys if episodes is None else None) as contents:
         if episodes is None:
             demonstrations.warn_of_episodes(contents, keys)
             yield contents, arranged_for_copy(contents, keys, axis, _CHOOSE)
@@ -175,10 +175,10 @@ def _convert_episodes(
 
     def looked_at() -> Iterator[Episode]:
         for path in paths:
-            with reading(path, keys) as contents:
-                found = list(search.episodes_in(contents))
-                counts.append(sum(bool(episode.length) for episode in found))
-                yield from found
+            with reading(path, None) as contents:
+                found = list(map(hollow, search.episodes_in(contents)))
+            counts.append(sum(bool(episode.length) for episode in found))
+            yield from found
 
     steps = add_episodes(whole, looked_at(), only_chosen=keys is not None)
     search.add_attrs(whole)
@@ -189,7 +189,7 @@ def _convert_episodes(
         for path, count in zip(paths, counts, strict=True):
             with contextlib.ExitStack() as closing:
                 with warnings.catch_warnings(action="ignore"):  # they were given above
-                    contents = closing.enter_context(reading(path, keys))
+                    contents = closing.enter_context(reading(path, None))
                     found = [episode for episode in search.episodes_in(contents) if episode.length]
                 if len(found) != count:
                     raise FormatError(f"{path} was changed while the episodes were being copied")

@@ -22,8 +22,6 @@ from memmapdict.schema.limits import MAX_ATTRS
 Axis = int | Mapping[Any, int] | None
 Keys = Sequence[KeyLike] | str | None
 _SHOWN = 12
-#: The most elements of an array that goes to attrs for want of rows.
-_MOST_ATTR_ELEMENTS = 1024
 
 
 class Arrangement(NamedTuple):
@@ -267,13 +265,16 @@ def _has_large_int(value: Any) -> bool:
     return any(map(_has_large_int, value)) if isinstance(value, list) else isinstance(value, int) and abs(value) > 2**53
 
 
-def put_in_attrs(contents: Contents, entries: Mapping[Key, Entry]) -> None:
-    """Entries that have no rows go to attrs, nested as their keys are. A warning names those that cannot."""
+def put_in_attrs(contents: Contents, entries: Mapping[Key, Entry], most: int = 1024) -> None:
+    """Entries that have no rows go to attrs, nested as their keys are. A warning names those that cannot.
+
+    `most` is the most elements that an array may have.
+    """
     lost = {}
     for key, entry in entries.items():
         found: Entry | None = entry
         with parsing(contents.path):
-            if isinstance(entry, Dense) and math.prod(entry.shape) <= _MOST_ATTR_ELEMENTS:
+            if isinstance(entry, Dense) and math.prod(entry.shape) <= most:
                 found = Plain(entry.whole(Scratch()).tolist())
             elif isinstance(entry, Varying) and entry.field.dtype == "str" and math.prod(entry.lead) <= MAX_ATTRS // 4:
                 found = Plain(listed(entry, Scratch()))

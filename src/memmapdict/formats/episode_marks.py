@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,15 +12,17 @@ from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.formats.arrangement import Axis, Keys, axis_first, chosen_entries, find_key, put_in_attrs
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.derived_entries import numbered
-from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Refused, leading
+from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Plain, Refused, leading
 from memmapdict.formats.entry_copier import EntryCopier
-from memmapdict.formats.episodes import renamed_own_key
+from memmapdict.formats.episodes import ACTIONS, ATTRS, renamed_own_key
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
 from memmapdict.schema.keys import KeyLike, show
 
 #: Groups that describe the data and have no rows, in Diffusion Policy's files and in D4RL's.
 _DESCRIPTIONS = ("meta", "metadata")
+#: The most elements of an array that has a row for each episode, and goes to attrs.
+_MOST_BY_EPISODE = 50_000
 _BY_NUMBER = "If it numbers the episodes, convert without `episodes`, and then use store.episodes(by=key)."
 
 
@@ -29,50 +31,66 @@ def marked_steps(source: Contents, marks: Sequence[KeyLike], keys: Keys, axis: A
     found = {key: source.entries.get(key) for key in (find_key(source, mark) for mark in marks)}
     arrays = {key: _column(source.path, key, entry) for key, entry in found.items()}
     # Diffusion Policy keeps all its steps in one group, whose name is no part of their keys.
-    tops = {key[:1] for key in source.entries if key[0] not in _DESCRIPTIONS}
-    if tops == {("data",)} and ("data",) not in source.entries:
+    tops = {key[0] for key, entry in source.entries.items() if not isinstance(entry, Refused)}
+    if tops.difference(_DESCRIPTIONS) == {"data"} and ("data",) not in source.entries:
         source, keys = _without_top(source, keys)
-        arrays = {key[1:] if key[0] == "data" else key: entry for key, entry in arrays.items()}
-    own = {key: entry for key, entry in source.entries.items() if key[0] not in _DESCRIPTIONS and leading(entry)}
+        arrays = {_lifted(key): entry for key, entry in arrays.items()}
     chosen, groups = chosen_entries(source, keys, besides=EPISODE)
-    steps = axis_first(source, {key: entry for key, entry in chosen.items() if key in own}, axis)
-    others = {key: entry for key, entry in (steps if axis is not None else own).items() if key not in arrays}
-    counts = collections.Counter(leading(entry)[0] for entry in (others or arrays).values())
-    rows = max(counts, key=lambda count: (counts[count], count))
+    chosen = chosen | axis_first(source, _with_rows(chosen), axis)
+    rows = _count_steps(source.entries if axis is None else chosen, arrays)
     stops = _stops(source.path, arrays, rows)
 
-    contents = replace(source, entries={}, groups={}, attrs=dict(source.attrs), batch_size=(rows,), episodic=True)
-    used_up = {key for key, entry in arrays.items() if entry.shape[0] != rows or key not in own}
-    taken = renamed_own_key(source.path, steps) if any(key[:1] == EPISODE for key in steps) else EPISODE[0]
-    for key, entry in steps.items():
-        if key not in used_up:
-            if (count := leading(entry)[0]) != rows:
-                entry = Refused(f"has {count:,} rows, and there are {rows:,} steps")
-            contents.add((taken, *key[1:]) if key[:1] == EPISODE else key, entry)
-    rest = {key: entry for key, entry in chosen.items() if key not in steps and key not in used_up}
-    contents.entries.update({key: entry for key, entry in rest.items() if _is_lost_step(key, entry)})
-    put_in_attrs(contents, {key: entry for key, entry in rest.items() if key not in contents.entries})
+    # A group of descriptions may have an array of as many rows by chance, and so is steps only as a whole.
+    others = {key: entry for key, entry in source.entries.items() if key not in arrays}
+    described = {key[0] for key, entry in others.items() if key[0] in _DESCRIPTIONS and leading(entry)[:1] != (rows,)}
+    contents = replace(source, entries={}, attrs=dict(source.attrs), batch_size=(rows,), episodic=True)
+    own = renamed_own_key(source.path, chosen) if any(key[:1] == EPISODE for key in chosen) else ""
+    whole: dict[Key, Entry] = {}
+    each: dict[Key, Entry] = {}
+    for key, entry in chosen.items():
+        count, name = leading(entry)[:1], (own, *key[1:]) if key[:1] == EPISODE else key
+        if key in arrays and (count != (rows,) or key[0] in _DESCRIPTIONS):
+            continue  # the offsets, which `episode` replaces
+        if key[0] not in described and (count == (rows,) or isinstance(entry, Refused)):
+            contents.add(name, entry)
+        elif count == (len(stops),):
+            each[ATTRS, "/".join(name)] = entry
+        elif key[0] in described or not count or isinstance(entry, Plain):
+            whole[name] = entry
+        else:
+            contents.add(name, Refused(f"has {count[0]:,} rows, and there are {rows:,} steps"))
+    put_in_attrs(contents, whole)
+    put_in_attrs(contents, each, _MOST_BY_EPISODE)
     contents.add(EPISODE, numbered(stops))
-    contents.groups = {key: doc for key, doc in groups.items() if any(one[: len(key)] == key for one in steps)}
-    contents.attr_owners = {name: key for name, key in source.attr_owners.items() if key not in (*rest, *groups)}
+    kept = {key[:depth] for key in contents.entries for depth in range(len(key))}
+    contents.groups = {key: doc for key, doc in groups.items() if key in kept}
+    contents.attr_owners = {name: key for name, key in source.attr_owners.items() if key not in (*chosen, *groups)}
     return contents
 
 
-def _is_lost_step(key: Key, entry: Entry) -> bool:
-    return isinstance(entry, Refused) and key[0] not in _DESCRIPTIONS
+def _with_rows(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:
+    return {key: entry for key, entry in entries.items() if key[0] not in _DESCRIPTIONS and leading(entry)}
+
+
+def _count_steps(entries: Mapping[Key, Entry], marks: Mapping[Key, Entry]) -> int:
+    """The rows of the actions, or else of most keys."""
+    others = {key: entry for key, entry in _with_rows(entries).items() if key not in marks}
+    actions = {key: entry for key, entry in others.items() if key[0] in ACTIONS}
+    counts = collections.Counter(leading(entry)[0] for entry in (actions or others or marks).values())
+    return max(counts, key=lambda count: (counts[count], count))
+
+
+def _lifted(key: Key) -> Key:
+    return key[1:] if key[:1] == ("data",) else key
 
 
 def _without_top(source: Contents, keys: Keys) -> tuple[Contents, Keys]:
     """The source with the keys of its group `data` at the top. `keys` may be spelt either way."""
-
-    def lifted(key: Key) -> Key:
-        return key[1:] if key[:1] == ("data",) else key
-
     inner = replace(
         source,
-        entries={lifted(key): entry for key, entry in source.entries.items()},
-        groups={lifted(key): doc for key, doc in source.groups.items() if lifted(key)},
-        attr_owners={name: lifted(key) for name, key in source.attr_owners.items()},
+        entries={_lifted(key): entry for key, entry in source.entries.items()},
+        groups={_lifted(key): doc for key, doc in source.groups.items() if _lifted(key)},
+        attr_owners={name: _lifted(key) for name, key in source.attr_owners.items()},
         fields={},
     )
     if keys is None:
@@ -80,7 +98,7 @@ def _without_top(source: Contents, keys: Keys) -> tuple[Contents, Keys]:
     spelt: list[KeyLike] = []
     for key in [keys] if isinstance(keys, str) else keys:
         try:
-            spelt += [lifted(one) for one in chosen_entries(source, [key])[0]]
+            spelt += [_lifted(one) for one in chosen_entries(source, [key])[0]]
         except KeyError:
             spelt.append(key)
     return inner, spelt

@@ -6,7 +6,7 @@ import collections
 import enum
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -42,7 +42,8 @@ from memmapdict.schema.keys import show
 
 #: The name in attrs of what each episode has one of, as lists by episode number.
 ATTRS = "episodes"
-_OBSERVATIONS, _ACTIONS = ("obs", "observation", "observations"), ("action", "actions")
+ACTIONS = ("action", "actions")
+_OBSERVATIONS = ("obs", "observation", "observations")
 #: The most elements, or characters, of one value that is repeated at each step.
 _MOST_REPEATED = 1024
 #: About the most characters in the attrs of all episodes, which are parsed whenever the store is opened.
@@ -90,6 +91,21 @@ def add_episodes(contents: Contents, episodes: Iterable[Episode], only_chosen: b
             contents.attrs[f"source_{name}"], contents.attrs[name] = contents.attrs[name], value
     contents.batch_size, contents.episodic = (sum(steps.lengths),), True
     return steps
+
+
+def hollow(episode: Episode) -> Episode:
+    """What `add_episodes` needs of an episode whose file is to be closed. It holds on to no data, and reads none."""
+    entries: dict[Key, Any] = dict(_measured(episode.name, episode).entries)
+    for key, entry in entries.items():
+        if isinstance(entry, Dense):
+            entries[key] = Dense(entry.shape, entry.dtype, _closed)
+        elif isinstance(entry, Varying):
+            entries[key] = Varying(entry.lead, entry.field, _closed, entry.nbytes)
+    return episode._replace(entries=entries)
+
+
+def _closed(*_: object) -> NoReturn:
+    raise RuntimeError("an episode is read after its file was closed")
 
 
 def end_to_end(parts: Sequence[Mapping[Key, Dense | Varying]]) -> dict[Key, Dense | Varying]:
@@ -303,7 +319,7 @@ def steps_in(place: str, entries: Mapping[Key, Entry]) -> int:
         if entries:
             raise FormatError(f"{place} has no array of steps, only {some_of(entries)}")
         return 0
-    actions = [count for key, count in rows.items() if key[0] in _ACTIONS]
+    actions = [count for key, count in rows.items() if key[0] in ACTIONS]
     if actions:
         return min(actions, key=lambda count: (-actions.count(count), count))
     # A group has one vote. Observations may be a row longer, and an empty array says nothing of the others.

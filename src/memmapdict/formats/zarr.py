@@ -73,7 +73,7 @@ def _add_node(contents: Contents, tree: Tree, store: Any, key: Key) -> None:
         if not key:
             raise ValueError("its metadata is empty")
         if not key[-1].startswith("."):
-            contents.add(key, Refused("has no Zarr metadata, as after an interrupted copy"))
+            contents.add(key, Refused("has no Zarr metadata, as after an interrupted copy", minor=True))
         return
     new = meta.get("zarr_format") == 3
     contents.add_attributes(key, dict(meta.get("attributes") or {}) if new else tree.json(key, ".zattrs") or {})
