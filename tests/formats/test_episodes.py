@@ -14,6 +14,7 @@ import pytest
 import torch
 from support.cli import error, load, output, run
 from support.formats import assert_holds
+from support.lerobot import write_dataset
 
 import memmapdict as md
 from memmapdict.formats import episodes as laying
@@ -379,6 +380,15 @@ def test_marks_that_are_wrong(ends, message):
     np.savez("a.npz", action=np.arange(5), episode_mark=ends)
     with pytest.raises(md.SchemaError, match=message):
         convert("a.npz", "episode_mark")
+
+
+def test_datasets_that_know_their_episodes():
+    for name in "ab":
+        write_dataset(Path(name), "v3.0", lengths=(2,))
+    assert convert(["a", "b"], None, keys="task")["episode"].tolist() == [0, 0, 1, 1]
+    for source, episodes in (("a", True), ("a", "episode_index"), (["a", "b"], True)):
+        with pytest.raises(ValueError, match="says where its episodes are"):
+            convert(source, episodes)
 
 
 def test_an_argument_that_names_nothing():

@@ -33,7 +33,7 @@ def checked(episodes: Episodes) -> Episodes:
     """The argument as None, True, or a str or a list of keys."""
     if episodes is None or isinstance(episodes, bool | str):
         return None if episodes is False else episodes
-    marks = [episodes] if isinstance(episodes, tuple) else episodes
+    marks: Any = [episodes] if isinstance(episodes, tuple) else episodes
     if not isinstance(marks, list) or not marks or not all(isinstance(mark, str | tuple) for mark in marks):
         raise TypeError(f"episodes is True, a prefix of keys, a key or a list of keys, not {episodes!r:.80}")
     return marks
@@ -91,7 +91,8 @@ class Search:
 
     def add_attrs(self, contents: Contents) -> None:
         """What all the sources agree on goes to the top. Of groups in several sources, the rest goes by source."""
-        every, attrs = list(self._attrs.values()), {}
+        every = list(self._attrs.values())
+        attrs: dict[str, Any] = {}
         for name in dict.fromkeys(name for one in every for name in one):
             values = [one.get(name) for one in every]
             if len(set(map(repr, values))) == 1:
@@ -101,16 +102,14 @@ class Search:
         if self._prefix is not None and self._root:
             numbers = {name: number for number, name in enumerate(self._attrs)}
             contents.attrs[ATTRS]["file"] = [numbers[name] for name, _ in self._found]
-        splits: dict[str, list[int]] = {mask: [] for one in every for mask in self._masks_in(one)}
+        named = [mask for one in every for mask in _name_lists(one)] if self._prefix is not None else []
+        splits: dict[str, list[int]] = {mask: [] for mask in named}
         for number, (_, masks) in enumerate(self._found):
             for mask in masks:
                 splits[mask].append(number)
         contents.attrs.update({"splits": splits} if splits else {})
         for name, value in attrs.items():
             contents.attrs[f"source_{name}" if name in (ATTRS, "splits") and name in contents.attrs else name] = value
-
-    def _masks_in(self, attrs: dict[str, Any]) -> Iterable[str]:
-        return _name_lists(attrs) if self._prefix is not None else ()
 
     def _episode(self, name: str, source: Contents) -> Episode:
         if not source.entries:
