@@ -11,13 +11,26 @@ import numpy as np
 import pytest
 import torch
 from support import container as c
-from support.choices import INDICES, KINDS, STORES, VIEWS, Table, any_index, gives_a_view, new_store, random_kinds
+from support.choices import (
+    INDICES,
+    KINDS,
+    STORES,
+    VIEWS,
+    Table,
+    any_index,
+    empty_row,
+    gives_a_view,
+    new_store,
+    random_kinds,
+    step_kinds,
+    steps_of,
+)
 from support.disk import without_syncs
 from support.model import Kind, World, as_tensor, for_numpy
 
 import memmapdict as md
 
-CASES = 120
+CASES = 150
 #: With these, a few bytes already take the paths of writes and joins that do not fit in memory.
 TINY = {"BLOCK_BYTES": 24, "BLOCK_ROWS": 3, "MOST_ARRAYS": 4}
 READS, WRITES = Table(), Table()
@@ -73,15 +86,20 @@ def padded(world, rows):
     values = world.values(rows)
     for key in rows.keys(lambda kind: None in kind.shape):
         kind, ragged = rows.kinds[key], values[key]
+        if kind.lists:
+            steps, longest = ragged, kind.lists[0] or max(map(len, ragged.flat), default=0)
+            ragged = np.broadcast_to(empty_row(kind), (*rows.batch, longest)).copy()
+            for place, own in np.ndenumerate(steps):
+                ragged[place][: len(own)] = own
         shapes = np.array([row.shape for row in ragged.flat], np.int64).reshape(ragged.size, len(kind.shape))
         varies = [size is None for size in kind.shape]
         largest = [
             most if size is None else size for size, most in zip(kind.shape, shapes.max(0, initial=0), strict=True)
         ]
-        values[key] = np.ones((*rows.batch, *largest), kind.numpy)
+        values[key] = np.ones((*ragged.shape, *largest), kind.numpy)
         for place, row in np.ndenumerate(ragged):
             values[key][(*place, *map(slice, row.shape))] = row
-        values["sizes", *key] = shapes[:, varies].reshape(*rows.batch, sum(varies))
+        values["sizes", *key] = shapes[:, varies].reshape(*ragged.shape, sum(varies))
     return values
 
 
@@ -146,6 +164,10 @@ def to_dict(world, view):
 
 @READS.add
 def saving(world, view):
+    if view.keys(lambda kind: kind.lists):
+        with pytest.raises(md.SchemaError, match="no leaf can hold"):
+            md.save(world.folder / "saved", view.handle, overwrite=True)
+        return True
     saved = md.save(world.folder / "saved", view.handle, overwrite=True, sync=False, backend=world.backend)
     assert (saved.schema, saved.nbytes) == (view.handle.schema, view.handle.nbytes)
     world.check(saved, view)
@@ -303,21 +325,34 @@ def growth_by_another_handle(world, view):
     return True
 
 
+def write_episodes(world, view):
+    """Each keeps its length."""
+    index, rows = chosen(world, view.only(world.some(view.keys())))
+    kinds, values = step_kinds(rows), {key: np.empty(rows.batch, object) for key in rows.kinds}
+    for key, steps in steps_of(world, rows).items():
+        for place, ids in zip(np.ndindex(*rows.batch), steps, strict=True):
+            leaf = world.random({key: kinds[key]}, ids.shape[:1])[key]
+            values[key][place] = leaf if kinds[key].dense else leaf.tolist()
+            world.put_leaf(kinds[key], ids, leaf)
+    view.handle[index] = c.as_batch(values)
+
+
 def run_case(world):
     batch = tuple(world.size() for _ in range(world.pick([1, 1, 1, 2, 2, 3, 0])))
     chain = [new_store(world, random_kinds(world), batch)]
-    for _ in range(world.pick([0, 1, 2, 2, 3, 4])):
+    for _ in range(world.pick([0, 1, 2, 2, 3, 3, 4, 5])):
         if math.prod(chain[-1].batch) < 60 and len(chain[-1].batch) < 5:
             chain.append(VIEWS.run(world, chain[-1]))
     view = chain[-1]
+    writable = world.writable and not any("windows" in (each.assembled or "") for each in chain)
     world.log.append(f"which gives {view.batch} of {view.kinds}")
     for _ in range(3):
         READS.run(world, view)
-        if world.writable:
-            WRITES.run(world, view)
-    if not world.writable and all(view.batch):
+        if writable:
+            write_episodes(world, view) if view.assembled else WRITES.run(world, view)
+    if not writable and all(view.batch):
         with pytest.raises(PermissionError):
-            view.handle[...] = c.as_batch(world.random(view.kinds, ()))
+            view.handle[...] = view.handle.read() if view.assembled else c.as_batch(world.random(view.kinds, ()))
     world.log.append("the views on the way, and the files")
     for each in chain:
         world.check(each.handle, each)

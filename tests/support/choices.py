@@ -3,11 +3,13 @@
 An entry returns None where it does not apply, and another is then chosen.
 """
 
+import itertools
 import math
 import pickle
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 from support.container import as_batch, nested
 from support.frozen import EXTENDED, PLAIN
@@ -280,7 +282,7 @@ def flatten_into_row_dims(world, view):
 @VIEWS.add
 def flatten_into_tokens(world, view):
     keys = view.keys(lambda kind: kind.shape[:1] == (None,) and all(kind.shape[1:]))
-    if not keys or view.ring:
+    if not keys or view.ring or view.assembled:
         return None
     if world.writable:  # equal lengths, and each leaf written in an order of its own, so that they lie out of step
         flat = reshaped(view, view.handle.flatten(), (math.prod(view.batch),))
@@ -299,9 +301,116 @@ def flatten_into_tokens(world, view):
     return View(view.handle.select(*keys).flatten(0, len(view.batch)), (len(ids[keys[0]]),), kinds, ids)
 
 
+def any_lengths(world, total):
+    """Those of some episodes with that many steps in all."""
+    stops = np.flatnonzero(world.rng.random(total) < 0.4) + 1
+    return np.diff(np.union1d(stops, [0, total]))
+
+
+def steps_of(world, view):
+    """For each key of a view of episodes, the ids of each episode's steps."""
+    return {key: [world.cells[cell] for cell in ids.flat] for key, ids in view.ids.items()}
+
+
+def step_kinds(view):
+    return {key: replace(kind, shape=kind.shape[not kind.lists :], lists=()) for key, kind in view.kinds.items()}
+
+
+@VIEWS.add
+def episodes(world, view):
+    if not view.batch or view.assembled == "episodes" or any(kind.lists for kind in view.kinds.values()):
+        return None
+    total = math.prod(view.batch)
+    stops = any_lengths(world, total).cumsum()
+    handle = view.handle.episodes(ends=world.pick([stops, np.isin(np.arange(total) + 1, stops).reshape(view.batch)]))
+    # Members and batch dims end episodes too. test_episodes.py says where; here they need only add to those asked for.
+    edges = np.cumsum([0, *(len(leaf) for leaf in handle[view.keys()[0]])])
+    assert {*stops} <= {*edges} and edges[-1] == total
+    kinds, ids = {}, {}
+    for key, kind in view.kinds.items():
+        steps = view.ids[key].reshape(total, *view.ids[key].shape[len(view.batch) :])
+        kinds[key] = replace(kind, shape=(None, *kind.shape)) if kind.dense else replace(kind, lists=(None,))
+        ids[key] = world.new_cells([steps[start:stop] for start, stop in itertools.pairwise(edges)])
+    return View(handle, (len(edges) - 1,), kinds, ids, view.ring)
+
+
+@VIEWS.add
+def flatten_episodes(world, view):
+    if view.assembled != "episodes":
+        return None
+    kinds = step_kinds(view)
+    ids = {
+        key: np.concatenate([np.empty((0, *kinds[key].shape * kinds[key].dense), int), *steps])
+        for key, steps in steps_of(world, view).items()
+    }
+    return View(view.handle.flatten(0, len(view.batch)), (len(ids[view.keys()[0]]),), kinds, ids, view.ring)
+
+
+@VIEWS.add
+def windows(world, view):
+    if view.assembled == "episodes":
+        kinds, lines = step_kinds(view), steps_of(world, view)
+    elif view.batch and not any(kind.lists or key[0] == "is_pad" for key, kind in view.kinds.items()):
+        kinds, count = view.kinds, math.prod(view.batch[:-1])
+        lines = {key: list(ids.reshape(count, *ids.shape[len(view.batch) - 1 :])) for key, ids in view.ids.items()}
+    else:
+        return None
+    if any(key[0] == "is_pad" for key in kinds):
+        return None
+    names = world.pick([[()], world.some(sorted({key[:1] for key in kinds})), world.some(list(kinds))])
+    given = {name: world.pick([1, 2, [-1, 0], range(-2, 2), [2, -1, 2], np.array([1]), [-7, 9]]) for name in names}
+    named = {name: np.arange(own) if isinstance(own, int) else np.array(own) for name, own in given.items()}
+    stride, edge, every = world.pick([1, 1, 2, 3]), world.pick([None, "repeat", 1]), np.concatenate([*named.values()])
+    world.log[-1] += f" {given} {stride} {edge}"
+    lengths = [len(line) for line in lines[view.keys()[0]]]
+    fitting = [[t for t in range(n) if edge or all(0 <= t + own < n for own in every)] for n in lengths]
+    anchors = [(line, t) for line, steps in enumerate(fitting) for t in steps[::stride]]
+    if any(lengths) and not anchors:
+        with pytest.raises(ValueError, match="no window fits"):
+            view.handle.windows(given.get((), given), stride=stride)
+        return None
+    beyond = {
+        name: np.array([~np.isin(t + own, range(lengths[line])) for line, t in anchors], bool).reshape(-1, len(own))
+        for name, own in named.items()
+    }
+    found, ids = dict(kinds), {}
+    for key, kind in kinds.items():
+        name = next((name for name in named if key[: len(name)] == name), None)
+        own = named.get(name, np.array(0))
+        steps = [lines[key][line][np.clip(t + own, 0, lengths[line] - 1)] for line, t in anchors]
+        ids[key] = np.array(steps, int).reshape(len(anchors), *own.shape, *kind.shape * kind.dense)
+        if name is None:
+            continue
+        if edge == 1:
+            fill = world.new_rows({key: kind}, ())
+            world.put(fill, {key: np.ones((), kind.numpy) if kind.dense else empty_row(kind)})
+            ids[key][beyond[name]] = fill.ids[key]
+        found[key] = replace(kind, shape=own.shape + kind.shape) if kind.dense else replace(kind, lists=own.shape)
+        ids[key] = ids[key] if kind.dense else world.new_cells(list(ids[key]))
+    for name, flags in beyond.items() if edge else ():
+        mask = world.new_rows({("is_pad", *name): Kind("bool", flags.shape[1:])}, flags.shape[:1])
+        world.put(mask, dict.fromkeys(mask.ids, flags))
+        found, ids = found | mask.kinds, ids | mask.ids
+    return View(
+        view.handle.windows(given.get((), given), stride=stride, edge=edge), (len(anchors),), found, ids, view.ring
+    )
+
+
+def empty_row(kind):
+    """In an array of one object."""
+    row = np.empty((), object)
+    row[()] = {"str": "", "bytes": b""}[kind.dtype] if kind.text else np.empty([n or 0 for n in kind.shape], kind.numpy)
+    return row
+
+
 def members(world, view, batch):
     """The view, another store, and perhaps the view again, by the same handle or another."""
-    views = [view, new_store(world, view.kinds, batch), *world.pick([[], [view], [pickled(world, view)]])]
+    other = pickled(world, view) if view.assembled else new_store(world, view.kinds, batch)
+    if view.assembled and view.batch:
+        other = other.at(
+            index := world.pick([np.s_[::-1], world.rng.permutation(view.batch[0])]), other.handle.subset(index)
+        )
+    views = [view, other, *world.pick([[], [view], [pickled(world, view)]])]
     return [views[at] for at in world.rng.permutation(len(views))]
 
 
@@ -328,8 +437,8 @@ def concat(world, view):
 
 @VIEWS.add
 def stack_keys(world, view):
-    keys = [key for number in (1, 2, 10) for key in view.kinds if f"layer_{number}" in key]
-    if not keys:
+    keys = [key for number in (1, 2, 10) for key in view.kinds if f"layer_{number}" in key and key[0] != "is_pad"]
+    if not keys or view.assembled not in (None, "episodes"):  # siblings may have offsets of their own
         return None
     depth, dim = keys[0][0] == "g", world.pick(range(len(view.batch) + 1))
     name = keys[0][depth + 1 :] or ("data",)

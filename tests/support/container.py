@@ -131,7 +131,7 @@ def _plain(value):
 def assert_leaf(found, expected):
     """The same shape, dtype and bits."""
     found = _plain(found)
-    if isinstance(expected, np.ndarray) and expected.dtype == object:
+    while isinstance(expected, np.ndarray) and expected.dtype == object:
         expected = expected.tolist()
     if isinstance(expected, list):
         assert isinstance(found, list)

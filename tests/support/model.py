@@ -20,6 +20,8 @@ class Kind:
 
     dtype: str
     shape: tuple = ()
+    #: For a list of texts or of variable rows in each row: how many, in a tuple. Its cells hold the numbers of cells.
+    lists: tuple = ()
 
     @property
     def text(self):
@@ -44,6 +46,11 @@ class View:
     ids: dict
     #: Whether some of its rows lie in a ring.
     ring: bool = False
+
+    @property
+    def assembled(self):
+        """What its rows are, if they are episodes or windows."""
+        return getattr(self.handle._plan.source, "title", None)
 
     def at(self, index, handle=None):
         """The rows that NumPy picks with this index on the batch dims."""
@@ -131,6 +138,10 @@ class World:
         self.put(rows, self.random(kinds, batch))
         return rows
 
+    def new_cells(self, contents):
+        self.cells += contents
+        return np.arange(len(self.cells) - len(contents), len(self.cells))
+
     def _allocate(self, kind, values):
         pool = self.pools.get(kind.dtype, np.empty(0, kind.numpy))
         self.pools[kind.dtype] = np.concatenate([pool, values.ravel()])
@@ -144,7 +155,8 @@ class World:
             return self.pools.get(kind.dtype, np.empty(0, kind.numpy))[ids.ravel()].reshape(ids.shape)
         leaf = np.empty(ids.shape, object)
         for place, cell in np.ndenumerate(ids):
-            leaf[place] = self.cells[cell] if kind.text else self.leaf(Kind(kind.dtype), self.cells[cell])
+            inner = replace(kind, lists=()) if kind.lists else Kind(kind.dtype)
+            leaf[place] = self.cells[cell] if kind.text and not kind.lists else self.leaf(inner, self.cells[cell])
         return leaf
 
     def put(self, view, values):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -112,7 +113,7 @@ def _edges_of_values(leaf: LeafPlan, steps: Selection) -> Array:
         (column,) = leaf.gather(numbers)
         if type(column) is Ragged:
             items = items_of(column) if leaf.field.text else [(row.shape, row.tobytes()) for row in column.rows()]
-            return np.fromiter(map(type(items[0]).__ne__, items, items[1:]), bool)
+            return np.fromiter(map(operator.ne, items, items[1:]), bool)
         rows = as_rows(column, len(numbers))
         rows = rows.view(f"u{np.gcd(rows.shape[1], 8)}") if rows.size else rows
         return (rows[1:] != rows[:-1]).any(axis=1)

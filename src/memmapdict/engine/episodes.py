@@ -65,7 +65,7 @@ class Episodes(Assembled):
             whole = RaggedValue(key, field, value, rows.shape).whole(next(iter(self.tables())).path)
             whole = whole if len(whole) == rows.size else whole.take(np.zeros(rows.size, INT64))
             given = whole.sizes[:, 0]
-            steps = whole.values.reshape(given.sum(), *field.shape[1:])  # type: ignore[arg-type, assignment]
+            steps = whole.values.reshape(given.sum(), *field.shape[1:])  # type: ignore[assignment]
         for at in np.flatnonzero(given != lengths)[:1]:
             raise SchemaError(
                 f"{show(key)}: item {at} has {given[at]:,} steps, and its episode has {lengths[at]:,}",

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memmapdict import kernels
-from memmapdict.engine.assembly import Assembled, FlatAssembled
+from memmapdict.engine.assembly import Assembled
 from memmapdict.engine.edges import edges_within
+from memmapdict.engine.flat_windows import FlatWindows
 from memmapdict.engine.row_map import RowMap, check_entries
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
@@ -51,7 +52,7 @@ def flatten(source: Source, fields: Mapping[Key, Field], rows: Selection, dims: 
     schema = Schema._of({key: _inner(field, dims) for key, field in fields.items()}, {}, None, source.schema.attrs)
     sizes = tuple(size or 0 for size in lead if size is not None)
     if isinstance(source, Assembled):
-        return FlatAssembled(source, fields, schema, math.prod(sizes)), flatten_rows(rows, sizes)
+        return FlatWindows(source, fields, schema, math.prod(sizes)), flatten_rows(rows, sizes)
     if None in lead:
         tokens = FlatRagged(source, schema, rows, dims, math.prod(sizes))
         return tokens, tokens.rows

@@ -48,16 +48,12 @@ class Member(NamedTuple):
 
 def join(members: list[Member], dim: int | None) -> Source:
     """Members end to end (`dim` is None) or along a new dim. Episodes and windows are taken from their joined steps."""
-    assembled = next((member for member in members if member.source.assembled), None)
-    if assembled is None:
+    if not any(member.source.assembled for member in members):
         return Joined(members, dim)
-    kind: Any = type(assembled.source)
+    check_alike(members)
+    kind: Any = type(members[0].source)
     parts: dict[object, Member] = {}
     for member in members:
-        if type(member.source) is not kind:
-            problem = f"the rows of {assembled.name} are {kind.title}, and those of {member.name} are not"
-            raise SchemaError(problem, advice="Join the steps, or copy the view with md.save.")
-        _check_fields(members[0], member)
         parts.setdefault(member.whole_source, member)
     grid = _end_to_end(members) if dim is None else _side_by_side(members, dim)
     source: Assembled = kind.joined(list(parts.values()))
@@ -66,6 +62,17 @@ def join(members: list[Member], dim: int | None) -> Source:
     chain = _Chain([member.rows for member in members], [firsts[member.whole_source] for member in members])
     source.rows = Selection(grid.shape, grid.strides, 0, None if chain.in_order else chain)
     return source
+
+
+def check_alike(members: Sequence[Member]) -> None:
+    """Raise unless members, of which one or more are assembled, are all of one kind and have the same fields."""
+    first = next(member for member in members if member.source.assembled)
+    for member in members:
+        if type(member.source) is not type(first.source):
+            title = getattr(first.source, "title", "")
+            problem = f"the rows of {first.name} are {title}, and those of {member.name} are not"
+            raise SchemaError(problem, advice="Join the steps, or copy the view with md.save.")
+        _check_fields(members[0], member)
 
 
 class _Chain:
