@@ -22,7 +22,7 @@ from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.timeline import Timeline
 from memmapdict.engine.windows import Windows
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, warn
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema.keys import as_key, is_key, show
 
@@ -82,6 +82,8 @@ def windows_of(plan: Plan, rows: Selection, offsets: Any, stride: Any, edge: Any
         flat, edges = _along_last_dim(rows)
         timeline = Timeline.between(plan, flat, np.array([0, flat.size]) if edges is None else edges)
         longest = "the last batch dim has"
+        if source.holds_episodes() and _in_buffer_order(plan, flat)[0] is not flat:
+            warn("the steps of an EpisodeBuffer's envs take turns, so these windows mix them. Call episodes() first.")
     asked = Offsets(offsets, edge, timeline.plan.fields, timeline.plan.groups)
     windows = Windows(timeline, asked, check_int("stride", stride))
     if not windows.count and timeline.lengths.any():

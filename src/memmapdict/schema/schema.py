@@ -12,7 +12,7 @@ from typing import Any
 from memmapdict.errors import BatchDimsError, SchemaError, inside, reworded
 from memmapdict.schema import reader, writer
 from memmapdict.schema.attrs import plain_attrs, same_attrs
-from memmapdict.schema.field import Field
+from memmapdict.schema.field import LISTS_ADVICE, LISTS_PROBLEM, Field, ListField
 from memmapdict.schema.identity import StoreIdentity
 from memmapdict.schema.infer import ONE_ROW, describe
 from memmapdict.schema.keys import Key, KeyLike, as_key, is_key, show, suggestion
@@ -243,6 +243,8 @@ def _schema_of(value: object) -> Schema | None:
 def as_schema(spec: object) -> Schema:
     """A schema from whatever may stand for one: a Schema, a YAML file's path, or a dict of fields."""
     if isinstance(spec, Schema):
+        if lists := [key for key, field in spec.fields.items() if isinstance(field, ListField)]:
+            raise SchemaError(f"{show(lists[0])} {LISTS_PROBLEM}", advice=LISTS_ADVICE)
         return spec
     if isinstance(spec, str) and "\n" in spec:
         advice = "Save it to a file."

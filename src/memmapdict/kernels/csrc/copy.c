@@ -17,6 +17,7 @@ enum {
     FETCHED_ROW = 4096,
     HEAD_BYTES = 128,
     AHEAD_BYTES = 16384,
+    RUNS_AHEAD = 64,
     SHORTEST_STREAM = 512, /* below this, the partial lines at both ends cost more than streaming saves */
 };
 
@@ -98,18 +99,28 @@ INLINE void move_large(char *const *rows, char *packed, size_t step, size_t coun
     }
 }
 
+/* Some runs are found and asked for, and then copied. For windows of 16 rows that took half as long as one by one. */
 INLINE void move_runs(char *const *rows, char *packed, size_t count, size_t size, bool stream, bool gathering) {
-    for (size_t i = 0, end; i < count; i = end) {
-        for (end = i + 1; end < count && (uintptr_t)rows[end] == (uintptr_t)rows[end - 1] + size;) end++;
-        if (end < count) fetch_line(rows[end]);
-        if (gathering) copy_bytes(packed + i * size, rows[i], (end - i) * size, stream);
-        else if (rows[i]) copy_bytes(rows[i], packed + i * size, (end - i) * size, stream);
+    for (size_t i = 0, end = 0; i < count;) {
+        size_t ends[RUNS_AHEAD], found = 0;
+        for (size_t asked = 0; end < count && found < RUNS_AHEAD && asked < AHEAD_BYTES; ends[found++] = end) {
+            size_t first = end++;
+            while (end < count && (uintptr_t)rows[end] == (uintptr_t)rows[end - 1] + size) end++;
+            size_t bytes = (end - first) * size, fetched = bytes <= FETCHED_ROW ? bytes : HEAD_BYTES;
+            if (gathering || !stream) prefetch(rows[first], fetched);
+            asked += bytes;
+        }
+        for (size_t run = 0; run < found; i = ends[run++]) {
+            if (gathering) copy_bytes(packed + i * size, rows[i], (ends[run] - i) * size, stream);
+            else if (rows[i]) copy_bytes(rows[i], packed + i * size, (ends[run] - i) * size, stream);
+        }
     }
 }
 
 INLINE void move(char *const *rows, char *packed, size_t step, size_t count, size_t size, CopyStyle style,
                  bool gathering) {
-    if (style.runs && step && size > 16) move_runs(rows, packed, count, size, style.stream, gathering);
+    bool runs = step && style.run_rows > 4 && style.run_rows * size > LINE;
+    if (runs) move_runs(rows, packed, count, size, style.stream, gathering);
     else if (size > SMALL_ROW) move_large(rows, packed, step, count, size, style.stream, gathering);
     else if (size > 32) move_small(rows, packed, step, count, size, 32, gathering);
     else if (size > 16) move_small(rows, packed, step, count, size, 16, gathering);

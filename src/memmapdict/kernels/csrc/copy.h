@@ -10,8 +10,8 @@
 static inline void fetch_line(const void *address) { __builtin_prefetch(address, 0, 1); }
 
 typedef struct {
-    bool runs;   /* rows often follow one another in memory, so look for runs to copy as one */
-    bool stream; /* the batch is too large for the caches, so write past them */
+    size_t run_rows; /* how many rows follow one another in memory, on average: long runs are copied as one */
+    bool stream;     /* the batch is too large for the caches, so write past them */
 } CopyStyle;
 
 void gather_rows(char *out, char *const *rows, size_t count, size_t size, CopyStyle style);

@@ -53,7 +53,8 @@ static void carry_out(Dense *dense, Lookup *lookup, Action action) {
         prefetch_job(job);
         return;
     }
-    dense->style = (CopyStyle){.runs = lookup->followers > job->rows / 4 * 3, .stream = job->bytes >= STREAMED_BYTES};
+    size_t runs = job->rows > lookup->followers ? job->rows - lookup->followers : 1;
+    dense->style = (CopyStyle){.run_rows = job->rows / runs, .stream = job->bytes >= STREAMED_BYTES};
     if (job->writes && job->threads > 1 && !lookup->ascending &&
         (dense->table->format->row_bytes < SHARED_SCATTER_ROW_BYTES || !drop_repeats(lookup, job->rows)))
         job->threads = 1;
