@@ -1,4 +1,4 @@
-"""Kills writers of both buffers at random moments, while a learner samples. KILLS says how many times."""
+"""Kills writers, updaters and limited samplers of both buffers at random moments. KILLS says how many times."""
 
 import itertools
 import mmap
@@ -13,6 +13,7 @@ from support import replay as made
 from support.disk import finish, start
 
 import memmapdict as md
+from memmapdict.replay import files
 
 KILLS = int(os.environ.get("KILLS", 40))
 WRITERS = 2
@@ -99,3 +100,66 @@ def test_steps(tmp_path, prioritized):
     massacre(write, lambda: made.check_counted(learner.sample(32, 3, 0.5, 3), 3), check)
     learner.close()
     md.verify(path)
+
+
+@pytest.mark.parametrize("varied", [False, True])
+def test_updates(tmp_path, monkeypatch, varied):
+    """Each writer has half of the rows, and gives them all one number at a time."""
+    path, half = tmp_path / "buffer", 300
+    learner = made.replay(path, WRITERS * half, made.VARIED if varied else made.DENSE)
+    learner.extend(made.rows([0] * WRITERS * half, varied))
+    reader, returned = made.read_only(monkeypatch, path), np.frombuffer(mmap.mmap(-1, 8 * WRITERS), np.int64)
+
+    def write(writer, life, done):
+        buffer = made.replay(path)
+        for number in itertools.count(returned[writer] + 2):
+            buffer.update(np.arange(half) * WRITERS + writer, made.row(number, varied))
+            done[writer] = returned[writer] = number
+
+    def numbers_of_writers(batch, ids):
+        numbers = np.array(made.numbers_in(batch))
+        found = [set(numbers[np.asarray(ids) % WRITERS == writer]) for writer in range(WRITERS)]
+        assert all(len(each) <= 1 for each in found), "part of an update shows"
+        return found
+
+    def sample():
+        for handle in (reader, learner):
+            numbers_of_writers(batch := handle.sample(32), batch["row_id"])
+
+    def check(_):
+        md.verify(path)
+        seen = [md.open(path, backend="numpy").read(), reader[:], made.replay(path)[:]]
+        found = [numbers_of_writers(batch, learner.row_ids) for batch in seen]
+        assert found[0] == found[1] == found[2]
+        assert (np.array([min(each) for each in found[0]]) >= returned).all(), "an update that had returned is lost"
+
+    massacre(write, sample, check)
+    learner.close()
+
+
+def test_limits(tmp_path):
+    """One writer adds and the other samples. Each new pair must get going, whichever of the last was ahead."""
+    path, ratio, slack, drawn = tmp_path / "buffer", 4, 10, 16
+    made.replay(path, 50, made.DENSE, samples_per_insert=ratio, min_size=45, slack=slack).close()
+    lives = []
+
+    def write(writer, life, done):
+        buffer = made.replay(path)
+        while True:
+            if writer:
+                done[writer] += len(made.numbers_in(buffer.sample(drawn)))
+            else:
+                done[writer] = buffer.extend(made.rows(range(7))).stop
+
+    def check(_):
+        buffer = made.replay(path, timeout=0)
+        added, sampled = buffer.row_ids.stop - 45, int(buffer._ring.arrays["counters"][files.SAMPLED])
+        lives.append(added)
+        assert -slack - drawn / ratio <= added - sampled / ratio <= slack + 7 * (1 + len(lives))
+        try:
+            buffer.sample(drawn)
+        except TimeoutError:
+            buffer.add(made.row(0))
+
+    massacre(write, lambda: time.sleep(0.001), check)
+    assert lives[-1] > lives[0]

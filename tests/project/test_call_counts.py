@@ -38,6 +38,8 @@ class Data:
         self.growing = md.create(folder / "growing", FIELDS)
         self.growing.extend(self.out)
         self.buffer = md.ReplayBuffer(folder / "buffer", rows, FIELDS)
+        self.full = md.ReplayBuffer(folder / "full", rows, FIELDS)
+        self.full.extend(self.store)
 
         tokens = [np.ones(size, np.int32) for size in rng.integers(20, 400, rows)]
         self.ragged = md.save(folder / "ragged", {"tokens": tokens})
@@ -75,6 +77,9 @@ CALLS = {
     "one ragged row of a loop": (23, lambda d: next(d.ragged_rows)),
     "leaf + leaf": (3, lambda d: d.leaf + d.leaf),
     "ReplayBuffer.add": (5, lambda d: d.buffer.add(d.plain_row)),
+    "ReplayBuffer.sample": (21, lambda d: d.full.sample(len(d.list))),
+    "ReplayBuffer.read": (20, lambda d: d.full.read(d.index)),
+    "ReplayBuffer.update": (62, lambda d: d.full.update(d.index, {"reward": d.out["reward"]})),
     "EpisodeBuffer.add": (8, lambda d: d.episodes.add(d.step)),
     "EpisodeBuffer.extend": (9, lambda d: d.envs.extend(d.steps)),
 }

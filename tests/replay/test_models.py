@@ -1,5 +1,7 @@
-"""Both buffers against plain lists, through wraps, clears, snapshots and reopens."""
+"""Both buffers against plain lists, through wraps, updates, limits, clears, snapshots and reopens."""
 
+import functools
+import math
 import shutil
 import tempfile
 
@@ -29,6 +31,10 @@ SETTINGS = settings(
     suppress_health_check=list(HealthCheck),
 )
 RARELY = st.sampled_from([False] * 5 + [True])
+#: `samples_per_insert`, `min_size` and `slack`.
+LIMITS = st.none() | st.tuples(st.sampled_from([0.5, 2, 4]), st.integers(1, 4), st.integers(0, 9))
+#: Ids, counted back from the newest.
+BACKS = st.lists(st.integers(0, 14), max_size=5)
 
 
 class Machine(RuleBasedStateMachine):
@@ -40,6 +46,40 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         shutil.rmtree(self.folder)
 
+    def options(self, capacity, prioritized, limit):
+        self.limit, self.sampled = limit and (limit[0], min(limit[1], capacity), limit[2]), 0
+        limits = dict(zip(("samples_per_insert", "min_size", "slack"), self.limit or (), strict=False))
+        return {"seed": 0, "timeout": 0, **limits, **({"prioritized": True, "alpha": 0.5} if prioritized else {})}
+
+    def waits(self, adding):
+        if not self.limit:
+            return False
+        ratio, min_size, slack = self.limit
+        if len(self.live()) < min_size:
+            return not adding
+        owed = (len(self.priorities) - min_size) * ratio - self.sampled
+        return owed >= slack * ratio if adding else owed < -slack * ratio
+
+    def held_back(self, call, adding):
+        """Whether the limit holds this call back. If not, it is left to be made."""
+        if waits := self.waits(adding):
+            assert not self.waits(not adding), "each side waits for the other"
+            with pytest.raises(TimeoutError):
+                call()
+        return waits
+
+    def recent(self, backs):
+        return [max(len(self.priorities) - 1 - back, 0) for back in backs]
+
+    @precondition(lambda self: self.priorities)
+    @rule(backs=BACKS)
+    def read(self, backs):
+        if evicted := set(ids := self.recent(backs)) - set(self.live()):
+            with pytest.raises(IndexError, match=f"id {min(evicted)} was evicted"):
+                self.buffer.read(ids)
+        else:
+            self.check_rows(self.buffer.read(ids), ids)
+
     def added(self, ids, count):
         assert ids == range(len(self.priorities), len(self.priorities) + count)
         self.priorities.update(dict.fromkeys(ids, self.highest))
@@ -50,8 +90,8 @@ class Machine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.priorities and self.buffer.prioritized)
     @rule(changes=st.lists(st.tuples(st.integers(0, 12), st.sampled_from([0.5, 1.0, 3.0])), max_size=4))
-    def update(self, changes):
-        ids = [max(len(self.priorities) - 1 - back, 0) for back, _ in changes]
+    def update_priority(self, changes):
+        ids = self.recent(back for back, _ in changes)
         self.buffer.update_priority(ids, [priority for _, priority in changes])
         for number, (_, priority) in zip(ids, changes, strict=True):
             if number in self.live():
@@ -61,7 +101,7 @@ class Machine(RuleBasedStateMachine):
     def upset(self, how):
         if how == "clear":
             self.buffer.clear()
-            self.highest = 1.0
+            self.highest, self.sampled = 1.0, self.limit and math.ceil(len(self.priorities) * self.limit[0])
             self.cleared()
             return
         if how == "snapshot":
@@ -69,7 +109,7 @@ class Machine(RuleBasedStateMachine):
             self.path = f"{self.folder}/{self.moves}"
             self.buffer.snapshot(self.path)
         self.buffer.close()
-        self.buffer = type(self.buffer)(self.path, seed=0, backend="numpy")
+        self.buffer = type(self.buffer)(self.path, seed=0, backend="numpy", timeout=0)
         self.reopened()
 
     @invariant()
@@ -81,11 +121,17 @@ class Machine(RuleBasedStateMachine):
 
 
 class Rows(Machine):
-    @initialize(capacity=st.integers(1, 11), prioritized=st.booleans(), varied=st.booleans(), told=st.booleans())
-    def make(self, capacity, prioritized, varied, told):
+    @initialize(
+        capacity=st.integers(1, 11), prioritized=st.booleans(), varied=st.booleans(), told=st.booleans(), limit=LIMITS
+    )
+    def make(self, capacity, prioritized, varied, told, limit):
         schema = made.VARIED if varied else made.DENSE if told else None
-        options = {"prioritized": True, "alpha": 0.5} if prioritized else {}
-        self.buffer, self.varied, self.first = made.replay(self.path, capacity, schema, seed=0, **options), varied, 0
+        self.buffer = made.replay(self.path, capacity, schema, **self.options(capacity, prioritized, limit))
+        #: The number of each row that was updated. Any other's is its id.
+        self.varied, self.first, self.numbers = varied, 0, {}
+
+    def check_rows(self, batch, ids):
+        assert made.numbers_in(batch) == [self.numbers.get(number, number) for number in ids]
 
     def live(self):
         return range(max(self.first, len(self.priorities) - self.buffer.capacity), len(self.priorities))
@@ -95,37 +141,50 @@ class Rows(Machine):
 
     def reopened(self):
         if self.buffer.schema:
-            assert made.numbers_in(md.open(self.path, backend="numpy").read()) == list(self.live())
+            self.check_rows(md.open(self.path, backend="numpy").read(), self.live())
 
     @rule()
     def add(self):
-        number = self.buffer.add(made.row(len(self.priorities), self.varied))
-        self.added(range(number, number + 1), 1)
+        add = functools.partial(self.buffer.add, made.row(len(self.priorities), self.varied))
+        if not self.held_back(add, adding=True):
+            self.added(range(number := add(), number + 1), 1)
 
     @rule(count=st.integers(0, 14))
     def extend(self, count):
         start = len(self.priorities)
-        self.added(self.buffer.extend(made.rows(range(start, start + count), self.varied)), count)
+        extend = functools.partial(self.buffer.extend, made.rows(range(start, start + count), self.varied))
+        if not (count and self.held_back(extend, adding=True)):
+            self.added(extend(), count)
+
+    @precondition(lambda self: self.priorities)
+    @rule(backs=BACKS, start=st.integers(1000, 1003))
+    def update(self, backs, start):
+        ids, numbers = self.recent(backs), range(start, start + len(backs))
+        self.buffer.update(ids, made.rows(numbers, self.varied))
+        self.numbers.update(zip(ids, numbers, strict=True))
 
     @invariant()
     def rows_agree(self):
+        if self.live():
+            self.check_rows(self.buffer[:], self.live())
+        if self.held_back(lambda: self.buffer.sample(6), adding=False):
+            return
         if not self.live():
             with pytest.raises(ValueError, match="empty"):
                 self.buffer.sample(1)
             return
-        assert made.numbers_in(self.buffer[:]) == list(self.live())
         batch = self.buffer.sample(6)
-        assert made.numbers_in(batch) == batch["row_id"].tolist()
+        self.sampled = self.limit and self.sampled + 6
+        self.check_rows(batch, batch["row_id"])
         assert set(batch["row_id"]) <= set(self.live())
         if self.buffer.prioritized:
             self.check_weights(batch["row_id"], batch["priority_weight"])
 
 
 class Steps(Machine):
-    @initialize(capacity=st.integers(1, 24), envs=st.integers(1, 3), prioritized=st.booleans())
-    def make(self, capacity, envs, prioritized):
-        options = {"prioritized": True, "alpha": 0.5} if prioritized else {}
-        self.buffer = made.episodes(self.path, capacity, made.STEPS, envs, seed=0, **options)
+    @initialize(capacity=st.integers(1, 24), envs=st.integers(1, 3), prioritized=st.booleans(), limit=LIMITS)
+    def make(self, capacity, envs, prioritized, limit):
+        self.buffer = made.episodes(self.path, capacity, made.STEPS, envs, **self.options(capacity, prioritized, limit))
         self.model, self.numbers = made.Episodes(capacity), 0
 
     def live(self):
@@ -149,13 +208,22 @@ class Steps(Machine):
     )
     def add(self, plan, many):
         envs = [env % self.buffer.envs for env, *_ in plan]
-        steps = [self.next_step(env, *each[1:]) for env, each in zip(envs, plan, strict=True)]
-        if many:
-            self.added(self.buffer.extend(made.step(*zip(*steps, strict=True)), envs), len(plan))
-            return
-        for env, each in zip(envs, steps, strict=True):
-            number = self.buffer.add(made.step(*each), env)
-            self.added(range(number, number + 1), 1)
+        for rows in [range(len(plan))] if many else [[row] for row in range(len(plan))]:
+            if self.held_back(lambda: self.buffer.add(made.step(0)), adding=True):
+                return
+            steps = [self.next_step(envs[row], *plan[row][1:]) for row in rows]
+            if many:
+                self.added(self.buffer.extend(made.step(*zip(*steps, strict=True)), envs), len(plan))
+            else:
+                self.added(range(number := self.buffer.add(made.step(*steps[0]), envs[rows[0]]), number + 1), 1)
+
+    @precondition(lambda self: self.priorities)
+    @rule(backs=BACKS, start=st.integers(20, 23))
+    def update(self, backs, start):
+        ids, values = self.recent(backs), np.arange(start, start + len(backs))
+        self.buffer.update(ids, {"action": values, "reward": values / 2})
+        for number, value in zip(ids, values, strict=True):
+            self.model.steps[number].update(action=value, reward=value / 2)
 
     @rule(length=st.integers(0, 4), n_step=st.integers(1, 4), frames=st.integers(1, 4))
     def sample(self, length, n_step, frames):
@@ -164,6 +232,8 @@ class Steps(Machine):
                 return self.buffer.sample_windows(12, length, n_step, 0.5, frames)
             return self.buffer.sample(12, n_step, 0.5, frames)
 
+        if length <= self.buffer.capacity and self.held_back(draw, adding=False):
+            return
         eligible = [start for start in self.live() if self.model.window(start, length or 1, frames)]
         if not eligible:
             with pytest.raises(ValueError, match=r"empty|no episode|no step"):
@@ -174,6 +244,7 @@ class Steps(Machine):
         assert sorted(reader.all_eligible(live.start, live.stop)) == eligible
         assert np.array(live)[reader.eligible(np.array(live), live.start, live.stop)].tolist() == eligible
         batch = draw()
+        self.sampled = self.limit and self.sampled + batch["row_id"].size
         windows = batch["row_id"].reshape(12, -1)
         for ids in windows.tolist():
             assert ids == self.model.window(ids[0], length or 1, frames)
@@ -184,8 +255,10 @@ class Steps(Machine):
 
     @invariant()
     def steps_agree(self):
-        batch = self.buffer[:]
-        for position, number in enumerate(self.live()):
+        self.check_rows(self.buffer[:], self.live())
+
+    def check_rows(self, batch, ids):
+        for position, number in enumerate(ids):
             wanted = self.model.transition(number, 1, 1, 1)
             del wanted["discount"]
             assert made.transition_at(batch, position) == wanted

@@ -128,6 +128,8 @@ class Episodes:
         episode.append(len(self.steps))
         self.latest[env] = {
             "n": n,
+            "action": -n,
+            "reward": n % 7 + 1,
             "following": following,
             "terminated": terminated,
             "truncated": truncated,
@@ -151,8 +153,8 @@ class Episodes:
         return {
             "obs": seen[at : at + frames],
             "next_obs": seen[at + len(span) : at + len(span) + frames],
-            "action": -span[0]["n"],
-            "reward": sum((each["n"] % 7 + 1) * gamma**k for k, each in enumerate(span)),
+            "action": span[0]["action"],
+            "reward": sum(each["reward"] * gamma**k for k, each in enumerate(span)),
             "terminated": span[-1]["terminated"],
             "truncated": span[-1]["truncated"],
             "discount": 0 if span[-1]["terminated"] else gamma ** len(span),

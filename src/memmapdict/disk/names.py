@@ -17,8 +17,8 @@ BUILD = f"{OWN}build"
 #: A buffer's own files; and among them, the leaves of the last observations of its episodes.
 REPLAY = f"{OWN}replay"
 TAILS = f"{REPLAY}/tails"
-#: The latest update of a buffer's rows.
-JOURNAL = f"{REPLAY}/journal"
+#: Its settings, which every buffer has; and the latest update of its rows.
+SETTINGS, JOURNAL = f"{REPLAY}/settings.json", f"{REPLAY}/journal"
 #: With a number after it, the folder in which a repair has kept what it dropped or changed.
 REPAIR = f"repair{OWN}"
 _LONGEST = 120

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -57,16 +58,16 @@ def read_live(
     `IndexError`, which may be only because a write that is under way has evicted so much.
 
     An update may be of any row that the copy depends on, so all of it is made again. Updates are apt to come in a
-    steady stream, and the second that a reader meets sends it to the lock.
+    steady stream, and the second that a reader meets sends it to the lock, with the gate shut behind that one.
     """
     result: Any = None
-    torn = None
+    torn, under_lock = None, ring.under_lock
     while True:
         tries -= 1
         try:
-            part, again = _copy(ring, copy, torn) if tries >= 0 else ring.under_lock(_copy, ring, copy, torn, True)
+            part, again = _copy(ring, copy, torn) if tries >= 0 else under_lock(_copy, ring, copy, torn, True)
         except _Updated:
-            tries = 1 if tries > 1 else 0
+            tries, under_lock = 1 if tries > 1 else 0, functools.partial(ring.store.gate.shut, ring.under_lock)
             continue
         except (TooFewRows, IndexError):
             if tries < 0:

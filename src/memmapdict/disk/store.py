@@ -36,7 +36,7 @@ from memmapdict.disk.state import (
     UPDATES,
     State,
 )
-from memmapdict.disk.updates import Update
+from memmapdict.disk.updates import Gate, Update
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table
@@ -140,6 +140,10 @@ class Store(MappedTable):
     def observations(self) -> abc.Collection[Key]:
         is_episodes = self.capacity is not None and os.path.isdir(f"{self.path}/{names.TAILS}")
         return {key for key in self.schema.fields if key[0] == "obs"} if is_episodes else ()
+
+    @lazy
+    def gate(self) -> Gate:
+        return Gate(self.path, self.read_write)
 
     def inodes(self) -> list[int]:
         return [inode for inode, _ in self._stamps.values()]

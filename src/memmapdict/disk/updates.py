@@ -1,21 +1,25 @@
-"""An update: new bytes for some leaves of some rows of a ring, and its form in the journal. docs/format.md has that."""
+"""Updates: new bytes for some leaves of some rows of a ring. docs/format.md has their form in the journal."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from memmapdict import kernels
 from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.disk import names
 from memmapdict.disk.journal import Journal
 from memmapdict.engine.addresses import as_rows
 from memmapdict.engine.storage import storage_of, values_per_slot
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Field, Key
+from memmapdict.system import lock
 
+T = TypeVar("T")
 #: One of a leaf's arrays: its key, and whether it is the values of a variable leaf.
 ArrayName = tuple[Key, bool]
 
@@ -92,6 +96,29 @@ class Update(NamedTuple):
         """Doing it again changes nothing."""
         starts, sizes, data = self.patches[name]
         kernels.copy_spans(data, starts, sizes, array, self.ids % capacity * _slot_bytes(field, name[1]))
+
+
+class Gate:
+    """Keeps updates from starting, for a reader that they would overtake. Rows are still added meanwhile.
+
+    It is a lock on the buffer's settings, which a reader that cannot make a file can take too. No updater holds it for
+    more than a moment, so a reader gets it at once; the writers' lock goes to whoever is quickest.
+    """
+
+    def __init__(self, directory: str, writable: bool) -> None:
+        self._path, self._writable = os.path.realpath(f"{directory}/{names.SETTINGS}"), writable
+        self._writers_lock = f"{directory}/{names.LOCK}"
+
+    def shut(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` while no update starts. One that has passed already still goes on."""
+        if not os.path.exists(self._path):  # `work` says what has become of the buffer
+            return work(*arguments)
+        return lock.run(self._path, work, *arguments, shared=True)
+
+    def pass_through(self) -> None:
+        """Wait until it is open; but not under the writers' lock, which whoever has shut it may be waiting for."""
+        if self._writable and os.path.exists(self._path) and not lock.held_here(self._writers_lock):
+            lock.run(self._path, tuple)
 
 
 def _dense(column: Array, rows: Array, size: int) -> Patch:

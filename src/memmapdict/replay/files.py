@@ -20,8 +20,7 @@ from memmapdict.kernels.links import LINK_WORDS
 from memmapdict.kernels.types import Array
 from memmapdict.system.memory_map import map_bytes
 
-FOLDER = names.REPLAY
-SETTINGS = f"{FOLDER}/settings.json"
+FOLDER, SETTINGS = names.REPLAY, names.SETTINGS
 #: Only a buffer with a limit has this format, so that a release that would ignore the limit refuses it.
 VERSION = 2
 MOST_ENVS = 1 << 20

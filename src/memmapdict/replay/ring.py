@@ -20,7 +20,7 @@ from memmapdict.engine.plan import Plan
 from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.arguments import never_had
-from memmapdict.replay.files import BUSY, FOLDER, SETTINGS, TAILS, Settings, map_arrays
+from memmapdict.replay.files import BUSY, FOLDER, TAILS, Settings, map_arrays
 from memmapdict.replay.final_observations import FinalObservations
 from memmapdict.replay.priorities import Priorities
 from memmapdict.schema import Key
@@ -54,8 +54,6 @@ class Ring:
         self.plan = Plan(store, "numpy")
         self._finals: FinalObservations | None = None
         self._next_check = 0.0
-        #: A snapshot holds a lock on this file, which every buffer has, and an update waits for it before it starts.
-        self.update_gate = os.path.realpath(f"{path}/{SETTINGS}")
 
     def look_for_fields(self) -> bool:
         """Whether the buffer has a schema, which another process may have given it since it was opened."""
@@ -145,8 +143,7 @@ class Ring:
 
     def update(self, ids: Array, columns: Mapping[Key, Column]) -> None:
         """Give checked values of some keys to those of these rows that are still live. Of repeats, the last wins."""
-        if self.store.read_write and os.path.exists(self.update_gate):  # or else `write` says what is wrong
-            lock.run(self.update_gate, tuple)
+        self.store.gate.pass_through()
         self.write(self._update, ids, columns)
 
     def clear(self) -> None:

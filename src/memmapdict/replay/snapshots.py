@@ -3,7 +3,7 @@
 Rows are copied with no lock, and then those that were added meanwhile, which covers every slot that was reused.
 Only the last few rows, the buffer's own files and the flags of episodes are copied under the lock.
 
-An update may be of any row, so updates wait at the ring's gate. For one that had just passed, the copy starts again.
+An update may be of any row, so updates wait at the `Gate`. For one that had just passed, the copy starts again.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ from memmapdict.kernels.types import Array
 from memmapdict.replay.files import FOLDER
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import TRUNCATED
-from memmapdict.system import lock
 
 _MOST_PASSES = 6
 _FEW_BYTES = 1 << 22
@@ -29,11 +28,10 @@ _FEW_BYTES = 1 << 22
 def snapshot(ring: Ring, target: str, overwrite: bool) -> None:
     if os.path.commonpath([os.path.realpath(target), source := os.path.realpath(ring.path)]) == source:
         raise ValueError(f"a snapshot of {ring.path} cannot lie at or in that path")
-    ring.store.check_current()
     try:
-        lock.run(ring.update_gate, _copy, ring, target, overwrite, shared=True)
+        ring.store.gate.shut(_copy, ring, target, overwrite)
     except SchemaError:  # the buffer's first write came meanwhile
-        lock.run(ring.update_gate, _copy, ring, target, overwrite, shared=True)
+        ring.store.gate.shut(_copy, ring, target, overwrite)
 
 
 def _copy(ring: Ring, target: str, overwrite: bool) -> None:
