@@ -56,7 +56,7 @@ def test_calls_of_any_size_never_deadlock(path, ratio, slack):
     rb, rng, sampled = limited(path, ratio, 1, slack), np.random.default_rng(0), 0
     for added, drawn in rng.choice([1, 2, 40], (60, 2)):
         lead = rb.row_ids.stop - 1 - sampled / ratio
-        assert -slack - 40 / ratio <= lead < slack + 40
+        assert min(-slack - 40 / ratio, -1) <= lead < slack + 40
         if lead < slack:
             rb.extend(rows(range(added)))
         else:

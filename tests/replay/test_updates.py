@@ -165,6 +165,7 @@ def test_whoever_cannot_write_sees_a_killed_update_whole_and_changes_nothing(pat
     before, reader, opened = contents(path), read_only(monkeypatch, path), md.open(path, backend="numpy")
     assert numbers_in(reader[:]) == numbers_in(opened.read()) == md.open(path)["n"].tolist() == wanted
     opened.release()
+    assert numbers_in(md.open(path, backend="numpy", io="pread").read()) == wanted
     assert set(numbers_in(reader.sample(99))) == set(numbers_in(opened.read())) == set(wanted)
     assert numbers_in(reader.snapshot(path.parent / "copy")[:]) == wanted
     md.verify(path)
@@ -212,6 +213,14 @@ def test_a_damaged_journal_is_named_and_blocks_nobody(path):
             rb = replay(journal.parent.parent)
         rb.update([1, 4], rows([1, 4], True))
         assert numbers_in(rb[:]) == list(range(6))
+
+
+def test_any_value_of_the_counter_lets_updates_go_on(path):
+    rb = filled(path)
+    rb._ring.state.store(state.UPDATES, 2**64 - 1)
+    with pytest.warns(RuntimeWarning, match="journal is cut short or missing"):
+        rb.update([0], rows([7], True))
+    assert numbers_in(rb[:2]) == [7, 1]
 
 
 def test_an_update_that_the_disk_has_no_room_for_changes_nothing(path):

@@ -45,13 +45,14 @@ class Journal:
             raise system.no_space(self._directory, size, error.errno) from None
 
     def read(self, size: int, offset: int = 0) -> Array:
+        check_inside(self._directory, os.path.dirname(self._name))
         try:
             with open_inside(self._directory, self._name) as file:
                 if 0 <= size <= file.stat.st_size - offset:
                     data = np.empty(size, np.uint8)
                     if system.read_into(file, data.data, offset) == size:
                         return data
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             pass
         raise FormatError(f"{self.path} is cut short or missing", advice="md.open still reads the rows.")
 

@@ -316,7 +316,7 @@ class Store(MappedTable):
     def update(self, update: Update) -> None:
         """Change rows of a ring, all or nothing. The lock must be held, and the store marked."""
         counters = self.state
-        number = counters.words[UPDATES] + 1
+        number = (counters.words[UPDATES] + 1) % UNDER_WAY
         size = update.write(self._journal, self.schema.fields, number)
         counters.store(UPDATES, number + UNDER_WAY)
         self._finish(update, number)
@@ -421,8 +421,8 @@ class Store(MappedTable):
             counters.store(GENERATION, self.identity.generation)  # that writer died before it published its change
         if counters.words[REPLACED]:
             counters.store(REPLACED, 0)  # by a writer that died before it replaced the store
-        if (word := counters.words[UPDATES]) >= UNDER_WAY:  # its writer died, or this is its signal handler
-            self._finish(self._journaled(word), word - UNDER_WAY)
+        if (word := counters.words[UPDATES]) >= UNDER_WAY:  # its writer died, or was interrupted
+            self._finish(self._journaled(word), word % UNDER_WAY)
         return work(*arguments)
 
     @lazy
@@ -431,7 +431,9 @@ class Store(MappedTable):
 
     def _journaled(self, word: int) -> Update | None:
         """The update that is under way by this value of UPDATES, unless it is lost."""
-        live = range(*self.state.live(self.capacity or 0))
+        if self.capacity is None:  # the word means nothing here
+            return None
+        live = range(*self.state.live(self.capacity))
         try:
             update = Update.read(self._journal, self.schema.fields, word - UNDER_WAY, live)
         except FormatError as error:

@@ -13,7 +13,7 @@ from memmapdict.kernels.types import INT64, Array
 
 def integers(name: str, value: Any) -> Array:
     if type(value) is range:
-        return np.arange(value.start, value.stop, value.step, INT64)
+        return np.arange(value.start, value.stop, value.step, dtype=INT64)
     array = to_numpy(value, (name,))
     if array.dtype == INT64:
         return array

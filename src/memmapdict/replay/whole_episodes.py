@@ -26,7 +26,7 @@ from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import show
 
 _BLOCK_BYTES, _BLOCK_STEPS = BLOCK_BYTES // 4, 1 << 16
-_FLAGS = (TERMINATED, TRUNCATED)
+_FLAGS: tuple[Key, ...] = (TERMINATED, TRUNCATED)
 
 
 def steps_of_buffer(ring: Ring, read: Callable[[Array], Any], envs: int) -> tuple[Any, Array]:
