@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 from support.replay import STEPS, Episodes, check_counted, counted, counting, episodes, step, transition_at
 
 import memmapdict as md
+from memmapdict import kernels
 from memmapdict.kernels.links import NEXT
 
 KEYS = ["obs", "next_obs", "action", "reward", "terminated", "truncated", "discount"]
@@ -238,14 +239,35 @@ def test_out_gets_what_a_new_batch_would_have(buffer, draw):
     assert draw(buffer, out=out) is out and (out == wanted).all()
 
 
-def test_variable_leaves(path):
-    schema = {**STEPS, "task": {"dtype": "str", "max_shape": [8]}}
-    buffer = episodes(path, 8, schema)
-    buffer.extend({**step([1, 2, 7]), "task": ["a", "bb", ""]})
-    assert buffer.sample(2, offsets={"action": 2})["task"] == ["a", "a"]
-    assert buffer.sample_windows(2, 3, across=True)["task"] == [["a", "bb", ""]] * 2
-    with pytest.raises(md.SchemaError, match="'task' varies in size"):
-        buffer.sample(2, offsets=2)
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_variable_leaves(path, backend):
+    tokens, text = {"dtype": "int32", "shape": [None], "max_shape": [3]}, {"dtype": "str", "max_shape": [8]}
+    schema = {**STEPS, "obs": tokens, "task": text}
+    buffer = md.EpisodeBuffer(path, 8, schema, backend=backend, sampler=lambda ids, count, rng: np.zeros(count, int))
+    seen = [np.arange(1, size, dtype=np.int32) for size in (2, 3, 4, 2)]
+    buffer.extend({**step([1, 2, 3], truncated=[0, 1, 0]), "obs": seen[:3], "next_obs": seen[1:], "task": [*"abc"]})
+    assert list(buffer.sample(2, offsets={"action": 2})["task"]) == ["a", "a"]
+    assert list(buffer.sample_windows(2, 3, across=True)["task"]) == [["a", "b", "c"]] * 2
+    assert list(buffer.sample(2, offsets=3, edge="repeat")["task"]) == [["a", "b", "b"]] * 2
+    batch = buffer.sample(2, offsets=[-1, 0, 1], edge=0, pad=9)
+    assert list(batch["task"]) == [["", "a", "b"]] * 2 and batch["obs"][1].tolist() == [[9, 9], [1, 9], [1, 2]]
+    assert batch["next_obs"][1].tolist() == [[9, 9, 9], [1, 2, 9], [1, 2, 3]]
+
+
+def test_a_window_that_is_overwritten_while_it_is_read_is_drawn_again(path, monkeypatch):
+    schema, chosen = {**STEPS, "task": {"dtype": "str", "max_shape": [8]}}, iter([[1, 3], [4]])
+    buffer = episodes(path, 5, schema, sampler=lambda *_: np.array(next(chosen)))
+    buffer.extend({**step([1, 2, 3, 4, 5]), "task": [*"abcde"]})
+    calls, walk = itertools.count(), kernels.walk
+
+    def overtaken(*arguments):
+        if next(calls) == 1:  # the first walk found that both steps can be drawn
+            buffer.add({**step(6), "task": "f"})
+        walk(*arguments)
+
+    monkeypatch.setattr(kernels, "walk", overtaken)
+    batch = buffer.sample(2, offsets=[-1, 0], edge="repeat")
+    assert batch["task"] == [["d", "e"], ["c", "d"]] and not batch["is_pad"].any()
 
 
 def test_damaged_links_are_named_and_never_padded_over(path):

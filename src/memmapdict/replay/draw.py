@@ -43,7 +43,8 @@ class Draw:
                 sizes = np.concatenate([column.sizes, other.sizes])
                 order = np.arange(len(column)).reshape(self.count, -1)
                 order[positions] = len(column) + np.arange(len(other)).reshape(len(positions), -1)
-                columns[number] = Ragged(column.field, values, sizes).take(order.ravel())
+                columns[number] = patched = Ragged(column.field, values, sizes).take(order.ravel())
+                patched.lists = column.lists
             else:
                 to_numpy(column, ())[positions] = to_numpy(other, ())
 

@@ -14,9 +14,9 @@ from memmapdict.lazy import lazy
 from memmapdict.replay.arguments import integers
 from memmapdict.replay.base import Buffer, ring_of
 from memmapdict.replay.readers import Reader
-from memmapdict.replay.timeline import Timeline
+from memmapdict.replay.step_links import StepLinks
 from memmapdict.replay.transitions import Options, Transitions
-from memmapdict.replay.windows import AcrossEpisodes, AtOffsets
+from memmapdict.replay.window_readers import AcrossEpisodes, AtOffsets
 
 _MOST_READERS = 32
 _MOST_FRAMES = 1 << 16
@@ -236,18 +236,18 @@ class EpisodeSampling(Buffer):
                 shapes = f"row_ids of shape {list(ids.shape)} and k of shape {list(steps.shape)}"
                 raise ValueError(f"{shapes} do not broadcast") from None
         ring_of(self)
-        return get_backend(self._backend).column(self._timeline.shift(ids, steps)[part], ids.shape)
+        return get_backend(self._backend).column(self._links.shift(ids, steps)[part], ids.shape)
 
     @lazy
-    def _timeline(self) -> Timeline:
-        return Timeline(self._ring)
+    def _links(self) -> StepLinks:
+        return StepLinks(self._ring)
 
     def _plain_reader(self) -> Reader:
         return self._reader(None, 1, 1.0, 1)
 
     def _let_go(self) -> None:
         self._readers, self._latest = {}, (None, ())
-        self.__dict__.pop("_timeline", None)
+        self.__dict__.pop("_links", None)
 
     def _reader(
         self,
@@ -270,7 +270,7 @@ class EpisodeSampling(Buffer):
                 self._readers = {}
             self._need_fields()
             kind = AcrossEpisodes if across else Transitions if offsets is None else AtOffsets
-            reader = self._readers[name] = kind(self._timeline, self._sampler.weighted, self._backend, options)
+            reader = self._readers[name] = kind(self._links, self._sampler.weighted, self._backend, options)
         if offsets is None:  # otherwise the same object may hold other offsets next time
             self._latest = reader, options
         return reader

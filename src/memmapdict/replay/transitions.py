@@ -30,7 +30,7 @@ from memmapdict.replay.schemas import (
     under,
     with_next_obs,
 )
-from memmapdict.replay.timeline import Timeline
+from memmapdict.replay.step_links import StepLinks
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
 
@@ -41,7 +41,7 @@ _BLOCK_LINKS = 1 << 18
 
 
 class Options(NamedTuple):
-    """`length` is None for single steps. The last two are for the readers in windows.py."""
+    """`length` is None for single steps. The last two are for the readers in window_readers.py."""
 
     length: int | None = None
     n_step: int = 1
@@ -92,10 +92,10 @@ class Transitions(Reader):
     """The columns are the observations, the other fields, the reward, the flags, the next observations, and so on."""
 
     def __init__(
-        self, timeline: Timeline, weighted: bool, backend: str, options: Options, only: Collection[Key] | None = None
+        self, links: StepLinks, weighted: bool, backend: str, options: Options, only: Collection[Key] | None = None
     ) -> None:
         """With `only`, the other keys may be left out."""
-        self._timeline, self._links, ring = timeline, timeline.links, timeline.ring
+        self._links, ring = links, links.ring
         stored, frames = ring.store.schema.fields, options.frame_stack
         self._length, self._behind = options.length or 1, frames - 1
         self._ahead = min(options.n_step, ring.capacity)  # no episode has more live steps than that
@@ -178,7 +178,7 @@ class Transitions(Reader):
         if doubtful:
             kernels.load(tails.owners, 0)  # the fence between the copies and the look at the tails' owners
             if (torn := tails.owners[found[LAST_TAIL]] != found[TAIL_OWNER]).any():
-                self._timeline.blame_writers(ids[torn], first, stop)
+                self._links.blame_writers(ids[torn], first, stop)
                 found[OLDEST, torn] = least = -1
         return columns, least, found[OLDEST]
 
@@ -191,9 +191,9 @@ class Transitions(Reader):
         ids = np.arange(first, stop)
         if not self.links_needed:
             return ids
-        before, after = self._timeline.neighbours(first, stop, EPISODE)
+        before, after = self._links.neighbours(first, stop, EPISODE)
         # Where an episode's start was evicted, its first live steps serve only as frames for the later ones.
-        room = (after + 1) * ((before >= self._behind) | ~self._timeline.lost_start(first, stop))
+        room = (after + 1) * ((before >= self._behind) | ~self._links.lost_start(first, stop))
         if (longest := int(room.max())) >= self._length:
             return ids[room >= self._length]
         if longest:
@@ -225,7 +225,7 @@ class Transitions(Reader):
     def _follow(self, ids: Array, first: int, stop: int, ahead: int) -> tuple[Array, Array]:
         width = self._behind + self._length + ahead
         places, found = np.empty((len(ids), width), INT64), np.empty((4, len(ids)), INT64)
-        kernels.follow(self._links, ids, first, stop, self._behind, places, found)
+        kernels.follow(self._links.table, ids, first, stop, self._behind, places, found)
         return places, found
 
     def _returns(self, rewards: Array, taken: Array) -> Array:

@@ -14,17 +14,17 @@ from memmapdict.replay.arguments import live
 from memmapdict.replay.ring import Ring
 
 
-class Timeline:
+class StepLinks:
     """The links of a ring of steps, as one handle knows them. The live ids are `[first, stop)`."""
 
     def __init__(self, ring: Ring) -> None:
-        self.ring, self.links = ring, ring.arrays["links"]
+        self.ring, self.table = ring, ring.arrays["links"]
 
     def walk(self, ids: Array, wanted: Array, first: int, stop: int, across: bool = False) -> tuple[Array, Array]:
         """The ids at the `wanted` offsets or nearest to them, and their real offsets, as for `kernels.walk`."""
         shape = len(ids), wanted.shape[1]
         reached, offsets = np.empty(shape, INT64), np.empty(shape, INT64)
-        kernels.walk(self.links, self._leaps, ids, first, stop, across, wanted, reached, offsets)
+        kernels.walk(self.table, self._leaps, ids, first, stop, across, wanted, reached, offsets)
         return reached, offsets
 
     def shift(self, ids: Array, steps: Array) -> tuple[Array, Array]:
@@ -39,15 +39,15 @@ class Timeline:
 
     def are_first(self, ids: Array) -> Array:
         """Which of these steps start their episode."""
-        return self.links[ids % self.ring.capacity, PREVIOUS] < 0
+        return self.table[ids % self.ring.capacity, PREVIOUS] < 0
 
     def lost_start(self, first: int, stop: int) -> Array:
         """For each live step, whether the start of its episode was evicted."""
-        return self.links[np.arange(first, stop) % self.ring.capacity, EPISODE] < first
+        return self.table[np.arange(first, stop) % self.ring.capacity, EPISODE] < first
 
     def neighbours(self, first: int, stop: int, shared: int) -> tuple[Array, Array]:
         """For each live step, how many live ones before and after it have the same EPISODE, or the same ENV."""
-        labels = self.links[np.arange(first, stop) % self.ring.capacity, shared]
+        labels = self.table[np.arange(first, stop) % self.ring.capacity, shared]
         order = labels.argsort(kind="stable")
         _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
         before, after = np.empty_like(order), np.empty_like(order)

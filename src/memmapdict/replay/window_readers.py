@@ -15,39 +15,48 @@ from memmapdict.errors import SchemaError
 from memmapdict.kernels.links import ENV, EPISODE
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.readers import Reader
+from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import DISCOUNT, NEXT_OBS, OBS, REWARD, ROW_ID, TERMINATED, TRUNCATED
-from memmapdict.replay.timeline import Timeline
+from memmapdict.replay.step_links import StepLinks
 from memmapdict.replay.transitions import Options, Transitions
 from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import show
 
 IS_FIRST = ("is_first",)
-#: Besides `next_obs`, these depend on `n_step`.
-_OF_SPANS = (REWARD, TERMINATED, TRUNCATED, DISCOUNT)
+#: What depends on `n_step`.
+_OF_SPANS = {NEXT_OBS, *REWARD, *TERMINATED, *TRUNCATED, *DISCOUNT}
 
 
 class _Part(NamedTuple):
     """The leaves that share their offsets."""
 
-    reader: Transitions
+    reader: Reader
     #: Which of the steps that are visited it reads: an array, or the anchor's position.
     steps: Any
     #: For each of the reader's columns, its position in the batch, or None if it is not wanted.
     positions: list[int | None]
 
 
+class _AsStored(Reader):
+    """Some leaves of the ring."""
+
+    def __init__(self, ring: Ring, backend: str, keys: list[Key]) -> None:
+        self._plan = ring.plan.select(tuple(keys))
+        super().__init__(ring, False, backend, self._plan.fields, {})
+
+    def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
+        return [*self._plan.gather_slots(ids % self.ring.capacity, outs and outs[:-1], tensors), ids], first, ids
+
+
 class AtOffsets(Reader):
     """Each key of a transition at its own offsets from the drawn step, the anchor. Then come the masks."""
 
-    def __init__(self, timeline: Timeline, weighted: bool, backend: str, options: Options) -> None:
-        whole = Transitions(timeline, False, backend, options).batch_type
+    def __init__(self, links: StepLinks, weighted: bool, backend: str, options: Options) -> None:
+        whole = Transitions(links, False, backend, options).batch_type
         fields = {key: field for key, field in whole.fields.items() if key != ROW_ID}
         self._offsets = offsets = Offsets(options.offsets, options.edge, fields, whole.groups)
-        for key in offsets.steps:
-            if fields[key].varying_dims:
-                raise SchemaError(f"{show(key)} varies in size, so it cannot have offsets. Give a dict without it.")
-        super().__init__(timeline.ring, weighted, backend, offsets.fields, whole.groups)
-        self._timeline, position = timeline, {key: at for at, key in enumerate(offsets.fields)}
+        super().__init__(links.ring, weighted, backend, offsets.fields, whole.groups)
+        self._links, position = links, {key: at for at, key in enumerate(offsets.fields)}
 
         seen = [int(own.min()) for key, own in offsets.steps.items() if key[0] in (OBS, NEXT_OBS)]
         #: How far back the offsets and the stacked frames reach. None of those steps may have been evicted.
@@ -63,22 +72,23 @@ class AtOffsets(Reader):
             alike.setdefault(offsets.steps[key].tobytes() if key in offsets.steps else None, []).append(key)
         self._parts = []
         for keys in alike.values():
-            frames = options.frame_stack if any(key[0] in (OBS, NEXT_OBS) for key in keys) else 1
-            n_step = options.n_step if any(key[0] == NEXT_OBS or key in _OF_SPANS for key in keys) else 1
-            reader = Transitions(timeline, False, backend, options._replace(frame_stack=frames, n_step=n_step), keys)
+            reader = _reader_of(keys, links, backend, options)
             positions = [position[key] if key in keys else None for key in reader.batch_type.fields]
             self._parts.append(_Part(reader, visited.searchsorted(offsets.steps.get(keys[0], 0)), positions))
         self._masks = [(position[key], visited.searchsorted(own)) for key, own in offsets.masks.items()]
-        self._fills = [
-            (position[key], visited.searchsorted(offsets.steps[key]), fill) for key, fill in offsets.fills.items()
+        #: The leaves that are filled beyond an edge, or are lists.
+        self._finished = [
+            (position[key], visited.searchsorted(own), offsets.fills.get(key))
+            for key, own in offsets.steps.items()
+            if offsets.filled or fields[key].varying_dims
         ]
 
     def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
-        reached, offsets = self._timeline.walk(ids, self._visited, first, stop)
+        reached, offsets = self._links.walk(ids, self._visited, first, stop)
         columns: list[Any] = [*[None] * len(self._offsets.fields), ids]
         oldest, least = reached[:, 0], first
         if self.links_needed and not (fit := self._fit(reached, offsets)).all():
-            self._timeline.blame_writers(ids[~fit], first, stop)
+            self._links.blame_writers(ids[~fit], first, stop)
             oldest, least = np.where(fit, oldest, -1), -1
         for reader, steps, positions in self._parts:
             own = reached.take(steps, axis=1)
@@ -92,16 +102,22 @@ class AtOffsets(Reader):
         beyond = offsets != self._visited
         for at, steps in self._masks:
             columns[at] = beyond.take(steps, axis=1)
-        for at, steps, fill in self._fills:
-            to_numpy(columns[at], ())[beyond.take(steps, axis=1)] = fill
+        for at, steps, fill in self._finished:
+            if fill is not None:
+                to_numpy(columns[at], ())[beyond.take(steps, axis=1)] = fill
+                continue
+            if self._offsets.filled:
+                real = ~beyond.take(steps, axis=1).ravel()
+                columns[at] = columns[at].take(np.flatnonzero(real)).spread(real)
+            columns[at] = columns[at].in_lists(len(steps))
         return columns, least, oldest
 
     def eligible(self, ids: Array, first: int, stop: int) -> Array:
-        return self._fit(*self._timeline.walk(ids, self._ends, first, stop))
+        return self._fit(*self._links.walk(ids, self._ends, first, stop))
 
     def all_eligible(self, first: int, stop: int) -> Array:
-        before, after = self._timeline.neighbours(first, stop, EPISODE)
-        offsets, fit = self._offsets, (before >= self._back) | ~self._timeline.lost_start(first, stop)
+        before, after = self._links.neighbours(first, stop, EPISODE)
+        offsets, fit = self._offsets, (before >= self._back) | ~self._links.lost_start(first, stop)
         if offsets.edge is None:
             span, longest = offsets.before + 1 + offsets.after, int(after.max()) + 1
             if span > longest:
@@ -119,7 +135,7 @@ class AtOffsets(Reader):
 
     def _fit(self, reached: Array, offsets: Array) -> Array:
         """Which walks show that their anchor can be drawn. Their first and last columns are the farthest."""
-        fit = (offsets[:, 0] == -self._back) | self._timeline.are_first(reached[:, 0])
+        fit = (offsets[:, 0] == -self._back) | self._links.are_first(reached[:, 0])
         if self._offsets.edge is None:
             fit &= (offsets[:, 0] <= -self._offsets.before) & (offsets[:, -1] == self._offsets.after)
         return fit
@@ -128,8 +144,8 @@ class AtOffsets(Reader):
 class AcrossEpisodes(Reader):
     """Consecutive transitions of one env, whichever episodes they are in, and then `is_first`."""
 
-    def __init__(self, timeline: Timeline, weighted: bool, backend: str, options: Options) -> None:
-        self._steps = Transitions(timeline, False, backend, options._replace(length=None))
+    def __init__(self, links: StepLinks, weighted: bool, backend: str, options: Options) -> None:
+        self._steps = Transitions(links, False, backend, options._replace(length=None))
         whole = self._steps.batch_type
         if IS_FIRST in whole.fields or IS_FIRST in whole.groups:
             raise SchemaError(
@@ -137,35 +153,45 @@ class AcrossEpisodes(Reader):
                 "Rename the field, or leave it out of the steps that you add."
             )
         fields = {key: field for key, field in whole.fields.items() if key != ROW_ID}
-        super().__init__(timeline.ring, weighted, backend, {**fields, IS_FIRST: Field("bool")}, whole.groups)
-        self._timeline, self._length = timeline, options.length or 1
+        super().__init__(links.ring, weighted, backend, {**fields, IS_FIRST: Field("bool")}, whole.groups)
+        self._links, self._length = links, options.length or 1
         self._visited = np.arange(self._length, dtype=INT64)[None]
         self.inner, self.links_needed = (self._length,), self._length + self._steps.links_needed
 
     def read(self, ids: Array, first: int, stop: int, outs: Sequence[Any] | None, tensors: bool) -> Copied[list[Any]]:
-        reached, offsets = self._timeline.walk(ids, self._visited, first, stop, True)
+        reached, offsets = self._links.walk(ids, self._visited, first, stop, True)
         given = outs and [*outs[: len(self._steps.batch_type.fields) - 1], None]
         columns, least, oldest = _read_shaped(self._steps, reached, first, stop, given, tensors)
-        columns.insert(-1, self._timeline.are_first(reached))
+        columns.insert(-1, self._links.are_first(reached))
         oldest = oldest.reshape(reached.shape).min(axis=1)
         if (short := offsets[:, -1] < self._length - 1).any():
-            self._timeline.blame_writers(ids[short], first, stop)
+            self._links.blame_writers(ids[short], first, stop)
             oldest[short] = least = -1
         return columns, least, oldest
 
     def eligible(self, ids: Array, first: int, stop: int) -> Array:
-        fit = self._timeline.walk(ids, self._visited[:, -1:], first, stop, True)[1][:, 0] == self._length - 1
+        fit = self._links.walk(ids, self._visited[:, -1:], first, stop, True)[1][:, 0] == self._length - 1
         return fit & self._steps.eligible(ids, first, stop) if self._steps.links_needed else fit
 
     def all_eligible(self, first: int, stop: int) -> Array:
         ids = self._steps.all_eligible(first, stop)
-        room = self._timeline.neighbours(first, stop, ENV)[1][ids - first] + 1
+        room = self._links.neighbours(first, stop, ENV)[1][ids - first] + 1
         if room.max() < self._length:
             raise TooFewRows(
                 f"no env has {self._length:,} steps to draw: the most that one has is {room.max():,}. Ask for a "
                 "shorter `length`, or add more steps first."
             )
         return ids[room >= self._length]
+
+
+def _reader_of(keys: list[Key], links: StepLinks, backend: str, options: Options) -> Reader:
+    """One that follows no more links than these keys of a transition depend on."""
+    names = {key[0] for key in keys}
+    frames = options.frame_stack if names & {OBS, NEXT_OBS} else 1
+    n_step = options.n_step if names & _OF_SPANS else 1
+    if frames == n_step == 1 and links.ring.plan.fields.keys() >= {*keys}:
+        return _AsStored(links.ring, backend, keys)
+    return Transitions(links, False, backend, options._replace(frame_stack=frames, n_step=n_step), keys)
 
 
 def _read_shaped(
