@@ -78,8 +78,8 @@ def learn(path, hindsight, bits, rounds, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the buffers are kept")
-    parser.add_argument("--bits", type=int, default=20, help="the length of a string")
-    parser.add_argument("--rounds", type=int, default=200, help=f"of {ENVS} episodes and {UPDATES} gradient steps each")
+    parser.add_argument("--bits", type=int, default=15, help="the length of a string")
+    parser.add_argument("--rounds", type=int, default=120, help=f"of {ENVS} episodes and {UPDATES} gradient steps each")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
