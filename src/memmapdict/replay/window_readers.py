@@ -12,7 +12,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk.ring import Copied, TooFewRows
 from memmapdict.engine.offsets import Offsets
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.links import ENV, EPISODE
+from memmapdict.kernels.links import ENV, EPISODE, LEAP
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import Ring
@@ -65,7 +65,8 @@ class AtOffsets(Reader):
         visited = np.unique(np.concatenate([[-self._back, 0, offsets.after], *named]))
         self._visited = visited[None]
         self._ends = np.array([[-self._back, offsets.after if offsets.edge is None else 0]], INT64)
-        self.links_needed = min(int(np.ptp(self._ends)), self.ring.capacity)
+        span = min(int(np.ptp(self._ends)), self.ring.capacity)
+        self.links_needed = min(span, span // LEAP + LEAP)
 
         alike: dict[bytes | None, list[Key]] = {}
         for key in fields:
