@@ -50,10 +50,10 @@ class NumpyBackend:
 
 def items_of(rows: Ragged) -> list[Any]:
     """The rows of the batch as arrays, str or bytes, or as lists of those."""
-    return rows.listed(_texts_of(rows) if rows.field.text else rows.rows())
-
-
-def _texts_of(rows: Ragged) -> list[Any]:
+    if rows.lists is not None:
+        return rows.listed(items_of(rows.in_lists(None)))
+    if not rows.field.text:
+        return rows.rows()
     data, offsets = rows.values.tobytes(), rows.layout.offsets.tolist()
     try:
         # The offsets of ASCII's bytes are those of its characters, so it is decoded in one piece.

@@ -101,7 +101,7 @@ class Ragged:
         sizes[present] = self.sizes
         return Ragged(self.field, self.values, sizes)
 
-    def in_lists(self, lengths: Array | int) -> Ragged:
+    def in_lists(self, lengths: Array | int | None) -> Ragged:
         return Ragged(self.field, self.values, self.sizes, lengths)
 
     def listed(self, items: list[Any]) -> list[Any]:
