@@ -34,6 +34,8 @@ class Readable(Protocol):
     store: Store
     capacity: int
     counters: Array
+    #: The same words, for where the loads beside them are the fences.
+    words: memoryview
 
     def under_lock(self, work: Callable[..., T], *arguments: Any) -> T: ...
 
@@ -86,13 +88,13 @@ def read_live(
 def _copy(
     ring: Readable, copy: Callable[..., Copied[T]], torn: Array | None, locked: bool = False
 ) -> tuple[T, Array | None]:
-    if (updates := kernels.load(ring.counters, UPDATES)) != ring.store.updates_seen:
+    if (updates := ring.words[UPDATES]) != ring.store.updates_seen:
         if updates >= UNDER_WAY and not locked:
             raise _Updated
         ring.store.catch_up()
     result, least, ids = copy(*live_ids(ring), torn)
     intact = max(kernels.load(ring.counters, CLAIMED) - ring.capacity, 0)
-    if kernels.load(ring.counters, UPDATES) != updates and not locked:
+    if ring.words[UPDATES] != updates and not locked:
         raise _Updated
     if least >= intact or not len(again := np.flatnonzero(np.less(ids, intact))):
         return result, None

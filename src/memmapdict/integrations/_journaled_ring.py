@@ -36,7 +36,8 @@ class JournaledRing:
     """Dense rows. The columns of a write are bytes or contiguous arrays, and each holds every row."""
 
     def __init__(self, ring: Ring) -> None:
-        self.ring, self.store, self.capacity, self.counters = ring, ring.store, ring.capacity, ring.counters
+        self.ring, self.store, self.capacity = ring, ring.store, ring.capacity
+        self.counters, self.words = ring.counters, ring.words
         self.fields = dict(ring.store.schema.fields)
         self._journal = Journal(ring.path, f"{names.REPLAY}/torchrl-journal")
         self._words = ring.store.locked(self._map_counters)

@@ -44,7 +44,7 @@ class Ring:
         self.arrays = map_arrays(path, self.settings, self.capacity, store.read_write)
         store.map_all()
         self.state = store.state
-        self.counters, self._words = self.state.array, self.state.words
+        self.counters, self.words = self.state.array, self.state.words
         alpha = self.settings.alpha
         self.priorities = None if alpha is None else Priorities(self.arrays, alpha, self.capacity)
         if tree := self.priorities:
@@ -76,7 +76,7 @@ class Ring:
 
     def check_not_replaced(self) -> None:
         """A learner must not go on drawing from a buffer that no actor can reach any more."""
-        if self._words[REPLACED] or time.monotonic() > self._next_check:  # `rm -r` sets no word
+        if self.words[REPLACED] or time.monotonic() > self._next_check:  # `rm -r` sets no word
             self.store.check_current()
             self._next_check = time.monotonic() + _CHECK_SECONDS
 
@@ -104,8 +104,8 @@ class Ring:
 
     def writable_ids(self) -> tuple[int, int]:
         """Under the lock: the oldest id that is not evicted, and the id of the next row."""
-        first = max(self._words[CLAIMED] - self.capacity, 0)
-        return first, max(self._words[COMMITTED], first)
+        first = max(self.words[CLAIMED] - self.capacity, 0)
+        return first, max(self.words[COMMITTED], first)
 
     def append(self, columns: Sequence[Any], count: int, priorities: Array | None) -> int:
         """Add checked rows, and return the id of the first."""
@@ -195,7 +195,7 @@ class Ring:
             if self.priorities and self.priorities.words[BUSY]:
                 self.priorities.repair(*self.live())
             result = work(*arguments)
-            if self._words[DIRTY] == CLEAN:  # a signal handler has flushed
+            if self.words[DIRTY] == CLEAN:  # a signal handler has flushed
                 self.store.mark(OVERWRITTEN)
         finally:
             held.appending = False

@@ -63,7 +63,8 @@ class StoredEpisodes:
         if lacking := [name for name in (OBS, NEXT_OBS, *REWARD) if name not in self._steps]:
             raise SchemaError(
                 f"a step needs obs, next_obs and reward, and these episodes lack {', '.join(lacking)}",
-                advice="Add or rename the keys in the store; or sample it where it lies, with episodes.windows().",
+                advice='If the store has other names for them, use store.rename_key_("rewards", "reward") or the like. '
+                "Without them, sample the store where it lies, with episodes.windows().",
             )
         if EPISODE_KEY in self._steps and not (ring.look_for_fields() and EPISODE_KEY in ring.store.schema.fields):
             self._steps = self._steps.exclude(EPISODE_KEY)
