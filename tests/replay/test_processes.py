@@ -251,3 +251,15 @@ print(sorted({"torch", "tensordict", "gymnasium"} & sys.modules.keys()))
     data = pickle.dumps(episodes(path, 4, prioritized=True))
     assert subprocess.run([sys.executable, "-c", code], input=data, capture_output=True, check=True).stdout == b"[]\n"
     assert np.load(path / "reward.npy").tolist() == [0.5]
+
+
+def test_a_writer_that_outlives_the_modules_at_exit_says_nothing(path):
+    code = f"""if True:
+        import memmapdict as md
+        from memmapdict.system import lock
+        eb = md.EpisodeBuffer({str(path)!r}, 4, backend="numpy")
+        eb.add({{"obs": 1, "next_obs": 2, "reward": 1.0, "terminated": False, "truncated": False}})
+        lock.zz = eb, lock  # so that it goes after the module's other globals
+    """
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert ran.stderr == ""

@@ -42,10 +42,11 @@ class HeldLock(FileLock):
         super().__init__(path, "r+", opener=_open_or_create if create else _open)
         _held.add(self)
 
-    def release(self) -> None:
+    def release(self, getpid: Any = os.getpid, flock: Any = fcntl.flock, unlock: int = fcntl.LOCK_UN) -> None:
+        """The arguments are bound early: modules may be gone at exit."""
         try:
-            if not self.closed and self._process == os.getpid():  # a child's unlock would free its parent's lock
-                fcntl.flock(self, fcntl.LOCK_UN)  # a child forked just now may not have closed its copy yet
+            if not self.closed and self._process == getpid():  # a child's unlock would free its parent's lock
+                flock(self, unlock)  # a child forked just now may not have closed its copy yet
         finally:
             super().close()
 
