@@ -45,6 +45,7 @@ class Data:
         self.ragged = md.save(folder / "ragged", {"tokens": tokens})
         self.ragged_rows, self.flat = iter(self.ragged["tokens"]), self.ragged.flatten(0, 1)
         self.texts = md.save(folder / "texts", {"text": [f"é{number}" for number in range(rows)]})
+        self.windows = self.store.episodes(ends=[rows // 2]).windows({"obs": [-1, 0], "action": 16}, edge="repeat")
 
         obs, no = np.ones((batch, 17), np.float32), np.zeros(batch, bool)
         self.steps = {"obs": obs, "reward": obs[:, 0].copy(), "next_obs": obs, "terminated": no, "truncated": no}
@@ -74,6 +75,7 @@ CALLS = {
     "padded": (42, lambda d: d.ragged.read(d.index, pad=0)),
     "text": (18, lambda d: d.texts[d.index]),
     "flatten()[index]": (16, lambda d: d.flat[d.index]),
+    "windows[index]": (26, lambda d: d.windows[d.index]),
     "one ragged row of a loop": (23, lambda d: next(d.ragged_rows)),
     "leaf + leaf": (3, lambda d: d.leaf + d.leaf),
     "ReplayBuffer.add": (5, lambda d: d.buffer.add(d.plain_row)),

@@ -94,3 +94,23 @@ def test_a_masked_recording_goes_on_masked(stores):
         record(stores / "recorded", None)
     record(stores / "recorded", [[0, 1]])
     assert md.open(stores / "recorded").flatten(0, 1)["0"].tolist() == [[4, 8, 0], [16, 32, 0]]
+
+
+@pytest.fixture
+def buffers(tmp_path):
+    return shutil.copytree(Path(__file__).parents[1] / "stores/replay-2", tmp_path / "buffers")
+
+
+def test_a_buffer_keeps_its_limit_and_its_count(buffers):
+    with md.ReplayBuffer(buffers / "limited", timeout=0) as buffer:
+        assert (buffer.samples_per_insert, buffer.add(transition(4))) == (2, 4)
+        with pytest.raises(TimeoutError, match="slack=1"):
+            buffer.add(transition(5))
+
+
+def test_an_update_that_was_cut_short_is_finished(buffers):
+    assert np.load(buffers / "updating/id.npy").tolist() == [5, 6, 7, 3, 4]
+    for opened in (md.open, md.ReplayBuffer):
+        rows = opened(buffers / "updating", backend="numpy")[np.arange(5)]
+        assert rows["id"].tolist() == [30, 4, 5, 6, 70]
+        assert [row.tolist() for row in rows["tokens"]] == [[8, 9], [0], [0, 1], [], []]

@@ -2,11 +2,14 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import memmapdict as md
+from memmapdict.disk.state import UNDER_WAY, UPDATES, State
+from memmapdict.disk.updates import Update
 
 PLAIN = [
     "bool",
@@ -107,5 +110,20 @@ def write(folder):
     record(folder / "recorded", [[1, 0]])
 
 
+def write_buffers(folder):
+    """A buffer with a limit, and one whose writer stopped after it had journaled an update."""
+    schema = {"id": "int64", "tokens": {"dtype": "int64", "shape": [None], "max_shape": [2]}}
+    with md.ReplayBuffer(folder / "limited", 5, schema, samples_per_insert=2, min_size=2, slack=1) as buffer:
+        buffer.extend({"id": np.arange(4), "tokens": [7]})
+        buffer.sample(3)
+    with md.ReplayBuffer(folder / "updating", 5, schema) as buffer:
+        for number in range(8):
+            buffer.add(transition(number))
+        with mock.patch.object(Update, "apply"):
+            buffer.update([7, 3], {"id": [70, 30], "tokens": [[], [8, 9]]})
+    State(str(folder / "updating"), True).store(UPDATES, 1 + UNDER_WAY)
+
+
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
+    write_buffers(Path(sys.argv[1]))
