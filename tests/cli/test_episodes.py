@@ -59,7 +59,7 @@ def test_a_buffer_has_its_envs_episodes_apart():
     [
         (["a", "a", "b"], [2, 1, 1.5, 2]),
         ([np.nan, np.nan, 0.5], [2, 1, 1.5, 2]),
-        ([[1], [1], [1, 2]], [2, 1, 1.5, 2]),
+        ([[1], [2], [3, 3]], [3, 1, 1, 2]),  # saved episodes
         (np.ones((3, 2, 2), ml_dtypes.bfloat16), [1, 3, 3, 3]),
         (np.ones((3, 0)), [1, 3, 3, 3]),
         (np.ones(0, int), [0, None, None, None]),

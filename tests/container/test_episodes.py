@@ -104,7 +104,8 @@ def test_the_edge_of_a_member_always_ends_an_episode(save):
     stores = [save({"x": x, "episode": x // 7, "done": x == 0}) for x in parts]
     for joined in (md.concat(stores), md.concat([md.concat(stores[:3]), stores[3]])):
         assert rows(joined.episodes()) == [[0, 1, 2], [3, 4], [5, 6], [7, 8]]
-        assert rows(joined.exclude("episode").episodes()) == [part.tolist() for part in parts]
+        with pytest.warns(RuntimeWarning, match="each member counts as one"):
+            assert rows(joined.exclude("episode").episodes()) == [part.tolist() for part in parts]
         assert rows(joined.episodes(ends="done")) == [[0], [1, 2], [3, 4], [5, 6, 7, 8]]
         assert rows(joined.episodes(ends=[4])) == [[0, 1, 2], [3], [4], [5, 6, 7, 8]]
         assert rows(joined[2:6].select("x").episodes()) == [[2], [], [3, 4], [5]]
@@ -340,3 +341,36 @@ def test_memory_goes_by_episodes_and_not_by_steps(tmp_path):
     tracemalloc.stop()
     assert shapes == ((2, 64), (2 * 10**8,), 10**10)
     assert peak < 1 << 20
+
+
+def test_saved_episodes_are_episodes_again(steps, save):
+    saved = save(steps.select("x", "episode").episodes().subset([2, 0]))
+    assert rows(saved.episodes()) == [[5, 6], [0, 1, 2]]
+    with pytest.raises(TypeError, match=r"call episodes\(\) first"):
+        saved.windows(2)
+
+
+@pytest.mark.parametrize("copy", [md.convert, lambda source, path: md.save(path, source)])
+def test_episodes_that_a_copy_would_fuse_are_warned_of(steps, copy, tmp_path):
+    steps = steps.select("x", "episode")
+    for number, source in enumerate(
+        [md.concat([steps, steps[:0], steps]), steps.episodes().subset([1, 1]).flatten(0, 1)]
+    ):
+        with pytest.warns(RuntimeWarning, match="in 1 places an episode is followed by another with the same number"):
+            made = copy(source, tmp_path / f"copy{number}")
+        lengths = [len(steps) for steps in source.episodes()["episode"]]
+        made["episode"] = np.repeat(range(len(lengths)), lengths)
+        assert (
+            rows(made.episodes()) == rows(source.episodes()) == [[[0, 1, 2], [3, 4], [5, 6]] * 2, [[3, 4]] * 2][number]
+        )
+    assert len(copy(md.concat([steps[:5], steps]), tmp_path / "apart").episodes()) == 5
+
+
+def test_likely_slips_are_warned_of(steps):
+    with pytest.warns(RuntimeWarning, match="pass ends='done'"):
+        steps.episodes("done")
+    with pytest.warns(RuntimeWarning, match="choose the keys afterwards"):
+        md.concat([steps, steps]).select("x").episodes()
+    assert len(md.concat([steps[:3], steps[3:5]]).select("x").episodes()) == 2
+    with pytest.raises(TypeError, match="For flags, pass bools"):
+        steps.episodes(ends=steps["done"].astype(int))

@@ -132,3 +132,49 @@ def test_memory_is_bounded(path, monkeypatch):
     tracemalloc.stop()
     assert peak < store.nbytes / 4
     check_counted(eb[:])
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["observations", "next_observations", "actions", "rewards", "terminals", "timeouts"],
+        ["observation", ("next", "observation"), "action", ("next", "reward"), ("next", "terminated"), "truncated"],
+    ],
+)
+def test_other_libraries_names_are_taken(path, names):
+    t = np.arange(5)
+    values = [{"x": t}, {"x": t + 1}, -t, t / 2, t == 1, t == 4]
+    store = md.save(path.parent / "store", {"episode": t > 1, **dict(zip(names, values, strict=True))})
+    eb = md.EpisodeBuffer(path, 10, backend="numpy")
+    for _ in range(2):
+        ids = eb.extend(store.episodes(ends=[2]))
+    ours = ["obs", "next_obs", "action", "reward", "terminated", "truncated"]
+    assert plain(eb.read(ids)) == plain(dict(zip(ours, values, strict=True)))
+
+
+def test_a_buffer_that_was_made_with_another_name_keeps_it(path):
+    eb, step = md.EpisodeBuffer(path, 10), {**counted(1), "actions": 5}
+    eb.add(step)
+    eb.extend(md.save(path.parent / "store", {**counted([7]), "actions": [6]}).episodes(ends=[]))
+    assert eb[:]["actions"].tolist() == [5, 6]
+
+
+def test_done_is_not_taken_for_truncated_without_a_word(path):
+    t = np.arange(3)
+    store = md.save(path.parent / "store", {"obs": t, "next_obs": t + 1, "reward": t / 2, "done": t == 2})
+    with pytest.warns(RuntimeWarning, match=r"rename_key_\('done', 'terminated'\)"):
+        md.EpisodeBuffer(path, 10).extend(store.episodes(ends="done"))
+    eb = md.EpisodeBuffer(path.parent / "second", 10)
+    eb.extend(store.rename_key_("done", "terminated").episodes(ends="terminated"))
+    assert eb[:]["terminated"].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_near_misses_say_what_to_pass(path, backend):
+    source, eb = stored(path, backend).episodes(), md.EpisodeBuffer(path, 20)
+    for _ in range(2):  # with no schema, and with one
+        with pytest.raises(md.SchemaError, match=r"episodes\.subset\(index\)"):
+            eb.extend(source[[0, 1]])
+        assert len(eb.extend(source.subset([0, 1]))) == 6
+    with pytest.raises(md.SchemaError, match=r"Pass md\.EpisodeBuffer\(path\) itself"):
+        eb.extend(md.open(path).episodes())

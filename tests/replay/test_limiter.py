@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -155,7 +156,9 @@ def test_a_wait_that_the_limit_would_never_end_is_refused(path):
 def test_a_long_wait_says_why_and_closing_ends_it(path, monkeypatch):
     rb, warned = limited(path, timeout=None), threading.Event()
     monkeypatch.setattr(limiter, "_PATIENCE", 0)
-    monkeypatch.setattr(limiter, "warn", lambda message: "min_size is 3. It goes on" in message and warned.set())
+    monkeypatch.setattr(
+        limiter, "warn", lambda message: re.search("min_size is 3.* It goes on", message) and warned.set()
+    )
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(rb.sample, 1)
         said = warned.wait(30)
@@ -214,3 +217,21 @@ def test_a_buffer_with_no_limit_never_waits(path):
     rb = replay(path, 8, DENSE, timeout=0)
     rb.extend(rows(range(999)))
     assert [len(rb.sample(999)["n"]) for _ in range(3)] == [999] * 3
+
+
+@pytest.mark.parametrize(("across", "slack", "adds"), [(False, 6, 2), (True, 6, 2), (False, 0, 1)])
+def test_adding_goes_on_while_no_window_can_be_drawn(path, across, slack, adds):
+    eb = md.EpisodeBuffer(path, 1000, envs=4, samples_per_insert=8, slack=slack, timeout=0)
+
+    def add():
+        obs = np.full(4, eb.row_ids.stop // 4)
+        eb.extend({"obs": obs, "next_obs": obs + 1, "reward": 0.0, "terminated": False, "truncated": False})
+
+    with pytest.raises(TimeoutError, match=r"another process or thread.*its min_size"):
+        for _ in range(3):
+            add()
+    while len(eb) < 32:
+        with pytest.raises(ValueError, match="add more steps first"):
+            eb.sample_windows(1, 8, across=across)
+        assert how_often(add) == adds
+    assert eb.sample_windows(1, 8, across=across)["obs"].tolist() == [[*range(8)]]

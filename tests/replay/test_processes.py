@@ -263,3 +263,10 @@ def test_a_writer_that_outlives_the_modules_at_exit_says_nothing(path):
     """
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert ran.stderr == ""
+
+
+def test_an_iterator_that_is_open_at_exit_says_nothing(path):
+    code = "import sys, torch, memmapdict as md; rb = md.ReplayBuffer(sys.argv[1], 9); rb.extend({'x': range(9)})\n"
+    code += "batches = rb.batches(4); next(batches)\ndef keeps_the_globals(): pass"
+    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

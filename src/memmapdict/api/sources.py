@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from memmapdict.api.open import open as open_store
+from memmapdict.container.episodes import EPISODE, warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import warn_of_lost_attrs, warn_of_lost_next_obs
 from memmapdict.disk import scan
@@ -33,7 +34,9 @@ def reading(source: object, keys: Keys) -> Iterator[Contents]:
     if isinstance(source, MemmapDict):
         contents = native.contents_of(source, choosing=keys is not None)
         warn_of_lost_attrs(source)
-        warn_of_lost_next_obs(source, chosen_entries(contents, keys)[0])
+        warn_of_lost_next_obs(source, chosen := chosen_entries(contents, keys)[0])
+        if EPISODE in chosen:
+            warn_of_fused_episodes(source._plan, source._selection)
         yield contents
     elif not isinstance(source, str | os.PathLike):
         raise TypeError(

@@ -12,7 +12,7 @@ from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.episodes import EPISODE, lengths_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, SchemaError
 
 _FIGURES = ("count", "shortest", "median", "longest")
 #: Counting episodes takes a pass over the key. `info` spends this many bytes on it, and takes a step for 8 at least.
@@ -36,7 +36,7 @@ def episode_figures(store: MemmapDict) -> dict[str, Any] | None:
         lengths = lengths_of(store.episodes())
     except IndexError:
         return _uncounted("a writer evicted steps meanwhile")
-    except FormatError as error:
+    except (FormatError, SchemaError) as error:
         return _uncounted(str(error))
     if lengths is None or not len(lengths):
         return dict.fromkeys(_FIGURES) | {"count": 0}

@@ -15,11 +15,13 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk.episode_links import episode_ids
 from memmapdict.engine.addresses import as_rows
 from memmapdict.engine.edges import edges_of_runs, edges_within, enclosed
-from memmapdict.engine.episodes import Episodes
+from memmapdict.engine.episodes import Episodes, FlatEpisodes
+from memmapdict.engine.flatten import flatten
 from memmapdict.engine.offsets import Offsets
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.source import Source
 from memmapdict.engine.timeline import Timeline
 from memmapdict.engine.windows import Windows
 from memmapdict.errors import SchemaError, warn
@@ -45,32 +47,26 @@ def episodes_of(plan: Plan, rows: Selection, by: Any, ends: Any) -> Episodes:
         raise TypeError("these are episodes already. For their steps, call flatten(0, 1).")
     if by is not None and ends is not None:
         raise TypeError("give `by` or `ends`, not both")
-    steps, edges = _along_last_dim(rows)
-    keys = [ends] if is_key(ends) else ends if isinstance(ends, list | tuple) and any(map(is_key, ends)) else None
-    if ends is not None and keys is None:
-        found = _edges_at(ends, rows)
-    else:
-        if plan.source.holds_episodes():
-            steps, own = _in_buffer_order(plan, steps)
-            edges = own if edges is None else np.union1d(edges, own)
-        if keys:
-            found = np.unique(np.concatenate([_edges_after_flags(_leaf(plan, key, "ends"), steps) for key in keys]))
-        elif by is not None or plan.is_leaf(EPISODE):
-            found = _edges_of_values(_leaf(plan, EPISODE if by is None else by, "by"), steps)
-        elif edges is None and (known := plan.source.edges(flattened=True)) is not None:
-            return Episodes(Timeline.between(plan, steps, edges_within(known, steps)))
-        elif edges is None:
-            raise ValueError(
-                f'{plan.source.path or "this join"} has no key "episode", and nothing else says where episodes end. '
-                'Pass by="episode_index" for a key that has one value in each episode, or ends=["terminated", '
-                '"truncated"] for flags on their last steps, or ends=[200, 350, ...] for the offsets where they stop.'
-            )
-        else:
-            found = edges
-    members = plan.source.edges(flattened=False)
-    for others in (edges, None if members is None else edges_within(members, steps)):
-        found = found if others is None else np.union1d(found, others)
-    return Episodes(Timeline.between(plan, steps, found))
+    unasked = by is None and ends is None
+    if unasked and _are_saved_episodes(plan):
+        source, rows = flatten(plan.source, dict(zip(plan.keys, plan.fields.values(), strict=True)), rows, 1)
+        return _episodes_of_parts(Plan(source, plan.backend_name, plan.prefix), rows)
+    steps, lines = _along_last_dim(rows)
+    found = [] if lines is None else [lines]
+    keys = [ends] if is_key(ends) else ends if isinstance(ends, list | tuple) and any(map(is_key, ends)) else []
+    if ends is not None and not keys:
+        found.append(_edges_at(ends, rows))
+    elif plan.source.holds_episodes():
+        steps, own = _in_buffer_order(plan, steps)
+        found.append(own)
+    found += [_edges_after_flags(_leaf(plan, key, "ends"), steps) for key in keys]
+    if by is not None or (unasked and plan.is_leaf(EPISODE)):
+        found.append(_edges_of_values(leaf := _leaf(plan, EPISODE if unasked else by, "by"), steps))
+        _warn_of_flags(leaf, steps, found[-1])
+    if not found:
+        return _episodes_of_parts(plan, steps)
+    edges = np.unique(np.concatenate([*found, _seams(plan.source, steps, unasked)]))
+    return Episodes(Timeline.between(plan, steps, edges))
 
 
 def windows_of(plan: Plan, rows: Selection, offsets: Any, stride: Any, edge: Any) -> Windows:
@@ -78,6 +74,8 @@ def windows_of(plan: Plan, rows: Selection, offsets: Any, stride: Any, edge: Any
         steps = source.inner.child(plan.prefix) if plan.prefix else source.inner
         steps = steps if plan.chosen is None else steps.select(tuple(plan.fields))
         timeline, longest = source.timeline.take(rows.pick())._replace(plan=steps), "the longest episode has"
+    elif _are_saved_episodes(plan):
+        raise TypeError("each of these rows is a saved episode. For windows inside them, call episodes() first.")
     else:
         flat, edges = _along_last_dim(rows)
         timeline = Timeline.between(plan, flat, np.array([0, flat.size]) if edges is None else edges)
@@ -92,6 +90,56 @@ def windows_of(plan: Plan, rows: Selection, offsets: Any, stride: Any, edge: Any
             f'{timeline.lengths.max():,}. Give nearer offsets, or pad with edge="repeat" or edge=0.'
         )
     return windows
+
+
+def warn_of_fused_episodes(plan: Plan, rows: Selection) -> None:
+    """Before some steps are copied, after which only the key `episode` will tell their episodes apart."""
+    if plan.is_leaf(EPISODE) and len(rows.shape) == 1 and not _are_saved_episodes(plan) and not plan.source.assembled:
+        seams = np.unique(_seams(plan.source, rows, True))[1:-1]
+        pairs = Selection.of(rows.pick(np.column_stack([seams - 1, seams]).ravel()))
+        if fused := len(seams) - np.count_nonzero(_edges_of_values(plan.leaf(EPISODE), pairs) % 2):
+            warn(
+                f"in {fused:,} places an episode is followed by another with the same number, and in the copy they are "
+                'one. To number them apart there: copy["episode"] = np.repeat(range(len(lengths)), lengths), with '
+                'lengths = [len(steps) for steps in source.episodes()["episode"]].'
+            )
+
+
+def _are_saved_episodes(plan: Plan) -> bool:
+    return plan.is_leaf(EPISODE) and all(field.shape[:1] == (None,) for field in plan.fields.values())
+
+
+def _seams(source: Source, steps: Selection, of_episodes: bool) -> Array:
+    """The edges of the members; or with `of_episodes`, if the source is flattened episodes, of those."""
+    edges = source.edges(flattened=of_episodes and isinstance(source, FlatEpisodes))
+    return np.empty(0, INT64) if edges is None else edges_within(edges, steps)
+
+
+def _episodes_of_parts(plan: Plan, steps: Selection) -> Episodes:
+    """One for each member, or for each row that was flattened."""
+    source = plan.source
+    if (parts := source.edges(flattened=True)) is None:
+        raise ValueError(
+            f'this view of {source.path or "a join"} has no key "episode", and nothing else says where episodes end. '
+            'Pass by="episode_index" for a key that has one value in each episode, or ends=["terminated", '
+            '"truncated"] for flags on their last steps, or ends=[200, 350, ...] for the offsets where they stop.'
+        )
+    edges, whole = edges_within(parts, steps), Plan(source, plan.backend_name)
+    hidden = whole.is_leaf(EPISODE) and not plan.is_leaf(EPISODE)
+    if hidden and not np.isin(_edges_of_values(whole.leaf(EPISODE), steps), edges).all():
+        warn(
+            'the key "episode" was left out of this view, so each member counts as one episode, though it has several. '
+            "Call episodes() first, and choose the keys afterwards."
+        )
+    return Episodes(Timeline.between(plan, steps, edges))
+
+
+def _warn_of_flags(leaf: LeafPlan, steps: Selection, edges: Array) -> None:
+    if leaf.field.dtype == "bool" and leaf.field.shape in ((), (1,)):
+        true = np.diff(edges)[leaf.gather(steps.pick(edges[:-1]))[0].ravel()]
+        if len(true) and true.max() == 1:
+            key = show(leaf.name)
+            warn(f"by={key} makes an episode of each step where it is true. If it marks last steps, pass ends={key}.")
 
 
 def _along_last_dim(rows: Selection) -> tuple[Selection, Array | None]:
@@ -150,6 +198,8 @@ def _edges_at(ends: Any, rows: Selection) -> Array:
         raise TypeError(f"`ends` must be a key, a list of keys, bool flags or a list of int offsets, not {found}")
     if stops.size and stops.max() > rows.size:
         raise ValueError(f"ends[{stops.argmax()}] is {stops.max():,}, and there are {rows.size:,} steps")
+    if len(stops) == rows.size > 1 and np.isin(stops, (0, 1)).all():
+        raise TypeError("ints in `ends` are offsets. For flags, pass bools: ends != 0.")
     edges = np.concatenate([[0], stops.astype(INT64)])
     for at in np.flatnonzero(np.diff(edges) <= 0)[:1]:
         raise ValueError(

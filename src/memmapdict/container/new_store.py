@@ -7,6 +7,7 @@ from typing import Any
 
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
+from memmapdict.container.episodes import warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
@@ -28,6 +29,7 @@ def save_store(
     if isinstance(data, MemmapDict):
         warn_of_lost_attrs(data, attrs or ())
         warn_of_lost_next_obs(data)
+        warn_of_fused_episodes(data._plan, data._selection)
     leaves, groups = leaves_of(data if holds_keys(data) else {"data": data})
     leaves = {key: with_dtype(key, value) for key, value in leaves.items()}
     try:

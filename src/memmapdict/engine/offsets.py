@@ -96,7 +96,8 @@ def _as_array(offsets: Any, what: str) -> Array:
         raise ValueError(f"{what} must have from 1 to {MOST_OFFSETS:,} steps")
     array = to_numpy(offsets, ("offsets",)) if is_tensor(offsets) else np.array(offsets, object)
     if array.ndim != 1 or not all(isinstance(item, int | np.integer) and type(item) is not bool for item in array):
-        raise TypeError(f"{what} count steps, so they must be ints, not {offsets!r:.60}")
+        advice = "For times in seconds, give round(seconds * fps)."
+        raise TypeError(f"{what} count steps, so they must be ints, not {offsets!r:.60}. {advice}")
     if max(int(array.max()), -int(array.min())) > _FARTHEST:
         raise ValueError(f"{what} must be within {_FARTHEST:,} steps of the anchor")
     return array.astype(INT64)
@@ -116,4 +117,4 @@ def _fill(edge: Any, key: Key, field: Field) -> Array:
         return cast(to_numpy(edge, key), field.numpy, key)
     except SchemaError:
         problem = f"{show(key)} holds {field.dtype}, so it cannot be filled with edge={edge!r:.40}"
-        raise SchemaError(problem, advice='Use 0 or "repeat", or leave that key out of `offsets`.') from None
+        raise SchemaError(problem, advice='Use 0 or "repeat".') from None

@@ -21,18 +21,10 @@ from memmapdict.formats.minari_spaces import Space
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import nest, show, suggestion
+from memmapdict.schema.step_keys import step_keys
 
 #: The most steps that are read at a time. The size of a text is not known beforehand.
 _MOST_STEPS = 4096
-#: The keys that each part of a step may have: ours first, then those of Minari, D4RL, robomimic and TorchRL.
-_SPELLINGS = {
-    "obs": "obs observations observation",
-    "next_obs": "next_obs next_observations next_observation next/obs next/observation",
-    "action": "action actions",
-    "reward": "reward rewards next/reward",
-    "terminated": "terminated terminations terminals next/terminated",
-    "truncated": "truncated truncations timeouts next/truncated",
-}
 
 
 class Steps(NamedTuple):
@@ -60,7 +52,7 @@ class Writer:
 
     def __init__(self, steps: Steps, target: str) -> None:
         self.steps, self.fields, self.attrs = steps, steps.schema.fields, steps.schema.attrs
-        self.parts = {part: self._key_of(part) for part in _SPELLINGS}
+        self.parts = step_keys(self.fields)
         self.columns: dict[Key, _Column] = {}
         self._check_fields()
         self.spaces = {
@@ -96,10 +88,6 @@ class Writer:
         totals = {"total_episodes": len(lengths), "total_steps": total, "dataset_size": size}
         with open(f"{path}/data/{METADATA}", "x") as text:
             json.dump(metadata | self._final_spaces() | totals, text)
-
-    def _key_of(self, part: str) -> Key | None:
-        spellings = (tuple(spelling.split("/")) for spelling in _SPELLINGS[part].split())
-        return next((key for key in spellings if self._under(key)), None)
 
     def _under(self, prefix: Key | None) -> dict[Key, Field]:
         """The fields of a leaf or a group, by the rest of their keys."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import os
+import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
@@ -22,7 +23,7 @@ from memmapdict.batch.buffers import Buffers
 from memmapdict.batch.devices import DeviceCopier, as_caller, checked_device
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import leaves_of
-from memmapdict.disk.ring import Copied, read_live
+from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.replay import snapshots
@@ -498,11 +499,16 @@ class Buffer(ABC):
         reader.ring.check_not_replaced()
         batch_type, shape = reader.batch_type, (count, *reader.inner)
         draw = Draw(reader, self._sampler, self._rng, self._beta, count)
-        if out is not None:
-            buffers = _buffers(batch_type, out, shape, pad, device, "sample")
-            batch = buffers.fill(draw.columns(buffers.direct, False))
-        else:
-            batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
+        try:
+            if out is not None:
+                buffers = _buffers(batch_type, out, shape, pad, device, "sample")
+                batch = buffers.fill(draw.columns(buffers.direct, False))
+            else:
+                batch = batch_type.build(draw.columns(None, batch_type.backend.tensors), shape, pad)
+        except TooFewRows as error:
+            if self._limiter:
+                self._limiter.forgive()
+            raise ValueError(f"{self._path}: {error}") from None
         if limiter := self._limiter:
             limiter.count(math.prod(shape))
         return batch if device is None else batch_type.backend.to_device(batch, device)
@@ -545,7 +551,7 @@ def _endless(sample: Callable[[], Any], prefetch: int, wait: Callable[[], None])
     while not prefetch:
         wait()
         yield sample()
-    pool, process = ThreadPoolExecutor(1, "memmapdict-replay"), os.getpid()
+    pool, process, exiting = ThreadPoolExecutor(1, "memmapdict-replay"), os.getpid(), sys.is_finalizing
     ahead: collections.deque[Future[Any]] = collections.deque()
     try:
         while os.getpid() == process:
@@ -553,7 +559,7 @@ def _endless(sample: Callable[[], Any], prefetch: int, wait: Callable[[], None])
             ahead.extend(pool.submit(as_caller(sample)) for _ in range(prefetch + 1 - len(ahead)))
             yield ahead.popleft().result()
     finally:
-        if os.getpid() == process:
+        if not exiting() and os.getpid() == process:  # at exit the thread has ended, and modules are half gone
             pool.shutdown(wait=False, cancel_futures=True)
     yield from _endless(sample, prefetch, wait)  # in a forked child, which has no such thread
 

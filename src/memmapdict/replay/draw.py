@@ -30,10 +30,7 @@ class Draw:
     def columns(self, outs: Sequence[Any] | None, tensors: bool) -> list[Column]:
         """The columns of the reader's `batch_type`. `outs` and `tensors` are as for `Plan.gather_slots`."""
         self.outs, self.tensors = outs, tensors
-        try:
-            return read_live(self.reader.ring, self._copy, self._patch)
-        except TooFewRows as error:
-            raise ValueError(f"{self.reader.ring.path}: {error}") from None
+        return read_live(self.reader.ring, self._copy, self._patch)
 
     def _patch(self, columns: list[Column], positions: Array, others: list[Column]) -> None:
         """Put `others` at these positions along the first dim of `columns`."""

@@ -24,7 +24,7 @@ from memmapdict.replay.base import Sampler, ring_of
 from memmapdict.replay.directory import attach
 from memmapdict.replay.episode_sampling import EpisodeSampling
 from memmapdict.replay.step_writer import Block, StepWriter
-from memmapdict.replay.whole_episodes import StoredEpisodes, steps_of_buffer
+from memmapdict.replay.whole_episodes import StoredEpisodes, refuse_copied_episodes, steps_of_buffer
 from memmapdict.schema import Field, Schema
 from memmapdict.system.paths import PathLike, absolute
 
@@ -192,8 +192,12 @@ class EpisodeBuffer(EpisodeSampling):
                 envs, values = envs[kept], None if values is None else values[kept]
             return columns, envs, values
 
-        row_type = self._row_type or self._first_write(steps, 1, checked)
-        columns, envs, values = checked(row_type)
+        try:
+            row_type = self._row_type or self._first_write(steps, 1, checked)
+            columns, envs, values = checked(row_type)
+        except (SchemaError, KeyError):
+            refuse_copied_episodes(steps)
+            raise
         if self._limiter and len(envs):
             self._limiter.wait_to_add(self._timeout, self._check_open)
         writer = self._step_writer or self._new_writer(row_type)

@@ -39,6 +39,11 @@ class Limiter:
         if self._ring.store.writable:
             self._ring.store.locked(self._count, samples)
 
+    def forgive(self) -> None:
+        """When nothing can be drawn: if adding waits, the rows so far earn no samples, or it would wait for ever."""
+        if not self._may_add():
+            self._ring.store.locked(lambda: self._count(max(math.floor(self._lead() * self._ratio) + 1, 0)))
+
     def start_anew(self) -> None:
         """Under the lock: count as if the buffer were new."""
         kernels.store(self._counters, SAMPLED, math.ceil(self._ring.live()[1] * self._ratio))
@@ -84,6 +89,9 @@ class Limiter:
         else:
             settings = f"samples_per_insert={self._ratio} and slack={self._slack}"
             cause = f"It is {math.ceil(abs(self._lead())):,} rows ahead, with {settings}."
+        cause += " Only another process or thread can end the wait."
+        if side == "adding" and not kernels.load(self._counters, SAMPLED):
+            cause += " If sampling starts after a warm-up, make the buffer with that many rows as its min_size."
         problem = f"{self._ring.path}: {side} has waited {patience:g} s for more {wanted}. {cause}"
         if timeout is not None:
             raise TimeoutError(problem)

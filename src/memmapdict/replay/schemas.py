@@ -87,7 +87,8 @@ def for_rows(schema: Schema, reserved: tuple[Key, ...] = (ROW_ID, WEIGHT)) -> Sc
         if field.varying_dims and field.max_shape is None:
             example = "[256]" if field.text else str([size or 256 for size in field.shape])
             raise SchemaError(
-                f"{show(key)} varies in size, so a buffer needs a schema that gives its `max_shape`, such as {example}"
+                f"{show(key)} varies in size, so a buffer needs a schema that gives its `max_shape`, such as {example}",
+                advice="Or leave that key out.",
             )
     fields = {key: replace(field, file=None, offset=0) for key, field in schema.fields.items()}
     return Schema._of(fields, schema.groups, (0,), schema.attrs)

@@ -199,7 +199,7 @@ class Transitions(Reader):
         if longest:
             raise TooFewRows(
                 f"no episode has {self._length:,} steps to draw: the longest has {longest:,}. Ask for a shorter "
-                "`length`, or add more steps first."
+                "`length`, pass across=True, or add more steps first."
             )
         raise TooFewRows(
             f"no step still has the frames for frame_stack={self._behind + 1}. Add more steps, stack fewer frames, or "

@@ -12,7 +12,7 @@ from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import leaves_of
 from memmapdict.container.episodes import EPISODE as EPISODE_KEY
-from memmapdict.container.view import View
+from memmapdict.container.view import View, tables_of
 from memmapdict.engine.addresses import as_rows
 from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import SchemaError, warn
@@ -22,11 +22,14 @@ from memmapdict.replay.new_rows import NewRows
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import NEXT_OBS, OBS, REWARD, TERMINATED, TRUNCATED, under
 from memmapdict.replay.step_writer import digests
-from memmapdict.schema import Field, Key
+from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
+from memmapdict.schema.step_keys import step_keys
 
 _BLOCK_BYTES, _BLOCK_STEPS = BLOCK_BYTES // 4, 1 << 16
 _FLAGS: tuple[Key, ...] = (TERMINATED, TRUNCATED)
+#: Flags that may stand for either of those.
+_DONE = (("done",), ("dones",), ("next", "done"), ("next.done",))
 
 
 def steps_of_buffer(ring: Ring, read: Callable[[Array], Any], envs: int) -> tuple[Any, Array]:
@@ -47,6 +50,16 @@ def steps_of_buffer(ring: Ring, read: Callable[[Array], Any], envs: int) -> tupl
     return steps, links[ids % ring.capacity, ENV] % envs
 
 
+def refuse_copied_episodes(steps: Any) -> None:
+    """Raise if a batch that was refused as steps has a reward for each step of each of its rows."""
+    leaves = leaves_of(steps)[0]
+    reward = leaves.get(step_keys(leaves)["reward"] or ())
+    first = reward[0] if isinstance(reward, list) and reward else None
+    if getattr(reward, "is_nested", False) or (EPISODE_KEY in leaves and getattr(first, "ndim", 0)):
+        problem = "this is a copy of some episodes, and extend takes steps or a view of episodes"
+        raise SchemaError(problem, advice="Choose them with episodes.subset(index), not episodes[index].") from None
+
+
 class StoredEpisodes:
     """The steps of a view of episodes with these `lengths`, a bounded block at a time."""
 
@@ -60,21 +73,36 @@ class StoredEpisodes:
             )
         self._steps, self._stops = episodes.flatten(0, 1), lengths.cumsum()
         self._checked: Mapping[Key, Field] = {}
-        if lacking := [name for name in (OBS, NEXT_OBS, *REWARD) if name not in self._steps]:
-            raise SchemaError(
-                f"a step needs obs, next_obs and reward, and these episodes lack {', '.join(lacking)}",
-                advice='If the store has other names for them, use store.rename_key_("rewards", "reward") or the like. '
-                "Without them, sample the store where it lies, with episodes.windows().",
-            )
-        if EPISODE_KEY in self._steps and not (ring.look_for_fields() and EPISODE_KEY in ring.store.schema.fields):
+        own = ring.store.schema if ring.look_for_fields() else Schema._of({})
+        if EPISODE_KEY in self._steps and EPISODE_KEY not in own.fields:
             self._steps = self._steps.exclude(EPISODE_KEY)
+        self._parts = parts = step_keys(leaves := self._steps.schema.fields)
+        if lacking := [name for name in (OBS, NEXT_OBS, *REWARD) if not parts[name]]:
+            advice = "Add them to the store, or give its keys those names with rename_key_."
+            if any(table.holds_episodes() for table in tables_of(episodes)):
+                advice = "md.open shows a buffer without next_obs. Pass md.EpisodeBuffer(path) itself."
+            problem = f"a step needs obs, next_obs and reward, and these episodes lack {', '.join(lacking)}"
+            raise SchemaError(problem, advice=advice)
+        for key in [key for key in _DONE if key in leaves and not parts["terminated"]][:1]:
+            warn(
+                f"these episodes have no 'terminated', so each ends as truncated, with a discount above 0. If "
+                f"{show(key)} means terminated, call rename_key_({show(key)}, 'terminated') on the store first."
+            )
+        #: The buffer's key for each leaf that has another library's. It may have been made with that one.
+        self._renamed = {
+            key: (name, *key[len(old) :])
+            for name, old in parts.items()
+            if old and old not in own.fields and old not in own.groups
+            for key in leaves
+            if key[: len(old)] == old
+        }
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def leaves(self, start: int, stop: int) -> dict[Key, Any]:
         """Those of some steps, not read yet."""
-        leaves = leaves_of(self._steps[start:stop])[0]
+        leaves = {self._renamed.get(key, key): leaf for key, leaf in leaves_of(self._steps[start:stop])[0].items()}
         return leaves | {key: False for key in _FLAGS if key not in leaves}
 
     def check(self, row_type: NewRows) -> None:
@@ -84,11 +112,13 @@ class StoredEpisodes:
             columns, going_on = self._columns(row_type, start, start + count), ~self._is_last(start, start + count)
             for key in _FLAGS:
                 for at in np.flatnonzero(going_on & (columns[key].ravel() != 0))[:1]:
+                    flags = ", ".join(show(own) for (name,) in _FLAGS if (own := self._parts[name]))
+                    given = show(self._parts[key[0]] or key)
                     raise SchemaError(
-                        f"{show(key)} is set before the episode's end, so a buffer would cut it in two",
+                        f"{given} is set before the episode's end, so a buffer would cut it in two",
                         place=self._place(start + at),
-                        advice='To cut at the flags, take episodes(ends=["terminated", "truncated"]). To do without '
-                        f"this one, pass episodes.exclude({show(key)}).",
+                        advice=f"To cut at the flags, take episodes(ends=[{flags}]). To do without this one, pass "
+                        f"episodes.exclude({given}).",
                     )
             for key in under(columns, OBS):
                 following = (NEXT_OBS, *key[1:])
