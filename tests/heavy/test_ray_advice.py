@@ -52,3 +52,12 @@ def test_advice_of_the_source(tmp_path):
         MemmapDictSource(store.flatten(0, 1))
     (task,) = MemmapDictSource(store.flatten(0, 1), separator=".").get_read_tasks(1, None, None)
     assert pa.concat_tables(task())["a/b"].to_pylist() == [0, 1, 2, 3]
+
+
+def test_episodes_and_windows_are_read_without_their_lists(tmp_path):
+    episodes = md.save(tmp_path / "steps", {"x": [1, 2, 3], "task": ["a", "b", "c"]}).episodes(ends=[2])
+    for view, expected in ((episodes, [[1, 2], [3]]), (episodes.windows(2, edge=0), [[1, 2], [2, 0], [3, 0]])):
+        with pytest.raises(md.SchemaError, match=r"'task' has a list.* Exclude it"):
+            MemmapDictSource(view)
+        (task,) = MemmapDictSource(view.exclude("task")).get_read_tasks(1)
+        assert [list(row) for block in task() for row in block["x"].to_pylist()] == expected

@@ -18,6 +18,7 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.integrations._extras import needing
 from memmapdict.schema import Schema, as_schema
+from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.system.publish import publish
@@ -65,7 +66,9 @@ class MemmapDictSource(Datasource):  # type: ignore[misc]
             raise ValueError(f"a dataset has one batch dim, and this store has {list(store.batch_size)}. Flatten it.")
         if not store.schema.fields:
             raise ValueError("this store has no leaves to read")
-        for key in store.schema.fields:
+        for key, field in store.schema.fields.items():
+            if isinstance(field, ListField):
+                raise SchemaError(f"{show(key)} has a list of texts or of variable rows in each row. Exclude it.")
             if tuple(separator.join(key).split(separator)) != key:
                 raise ValueError(f"the key {show(key)} has {separator!r} in it. Choose another separator.")
         self._bytes = store.nbytes
