@@ -409,3 +409,13 @@ def test_what_a_repair_dropped_is_no_group_of_the_store():
 def test_a_saved_one_bit_image_is_sound():
     np.save("mask.npy", np.asarray(PIL.Image.new("1", (2, 2), 1)))
     assert np.load("mask.npy").view("u1").max() == 255 and "ok" in output("check", "mask.npy")
+
+
+def test_episodes_with_text_are_exported_without_it_or_as_steps():
+    episodes = load(save("s", {"x": np.arange(3), "task": list("aab"), "episode": [0, 0, 1]})).episodes()
+    with pytest.raises(md.FormatError, match=r"'task' .* Exclude it, or copy the steps: .* flatten\(0, 1\)"):
+        md.export(episodes, "e.h5")
+    md.export(episodes.flatten(0, 1), "steps.h5")
+    md.export(episodes.exclude("task"), "e.h5")
+    with h5py.File("steps.h5") as steps, h5py.File("e.h5") as file:
+        assert (list(steps["task"].asstr()), list(map(list, file["x"]))) == (list("aab"), [[0, 1], [2]])

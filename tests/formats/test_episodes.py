@@ -145,9 +145,17 @@ def test_one_value_an_episode_is_repeated():
     found = convert("a.h5", "data/demo_").read()
     assert found["goal"].tolist() == [[3] * 3] * 3 + [[2] * 3] * 2
     assert (found["won"].tolist(), found["task"]) == ([True] * 3 + [False] * 2, ["é3"] * 3 + ["é2"] * 2)
-    demos({"actions": np.ones(5), "rewards": np.ones(4)})
-    with pytest.warns(UserWarning, match=r"'rewards' has shape \[4\] in episodes of 5 steps"):
-        assert convert("a.h5", "data/demo_")["rewards"].shape == (5, 4)
+    demos({"actions": np.ones(9), "goal": np.ones(4)})
+    with pytest.warns(UserWarning, match=r"'goal' has shape \[4\] in episodes of 9 steps"):
+        assert convert("a.h5", "data/demo_")["goal"].shape == (9, 4)
+
+
+@pytest.mark.parametrize(("lengths", "rows"), [([400] * 3, 399), ([400] * 3, 402), ([400, 399], 399), ([5], 4)])
+def test_steps_that_are_a_few_rows_off_are_not_one_value(lengths, rows):
+    demos(*({"actions": np.ones(length), "rewards": np.ones(rows)} for length in lengths))
+    with pytest.raises(md.FormatError, match=rf"'rewards' has shape \[{rows}\] in data/demo_0, .* from 'actions'"):
+        convert("a.h5", "data/demo_")
+    assert len(convert("a.h5", "data/demo_", keys="actions")) == sum(lengths)
 
 
 def test_a_list_of_episodes_that_torch_saved():
@@ -215,7 +223,7 @@ def aloha(length):
 @pytest.mark.parametrize("source", ["run", "run/episode_", "run/*.hdf5", "list"])
 def test_aloha_has_a_file_for_each_episode(source):
     os.mkdir("run")
-    paths, episodes = [f"run/episode_{number}.hdf5" for number in (0, 2, 10)], [aloha(n) for n in (3, 3, 2)]
+    paths, episodes = [f"run/episode_{number}.hdf5" for number in (8, 9, 10)], [aloha(n) for n in (3, 3, 2)]
     for number, (path, episode) in enumerate(zip(paths, episodes, strict=True)):
         write(path, episode, sim=True, seed=number)
     Path("run/episode_0_video.mp4").write_bytes(b"\0video")
@@ -224,6 +232,57 @@ def test_aloha_has_a_file_for_each_episode(source):
     assert store.attrs["sim"] is True and store.attrs["episodes"]["seed"] == [0, 1, 2]
     assert store.attrs["episodes"]["source"][2] == "episode_10.hdf5"
     assert_holds(convert(paths[0], True), steps_of(episodes[:1]))
+
+
+def recorded(*names):
+    os.mkdir("run")
+    for name in names:
+        write(f"run/{name}", {"action": np.ones(2)})
+    return list(names)
+
+
+@pytest.mark.parametrize(
+    ("count", "stray"), [(1, "ep_0.h5.bak"), (2, "ep_1 (1).h5"), (2, "ep_2.h5.part"), (2, "ep_stats.h5")]
+)
+def test_a_stray_file_is_no_episode_unless_it_is_asked_for(count, stray):
+    names = recorded(*(f"ep_{number}.h5" for number in range(count)), stray)
+    with pytest.warns(UserWarning, match=f"are left out: {re.escape(stray)}. To take them, give a glob"):
+        assert convert("run", True).attrs["episodes"]["source"] == names[:-1]
+    assert f"are left out: {stray}" in run("convert", "run", "b", "--episodes").err and len(load("b")) == 2 * count
+    with pytest.warns(UserWarning, match=f"are taken too: {re.escape(stray)}"):
+        assert len(convert("run/*", True)) == 2 * len(names)
+    assert len(convert([f"run/{name}" for name in names], True)) == 2 * len(names)
+
+
+def test_a_backup_of_a_file_of_episodes_is_left_out():
+    os.mkdir("suite")
+    for name in ("open.h5", "put.h5", "put.h5.bak", "put.h5~"):
+        demos(demo(2), path=f"suite/{name}")
+    with pytest.warns(UserWarning, match=r"are left out: put.h5.bak, put.h5~\."):
+        assert len(convert("suite", "data/demo_")) == 4
+
+
+@pytest.mark.parametrize("source", ["run", "run/ep_", "run/*.h5"])
+def test_a_gap_in_numbered_files_is_warned_of(source):
+    recorded("ep_00.h5", "ep_01.h5", "ep_04.h5")
+    Path("run/ep_02.h5.part").touch()
+    with pytest.warns(UserWarning, match=r"lacks 2 of the numbers from 0 to 4, the first after ep_01\.h5"):
+        assert len(convert(source, True)) == 6
+    assert "lacks 2 of the numbers" in run("convert", source, "b", "--episodes").err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["20240101T120000_3_2.h5", "20240101T120000_7_2.h5"],
+        ["1700000000.h5", "1700000060.h5"],
+        ["a3f.h5", "b41c.h5", "pick.h5", "pick_up.h5"],
+        ["bad_0.h5", "bad_1.h5", "good_0.h5", "good_1.h5", "good_2.h5"],
+    ],
+)
+def test_other_names_are_neither_strays_nor_gaps(names):
+    recorded(*names)
+    assert convert("run", True).attrs["episodes"]["source"] == names
 
 
 def jpeg(image):
@@ -420,11 +479,61 @@ def test_without_the_argument_a_warning_gives_it(make):
 
 def test_the_command():
     steps = d4rl()
-    assert "episodes=['terminals', 'timeouts']" in run("convert", "a.h5", "plain").err
-    output("convert", "a.h5", "flags", "--episodes", "terminals", "--episodes", "timeouts")
+    option = re.search("rows, pass `(.*)`, or choose", run("convert", "a.h5", "plain").err)[1]
+    assert f"pass `{option}`" in error("convert", "a.h5", "flags", "--episodes", "terminals,timeouts")
+    output("convert", "a.h5", "flags", *shlex.split(option))
     assert_holds(load("flags"), steps_of([steps], [2, 1, 3, 3]))
     for number in range(2):
         write(f"episode_{number}.hdf5", aloha(number + 2))
     output("convert", "episode_", "files", "--episodes", "-k", "action")
     assert_holds(load("files"), steps_of([{"action": aloha(length)["action"]} for length in (2, 3)]))
     assert "Did you mean" in error("convert", "a.h5", "b", "--episodes", "timeout")
+
+
+@pytest.mark.parametrize("wrong", [("terminals", "timeouts"), "terminals,timeouts", "terminals, timeouts"])
+def test_several_marks_in_one_key_get_the_list(wrong):
+    d4rl()
+    with pytest.raises(KeyError, match=re.escape("pass episodes=['terminals', 'timeouts']")):
+        convert("a.h5", wrong)
+
+
+def test_a_mark_that_is_missing_is_not_taken_for_a_slip():
+    write("a.h5", {"actions": np.ones((3, 1)), "terminals": [False, True, False]})
+    with pytest.raises(KeyError, match=r"no key 'timeouts'. To go by the others, pass episodes=.*'terminals'.* \("):
+        convert("a.h5", ["terminals", "timeouts"])
+    for wrong in ("timeouts", ["timeouts"]):
+        with pytest.raises(KeyError, match="The keys are 'actions', 'terminals'"):
+            convert("a.h5", wrong)
+    assert convert("a.h5", ["terminals"])["episode"].tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("prefix", ["data/demo_1", "data/demo_1/"])
+def test_the_name_of_one_episode_is_no_prefix(prefix):
+    robomimic()
+    message = error("convert", "a.h5", "b", "--episodes", prefix)
+    assert "names one episode. To lay the episodes end to end, pass `--episodes data/demo_`" in message
+
+
+def test_a_warning_of_many_long_keys_is_short():
+    others = {f"camera_{number}": {"calibration_of_the_left_lens": np.ones(2000)} for number in range(30)}
+    write("a.h5", {"data": {"demo_0": demo(2)}, "rig": others})
+    warning = run("convert", "a.h5", "b", "--episodes", "data/demo_").err
+    assert "camera_0" in warning and "and 26 more" in warning and len(warning) < 400
+
+
+@pytest.mark.parametrize(
+    ("make", "source", "steps"),
+    [
+        (robomimic, "a.h5", 4),
+        (d4rl, "a.h5", 3),
+        (lambda: recorded("ep_0.h5", "ep_1.h5"), "run", 2),
+        (lambda: recorded("ep_0.h5", "ep_1.h5"), "run/*.h5", 2),
+        (lambda: recorded("ep_0.h5"), "run/ep_0.h5", 2),
+        (lambda: write_dataset(Path("a"), "v3.0", lengths=(2,)), "a", 2),
+    ],
+)
+def test_a_preview_of_an_episode_says_how_to_convert_for_it(make, source, steps):
+    make()
+    words = shlex.split(error("preview", source, "x.png", "--episode", -1).partition(": memmapdict ")[2])
+    output(*words)
+    assert f", {steps} steps of" in output("preview", words[2], "x.png", "--episode", -1)

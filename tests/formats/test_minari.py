@@ -1,5 +1,6 @@
 """Reading datasets that Minari wrote, beside its own reader."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import minari
 import numpy as np
 import pytest
 from gymnasium import spaces
+from support.cli import error, run
 from support.formats import assert_holds
 from support.minari import IMAGE, LENGTHS, NESTED, edit_json, steps_in, write
 
@@ -122,6 +124,32 @@ def test_keys_choose_and_opening_says_to_convert():
         md.open(folder)
 
 
+def test_a_key_by_minaris_name_gets_ours():
+    folder = write()
+    with pytest.raises(KeyError, match="Did you mean 'obs'"):
+        converted(folder, keys=["observations"])
+    assert set(converted(folder, keys=["obs"]).keys()) == {"obs", "episode"}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_dataset_without_its_metadata_is_named(layout):
+    folder = write(layout)
+    (folder / "data/metadata.json").unlink()
+    with pytest.raises(md.FormatError, match=r"Minari dataset, but has no metadata\.json"):
+        converted(folder)
+    assert "Minari dataset" in error("info", folder)
+
+
+def test_the_file_of_a_dataset_points_to_its_folder():
+    folder = write()
+    file = folder / "data/main_data.hdf5"
+    for episodes in (None, "episode_"):
+        with pytest.warns(UserWarning, match=re.escape(f"convert the folder {folder} ")):
+            converted(file, episodes=episodes, overwrite=True)
+    assert f"convert the folder {folder} " in run("info", file).err
+    assert error("preview", file, "x.png", "--episode", 0).endswith(f"convert {folder} {folder}.store\n")
+
+
 def in_hdf5(change):
     def damage(data):
         with h5py.File(data / "main_data.hdf5", "a") as file:
@@ -224,3 +252,9 @@ def test_a_layout_imports_only_what_it_needs():
         f"print(len(store), sorted({heavy} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "9 []\n"
+
+
+def test_the_file_of_a_dataset_with_jpegs_is_refused_with_its_folder():
+    folder = write(obs=IMAGE).rename("{walk}").absolute()
+    assert f"convert the folder {folder} " in error("convert", folder / "data/main_data.hdf5", "a")
+    assert len(converted(folder)) == sum(LENGTHS)

@@ -1,6 +1,7 @@
 """Exports to Minari, read by its own reader."""
 
 import os
+import shutil
 
 import minari
 import numpy as np
@@ -205,6 +206,10 @@ def test_overwrite_replaces_only_a_minari_dataset():
 
 
 def test_a_name_that_minari_cannot_list_is_warned_of():
-    with pytest.warns(UserWarning, match="a name such as 'walk-v0'"):
+    with pytest.warns(UserWarning, match=r"list_local_datasets\(\) will fail for all of .* rename it to 'walk-v0'"):
         md.export(md.save("a", STEPS), "datasets/walk", format="minari")
     assert minari.load_dataset("walk").spec.dataset_id == "walk-v0"
+    with pytest.raises(TypeError):
+        minari.list_local_datasets()
+    shutil.move("datasets/walk", "datasets/walk-v0")
+    assert list(minari.list_local_datasets()) == ["walk-v0"]

@@ -98,6 +98,8 @@ def convert(
     episodes = demonstrations.checked(episodes)
     if paths := shards.episode_files(source) if episodes is True else shards.paths_of(source):
         check_apart(paths, target)
+        if episodes is not None and isinstance(source, str | os.PathLike):
+            paths = shards.without_strays(source, paths)
         if episodes is not None and len(paths) == 1:
             source = paths[0]
         elif episodes is not None and _lie_apart(paths[0], episodes):
@@ -109,7 +111,7 @@ def convert(
         else:
             source = concat(paths, backend="numpy")  # which keeps to one length of each store, though it may be growing
     with _arranged(source, chosen, axis, episodes) as (contents, arranged):
-        if contents.batch_size is None and not demonstrations.hint(arranged.schema.fields):
+        if contents.batch_size is None and not demonstrations.argument_for(arranged.schema.fields):
             warn_of_hidden_rows(contents.path, arranged.schema)
         return handle(_store_of(target, arranged.schema, [(contents, arranged)], arranged.nbytes, overwrite), backend)
 
@@ -119,7 +121,8 @@ def _arranged(source: object, keys: Keys, axis: Axis, episodes: Episodes) -> Ite
     with reading(source, keys if episodes is None else None) as contents:
         if episodes is None:
             demonstrations.warn_of_episodes(contents, keys)
-            yield contents, arranged_for_copy(contents, keys, axis, _CHOOSE)
+            advice = (keys is None and demonstrations.hint(contents)) or _CHOOSE
+            yield contents, arranged_for_copy(contents, keys, axis, advice)
         else:
             steps = demonstrations.steps_of(contents, episodes, keys, axis)
             yield steps, arranged_for_copy(steps, None, None, _CHOOSE)

@@ -14,6 +14,7 @@ from memmapdict.formats import minari, registry
 from memmapdict.formats.arrangement import enumerated
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.replay.episodes import EpisodeBuffer
+from memmapdict.schema.field import LISTS_ADVICE
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.system.publish import publish
 
@@ -75,7 +76,8 @@ def export_keys(
         return _export_minari(store_or_path, target, keys, overwrite)
     module = kind.load()
     with reading(store_or_path, keys) as contents:
-        arranged = arranged_for_copy(contents, keys, None, "Convert the other keys to a store first.")
+        advice = LISTS_ADVICE if isinstance(store_or_path, MemmapDict) else "Convert the other keys to a store first."
+        arranged = arranged_for_copy(contents, keys, None, advice)
         if refused := module.check(arranged):
             raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
         directory = kind if kind is registry.TENSORDICT and registry.by_suffix(target) is not kind else None

@@ -64,5 +64,5 @@ def arranged_for_copy(contents: Contents, keys: Iterable[KeyLike] | str | None, 
     try:
         return arrange(contents, keys, axis)
     except Unstorable as error:
-        advice = advice.format(others=some_of(error.others))
+        advice = advice.replace("{others}", some_of(error.others))
         raise FormatError(error.problem, place=error.place, advice=advice) from None

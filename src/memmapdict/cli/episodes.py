@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import math
+import os
+import shlex
 import warnings
 from typing import Any
 
 import numpy as np
 
+from memmapdict.cli import arguments
 from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.episodes import EPISODE, lengths_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
-from memmapdict.errors import FormatError, SchemaError
+from memmapdict.disk.discovery import is_native
+from memmapdict.errors import FormatError, SchemaError, UnmappableError, reworded
+from memmapdict.formats import registry
+from memmapdict.formats.arrangement import options_for
+from memmapdict.formats.demonstrations import best_argument
+from memmapdict.formats.minari_folder import dataset_around
 
 _FIGURES = ("count", "shortest", "median", "longest")
 #: Counting episodes takes a pass over the key. `info` spends this many bytes on it, and takes a step for 8 at least.
@@ -57,6 +65,25 @@ def episode_line(figures: dict[str, Any]) -> str:
     if shortest == longest:
         return f"episodes: {count:,}, of {counted(longest, 'step')}"
     return f"episodes: {count:,}, of {shortest:,} to {longest:,} steps, median {median:,}"
+
+
+def open_steps(source: str, stack: bool) -> MemmapDict:
+    """A source of episodes. If it has to be converted, the error gives a command that keeps them."""
+    paths = arguments.members(source)
+    try:
+        return arguments.open_paths(paths, stack, ())
+    except UnmappableError as error:
+        if is_native(first := paths[0]):
+            raise
+        options: list[str] = []
+        if dataset := dataset_around(first):
+            source = dataset
+        elif (kind := registry.detect(first)) not in (registry.MINARI, registry.LEROBOT):
+            with registry.reading(first, kind) as contents:
+                options = options_for(best_argument(contents))
+        stem = dataset or (os.path.splitext(first)[0] if len(paths) == 1 else os.path.commonpath(paths))
+        command = shlex.join(["memmapdict", "convert", source, f"{stem}.store", *options])
+        raise reworded(error, advice=f"Convert it: {command}") from None
 
 
 def steps_of_episode(store: MemmapDict, number: int) -> tuple[MemmapDict, str]:

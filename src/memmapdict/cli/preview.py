@@ -14,7 +14,7 @@ import numpy as np
 from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH, RowList, spelt
 from memmapdict.cli.curves import outline_of, without_next
-from memmapdict.cli.episodes import steps_of_episode
+from memmapdict.cli.episodes import open_steps, steps_of_episode
 from memmapdict.cli.pictures import camera_keys, choose_keys, images_in, tile_of
 from memmapdict.cli.terminal import Note, counted, say
 from memmapdict.container.memmapdict import MemmapDict
@@ -59,7 +59,7 @@ def preview(
         store = arguments.open_source(source, stack, keys)
         image, shown = _draw_rows(store, rows or [slice(32)], mask, labels, **look)
     else:
-        image, shown = _draw_episode(arguments.open_source(source, stack), episode, keys, **look)
+        image, shown = _draw_episode(open_steps(source, stack), episode, keys, **look)
     sheet.save(image, output, overwrite)
     say(f"{output}: {shown}")
 

@@ -106,7 +106,7 @@ def _list_unmapped(source: str, path: str, keys: tuple[str, ...]) -> None:
                 what = entry.why if isinstance(entry, Refused) else _cut(repr(entry.value))
             size = display.human_bytes(entry.nbytes) if isinstance(entry, Dense | Varying) else ""
             lines.append((f"  {spelt(key)}", what, size))
-        if advice := demonstrations.hint(contents.entries):
+        if advice := demonstrations.hint(contents):
             warnings.warn(advice, terminal.Note, stacklevel=1)
     say(f"{source}: {kind.title}")
     terminal.say_table(lines, left=2)

@@ -20,6 +20,7 @@ from memmapdict.container.new_store import handle, save_store
 from memmapdict.disk import scan
 from memmapdict.disk.discovery import is_native
 from memmapdict.formats.registry import is_foreign
+from memmapdict.formats.shards import without_strays
 from memmapdict.system.paths import absolute
 
 _Axis = int | dict[str, int] | None
@@ -101,6 +102,7 @@ def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, episodes
     paths = [file] if os.path.exists(file) and is_foreign(file) else arguments.members(file)
     if list(map(absolute, paths)) != [absolute(file)]:
         check_apart(paths, output)
+        paths = paths if episodes is None else without_strays(file, paths)
     source = paths[0] if len(paths) == 1 else paths
     store = md.convert(
         source, output, keys=list(keys) or None, axis=axis, overwrite=overwrite, backend="numpy", episodes=episodes

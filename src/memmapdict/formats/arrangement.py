@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,7 +23,10 @@ from memmapdict.schema.limits import MAX_ATTRS
 
 Axis = int | Mapping[Any, int] | None
 Keys = Sequence[KeyLike] | str | None
-_SHOWN = 12
+#: The most names in a message, and about the most characters that they take.
+_SHOWN, _SHOWN_TEXT = 12, 220
+#: D4RL's flags of last steps.
+FLAGS = ("terminals", "timeouts")
 
 
 class Arrangement(NamedTuple):
@@ -116,13 +121,24 @@ def warn_of_hidden_rows(path: str, schema: Schema) -> None:
     length, names = max(by_length.items(), key=lambda item: len(item[1]), default=(0, []))
     odd = [(name,) for name in firsts if (name,) not in names]
     if not schema.batch_size and odd and len(names) >= max(2, sum(firsts[name] != {()} for (name,) in odd)):
-        flags = [name for name in ("terminals", "timeouts") if (name,) in names]
-        steps = f"pass episodes={flags}, or " if flags else ""
+        flags = [name for name in FLAGS if (name,) in names]
+        steps = f"{passing(flags)}, or " if flags else ""
         warn(
             f"{path}: the store has no rows, because of {some_of(odd)}. To get {length:,} rows, {steps}choose the "
             f"keys {some_of(names)}.",
             UserWarning,
         )
+
+
+def options_for(episodes: bool | str | list[str]) -> list[str]:
+    """`convert`'s argument as the words of a command line."""
+    if isinstance(episodes, bool):
+        return ["--episodes"]
+    return [word for mark in ([episodes] if isinstance(episodes, str) else episodes) for word in ("--episodes", mark)]
+
+
+def passing(episodes: bool | str | list[str]) -> str:
+    return f"pass episodes={episodes!r} (`{shlex.join(options_for(episodes))}` on the command line)"
 
 
 def _unstorable(path: str, keys: Iterable[Key], refused: Mapping[Key, Refused]) -> FormatError:
@@ -154,7 +170,8 @@ def some_of(keys: Iterable[Key]) -> str:
 
 
 def listing(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else "")
+    shown = max(1, sum(size <= _SHOWN_TEXT for size in itertools.accumulate(map(len, names[:_SHOWN]))))
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def find_key(contents: Contents, given: KeyLike) -> Key:
@@ -169,7 +186,9 @@ def find_key(contents: Contents, given: KeyLike) -> Key:
     if len(found) > 1:
         raise KeyError(f"{contents.path}: {given!r} may mean {' or '.join(map(show, found))}. Give it as a tuple.")
     if not found:
-        raise KeyError(f"{contents.path} has no key {show(wanted)}. {suggestion(wanted, known)}")
+        top, *rest = "/".join(wanted).split("/")
+        meant = (contents.renamed.get(top, top), *rest)
+        raise KeyError(f"{contents.path} has no key {show(wanted)}. {suggestion(meant, known)}")
     return found[0]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from memmapdict.errors import FormatError, warn
-from memmapdict.formats.arrangement import Axis, Keys, axis_first, chosen_entries, listing, put_in_attrs
+from memmapdict.formats.arrangement import FLAGS, Axis, Keys, axis_first, chosen_entries, listing, passing, put_in_attrs
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.derived_entries import of_items, permuted
 from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Varying, leading
 from memmapdict.formats.entry_copier import EntryCopier
-from memmapdict.formats.episode_marks import marked_steps
+from memmapdict.formats.episode_marks import advice_on_mark, marked_steps
 from memmapdict.formats.episodes import ATTRS, Episode, add_episodes, steps_in
+from memmapdict.formats.minari_folder import dataset_around
 from memmapdict.schema import Field, Key
-from memmapdict.schema.keys import KeyLike, natural, suggestion
+from memmapdict.schema.keys import KeyLike, natural
 
 Episodes = bool | KeyLike | list[KeyLike] | None
 _NUMBERED = r"(?:demo|episode|ep|traj|trajectory|rollout)[-_]?(?=[0-9]+(?:/|\.|$))"
@@ -53,6 +53,8 @@ def steps_of(source: Contents, episodes: Episodes, keys: Keys, axis: Axis) -> Co
     if not lie_apart(source, episodes):
         marks: Any = [episodes] if isinstance(episodes, str) else episodes
         return marked_steps(source, marks, keys, axis)
+    if isinstance(episodes, str) and dataset_around(source.path):
+        warn(f"{source.path} is read as plain HDF5, with any JPEGs undecoded. {hint(source)}", UserWarning)
     search = Search(episodes, keys, axis)
     contents = replace(source, entries={}, groups={}, attrs={}, attr_owners={}, fields={})
     add_episodes(contents, search.episodes_in(source), only_chosen=keys is not None)
@@ -151,6 +153,8 @@ def _split(source: Contents, prefix: str) -> tuple[dict[str, Contents], Contents
     paths = {key: "/".join(key) for key in (*source.entries, *source.groups)}
     start = prefix.lstrip("/")
     start += "/" * any(path.startswith(f"{start}/") for path in paths.values())
+    if (usual := argument_for(source.entries)) and re.fullmatch(rf"{re.escape(usual)}[0-9]+/", start):
+        raise ValueError(f"{source.path}: {prefix!r} names one episode. {hint(source)}")
 
     def parted(path: str) -> tuple[str, Key]:
         name, *inner = path.removeprefix(start).split("/")
@@ -161,7 +165,7 @@ def _split(source: Contents, prefix: str) -> tuple[dict[str, Contents], Contents
     numbers = {name for name, _ in parts.values() if re.fullmatch(r"[-_]?[0-9]+", name.removeprefix(start))}
     names = names or numbers  # each episode is one array
     if not names or not (numbers or len(names) > 1 or start.endswith("/")):  # as after a slip in a key
-        advice = hint(source.entries) or suggestion((prefix,), [(path,) for path in paths.values()])
+        advice = hint(source) or advice_on_mark(source, prefix)
         raise KeyError(f"{source.path} has no key {prefix!r}, and no episodes whose keys start so. {advice}")
     members = {name: Contents(f"{source.path}: {name}") for name in sorted(names, key=natural)}
     outside = Contents(source.path)
@@ -197,7 +201,7 @@ def _masks(outside: Contents, names: Sequence[str]) -> dict[str, set[str]]:
 
 
 def _check_is_one_episode(source: Contents) -> None:
-    if advice := hint(source.entries):
+    if advice := hint(source):
         raise FormatError(f"{source.path} is not one episode", advice=advice)
     if {("is_first",), ("is_last",), ("stepid",)} <= source.entries.keys():
         raise FormatError(
@@ -219,19 +223,26 @@ def argument_for(keys: Iterable[Key]) -> str | None:
     return None
 
 
-def hint(keys: Iterable[Key]) -> str:
+def best_argument(source: Contents) -> bool | str | list[str]:
+    """The `episodes` for a source that is known to be of episodes: if nothing marks them, it is one."""
+    return argument_for(source.entries) or [name for name in FLAGS if (name,) in source.entries] or True
+
+
+def hint(source: Contents) -> str:
     """Advice for a source that looks to hold episodes, or else nothing."""
-    found = argument_for(keys)
-    return "" if found is None else _advice(repr(found), f" {shlex.quote(found)}")
+    if dataset := dataset_around(source.path):
+        return f"It is part of a Minari dataset, so convert the folder {dataset} instead."
+    found = argument_for(source.entries)
+    return "" if found is None else _advice(found)
 
 
-def _advice(argument: str, word: str) -> str:
-    return f"To lay the episodes end to end, pass episodes={argument} (`--episodes{word}` on the command line)."
+def _advice(episodes: bool | str) -> str:
+    return f"To lay the episodes end to end, {passing(episodes)}."
 
 
 def warn_of_episodes(source: Contents, keys: Keys) -> None:
     """Warn of a source that is converted as it lies, though it looks to hold episodes."""
-    if keys is None and not source.batch_size and (advice := hint(source.entries)):
+    if keys is None and not source.batch_size and (advice := hint(source)):
         warn(f"{source.path} is copied as it lies, with no row for each step. {advice}", UserWarning)
 
 
@@ -239,4 +250,4 @@ def warn_of_episode_files(paths: Sequence[str]) -> None:
     names = map(os.path.basename, paths)
     if all(map(os.path.isfile, paths)) and all(re.match(rf"{_NUMBERED}|{_TIMED}", name) for name in names):
         lost = "is named as an episode, and the copy will not know where each one ends"
-        warn(f"{paths[0]} {lost}. {_advice('True', '')}", UserWarning)
+        warn(f"{paths[0]} {lost}. {_advice(True)}", UserWarning)

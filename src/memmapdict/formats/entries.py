@@ -137,6 +137,8 @@ class Contents:
     closing: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     #: Whether the rows are steps that the entry `episode` numbers, so that it is taken whichever keys are chosen.
     episodic: bool = False
+    #: The names that top keys have here, by those that the format gives them.
+    renamed: dict[str, str] = field(default_factory=dict)
 
     def add(self, key: Key, entry: Entry) -> None:
         key = key or ("data",)

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import collections
+import difflib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from memmapdict.errors import FormatError, SchemaError, warn
-from memmapdict.formats.arrangement import Axis, Keys, axis_first, chosen_entries, find_key, put_in_attrs
+from memmapdict.formats.arrangement import (
+    Axis,
+    Keys,
+    axis_first,
+    chosen_entries,
+    find_key,
+    passing,
+    put_in_attrs,
+    some_of,
+)
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.derived_entries import numbered
 from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Plain, Refused, leading
@@ -17,7 +28,7 @@ from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.episodes import ACTIONS, ATTRS, renamed_own_key
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
-from memmapdict.schema.keys import KeyLike, show
+from memmapdict.schema.keys import KeyLike, as_key, show
 
 #: Groups that describe the data and have no rows, in Diffusion Policy's files and in D4RL's.
 _DESCRIPTIONS = ("meta", "metadata")
@@ -28,6 +39,9 @@ _BY_NUMBER = "If it numbers the episodes, convert without `episodes`, and then u
 
 def marked_steps(source: Contents, marks: Sequence[KeyLike], keys: Keys, axis: Axis) -> Contents:
     """The chosen keys as steps, with the entry `episode`. What has no rows goes to attrs."""
+    for mark in marks:
+        if not any(f"{'/'.join(key)}/".startswith(f"{_path(mark)}/") for key in (*source.entries, *source.groups)):
+            raise KeyError(f"{source.path} has no key {show(as_key(mark))}. {advice_on_mark(source, mark, marks)}")
     found = {key: source.entries.get(key) for key in (find_key(source, mark) for mark in marks)}
     arrays = {key: _column(source.path, key, entry) for key, entry in found.items()}
     # Diffusion Policy keeps all its steps in one group, whose name is no part of their keys.
@@ -66,6 +80,22 @@ def marked_steps(source: Contents, marks: Sequence[KeyLike], keys: Keys, axis: A
     contents.groups = {key: doc for key, doc in groups.items() if key in kept}
     contents.attr_owners = {name: key for name, key in source.attr_owners.items() if key not in (*chosen, *groups)}
     return contents
+
+
+def advice_on_mark(source: Contents, mark: KeyLike, marks: Sequence[KeyLike] = ()) -> str:
+    """For one of `marks` that names nothing. Only a near miss is a slip, since a wrong key may give wrong episodes."""
+    paths = {_path(key): key for key in source.entries}
+    others = [path for path in map(_path, marks) if path in paths]
+    parts = re.findall(r"[^,\s]+", ",".join(as_key(mark)))
+    if len(parts) > 1 and paths.keys() & parts:
+        return f"To give several keys, {passing(others + parts)}."
+    if nearest := difflib.get_close_matches(_path(mark).lower(), paths.keys() - others, n=1, cutoff=0.7):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"To go by the others, {passing(others)}." if others else f"The keys are {some_of(paths.values())}."
+
+
+def _path(key: KeyLike) -> str:
+    return "/".join(as_key(key)).strip("/")
 
 
 def _with_rows(entries: Mapping[Key, Entry]) -> dict[Key, Entry]:

@@ -221,6 +221,8 @@ class Steps:
         shapes = {entry.shape if isinstance(entry, Dense) else None for entry in found}
         if len(shapes) > 1 or (shape := shapes.pop()) is None or math.prod(shape) > _MOST_REPEATED:
             return False
+        if shape and all(4 * abs(shape[0] - length) <= length for length in self.lengths):
+            return False  # steps, with a few too many or too few
         if shape and len(set(self.lengths)) == 1:  # it may as well be steps that were cut short
             warn(
                 f"{self.path}: {show(key)} has shape {list(shape)} in episodes of {self.lengths[0]:,} steps, so the "

@@ -78,9 +78,17 @@ def _of_directory(path: str) -> tuple[str, str] | None:
     names = set(os.listdir(path))
     if names >= {"dataset_info.json", "state.json"}:
         return "a Hugging Face dataset, in Arrow files", _built("datasets.load_from_disk(path)")
+    if _is_minari_data(path) or _is_minari_data(f"{path}/data"):
+        what = "laid out as a Minari dataset, but has no metadata.json that counts its episodes"
+        return what, "Was its writing or its copy interrupted? If an old Minari wrote it, download it again."
     if any(name.endswith(".parquet") for name in names):
         return "a folder of Parquet files", _table("parquet.read_table(path)")
     return None
+
+
+def _is_minari_data(path: str) -> bool:
+    layouts = (["main_data.hdf5"], *(["0/metadata.json", f"0/part-0.{kind}"] for kind in ("arrow", "parquet")))
+    return any(all(os.path.isfile(f"{path}/{name}") for name in names) for names in layouts)
 
 
 def _refuse(path: str, kinds: Iterable[tuple[bytes, str, str]]) -> None:

@@ -28,6 +28,7 @@ def read(contents: Contents) -> None:
         raise folder.incomplete(f"says that there are {folder.total('steps'):,} steps, and the episodes have {steps:,}")
     contents.attrs.update(folder.metadata | {SPACES[name]: space for name, space in folder.spaces.items()})
     add_episodes(contents, episodes)
+    contents.renamed = _OURS
     for key, entry in contents.entries.items():
         if isinstance(entry, Refused) and key[0].removeprefix("next_") not in _OURS.values():
             contents.entries[key] = entry._replace(minor=True)

@@ -83,6 +83,12 @@ class Folder:
         return FormatError(f"{self._metadata_path} {problem}", advice="Was its writing or its copy interrupted?")
 
 
+def dataset_around(path: str) -> str | None:
+    """The folder of the dataset whose HDF5 file this is."""
+    folder, name = os.path.split(path)
+    return folder.removesuffix("/data") if name == HDF5_FILE and os.path.isfile(f"{folder}/{METADATA}") else None
+
+
 def image_shape(space: minari_spaces.Space | None) -> Shape | None:
     """The shape of a space whose values some release of Minari may have encoded as JPEG."""
     if space and space["type"] == "Box" and space.get("dtype") == "uint8" and len(space["shape"]) in (2, 3):

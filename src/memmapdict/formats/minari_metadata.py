@@ -72,5 +72,6 @@ def _dataset_id(target: str) -> str:
     name = os.path.relpath(target, root) if listed else os.path.basename(target)
     valid = re.sub(r"[^-\w/]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
     if listed and valid != name:
-        warn(f"Minari can load {target}, but lists only datasets with a name such as {valid!r}", UserWarning)
+        harm = f"minari.list_local_datasets() will fail for all of {root}"
+        warn(f"Minari can load {name!r}, but {harm} until you rename it to {valid!r}", UserWarning)
     return valid

@@ -5,16 +5,18 @@ from __future__ import annotations
 import errno
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from memmapdict.disk.discovery import Pattern, is_native
 from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Segment, Source, Table
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, warn
 from memmapdict.formats import registry
+from memmapdict.formats.arrangement import listing
 from memmapdict.schema import Key, Schema
-from memmapdict.system.paths import absolute
+from memmapdict.system.paths import PathLike, absolute
 
 
 class _Unread(Source):
@@ -58,12 +60,51 @@ def episode_files(source: object) -> list[str]:
         return paths
     if os.path.isdir(path := absolute(source)) and not is_native(path) and registry.detect(path) is registry.FOLDER:
         paths = registry.members_of(Pattern.of(source))
-        if len({re.sub(r"[0-9]+", "0", os.path.basename(one)) for one in paths}) > 1:
+        if len(set(map(_form, paths))) > 1:
             raise ValueError(
                 f"{path} holds {', '.join(map(os.path.basename, paths[:3]))}, which are not named alike. "
                 "Give the episodes as a glob or a list."
             )
     return paths
+
+
+def without_strays(source: PathLike, paths: list[str]) -> list[str]:
+    """The files of episodes that a pattern matched, less those that look like backups. A glob keeps even those."""
+    forms, present = Counter(map(_form, paths)), set(paths)
+    usual = max(forms, key=lambda form: (forms[form], -len(form)))
+    stem = os.path.splitext(usual)[0]
+
+    def is_stray(path: str) -> bool:
+        form, is_alone = _form(path), forms[_form(path)] == 1 and 2 * forms[usual] > len(paths)
+        is_backup = (original := re.sub(r"(~|\.[a-zA-Z]+)$", "", path)) != path and original in present
+        return is_backup or ("0" in stem and form != usual and (form.startswith(stem) or is_alone))
+
+    strays, is_glob = dict.fromkeys(filter(is_stray, paths)), bool(Pattern.of(source).glob)
+    others = [path for path in paths if path not in strays]
+    if strays:
+        names = listing(list(map(os.path.basename, strays)))
+        fate = f"taken too: {names}" if is_glob else f"left out: {names}. To take them, give a glob."
+        warn(f"{source}: files that are not named like the rest are {fate}", UserWarning)
+    _warn_of_gaps(source, others)
+    return paths if is_glob else others
+
+
+def _form(path: str) -> str:
+    return re.sub(r"[0-9]+", "0", os.path.basename(path))
+
+
+def _warn_of_gaps(source: PathLike, paths: Iterable[str]) -> None:
+    """Only names with one number count, and only if that runs from the start or densely, as a time does not."""
+    series: dict[tuple[str, str], dict[int, str]] = {}
+    for folder, name in map(os.path.split, paths):
+        if len(found := re.findall(r"[0-9]+", os.path.splitext(name)[0])) == 1:
+            series.setdefault((folder, _form(name)), {})[int(found[0])] = name
+    for names in series.values():
+        first, last = min(names), max(names)
+        if (missing := last - first + 1 - len(names)) and (first <= 1 or missing <= len(names)):
+            before = next(name for number, name in sorted(names.items()) if number + 1 not in names)
+            gap = f"lacks {missing:,} of the numbers from {first} to {last}, the first after {before}"
+            warn(f"{source} {gap}. The episodes are numbered on without a gap.", UserWarning)
 
 
 def joined(paths: Sequence[str], schemas: Sequence[Schema], stack: bool) -> Joined:
