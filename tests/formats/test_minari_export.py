@@ -12,7 +12,7 @@ from support.formats import assert_holds
 from support.minari import IMAGE, LENGTHS, NESTED, steps_in, write
 
 import memmapdict as md
-from memmapdict.cli.write_commands import export
+from memmapdict.cli import main
 from memmapdict.formats import minari_export
 
 EPISODE = np.repeat([0, 1, 2], LENGTHS)
@@ -181,7 +181,7 @@ def test_a_saved_copy_of_episodes_is_taken():
 def test_the_command_exports_the_keys_that_are_chosen():
     md.save("a", STEPS | {"x": [b"a"] * 9})
     keys = [f"--key={name}" for name in without("episode")]
-    assert CliRunner().invoke(export, ["a", "out", "--format=minari", *keys]).exit_code == 0
+    assert CliRunner().invoke(main, ["export", "a", "out", "--format=minari", *keys]).exit_code == 0
     assert_holds(steps_in("out"), STEPS)
 
 
