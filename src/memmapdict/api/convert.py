@@ -30,11 +30,12 @@ from memmapdict.formats.arrangement import (
     warn_of_hidden_rows,
 )
 from memmapdict.formats.demonstrations import Episodes
-from memmapdict.formats.entries import EPISODE, Contents, Dense, leading
+from memmapdict.formats.entries import Contents, Dense, leading
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.episodes import Episode, add_episodes, end_to_end, hollow, number_from
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import KeyLike
+from memmapdict.schema.step_keys import EPISODE
 from memmapdict.system.paths import PathLike, absolute
 
 _CHOOSE = "Choose the keys to take, from {others}."

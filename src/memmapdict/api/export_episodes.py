@@ -18,13 +18,14 @@ from memmapdict.container.view import tables_of
 from memmapdict.engine.episodes import Episodes
 from memmapdict.engine.plan import Plan
 from memmapdict.formats.arrangement import chosen_entries
-from memmapdict.formats.entries import EPISODE, Contents, Plain
+from memmapdict.formats.entries import Contents, Plain
 from memmapdict.formats.episodes import ATTRS
 from memmapdict.formats.minari_export import Steps
 from memmapdict.kernels.types import Array
 from memmapdict.replay import schemas
 from memmapdict.replay.episodes import EpisodeBuffer
 from memmapdict.schema import Schema
+from memmapdict.schema.step_keys import EPISODE
 
 
 @contextlib.contextmanager

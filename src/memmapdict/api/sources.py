@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from memmapdict.api.open import open as open_store
-from memmapdict.container.episodes import EPISODE, warn_of_fused_episodes
+from memmapdict.container.episodes import warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import warn_of_lost_attrs, warn_of_lost_next_obs
 from memmapdict.disk import scan
@@ -24,6 +24,7 @@ from memmapdict.formats.arrangement import (
 )
 from memmapdict.formats.entries import Contents
 from memmapdict.schema.keys import KeyLike, printable
+from memmapdict.schema.step_keys import EPISODE
 from memmapdict.system.paths import absolute
 
 Keys = arrangement.Keys

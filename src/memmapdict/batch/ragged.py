@@ -101,6 +101,11 @@ class Ragged:
         sizes[present] = self.sizes
         return Ragged(self.field, self.values, sizes)
 
+    def emptied(self, mask: Array) -> Ragged:
+        """A copy in which the rows are empty where a mask is true."""
+        kept = ~mask.ravel()
+        return self.take(np.flatnonzero(kept)).spread(kept)
+
     def in_lists(self, lengths: Array | int | None) -> Ragged:
         return Ragged(self.field, self.values, self.sizes, lengths)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from memmapdict.cli import arguments
 from memmapdict.cli.terminal import Note, counted
-from memmapdict.container.episodes import EPISODE, lengths_of
+from memmapdict.container.episodes import lengths_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.disk.discovery import is_native
@@ -21,6 +21,7 @@ from memmapdict.formats import registry
 from memmapdict.formats.arrangement import options_for
 from memmapdict.formats.demonstrations import best_argument
 from memmapdict.formats.minari_folder import dataset_around
+from memmapdict.schema.step_keys import EPISODE
 
 _FIGURES = ("count", "shortest", "median", "longest")
 #: Counting episodes takes a pass over the key. `info` spends this many bytes on it, and takes a step for 8 at least.

@@ -14,7 +14,7 @@ from memmapdict.batch.numpy_backend import items_of
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk.episode_links import episode_ids
 from memmapdict.engine.addresses import as_rows
-from memmapdict.engine.edges import edges_of_runs, edges_within, enclosed
+from memmapdict.engine.edges import edges_of_lines, edges_of_runs, edges_within, enclosed
 from memmapdict.engine.episodes import Episodes, FlatEpisodes
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.offsets import Offsets
@@ -27,11 +27,11 @@ from memmapdict.engine.windows import Windows
 from memmapdict.errors import SchemaError, warn
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema.keys import as_key, is_key, show
+from memmapdict.schema.step_keys import EPISODE
 
 if TYPE_CHECKING:
     from memmapdict.container.view import View
 
-EPISODE = ("episode",)
 #: How many texts or variable rows are compared at a time.
 _VARIABLE_ROWS = 4096
 
@@ -146,8 +146,7 @@ def _along_last_dim(rows: Selection) -> tuple[Selection, Array | None]:
     """The rows in one dim. If they had more, also the edges of each line along the last."""
     if not rows.shape:
         raise TypeError("one row has no batch dim for time to run along. If it has one of its own, flatten(0, 0) it.")
-    steps = rows.flatten(0, len(rows.shape))
-    return steps, np.arange(0, steps.size + 1, rows.shape[-1] or 1) if len(rows.shape) > 1 else None
+    return rows.flatten(0, len(rows.shape)), edges_of_lines(rows)
 
 
 def _leaf(plan: Plan, key: Any, argument: str) -> LeafPlan:

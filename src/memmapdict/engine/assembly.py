@@ -56,7 +56,10 @@ class Assembled(Source):
 
 
 class Assembler(ABC):
-    """Stands in for the `RowMap` of some leaves of an assembled source. Its slots are the row numbers."""
+    """Stands in for the `RowMap` of some leaves of an assembled source. Its slots are the row numbers.
+
+    One that can have variable leaves also has `RowMap.counts`.
+    """
 
     def __init__(self, fields: Mapping[Key, Field]) -> None:
         self.keys, self.fields = list(fields), list(fields.values())
@@ -67,10 +70,6 @@ class Assembler(ABC):
     @abstractmethod
     def sources_of(self, numbers: Array) -> Iterator[tuple[Plan, Array]]:
         """The inner plans that these rows are made from, each with some of its row numbers."""
-
-    def counts(self, numbers: Array) -> Array:
-        """The elements in each of these flat rows of the first leaf, which is a variable one."""
-        raise NotImplementedError
 
     def slots_of(self, numbers: Array) -> Array:
         return numbers

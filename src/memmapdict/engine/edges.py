@@ -22,6 +22,11 @@ def edges_within(edges: Array, rows: Selection) -> Array:
     return enclosed(edges[edges.searchsorted(start, side="right") : edges.searchsorted(stop)] - start, rows.size)
 
 
+def edges_of_lines(rows: Selection) -> Array | None:
+    """The edges of each line along the last dim, if there are several dims."""
+    return np.arange(0, rows.size + 1, rows.shape[-1] or 1) if len(rows.shape) > 1 else None
+
+
 def edges_of_runs(steps: Selection, differ: Callable[[Array], Array], block: int = BLOCK_ROWS) -> Array:
     """`differ(numbers)` tells for each row but the first whether it starts a run. It gets about `block` at a time."""
     found = [np.empty(0, INT64)]

@@ -9,9 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
-
 from memmapdict.batch.ragged import Ragged
+from memmapdict.engine.edges import edges_of_lines
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import warn
 from memmapdict.kernels.types import Array
@@ -75,8 +74,7 @@ class Source(ABC):
 
         With `flattened`, those of the rows that were flattened into these, where there are any.
         """
-        shape = self.rows.shape
-        return np.arange(0, self.rows.size + 1, shape[-1] or 1) if flattened and len(shape) > 1 else None
+        return edges_of_lines(self.rows) if flattened else None
 
     def holds_episodes(self) -> bool:
         """Whether some of its rows are the steps of an `EpisodeBuffer`, as they lie in its ring."""

@@ -135,6 +135,6 @@ class _WindowAssembler(Assembler):
 
     def _filled(self, at: int, column: Any, beyond: Array) -> Any:
         if type(column) is Ragged:
-            return column.take(np.flatnonzero(~beyond)).spread(~beyond.ravel())
+            return column.emptied(beyond)
         to_numpy(column, self.keys[at])[beyond] = self._windows.offsets.fills[self.keys[at]]
         return column

@@ -14,12 +14,13 @@ from memmapdict.batch import values
 from memmapdict.errors import FormatError, SchemaError, reworded, warn
 from memmapdict.formats.blobs import Scratch, parsing
 from memmapdict.formats.derived_entries import listed, permuted
-from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Plain, Refused, Varying, held
+from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, Varying, held
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field, Key, Schema, plain_attrs
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import KeyLike, as_key, show, suggestion
 from memmapdict.schema.limits import MAX_ATTRS
+from memmapdict.schema.step_keys import EPISODE
 
 Axis = int | Mapping[Any, int] | None
 Keys = Sequence[KeyLike] | str | None

@@ -14,13 +14,14 @@ from memmapdict.errors import FormatError, warn
 from memmapdict.formats.arrangement import FLAGS, Axis, Keys, axis_first, chosen_entries, listing, passing, put_in_attrs
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.derived_entries import of_items, permuted
-from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Varying, leading
+from memmapdict.formats.entries import Contents, Dense, Entry, Varying, leading
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.episode_marks import advice_on_mark, marked_steps
 from memmapdict.formats.episodes import ATTRS, Episode, add_episodes, steps_in
 from memmapdict.formats.minari_folder import dataset_around
 from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import KeyLike, natural
+from memmapdict.schema.step_keys import EPISODE
 
 Episodes = bool | KeyLike | list[KeyLike] | None
 _NUMBERED = r"(?:demo|episode|ep|traj|trajectory|rollout)[-_]?(?=[0-9]+(?:/|\.|$))"

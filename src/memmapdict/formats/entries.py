@@ -111,7 +111,6 @@ def odd_dtype(name: object) -> Refused:
 
 
 Entry = Dense | Varying | Plain | Refused
-EPISODE = ("episode",)
 
 
 @dataclass

@@ -23,12 +23,13 @@ from memmapdict.formats.arrangement import (
 )
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.derived_entries import numbered
-from memmapdict.formats.entries import EPISODE, Contents, Dense, Entry, Plain, Refused, leading
+from memmapdict.formats.entries import Contents, Dense, Entry, Plain, Refused, leading
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.episodes import ACTIONS, ATTRS, renamed_own_key
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
 from memmapdict.schema.keys import KeyLike, as_key, show
+from memmapdict.schema.step_keys import EPISODE
 
 #: Groups that describe the data and have no rows, in Diffusion Policy's files and in D4RL's.
 _DESCRIPTIONS = ("meta", "metadata")

@@ -24,7 +24,6 @@ from memmapdict.formats.derived_entries import (
     widened,
 )
 from memmapdict.formats.entries import (
-    EPISODE,
     Contents,
     Dense,
     Entry,
@@ -39,6 +38,7 @@ from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import PLAIN
 from memmapdict.schema.keys import show
+from memmapdict.schema.step_keys import EPISODE
 
 #: The name in attrs of what each episode has one of, as lists by episode number.
 ATTRS = "episodes"

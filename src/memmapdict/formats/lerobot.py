@@ -15,13 +15,15 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.formats.arrangement import listing
 from memmapdict.formats.blobs import Scratch, parsing
-from memmapdict.formats.entries import EPISODE, Box, Contents, Dense, Entry, Refused, Varying, as_shape
+from memmapdict.formats.derived_entries import numbered
+from memmapdict.formats.entries import Contents, Dense, Entry, Refused, Varying, as_shape
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.episodes import ATTRS, renamed_own_key
 from memmapdict.formats.lerobot_columns import Blocks, Columns, rows_at_once, streamed
 from memmapdict.formats.lerobot_meta import Episode, Meta
 from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, plain_attrs
+from memmapdict.schema.step_keys import EPISODE
 
 #: What `info.json` and each episode say of the files alone, or of what the steps show too.
 _OF_FILES = re.compile(r"(data|video)_(path|files_size_in_mb)|chunks_size|total_(chunks|videos)")
@@ -75,19 +77,16 @@ def _episode_numbers(meta: Meta, episodes: Sequence[Episode], columns: Columns, 
             raise FormatError(f"{file.path} has {rows:,} steps, and its episodes in meta have {wanted:,}")
     stops = np.cumsum([episode["length"] for episode in episodes])
     own = np.array([episode["episode_index"] for episode in episodes])
-
-    def read(box: Box, _: Scratch | None = None) -> Array:
-        return stops.searchsorted(np.arange(box[0].start, box[0].stop), side="right").astype(INT64)
-
+    entry = numbered(stops)
     for first, found in _runs(meta, indices):
-        numbers = read((slice(first, first + len(found)),))
+        numbers = entry.read((slice(first, first + len(found)),), Scratch())
         if (is_odd := found != own[numbers]).any():
             at = is_odd.argmax()
             raise FormatError(
                 f"{meta.file_of(episodes[numbers[at]]).path} has a step of episode {found[at]} where meta puts one of "
                 f"episode {own[numbers[at]]}"
             )
-    return Dense((int(stops[-1]),), "int64", read)
+    return entry
 
 
 def _texts(meta: Meta, kind: str, indices: Dense) -> Entry:

@@ -14,14 +14,13 @@ from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.errors import SchemaError, warn
 from memmapdict.formats import hdf5, minari_metadata, minari_spaces
 from memmapdict.formats.arrangement import Arrangement, enumerated, some_of
-from memmapdict.formats.entries import EPISODE
 from memmapdict.formats.hdf5 import h5py  # type: ignore[attr-defined]  # which says how to install it
 from memmapdict.formats.minari_folder import HDF5_FILE, METADATA, SCALARS
 from memmapdict.formats.minari_spaces import Space
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import nest, show, suggestion
-from memmapdict.schema.step_keys import step_keys
+from memmapdict.schema.step_keys import EPISODE, step_keys
 
 #: The most steps that are read at a time. The size of a text is not known beforehand.
 _MOST_STEPS = 4096

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import math
-import os
-import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +16,7 @@ from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.buffers import Buffers
-from memmapdict.batch.devices import DeviceCopier, as_caller, checked_device
+from memmapdict.batch.devices import DeviceCopier, checked_device
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import leaves_of
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
@@ -32,6 +28,7 @@ from memmapdict.replay.directory import settle_schema
 from memmapdict.replay.draw import EMPTY, Draw
 from memmapdict.replay.limiter import Limiter
 from memmapdict.replay.new_rows import NewRows
+from memmapdict.replay.prefetch import endless
 from memmapdict.replay.priorities import Priorities
 from memmapdict.replay.readers import Reader
 from memmapdict.replay.ring import Ring
@@ -522,9 +519,9 @@ class Buffer(ABC):
                 self._limiter.wait_to_sample(self._timeout, self._check_open)
 
         if device is None:
-            return _endless(draw, prefetch, wait)
+            return endless(draw, prefetch, wait)
         copier = DeviceCopier(device)
-        return (copier.receive(batch) for batch in _endless(lambda: copier.send(draw()), prefetch, wait))
+        return (copier.receive(batch) for batch in endless(lambda: copier.send(draw()), prefetch, wait))
 
 
 def ring_of(buffer: Buffer) -> Ring:
@@ -544,24 +541,6 @@ def _buffers(batch_type: BatchType, out: Any, shape: Shape, pad: Any, device: An
             problem = f"`out` has no {', '.join(lacking[:8])}"
             raise KeyError(f"{problem}. It needs every key of a {call}, so give an earlier {call}.") from None
         raise
-
-
-def _endless(sample: Callable[[], Any], prefetch: int, wait: Callable[[], None]) -> Generator[Any, None, None]:
-    """Batches for ever, `prefetch` of them made ahead by a thread that ends with the iterator. `wait` precedes each."""
-    while not prefetch:
-        wait()
-        yield sample()
-    pool, process, exiting = ThreadPoolExecutor(1, "memmapdict-replay"), os.getpid(), sys.is_finalizing
-    ahead: collections.deque[Future[Any]] = collections.deque()
-    try:
-        while os.getpid() == process:
-            wait()
-            ahead.extend(pool.submit(as_caller(sample)) for _ in range(prefetch + 1 - len(ahead)))
-            yield ahead.popleft().result()
-    finally:
-        if not exiting() and os.getpid() == process:  # at exit the thread has ended, and modules are half gone
-            pool.shutdown(wait=False, cancel_futures=True)
-    yield from _endless(sample, prefetch, wait)  # in a forked child, which has no such thread
 
 
 def _plain(state: Any) -> Any:

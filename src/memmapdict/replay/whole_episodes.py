@@ -11,7 +11,6 @@ from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import leaves_of
-from memmapdict.container.episodes import EPISODE as EPISODE_KEY
 from memmapdict.container.view import View, tables_of
 from memmapdict.engine.addresses import as_rows
 from memmapdict.engine.storage import values_per_slot
@@ -24,6 +23,7 @@ from memmapdict.replay.schemas import NEXT_OBS, OBS, REWARD, TERMINATED, TRUNCAT
 from memmapdict.replay.step_writer import digests
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
+from memmapdict.schema.step_keys import EPISODE as EPISODE_KEY
 from memmapdict.schema.step_keys import step_keys
 
 _BLOCK_BYTES, _BLOCK_STEPS = BLOCK_BYTES // 4, 1 << 16

@@ -108,8 +108,7 @@ class AtOffsets(Reader):
                 to_numpy(columns[at], ())[beyond.take(steps, axis=1)] = fill
                 continue
             if self._offsets.filled:
-                real = ~beyond.take(steps, axis=1).ravel()
-                columns[at] = columns[at].take(np.flatnonzero(real)).spread(real)
+                columns[at] = columns[at].emptied(beyond.take(steps, axis=1))
             columns[at] = columns[at].in_lists(len(steps))
         return columns, least, oldest
 

@@ -1,4 +1,4 @@
-"""What other libraries call the parts of a step."""
+"""The keys of the parts of a step, and what other libraries call them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Collection
 
 from memmapdict.schema.keys import Key
 
+#: The leaf that numbers the episodes.
+EPISODE = ("episode",)
 #: The keys that each part may have: ours first, then those of Minari, D4RL, robomimic and TorchRL.
 _SPELLINGS = {
     "obs": "obs observations observation",

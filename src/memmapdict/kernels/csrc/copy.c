@@ -99,7 +99,7 @@ INLINE void move_large(char *const *rows, char *packed, size_t step, size_t coun
     }
 }
 
-/* Some runs are found and asked for, and then copied. For windows of 16 rows that took half as long as one by one. */
+/* Some runs are found and asked for, and then copied. For windows of 16 rows that saved a quarter of the time. */
 INLINE void move_runs(char *const *rows, char *packed, size_t count, size_t size, bool stream, bool gathering) {
     for (size_t i = 0, end = 0; i < count;) {
         size_t ends[RUNS_AHEAD], found = 0;
