@@ -16,6 +16,7 @@ LAYERS = [
     {"errors", "lazy"},
     {"system", "schema"},
     {"kernels"},
+    {"compression"},
     {"batch"},
     {"engine"},
     {"disk"},

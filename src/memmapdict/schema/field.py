@@ -10,6 +10,7 @@ import numpy as np
 
 from memmapdict.errors import SchemaError
 from memmapdict.lazy import lazy
+from memmapdict.schema.codec import Codec
 from memmapdict.schema.dtypes import EXTENDED, TEXT, numpy_dtype
 from memmapdict.schema.keys import Key, show
 
@@ -26,6 +27,7 @@ class Field:
         doc: The user's own description.
         file: A file of raw bytes that holds the rows, relative to the schema's directory.
         offset: The bytes in `file` before the first row.
+        codec: How each row is compressed, if it is.
 
     Example:
         >>> field = md.Schema({"boxes": "float32[null, 4]"})["boxes"]
@@ -40,6 +42,7 @@ class Field:
     doc: str | None = None
     file: str | None = None
     offset: int = 0
+    codec: Codec | None = None
 
     @lazy
     def numpy(self) -> np.dtype[Any]:
@@ -76,13 +79,21 @@ class Field:
         """The product of the sizes that do not vary."""
         return math.prod(size for size in self.shape if size is not None)
 
+    @lazy
+    def _encoding(self) -> tuple[str, bool] | None:
+        """All that a decoder must know: the codec's name, and whether the bytes are shuffled."""
+        if self.codec is None:
+            return None
+        wanted = "float" in self.dtype or "complex" in self.dtype if self.codec.shuffle is None else self.codec.shuffle
+        return self.codec.name, self.codec.name == "zstd" and wanted and self._itemsize > 1
+
     def _shared_shape(self, other: Field) -> tuple[int | None, ...]:
         """The shape that holds rows of both fields, which have equally many dims."""
         return tuple(ours if ours == theirs else None for ours, theirs in zip(self.shape, other.shape, strict=True))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle also has whatever had been worked out, under the names of the version that wrote it."""
-        self.__dict__.update({option.name: state[option.name] for option in fields(self)})
+        self.__dict__.update({option.name: state.get(option.name) for option in fields(self)})
 
     def __str__(self) -> str:
         """The short form of the YAML, such as `float32[null, 4]`."""
