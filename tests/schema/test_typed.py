@@ -168,7 +168,7 @@ def test_the_same_as_the_clean_file(data):
         ("  a: int8\nattrs: {rows: 1,000}", 3, "thousands separator"),
         ("  a: int8\nattrs: {rows:5}", 3, "a space after each colon"),
         ("  a: int8\nbatchsize: 3", 3, "Did you mean batch_size?"),
-        ("  a: int8\nformat: memmapdict/2\nnovelty: 1", 3, "newer than this library"),
+        ("  a: int8\nformat: memmapdict/3\nnovelty: 1", 3, "newer than this library"),
         ("  a: int8\nstore: {id: 12}", 3, "32 hexadecimal digits"),
         ("  a: int8\n---\nfields: {}", 4, "second YAML document"),
         ("  a: !!python/name:len ''", 2, "plain data"),

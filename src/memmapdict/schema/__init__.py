@@ -1,6 +1,7 @@
 """Keys, dtypes, fields and the YAML that describes them. No I/O but the YAML file."""
 
 from memmapdict.schema.attrs import plain_attrs
+from memmapdict.schema.codec_choice import CodecLike, codec_for, with_codecs
 from memmapdict.schema.dtypes import dtype_name
 from memmapdict.schema.field import Field
 from memmapdict.schema.identity import StoreIdentity
@@ -10,12 +11,14 @@ from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.tree import flatten, is_tree
 
 __all__ = [
+    "CodecLike",
     "Field",
     "Key",
     "Schema",
     "StoreIdentity",
     "as_batch_size",
     "as_schema",
+    "codec_for",
     "dtype_name",
     "dump_schema",
     "flatten",
@@ -23,4 +26,5 @@ __all__ = [
     "parse_schema",
     "plain_attrs",
     "read_schema",
+    "with_codecs",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict.errors import SchemaError
 from memmapdict.lazy import lazy
-from memmapdict.schema.codec import Codec
+from memmapdict.schema.codec import Codec, as_codec
 from memmapdict.schema.dtypes import EXTENDED, TEXT, numpy_dtype
 from memmapdict.schema.keys import Key, show
 
@@ -27,7 +27,8 @@ class Field:
         doc: The user's own description.
         file: A file of raw bytes that holds the rows, relative to the schema's directory.
         offset: The bytes in `file` before the first row.
-        codec: How each row is compressed, if it is.
+        codec: How each row is compressed, if it is. It is spelt as in a schema: `"zstd"`, or
+            `{"name": "jpeg", "quality": 90}`.
 
     Example:
         >>> field = md.Schema({"boxes": "float32[null, 4]"})["boxes"]
@@ -43,6 +44,10 @@ class Field:
     file: str | None = None
     offset: int = 0
     codec: Codec | None = None
+
+    def __post_init__(self) -> None:
+        if self.codec is not None and not isinstance(self.codec, Codec):
+            object.__setattr__(self, "codec", as_codec(self.codec))
 
     @lazy
     def numpy(self) -> np.dtype[Any]:

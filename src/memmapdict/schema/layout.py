@@ -17,7 +17,7 @@ from memmapdict.schema.nodes import brief, fault, valid_text
 class Layout:
     """Fills in the groups that the keys imply, and orders everything depth-first, siblings as first seen."""
 
-    __slots__ = ("_deepest", "_rank", "_row_bytes", "fields", "groups")
+    __slots__ = ("_deepest", "_rank", "_row_bytes", "coded", "fields", "groups")
 
     def __init__(self, fields: Mapping[Key, Field], groups: Mapping[Key, str | None]) -> None:
         check_count(len(fields) + len(groups))
@@ -38,6 +38,7 @@ class Layout:
         _order(root, (), groups, leaves, docs)
         self.fields: Mapping[Key, Field] = MappingProxyType(leaves)
         self.groups: Mapping[Key, str | None] = MappingProxyType(docs)
+        self.coded = any(field.codec is not None for field in leaves.values())
         self._deepest: Key = ()
         self._rank = self._row_bytes = 0
         for key, field in leaves.items():

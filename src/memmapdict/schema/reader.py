@@ -19,11 +19,11 @@ from memmapdict.schema.limits import MAX_FILE_BYTES
 from memmapdict.schema.nodes import LineError, brief, check_options, fault, is_null, on_line, within
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
-from memmapdict.schema.writer import END, VERSION, fields_section
+from memmapdict.schema.writer import END, VERSION, fields_section, version_of
 
 _OPTIONS = ("format", "batch_size", "attrs", "fields", "store", "$schema")
 _FORMAT = re.compile(r"memmapdict/([1-9][0-9]{0,8})")
-_OTHER_FORMAT = re.compile(rb"format: memmapdict/(?!%d\b)[0-9]+\r?\n" % VERSION)
+_OTHER_FORMAT = re.compile(rb"format: memmapdict/(?![1-%d]\b)[0-9]+\r?\n" % VERSION)
 #: The id and the length in a store's own file, which as a rule are all that the shards of a data set differ in.
 _OWN = re.compile(rb'format: \S+\nstore: \{id: "([0-9a-f]{32})"[a-z0-9:, ]*\}\nbatch_size: \[(0|[1-9][0-9]{0,17})[,\]]')
 #: By a `fields:` section: what came before it in a file that was read, less those two, and that file's parts.
@@ -112,12 +112,13 @@ def _parse(data: bytes, origin: str, layout: Layout | None = None) -> Parts:
         raise inside(printable(origin) + line, plain) from None
 
 
-def _check_format(node: object) -> None:
+def _check_format(node: object) -> int:
     match = _FORMAT.fullmatch(node) if isinstance(node, str) else None
     if match is None:
-        raise fault(node, f"format must be memmapdict/{VERSION}, found {brief(node)}")
+        raise fault(node, f"format must be memmapdict/1 or memmapdict/{VERSION}, found {brief(node)}")
     if int(match[1]) > VERSION:
         raise fault(node, f"the format {node} is newer than this library's memmapdict/{VERSION}", "Upgrade memmapdict.")
+    return int(match[1])
 
 
 def _document(root: object, layout: Layout | None) -> Parts:
@@ -125,8 +126,7 @@ def _document(root: object, layout: Layout | None) -> Parts:
         raise on_line(1, "the file is empty", "A schema needs `fields:`.")
     if not isinstance(root, Mapping):
         raise fault(root, f"a schema is a mapping with `fields:`, found {brief(root)}")
-    if "format" in root:
-        _check_format(root["format"])
+    version = _check_format(root["format"]) if "format" in root else 1
     # Keys that start with x- are the user's own: a place for anchors.
     options = {name: node for name, node in root.items() if not name.startswith("x-")}
     check_options(options, _OPTIONS, "A field goes under `fields:`, indented, and your own data under `attrs:`.")
@@ -141,6 +141,9 @@ def _document(root: object, layout: Layout | None) -> Parts:
     sizes = root.get("batch_size")
     batch_size = None if is_null(sizes) else as_batch_size(sizes)
     layout = layout or parse_fields(root["fields"])
+    if identity is not None and version < version_of(layout):
+        advice = "A codec cannot be added by editing. To make new stores from this file, remove its `store:` line."
+        raise fault(root.get("format", root), f"a store of the format memmapdict/{version} has no codecs", advice)
     try:
         layout.check_batch(batch_size)
     except SchemaError as error:

@@ -212,7 +212,7 @@ class Schema:
         parents = {key[:-1] for key in (*self.fields, *self.groups)}
         empty = [key for key in self.groups if key not in parents]
         entries = itertools.chain(
-            (f"{show(key)}: {str(field)!r}" for key, field in self.fields.items()),
+            (f"{show(key)}: {_spelt(field)!r}" for key, field in self.fields.items()),
             (f"{show(key)}: {{}}" for key in empty),
         )
         shown = list(itertools.islice(entries, _SHOWN))
@@ -221,6 +221,13 @@ class Schema:
         batch = "" if self._batch_size is None else f", batch_size={list(self._batch_size)}"
         attrs = f", attrs={self._attrs!r}" if self._attrs else ""
         return f"Schema({{{', '.join(shown)}}}{batch}{attrs if len(attrs) < 400 else attrs[:400] + '...'})"
+
+
+def _spelt(field: Field) -> object:
+    """A field's dtype, shape and codec, as they would be typed in Python."""
+    if (codec := field.codec) is None:
+        return str(field)
+    return {"dtype": str(field), "codec": {"name": codec.name, **codec.options} if codec.options else codec.name}
 
 
 def _assemble(layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any]) -> Schema:

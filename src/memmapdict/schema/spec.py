@@ -10,6 +10,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, TypeVar
 
 from memmapdict.errors import SchemaError
+from memmapdict.schema.codec import as_codec
 from memmapdict.schema.dtypes import TEXT, dtype_name
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, as_key, is_key, show
@@ -125,6 +126,7 @@ def _long_form(node: Mapping[Any, Any]) -> Field:
         _option(node, "doc", _text),
         _option(node, "file", _file),
         _option(node, "offset", _offset) or 0,
+        _option(node, "codec", as_codec),
     )
     return _checked(field)
 
@@ -159,7 +161,17 @@ def _checked(field: Field) -> Field:
         raise SchemaError("file is only for a leaf whose rows all have one size")
     if field.offset and field.file is None:
         raise SchemaError("offset needs a file")
+    check_codec(field)
     return field
+
+
+def check_codec(field: Field) -> None:
+    if field.codec is None:
+        return
+    if field.file is not None:
+        raise SchemaError("a leaf with a file is read as it lies there, and cannot have a codec")
+    if field.codec.for_images and (field.text or len(field.shape) not in (2, 3)):
+        raise SchemaError(f"{field.codec.name} is for images, and this is {field}", advice="zstd takes any leaf.")
 
 
 def _text(value: object) -> str:

@@ -12,7 +12,8 @@ from memmapdict.schema.keys import nest
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_FILE_BYTES, MAX_NODES
 
-VERSION = 1
+#: The newest format. A schema is written in the oldest that can hold it, so that older releases read what they can.
+VERSION = 2
 #: YAML's mark for the end of a document. A store's own file has it, because any whole lines of it would parse.
 END = "...\n"
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*")
@@ -24,10 +25,14 @@ _NOT_FINITE = {"nan": ".nan", "inf": ".inf", "-inf": "-.inf"}
 _LONG_KEY = 250
 
 
+def version_of(layout: Layout) -> int:
+    return 2 if layout.coded else 1
+
+
 def write(
     layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any], identity: StoreIdentity | None
 ) -> str:
-    lines = [f"format: memmapdict/{VERSION}"]
+    lines = [f"format: memmapdict/{version_of(layout)}"]
     if identity is not None:
         ring = "" if identity.capacity is None else f", capacity: {identity.capacity}"
         sparse = ", sparse: true" if identity.sparse else ""
@@ -75,6 +80,8 @@ def _leaf(field: Field) -> str:
         options.append(f"max_shape: {flow(field.max_shape)}")
     if field.dims is not None:
         options.append(f"dims: [{', '.join(map(_word, field.dims))}]")
+    if field.codec is not None:
+        options.append(f"codec: {field.codec}")
     if field.file is not None:
         options.append(f"file: {_quoted(field.file)}")
     if field.offset:
