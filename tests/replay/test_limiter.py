@@ -185,6 +185,22 @@ def test_batches_made_ahead_do_not_keep_python_from_exiting(path, kind):
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60).stdout == b"held back\n"
 
 
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_batches_call_the_sample_of_a_subclass_and_only_next_waits(path, prefetch):
+    class Pairs(md.ReplayBuffer):
+        def sample(self, batch_size, *, device=None, pad=None):
+            first, second = super().sample(batch_size, device=device, pad=pad), super().sample(batch_size)
+            return first["x"].device.type, second["x"].tolist()
+
+    buffer = Pairs(path, 8, samples_per_insert=1, slack=0, timeout=0)
+    buffer.add({"x": 7})
+    batches = buffer.batches(2, prefetch=prefetch, device="meta")
+    assert next(batches) == ("meta", [7, 7])
+    for call in (lambda: next(batches), lambda: buffer.sample(1)):
+        with pytest.raises(TimeoutError):
+            call()
+
+
 def test_processes_keep_the_ratio_and_outlive_each_other(path):
     learner = episodes(path, 50, STEPS, envs=2, samples_per_insert=6, min_size=10, slack=8)
     sampled = np.frombuffer(mmap.mmap(-1, 8), np.int64)

@@ -26,6 +26,7 @@ from memmapdict.replay import snapshots
 from memmapdict.replay.arguments import integers, live, positions
 from memmapdict.replay.directory import settle_schema
 from memmapdict.replay.draw import EMPTY, Draw
+from memmapdict.replay.handle_state import restored, state_of
 from memmapdict.replay.limiter import Limiter
 from memmapdict.replay.new_rows import NewRows
 from memmapdict.replay.prefetch import endless
@@ -319,10 +320,7 @@ class Buffer(ABC):
             >>> md.ReplayBuffer("buffer", 100).state_dict()["beta"]
             0.4
         """
-        state = {"rng": _plain(self._rng.bit_generator.state), "beta": self._beta}
-        if isinstance(self._sampler, Custom) and hasattr(self._sampler.choose, "state_dict"):
-            state["sampler"] = self._sampler.choose.state_dict()
-        return state
+        return state_of(self._rng, self._beta, getattr(self._sampler, "choose", None))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on drawing from where `state_dict` was called.
@@ -341,20 +339,7 @@ class Buffer(ABC):
             >>> torch.equal(rb.sample(4)["x"], first["x"])
             True
         """
-        try:
-            generator = getattr(np.random, state["rng"]["bit_generator"])
-            if not issubclass(generator, np.random.BitGenerator):
-                raise TypeError(f"{generator.__name__} is not a bit generator")
-            bits = generator()
-            bits.state, beta = state["rng"], check_float("beta", state["beta"])
-        except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
-            raise ValueError(f"this is not what a buffer's state_dict() gives: {error!r}") from None
-        choose: Any = getattr(self._sampler, "choose", None)
-        if ("sampler" in state) != hasattr(choose, "state_dict"):
-            raise ValueError("the state is of a handle with another kind of sampler")
-        if "sampler" in state:
-            choose.load_state_dict(state["sampler"])
-        self._rng, self._beta = np.random.Generator(bits), beta
+        self._rng, self._beta = restored(state, getattr(self._sampler, "choose", None))
 
     def flush(self) -> None:
         """Make the rows and priorities safe from power loss. They are safe from a kill without it.
@@ -485,14 +470,9 @@ class Buffer(ABC):
         return batch if device is None else row_type.backend.to_device(batch, device)
 
     def _sample(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
-        if self._limiter:
-            check_int("batch_size", count)
-            self._limiter.wait_to_sample(self._timeout, self._check_open)
-        return self._draw(reader, count, out, pad, device)
-
-    def _draw(self, reader: Reader, count: int, out: Any, pad: Any, device: Any) -> Any:
-        """A sample that does not wait for the limit."""
         count = check_int("batch_size", count)
+        if self._limiter:
+            self._limiter.wait_to_sample(self._timeout, self._check_open)
         reader.ring.check_not_replaced()
         batch_type, shape = reader.batch_type, (count, *reader.inner)
         draw = Draw(reader, self._sampler, self._rng, self._beta, count)
@@ -510,13 +490,16 @@ class Buffer(ABC):
             limiter.count(math.prod(shape))
         return batch if device is None else batch_type.backend.to_device(batch, device)
 
-    def _batches(self, draw: Callable[[], Any], prefetch: int, device: Any) -> Generator[Any, None, None]:
+    def _batches(self, sample: Callable[[], Any], prefetch: int, device: Any) -> Generator[Any, None, None]:
         """It is the caller's thread that waits for the limit. Another could not be interrupted, nor let Python exit."""
         prefetch, device = check_int("prefetch", prefetch, 0, 1024), checked_device(device, self._backend)
 
         def wait() -> None:
             if self._limiter:
                 self._limiter.wait_to_sample(self._timeout, self._check_open)
+
+        def draw() -> Any:
+            return limiter.without_waiting(sample) if (limiter := self._limiter) else sample()
 
         if device is None:
             return endless(draw, prefetch, wait)
@@ -541,12 +524,6 @@ def _buffers(batch_type: BatchType, out: Any, shape: Shape, pad: Any, device: An
             problem = f"`out` has no {', '.join(lacking[:8])}"
             raise KeyError(f"{problem}. It needs every key of a {call}, so give an earlier {call}.") from None
         raise
-
-
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _plain(value) for name, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
 
 
 def _reopen(

@@ -162,7 +162,7 @@ class ReplayBuffer(Buffer):
     def batches(
         self, batch_size: int, *, prefetch: int = 2, device: Any = None, pad: Any = None
     ) -> Generator[Any, None, None]:
-        """Call `sample` for ever.
+        """Call `sample` for ever: that of a subclass, if it has its own.
 
         Args:
             batch_size: How many rows a batch has.
@@ -180,9 +180,9 @@ class ReplayBuffer(Buffer):
             torch.Size([4])
         """
         check_int("batch_size", batch_size)
-        return self._batches(
-            lambda: self._draw(self._reader or self._plain_reader(), batch_size, None, pad, None), prefetch, device
-        )
+        if getattr(self.sample, "__func__", None) is not ReplayBuffer.sample:  # it may use the rows on their device
+            return self._batches(lambda: self.sample(batch_size, device=device, pad=pad), prefetch, None)
+        return self._batches(lambda: self.sample(batch_size, pad=pad), prefetch, device)
 
     def _as_added(self, stored: Schema) -> Schema:
         return stored._with(None, stored.attrs)

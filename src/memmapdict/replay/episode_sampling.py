@@ -178,7 +178,9 @@ class EpisodeSampling(Buffer):
         options = self._options(length, n_step, gamma, frame_stack, edge, across, offsets)
         if self._ring.look_for_fields():
             self._reader(*options)  # to raise now if `offsets` or `edge` does not fit them
-        return self._batches(lambda: self._draw(self._reader(*options), batch_size, None, pad, None), prefetch, device)
+        return self._batches(
+            lambda: self._sample(self._reader(*options), batch_size, None, pad, None), prefetch, device
+        )
 
     def steps_left(self, row_ids: Any) -> Any:
         """Count the later steps in each step's episode. In an open episode, those are the ones added so far.

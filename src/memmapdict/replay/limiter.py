@@ -8,7 +8,9 @@ size. The two cannot both be ahead, so they never wait for each other.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from memmapdict import kernels
 from memmapdict.errors import warn
@@ -16,6 +18,7 @@ from memmapdict.replay.files import SAMPLED, Limit
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.waiting import poll
 
+T = TypeVar("T")
 #: A wait with no timeout says what it is for after so many seconds.
 _PATIENCE = 60
 
@@ -26,14 +29,23 @@ class Limiter:
     def __init__(self, ring: Ring, limit: Limit) -> None:
         self._ring, self._counters = ring, ring.arrays["counters"]
         self._ratio, self._min_size, self._slack = limit
+        self._thread = threading.local()
 
     def wait_to_add(self, timeout: float | None, check: Callable[[], object]) -> None:
         if not self._may_add():
             self._wait(self._may_add, timeout, check, "adding", "samples to be drawn")
 
     def wait_to_sample(self, timeout: float | None, check: Callable[[], object]) -> None:
-        if not self._may_sample():
+        if not self._may_sample() and not getattr(self._thread, "has_waited", False):
             self._wait(self._may_sample, timeout, check, "sampling", "rows to be added")
+
+    def without_waiting(self, sample: Callable[[], T]) -> T:
+        """Make a sample that has been waited for already, perhaps by another thread."""
+        try:
+            self._thread.has_waited = True
+            return sample()
+        finally:
+            self._thread.has_waited = False
 
     def count(self, samples: int) -> None:
         if self._ring.store.writable:
