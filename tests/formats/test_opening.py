@@ -177,3 +177,29 @@ def test_damaged_files_raise_only_our_errors(request, monkeypatch):
         for _ in range(100):
             running.attempt(target, next(damaged))
     assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("meta/info.json", '{"author": "me", "fps": 30}'),
+        ("meta/info.json", ""),
+        ("meta/info.json", '{"codebase_version": "v2.1"}'),
+        ("metadata.json", '{"total_episodes": 3}'),
+        ("data/metadata.json", '{"total_episodes": 3, "total_steps": 3}'),
+    ],
+)
+def test_a_folder_of_arrays_may_have_notes_named_as_those_of_other_formats(name, text):
+    (notes := Path("arrays", name)).parent.mkdir(parents=True)
+    notes.write_text(text)
+    np.save("arrays/x.npy", np.arange(3))
+    assert md.open("arrays")["x"].tolist() == md.convert("arrays", "copy")["x"].tolist() == [0, 1, 2]
+
+
+def test_a_folder_of_shards_may_have_such_notes_too():
+    Path("shards/meta").mkdir(parents=True)
+    Path("shards/meta/info.json").write_text('{"author": "me"}')
+    Path("shards/metadata.json").write_text('{"total_episodes": 2}')
+    for number in range(2):
+        md.save(f"shards/part_{number}", {"x": [number]})
+    assert md.concat("shards")["x"].tolist() == md.convert("shards", "copy")["x"].tolist() == [0, 1]

@@ -158,9 +158,9 @@ def reading(path: str, kind: Format) -> Iterator[Contents]:
 def _of_directory(path: str) -> Format | None:
     if any(os.path.isfile(f"{path}/{name}") for name in zarr_tree.MARKS):
         return ZARR
-    if os.path.isfile(f"{path}/meta/info.json"):
+    if _is_lerobot(path):
         return LEROBOT
-    if any(_has_text(f"{path}/{name}", b'"total_episodes"') for name in ("data/metadata.json", "metadata.json")):
+    if _is_minari(f"{path}/data") or _is_minari(path):
         return MINARI
     if any(os.path.isfile(f"{path}/{name}") for name in ("storage/storage_metadata.json", "storage_metadata.json")):
         return TORCHRL
@@ -174,6 +174,21 @@ def _of_directory(path: str) -> Format | None:
     if folder.indexes_in(path):
         return SHARDED
     return FOLDER if folder.has_arrays(path) else None
+
+
+def _is_lerobot(path: str) -> bool:
+    """Anyone may have a `meta/info.json`. Two signs of three will do, so that a damaged dataset is still known."""
+    if not os.path.isfile(info := f"{path}/meta/info.json"):
+        return False
+    has_steps = any(glob.iglob("data/*/*.parquet", root_dir=path))
+    return _has_text(info, b'"codebase_version"') + has_steps + (not folder.has_arrays(path)) >= 2
+
+
+def _is_minari(path: str) -> bool:
+    if not _has_text(metadata := f"{path}/metadata.json", b'"total_episodes"'):
+        return False
+    has_steps = os.path.lexists(f"{path}/main_data.hdf5") or any(glob.iglob("0/part-0.*", root_dir=path))
+    return has_steps or _has_text(metadata, b'"minari_version"')
 
 
 def _has_text(path: str, text: bytes) -> bool:
