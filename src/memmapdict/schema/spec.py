@@ -13,6 +13,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema.codec import as_codec
 from memmapdict.schema.dtypes import TEXT, dtype_name
 from memmapdict.schema.field import Field
+from memmapdict.schema.image_layout import IMAGE_FIELDS, image_layout
 from memmapdict.schema.keys import Key, as_key, is_key, show
 from memmapdict.schema.layout import Layout, check_count, check_name
 from memmapdict.schema.limits import MAX_DEPTH
@@ -170,8 +171,9 @@ def check_codec(field: Field) -> None:
         return
     if field.file is not None:
         raise SchemaError("a leaf with a file is read as it lies there, and cannot have a codec")
-    if field.codec.for_images and (field.text or len(field.shape) not in (2, 3)):
-        raise SchemaError(f"{field.codec.name} is for images, and this is {field}", advice="zstd takes any leaf.")
+    name = field.codec.name
+    if field.codec.for_images and image_layout(name, field.dtype, field.shape) is None:
+        raise SchemaError(f"{name} is for {IMAGE_FIELDS[name]}, and this is {field}", advice="zstd takes any leaf.")
 
 
 def _text(value: object) -> str:
