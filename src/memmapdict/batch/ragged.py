@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -87,13 +87,13 @@ class Ragged:
         """Where each row starts in `values`, and where the last one ends."""
         return np.concatenate([[0], self.counts().cumsum()])
 
-    def take(self, chosen: Array) -> Ragged:
+    def take(self, chosen: Array) -> Self:
         """A copy of the rows at these positions."""
         starts, size = self._bounds[chosen], self.values.itemsize
         counts = self._bounds[chosen + 1] - starts
         values = np.empty(int(counts.sum()), self.values.dtype)
         kernels.copy_spans(self.values, starts * size, counts * size, values, (counts.cumsum() - counts) * size)
-        return Ragged(self.field, values, self.sizes[chosen])
+        return type(self)(self.field, values, self.sizes[chosen])
 
     def spread(self, present: Array) -> Ragged:
         """These rows where a flat mask is true, and empty ones elsewhere."""
@@ -132,7 +132,8 @@ class Ragged:
             if len(self) == count:
                 fitting = int(self._bounds.searchsorted(self._bounds[first] + most, side="right")) - 1
                 stop = max(min(stop, fitting), first + 1)
-                part = Ragged(self.field, self.values[self._bounds[first] : self._bounds[stop]], self.sizes[first:stop])
+                values = self.values[self._bounds[first] : self._bounds[stop]]
+                part = type(self)(self.field, values, self.sizes[first:stop])
             else:
                 stop, part = min(stop, first + max(most // max(len(self.values), 1), 1)), self
             yield slice(first, stop), part

@@ -18,13 +18,14 @@ from typing import Any
 from memmapdict import system
 from memmapdict.batch.ragged import Column
 from memmapdict.disk import names
+from memmapdict.disk.creation import as_stored
 from memmapdict.disk.directory import read_own_schema
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
 from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
 from memmapdict.disk.links import check_inside
 from memmapdict.disk.state import COMMITTED, GENERATION, RESERVED
 from memmapdict.disk.store import Store
-from memmapdict.engine.storage import values_per_slot
+from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
@@ -49,19 +50,20 @@ def add_leaves(
                 _create(store, leaf, length, reserved)
                 leaf.write(store.path, 0, contents[key])
 
-    _change(store, {**store.schema.fields, **fields}, {**store.schema.groups, **groups}, make)
+    _change(store, {**store.schema.fields, **as_stored(fields, False)}, {**store.schema.groups, **groups}, make)
 
 
 def set_ring_fields(store: Store, schema: Schema) -> None:
     """Give its fields to a ring that has none, and so no rows."""
+    fields = as_stored(schema.fields, True)
 
     def make(files: Mapping[Key, LeafFiles]) -> None:
         slots = store.reserved
         with system.needing_space(store.path, sum(leaf.rows.size(slots) for leaf in files.values())):
             for key, leaf in files.items():
-                _create(store, leaf, 0, slots, slots * values_per_slot(schema.fields[key]))
+                _create(store, leaf, 0, slots, values_in_ring(fields[key], slots))
 
-    _change(store, schema.fields, schema.groups, make)
+    _change(store, fields, schema.groups, make)
     if schema.attrs:
         change_attrs(store, lambda attrs: attrs.update(schema.attrs))
 

@@ -8,15 +8,16 @@ from dataclasses import replace
 
 from memmapdict import system
 from memmapdict.batch.ragged import Column
+from memmapdict.compression.coders import coder_of
 from memmapdict.disk import names, state
 from memmapdict.disk.flush import sync_folders
 from memmapdict.disk.leaves import files_of
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import publish_store
-from memmapdict.engine.storage import values_per_slot
-from memmapdict.errors import SchemaError
-from memmapdict.schema import Schema, StoreIdentity, dump_schema
-from memmapdict.schema.keys import Key, show
+from memmapdict.engine.storage import values_in_ring
+from memmapdict.schema import Field, Schema, StoreIdentity, dump_schema
+from memmapdict.schema.codec import RAW
+from memmapdict.schema.keys import Key
 
 
 def create_store(
@@ -36,8 +37,7 @@ def create_store(
     `schema` has a batch size, and `contents` the pieces of the leaves that are not to be zeros. With `capacity` it is
     an empty ring. `finish` is given the complete directory just before it appears, to add files of its own.
     """
-    if any(field.file is not None for field in schema.fields.values()):
-        fields = {key: replace(field, file=None, offset=0) for key, field in schema.fields.items()}
+    if (fields := as_stored(schema.fields, capacity is not None)) is not schema.fields:
         schema = Schema._of(fields, schema.groups, schema.batch_size, schema.attrs)
     identity = StoreIdentity(os.urandom(16).hex(), capacity=capacity, sparse=sparse)
     length = schema.batch_size[0] if schema.batch_size else 1
@@ -52,7 +52,7 @@ def create_store(
         unfinished=int(unfinished),
     )
     files = files_of(schema)
-    values = {key: _ring_values(key, schema, capacity) for key, leaf in files.items() if leaf.values}
+    values = {key: values_in_ring(field, capacity) if capacity else 0 for key, field in schema.fields.items()}
     sizes = [leaf.rows.size(0 if sparse else counters.reserved) for leaf in files.values()]
     sizes += [leaf.values.size(0 if sparse else values[key]) for key, leaf in files.items() if leaf.values]
     small = {names.LOCK: b"", names.STATE: b"", names.SCHEMA: dump_schema(schema, identity).encode()}
@@ -85,8 +85,15 @@ def create_store(
     return Store(path, True, unfinished=unfinished)
 
 
-def _ring_values(key: Key, schema: Schema, capacity: int | None) -> int:
-    field = schema.fields[key]
-    if capacity is not None and field.max_shape is None:
-        raise SchemaError(f"{show(key)} varies in size, so in a ring buffer it needs a `max_shape`")
-    return (capacity or 0) * values_per_slot(field)
+def as_stored(fields: Mapping[Key, Field], ring: bool) -> Mapping[Key, Field]:
+    """The fields that new leaves get, which may be these very ones. Raises unless their codecs are installed."""
+    changed = {}
+    for key, field in fields.items():
+        codec = None if field.codec == RAW else field.codec
+        if codec:
+            coder_of(codec.name).require(field)
+        elif ring and field.varying_dims and field.max_shape is None:
+            codec = RAW
+        if field.file is not None or codec != field.codec:
+            changed[key] = replace(field, file=None, offset=0, codec=codec)
+    return {**fields, **changed} if changed else fields

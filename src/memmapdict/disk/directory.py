@@ -12,7 +12,7 @@ from memmapdict.disk import contents, names, state
 from memmapdict.disk.holes import missing_bytes
 from memmapdict.disk.leaves import KEEP_WHOLE, LeafFiles, files_of, folders_of
 from memmapdict.disk.links import check_inside
-from memmapdict.engine.storage import values_per_slot
+from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded
 from memmapdict.schema import Schema, StoreIdentity, parse_schema
 from memmapdict.schema.keys import Key, show
@@ -131,11 +131,14 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
         if leaf.values:
             with leaf.values.open(directory) as file:
                 count = leaf.values.rows_in_header(file)
-                if identity.capacity is not None:
-                    count = identity.capacity * values_per_slot(schema.fields[key])
+                if identity.capacity is not None and (not leaf.coded or counters.unclean_shutdown):
+                    count = values_in_ring(schema.fields[key], identity.capacity)
                 file.stat = os.fstat(file.fd)  # after the header: the values are written before it
                 leaf.values.check_size(file, 0 if counters.unclean_shutdown and identity.capacity is None else count)
                 stamps[leaf.values.name], holes = file.stamp(), holes or missing_bytes(file) > 0
+        if leaf.dictionary:
+            with leaf.dictionary.open(directory) as file:
+                stamps[leaf.dictionary.name] = file.stamp()
     now = state.read(directory)
     if (now.id, now.generation) != (counters.id, identity.generation) and read_own_schema(directory)[1] != identity:
         raise FormatError(f"{directory} was changed while it was being opened")
@@ -164,7 +167,7 @@ def check_agreement(directory: str, schema: Schema, identity: StoreIdentity, cou
             counters.reserved == identity.capacity
             and counters.committed <= counters.claimed
             and len(schema.batch_size or ()) == 1
-            and all(field.max_shape is not None for field in schema.fields.values() if field.varying_dims)
+            and all(field.max_shape is not None or field.codec for field in schema.fields.values() if field.varying_dims)
         )
     slots = counters.reserved * math.prod(size or 1 for size in (schema.batch_size or ())[1:])
     if not sound or slots > MAX_BYTES:

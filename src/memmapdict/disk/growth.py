@@ -34,6 +34,8 @@ def append(store: Store, plan: Plan, batch: Any, many: bool) -> None:
         raise TypeError(f"{store.path} cannot grow: it {cause}")
     columns, count = plan.check(batch, (-1, *inner) if many else inner, _STREAMED_BYTES)
     count = count if many else 1
+    if plan.coded and not isinstance(columns[0], Value):
+        columns = store.encode(plan.keys, columns, count * math.prod(inner))
     try:
         return store.advance(store.append_at_once(plan, columns, count) + count)
     except NeedsLock:
@@ -81,7 +83,8 @@ def add_rows(store: Store, count: int, write: Callable[[int], None]) -> None:
 def _write(store: Store, plan: Plan, columns: list[Any], count: int, first: int) -> None:
     if columns and isinstance(columns[0], Value):
         for key, value in zip(plan.keys, columns, strict=True):
-            store.files[key].write(store.path, first, value.stream())
+            leaf = store.files[key]
+            leaf.write(store.path, first, value.stream(), leaf.coded and store.compressor(key).encode)
         return
     per_row = math.prod(store.inner or ())
     slots = np.arange(first * per_row, (first + count) * per_row, dtype=INT64)

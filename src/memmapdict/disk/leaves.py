@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,9 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names, npy
+from memmapdict.disk.compressor import Compressor
 from memmapdict.disk.links import open_inside
-from memmapdict.engine.storage import storage_of
+from memmapdict.engine.storage import Spans, storage_of
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Schema
@@ -99,10 +100,13 @@ class LeafFile:
 
 @dataclass(frozen=True)
 class LeafFiles:
-    """A dense leaf's file; or a variable leaf's entries, and its values."""
+    """A dense leaf's file; or the entries and the values of any other, and the dictionary of one that zstd compresses."""
 
     rows: LeafFile
     values: LeafFile | None
+    dictionary: LeafFile | None = None
+    #: The leaf's field, if that has a codec.
+    coded: Field | None = None
 
     @classmethod
     def of(cls, key: Key, field: Field, batch_size: Shape) -> LeafFiles:
@@ -112,21 +116,32 @@ class LeafFiles:
 
         inner, leading = batch_size[1:], bool(batch_size)
         storage = storage_of(field)
-        if "values" not in storage.files:
+        if not isinstance(storage, Spans):
             return cls(file(".npy", field.dtype, inner + storage.slot_shape, leading), None)
         entries = file("@entries.npy", "int64", inner + storage.slot_shape, leading)
-        return cls(entries, file("@values.npy", field.dtype, (), True))
+        dictionary = file("@dictionary.npy", "uint8", (), True) if field.codec and field.codec.name == "zstd" else None
+        return cls(entries, file("@values.npy", storage.values_dtype, (), True), dictionary, field.codec and field)
 
     def __iter__(self) -> Iterator[LeafFile]:
-        return iter((self.rows,) if self.values is None else (self.rows, self.values))
+        return filter(None, (self.rows, self.values, self.dictionary))
 
     def create(self, directory: str, rows: int, reserved: int, sparse: bool, values: int = 0) -> None:
         self.rows.create(directory, rows, reserved, sparse)
         if self.values:
-            self.values.create(directory, values, values, sparse)
+            self.values.create(directory, values, values, sparse and not self.coded)
+        if self.dictionary:
+            self.dictionary.create(directory, 0, 0, False)
 
-    def write(self, directory: str, first: int, pieces: Iterable[Column]) -> None:
-        """Write consecutive pieces of the leaf from row `first` on. Faster than a mapping is for new pages."""
+    def write(
+        self, directory: str, first: int, pieces: Iterable[Column], encode: Callable[[Column, int], Ragged] | None = None
+    ) -> None:
+        """Write consecutive pieces of the leaf from row `first` on. Faster than a mapping is for new pages.
+
+        `encode` is that of a `Compressor` for the leaf, if the caller keeps one. No other writer may be at work.
+        """
+        if self.coded:
+            encode = encode or Compressor(directory, self.dictionary, self.coded).encode
+            pieces = (encode(rows, count) for rows, count in _whole_rows(self.coded, pieces))
         offset = npy.DATA_OFFSET + first * self.rows.row_bytes
         with self.rows.open(directory, os.O_RDWR) as file:
             self.rows.check_size(file, first)  # or writing would pass off a file that was cut short as whole
@@ -156,6 +171,20 @@ class LeafFiles:
             system.write(file, values.header(count + len(rows.values)), 0)
         counts = rows.counts()
         return counts.cumsum() - counts + count
+
+
+def _whole_rows(field: Field, pieces: Iterable[Column]) -> Iterator[tuple[Column, int]]:
+    """The same elements in pieces that split no row, each with its number of rows."""
+    size, held, count = field.fixed_items * field._itemsize, [], 0
+    for piece in pieces:
+        if isinstance(piece, Ragged):
+            yield piece, len(piece)
+            continue
+        held.append(piece.reshape(-1).view(np.uint8))
+        if (count := count + piece.nbytes) >= size > 0:
+            data, whole = held[0] if len(held) == 1 else np.concatenate(held), count - count % size
+            yield data[:whole], whole // size
+            held, count = [data[whole:].copy()] if count > whole else [], count - whole
 
 
 _recent: dict[tuple[int, Shape | None], tuple[object, dict[Key, LeafFiles]]] = {}

@@ -11,6 +11,7 @@ import numpy as np
 from memmapdict import kernels
 from memmapdict.disk.state import CLAIMED, COMMITTED, UNDER_WAY, UPDATES
 from memmapdict.disk.store import Store
+from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 
 T = TypeVar("T")
@@ -57,7 +58,8 @@ def read_live(
 
     Torn rows are read again: all of them anew, or with `patch(result, positions, others)`, only those that `copy` is
     then given the positions of. After `tries` that happens under the lock. So it does at once after `TooFewRows` or an
-    `IndexError`, which may be only because a write that is under way has evicted so much.
+    `IndexError`, which may be only because a write that is under way has evicted so much; and after a
+    `FormatError`, which may be of a compressed row that was torn.
 
     An update may be of any row that the copy depends on, so all of it is made again. Updates are apt to come in a
     steady stream, and the second that a reader meets sends it to the lock, with the gate shut behind that one.
@@ -71,7 +73,7 @@ def read_live(
         except _Updated:
             tries, under_lock = 1 if tries > 1 else 0, functools.partial(ring.store.gate.shut, ring.under_lock)
             continue
-        except (TooFewRows, IndexError):
+        except (TooFewRows, IndexError, FormatError):
             if tries < 0:
                 raise
             tries = 0

@@ -13,7 +13,7 @@ from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names
 from memmapdict.disk.journal import Journal
 from memmapdict.engine.addresses import as_rows
-from memmapdict.engine.storage import storage_of, values_per_slot
+from memmapdict.engine.storage import Placed, storage_of, values_per_slot
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Field, Key
@@ -40,11 +40,12 @@ class Update(NamedTuple):
 
     @classmethod
     def of(
-        cls, fields: Mapping[Key, Field], capacity: int, ids: Array, columns: Mapping[Key, Column], rows: Array
+        cls, fields: Mapping[Key, Field], capacity: int, ids: Array, columns: Mapping[Key, Column | Placed], rows: Array
     ) -> Update:
         """`rows` says which row of the columns each id gets. A column may also be one row, which they all get."""
         patches = {}
         for key, column in columns.items():
+            column = column.entries if isinstance(column, Placed) else column
             if isinstance(column, Ragged):
                 own = rows % len(column)
                 layout, values = column.layout, as_rows(column.values, 1)[0]
@@ -74,7 +75,7 @@ class Update(NamedTuple):
         for _ in range(arrays):
             leaf, values, size = take(24).view(INT64).tolist()
             starts, sizes = take(16 * count).view(INT64).reshape(2, count)
-            if not 0 <= leaf < len(keys) or not 0 <= values < len(storage_of(fields[keys[leaf]]).files):
+            if not 0 <= leaf < len(keys) or not 0 <= values <= (fields[keys[leaf]].max_shape is not None):
                 raise damaged
             room = _slot_bytes(fields[keys[leaf]], bool(values))
             if ((sizes < 0) | (sizes > room) | (starts < 0) | (starts > size - sizes)).any():

@@ -105,7 +105,8 @@ class Joined(Source):
         self._members, self._dim, self._find = members, dim, find
         #: Each once: the members may be many views of one large join.
         self._sources = dict.fromkeys(member.source for member in members)
-        self.schema = _widest(members)
+        self.mixed = _mixed(members)
+        self.schema = _widest(members, self.mixed)
         self.rows = _end_to_end(members) if dim is None else _side_by_side(members, dim)
         self._runs = Runs([member.rows.size for member in members])
         self._plain = np.array([member.source.rows_are_slots and member.rows.consecutive for member in members])
@@ -221,10 +222,20 @@ def _check_fields(first: Member, other: Member) -> None:
             raise SchemaError(f"{other.name}: {show(key)} is {theirs[key]}, but in {first.name} it is {ours[key]}")
 
 
-def _widest(members: list[Member]) -> Schema:
-    """The first member's schema, with each `max_shape` large enough for the rows of all."""
-    schema, widened = members[0].schema, {}
-    for key, field in schema.fields.items():
+def _mixed(members: list[Member]) -> set[Key]:
+    """The keys that the members, or theirs, store in different ways."""
+    first = members[0].schema.fields
+    others = {id(member.schema.fields): member.schema.fields for member in members if member.schema.fields is not first}
+    found = {key for own in others.values() for key, field in own.items() if field._encoding != first[key]._encoding}
+    joins = [member for member in members if member.source.mixed]
+    return found | {key for member in joins for key in first if member.key(key) in member.source.mixed}
+
+
+def _widest(members: list[Member], mixed: set[Key]) -> Schema:
+    """The first member's schema, with each `max_shape` large enough for the rows of all, and no codec but theirs."""
+    schema = members[0].schema
+    widened = {key: replace(schema.fields[key], codec=None) for key in mixed}
+    for key, field in {**schema.fields, **widened}.items():
         if field.max_shape is not None:
             limits = [member.schema.fields[key].max_shape for member in members]
             known = [limit for limit in limits if limit is not None]

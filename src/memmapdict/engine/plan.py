@@ -1,6 +1,6 @@
 """The one way to read rows and the one way to write them, under every view, leaf, buffer, loader and integration.
 
-    read   row numbers -> slots -> fetch -> kernels.gather -> spans of values -> still live? -> build
+    read   row numbers -> slots -> fetch -> kernels.gather -> spans of values -> decode -> still live? -> build
     write  check all values -> row numbers -> slots -> mark dirty -> encode -> kernels.scatter -> mark dirty
 
 A handle is a plan and a `Selection`, which turns an index into row numbers. New rows take the same `check` and
@@ -9,7 +9,6 @@ A handle is a plan and a `Selection`, which turns an index into row numbers. New
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -17,17 +16,20 @@ from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.buffers import Buffers
 from memmapdict.batch.casts import to_numpy
+from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.values import encode, value_for
 from memmapdict.engine.assembly import Assembled
+from memmapdict.engine.coded_rows import CodedRowMap, Decodings, decoded
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.large_write import write_in_blocks
+from memmapdict.engine.mixed_rows import MixedRowMap
 from memmapdict.engine.row_map import MOST_ARRAYS, RowMap
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
-from memmapdict.engine.storage import storage_of
+from memmapdict.errors import FormatError
 from memmapdict.kernels import pool
 from memmapdict.kernels.reasons import NeedsChecking
-from memmapdict.kernels.types import Array
+from memmapdict.kernels.types import Array, Shape
 from memmapdict.lazy import lazy
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
@@ -67,7 +69,7 @@ class Plan(BatchType):
         if rows.size <= BLOCK_ROWS or not self.dense:
             return self.gather(rows.pick(), outs, tensors)
         columns = [
-            pool.empty(rows.shape + storage_of(field).slot_shape, field.numpy) if out is None else to_numpy(out, name)
+            pool.empty(rows.shape + cast(Shape, field.shape), field.numpy) if out is None else to_numpy(out, name)
             for (name, field), out in zip(self.fields.items(), outs or [None] * len(self.fields), strict=True)
         ]
         for piece in pieces(rows.shape, BLOCK_ROWS):
@@ -80,22 +82,35 @@ class Plan(BatchType):
             self.gather = only.gather  # type: ignore[assignment, method-assign]  # no steps, from now on
             return only.gather(numbers, outs, tensors)
         slots = {name: row_map.slots_of(numbers) for name, _, row_map in self.row_maps}
-        columns = self.gather_slots(slots, outs, tensors)
+        try:
+            columns = self.gather_slots(slots, outs, tensors)
+        except FormatError:
+            self._check_live(numbers)
+            raise
         if self.source.evicts_rows:
-            for _, _, row_map in self.row_maps:
-                row_map.slots_of(numbers)  # raises if a row was evicted while it was copied
+            self._check_live(numbers)
         return columns
 
     def gather_slots(self, slots: Any, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
         """`slots` is one array, or a dict with one for each of the source's row maps. A computed leaf is left None."""
         if self.row_map and type(slots) is not dict:
             return self.row_map.gather(slots, outs, tensors)
+        return decoded(self._copy, slots, outs, tensors) if self.coded else self._copy(None, slots, outs, tensors)
+
+    def _copy(self, later: Decodings | None, slots: Any, outs: Sequence[Any] | None, tensors: bool) -> list[Any]:
         columns: list[Any] = [None] * len(self.fields)
+        row_map: Any
         for name, leaves, row_map in self.row_maps:
-            found = row_map.gather(slots[name] if type(slots) is dict else slots, outs and _at(outs, leaves), tensors)
+            own, direct = slots[name] if type(slots) is dict else slots, outs and _at(outs, leaves)
+            found = row_map.copy(later, own, direct) if later and row_map.coded else row_map.gather(own, direct, tensors)
             for at, leaf in enumerate(leaves):
                 columns[leaf] = found[at]
         return columns
+
+    def _check_live(self, numbers: Array) -> None:
+        """Raise if a row was evicted while it was copied."""
+        for _, _, row_map in self.row_maps:
+            row_map.slots_of(numbers)
 
     def prefetch(self, numbers: Array) -> None:
         """Start reading these rows from disk, if they seem to be there and not in memory."""
@@ -185,15 +200,13 @@ class Plan(BatchType):
     def row_maps(self) -> list[tuple[Hashable, list[int], RowMap]]:
         """The leaves that share their slots: the source's name for their map, their positions, and the `RowMap`."""
         keys, fields, most = self.keys, list(self.fields.values()), MOST_ARRAYS // 2
-        sharing: dict[Hashable, list[int]] = {} if keys else {(): []}
+        sharing: dict[tuple[Hashable, Key], list[int]] = {} if keys else {((), ()): []}
         for leaf, key in enumerate(keys):
             if (name := self.source.row_map_of(key)) is not None:
-                sharing.setdefault(name, []).append(leaf)
-        source = self.source
-        make: Any = source.assembler if isinstance(source, Assembled) else functools.partial(RowMap, source)
+                sharing.setdefault((name, key if key in self.source.mixed else ()), []).append(leaf)
         return [
-            (name, leaves, make({keys[leaf]: fields[leaf] for leaf in leaves}))
-            for name, alike in sharing.items()
+            (name, leaves, row_map_for(self.source, {keys[leaf]: fields[leaf] for leaf in leaves}))
+            for (name, _), alike in sharing.items()
             for leaves in (alike[first : first + most] for first in range(0, len(alike) or 1, most))
         ]
 
@@ -201,6 +214,11 @@ class Plan(BatchType):
     def row_map(self) -> RowMap | None:
         """The one that has every leaf, as a rule."""
         return self.row_maps[0][2] if len(self.row_maps[0][1]) == len(self.fields) else None
+
+    @lazy
+    def coded(self) -> bool:
+        """Whether some rows that it copies have a codec."""
+        return not self.source.assembled and any(row_map.coded for _, _, row_map in self.row_maps)
 
     # Other plans
 
@@ -320,12 +338,29 @@ class LeafPlan(Plan):
         """The elements in each of these flat rows of a variable leaf."""
         return self.row_map.counts(self.row_map.slots_of(numbers))
 
+    def encoded(self, numbers: Array) -> Encoded:
+        """These rows of a leaf whose field has a codec, as they are stored. Each matches its checksum."""
+        try:
+            return cast(CodedRowMap, self.row_map).encoded(self.row_map.slots_of(numbers))
+        finally:
+            if self.source.evicts_rows:
+                self._check_live(numbers)
+
     def flattened(self, dims: int) -> LeafPlan:
         """The same dense leaf, with its first `dims` row dims as batch dims."""
         if found := self.children.get(dims):
             return found
         source = flatten(self.source, {self.key: self.field}, Selection.run(()), dims)[0]
         return self.keep(dims, LeafPlan(source, self.backend_name, self.key, self.name, source.schema.fields[self.key]))
+
+
+def row_map_for(source: Source, fields: Mapping[Key, Field]) -> Any:
+    """The `RowMap` of leaves that share their slots, or what stands in for it. A mixed leaf comes alone."""
+    if isinstance(source, Assembled):
+        return source.assembler(fields)
+    if source.mixed and any(key in source.mixed for key in fields):
+        return MixedRowMap(source, fields)
+    return (CodedRowMap if any(field.codec for field in fields.values()) else RowMap)(source, fields)
 
 
 def _at(items: Sequence[Any], positions: list[int]) -> list[Any]:

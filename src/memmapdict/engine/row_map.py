@@ -16,7 +16,7 @@ from memmapdict.batch.ragged import Ragged, element_counts, row_shape
 from memmapdict.engine.addresses import EVERY, Addresses, as_rows
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import LeafLocation, Segment, Source, Table
-from memmapdict.engine.storage import Spans, storage_of
+from memmapdict.engine.storage import Spans, spans_of, storage_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels import pool
 from memmapdict.kernels.reasons import NeedsMapping
@@ -41,6 +41,9 @@ class RowMap:
 
     `Addresses` keep their mappings alive, so a call lets go of them before it goes on to map without bound.
     """
+
+    #: Whether it has `copy`, which leaves rows to be decoded together with those of other row maps.
+    coded = False
 
     def __init__(self, source: Source, fields: Mapping[Key, Field]) -> None:
         self.source, self.keys, self.fields = source, list(fields), list(fields.values())
@@ -80,18 +83,21 @@ class RowMap:
             for at, (leaf, storage) in enumerate(self._spans.items() if decode else ()):
                 flat, entries = slots.ravel(), columns[leaf].reshape(-1, *storage.slot_shape)
                 check = functools.partial(self._check_entries, leaf, flat, entries)
-                columns[leaf] = storage.decode(entries, functools.partial(self._copy_values, at, flat, check), check)
+                columns[leaf] = storage.read(entries, functools.partial(self._copy_values, at, flat, check), check)
             if version == Table.version:
                 return columns
         except (FormatError, KeyError, _Outdated):
             if version == Table.version:
                 raise
         self.invalidate()
-        return self.gather(slots, outs, tensors, decode)
+        return self._gather(slots, outs, tensors, decode)
+
+    #: What a subclass that goes on from `gather` calls.
+    _gather = gather
 
     def counts(self, slots: Array) -> Array:
         """The elements in each of these flat slots of the first leaf, which is a variable one."""
-        return element_counts(self.fields[0], self.gather(slots, decode=False)[0][:, 1:])
+        return element_counts(self.fields[0], self._spans[0].sizes(self.gather(slots, decode=False)[0]))
 
     def prefetch(self, slots: Array) -> None:
         """Start reading these rows from disk, if they seem to be there and not in memory."""
@@ -117,8 +123,9 @@ class RowMap:
         for leaf in self._spans if columns else ():  # the members of a join each have their own `max_shape`
             for segment, which, _ in self._split(slots):
                 rows, field = columns[leaf], self._current_field(segment, leaf)
-                sizes = rows.sizes[which] if len(rows) == slots.size else rows.sizes
-                Ragged(field, rows.values, sizes).check_fits(field, self.keys[leaf])
+                if field.max_shape is not None:
+                    sizes = rows.sizes[which] if len(rows) == slots.size else rows.sizes
+                    type(rows)(field, rows.values, sizes).check_fits(field, self.keys[leaf])
         if sparse:
             self.reserve(slots)
         return tables
@@ -142,8 +149,7 @@ class RowMap:
                 del addresses
                 encoded = list(columns)
                 for leaf, storage in self._spans.items():
-                    write = functools.partial(self._write_values, leaf, slots)
-                    encoded[leaf] = storage.encode(columns[leaf], slots.size, write)
+                    encoded[leaf] = self._entries(leaf, storage, slots, columns[leaf])
                 addresses = self.addresses or self._new_addresses()
                 if not version == addresses.version == Table.version:
                     raise _Outdated
@@ -209,7 +215,7 @@ class RowMap:
             for leaf, key in enumerate(map(segment.key, self.keys)):
                 rows = segment.table.array(key)[own.min() : own.max() + 1]
                 if leaf in self._spans:
-                    stop = (rows[:, 0] + element_counts(self.fields[leaf], rows[:, 1:])).max()
+                    stop = (rows[:, 0] + self._spans[leaf].counts(rows)).max()
                     yield segment.table.values(key)[rows[:, 0].min() : stop]
                 yield rows
 
@@ -274,6 +280,8 @@ class RowMap:
             raise KeyError(f"{segment.table.path}: {show(key)} was removed or renamed after this view was taken")
         if theirs is not ours and (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
             raise SchemaError(f"{segment.table.path}: {show(key)} was {ours} when this view was taken, and is {theirs}")
+        if theirs is not ours and theirs._encoding != ours._encoding:
+            raise SchemaError(f"{segment.table.path}: {show(key)} had another codec when this view was taken")
         return theirs
 
     def _attach_and_gather(self, slots: Array, outs: Sequence[Any] | None) -> list[Any]:
@@ -312,6 +320,10 @@ class RowMap:
         for segment, which, own in self._split(slots):
             check_entries(segment.table, segment.key(self.keys[leaf]), own, entries[which])
 
+    def _entries(self, leaf: int, storage: Spans, slots: Array, column: Any) -> Array:
+        """Store the values of a column, and return the entries for these slots."""
+        return storage.write(column, slots.size, functools.partial(self._write_values, leaf, slots))
+
     def _write_values(self, leaf: int, slots: Array, rows: Ragged) -> Array:
         starts = np.empty(slots.size, INT64)
         for segment, which, own in self._split(slots):
@@ -322,15 +334,17 @@ class RowMap:
 
 def check_entries(table: Table, key: Key, slots: Array, entries: Array) -> Array:
     """The values of a variable leaf, as they are now. Raises unless these entries lie within them."""
-    ends = entries[:, 0] + element_counts(table.schema.fields[key], entries[:, 1:].astype(float))
+    storage = spans_of(table.schema.fields[key])
+    ends = entries[:, 0] + storage.counts(entries.astype(float))
     values = table.values(key)
     if (ends > len(values)).any():
         values = table.refresh_values(key)
     wrong = np.flatnonzero((entries < 0).any(axis=1) | (ends > len(values)))
     if wrong.size:
         start, *sizes = entries[wrong[0]].tolist()
+        claim = f"{sizes[0]:,} bytes" if storage.field.codec else f"sizes {sizes}"
         raise FormatError(
-            f"{table.path}: row {slots[wrong[0]]} of {show(key)} is damaged: it claims sizes {sizes} from value "
+            f"{table.path}: {table.name_row(int(slots[wrong[0]]))} of {show(key)} is damaged: it claims {claim} from value "
             f"{start:,} on, and there are {len(values):,} values"
         )
     return values

@@ -7,8 +7,9 @@ import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
+from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.edges import edges_of_lines
 from memmapdict.engine.selection import Selection
@@ -17,6 +18,8 @@ from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
 from memmapdict.schema import Field, Schema
 from memmapdict.schema.keys import Key
+
+T = TypeVar("T")
 
 
 class Segment(NamedTuple):
@@ -54,6 +57,8 @@ class Source(ABC):
     assembled = False
     #: Whether it refuses writes, whatever its tables allow.
     read_only = False
+    #: The keys of the leaves that its segments store in different ways. Their fields have no codec.
+    mixed: Collection[Key] = ()
 
     @abstractmethod
     def segments(self, key: Key) -> Sequence[Segment]: ...
@@ -65,6 +70,10 @@ class Source(ABC):
     def row_map_of(self, key: Key) -> Hashable | None:
         """A name that is equal for leaves which share their slots. None for a leaf that is computed, not stored."""
         return () if self.one_row_map else key
+
+    def is_coded(self, key: Key) -> bool:
+        """Whether some rows of this leaf have a codec, and so lie on no file as an array."""
+        return self.schema.fields[key].codec is not None or key in self.mixed
 
     def slots_of(self, key: Key, numbers: Array) -> Array:
         return numbers
@@ -125,10 +134,10 @@ class Table(Source):
 
     @abstractmethod
     def array(self, key: Key) -> Array:
-        """A dense leaf as `[slots, *shape]`; of a variable one, the int64 `[slots, (start, *sizes)]` entries."""
+        """A dense leaf as `[slots, *shape]`; of one that has `values`, its int64 entries."""
 
     def values(self, key: Key) -> Array:
-        """The flat values of a variable leaf."""
+        """The flat values of a variable leaf, or the bytes of one that has a codec."""
         raise TypeError(f"{self.path} has no variable-length leaves")
 
     def field(self, key: Key) -> Field | None:
@@ -188,6 +197,28 @@ class Table(Source):
     def write_values(self, key: Key, slots: Array, rows: Ragged) -> Array:
         """Put the values for these slots of a variable leaf among its values, and return where each row starts."""
         raise TypeError(f"{self.path} has no variable-length leaves that can be written")
+
+    def name_row(self, slot: int) -> str:
+        """For a message."""
+        return f"row {slot}"
+
+    def dictionary(self, key: Key, fresh: bool = False) -> Any:
+        """What the rows of a leaf with a codec may need to be decoded. With `fresh`, look whether it has got one."""
+
+    def encode(self, keys: Sequence[Key], columns: Sequence[Any], count: int) -> list[Any]:
+        """These columns of `count` rows, with those whose leaves have a codec `Encoded`."""
+        raise TypeError(f"{self.path} has no compressed leaves that can be written")
+
+    def place(self, key: Key, rows: Encoded) -> Array:
+        """Put these rows among the values of a leaf with a codec, and return their entries.
+
+        In a ring the lock must be held, and go on being held until the entries are written.
+        """
+        raise TypeError(f"{self.path} has no compressed leaves that can be written")
+
+    def locked(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work` while no other writer does."""
+        return work(*arguments)
 
     def flush(self) -> None:
         """Make what was written durable."""

@@ -60,15 +60,25 @@ class Appender:
         self._set_busy(0)
 
     def append(
-        self, table: AddressTable, columns: Sequence[Any], count: int, priorities: Array | None, steps: Any, /
+        self,
+        table: AddressTable,
+        columns: Sequence[Any],
+        count: int,
+        priorities: Array | None,
+        steps: Any,
+        packed: Sequence[tuple[Array, Array, Array]] = (),
+        /,
     ) -> int:
-        """Lock, `begin`, scatter, `commit` and unlock as one step, for a few dense rows. Returns the first id.
+        """Lock, `begin`, scatter, `commit` and unlock as one step, for a few rows. Returns the first id.
 
         `steps` is None, or `(linker, columns, envs, watch)` for a `StepLinker`, whose three calls then come between.
 
+        `packed` has three arrays for each of the table's arrays of values, which must be heaps: the column of entries,
+        whose starts this sets; the rows' bytes; and the `Heap.window` in which those are put, before `begin`.
+
         It `NeedsLock` if the lock is taken, the state file has another inode, a guard fails, the tree is busy, the
-        rows do not fit the table, or the linker is not READY. In Python no step is safe from signal handlers, so here
-        it always does.
+        rows do not fit the table or a window, or the linker is not READY. In Python no step is safe from signal
+        handlers, so here it always does.
         """
         raise NeedsLock
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memmapdict import kernels, system
+from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Column
 from memmapdict.disk import links, names
 from memmapdict.disk.ring import live_ids
@@ -17,6 +18,7 @@ from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, 
 from memmapdict.disk.store import Store
 from memmapdict.disk.updates import Update
 from memmapdict.engine.plan import Plan
+from memmapdict.engine.storage import Placed
 from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay.arguments import never_had
@@ -109,6 +111,8 @@ class Ring:
 
     def append(self, columns: Sequence[Any], count: int, priorities: Array | None) -> int:
         """Add checked rows, and return the id of the first."""
+        if self.plan.coded:
+            columns = self.store.encode(self.plan.keys, columns, count)
         try:
             return self.store.append_at_once(self.plan, columns, count, priorities)
         except NeedsLock:
@@ -124,6 +128,9 @@ class Ring:
     def fill(self, start: int, count: int, columns: Sequence[Any]) -> Array:
         """Inside `write`: claim ids and write their rows, which `commit` then shows. Returns their slots."""
         slots = self.slots(start, count)
+        if self.plan.coded:  # first, as it may fail for want of space
+            kept = np.arange(max(count - self.capacity, 0), count)
+            columns = self._placed(self.plan.keys, columns, count, kept)
         self.store.appender().begin(start, count)
         self.plan.scatter_slots(slots, columns)
         return slots
@@ -143,6 +150,8 @@ class Ring:
 
     def update(self, ids: Array, columns: Mapping[Key, Column]) -> None:
         """Give checked values of some keys to those of these rows that are still live. Of repeats, the last wins."""
+        if self.plan.coded:
+            columns = dict(zip(columns, self.store.encode(list(columns), list(columns.values()), len(ids)), strict=True))
         self.store.gate.pass_through()
         self.write(self._update, ids, columns)
 
@@ -173,7 +182,7 @@ class Ring:
 
     def _update(self, ids: Array, columns: Mapping[Key, Column]) -> None:
         first, stop = self.live()
-        rows = ids.argsort()
+        rows, count = ids.argsort(), len(ids)
         ids = ids[rows]
         if len(ids) and not 0 <= ids[0] <= ids[-1] < stop:
             raise never_had(self.path, ids[0] if ids[0] < 0 else ids[-1])
@@ -183,7 +192,22 @@ class Ring:
             if (later := ids[1:] == ids[:-1]).any():
                 starts = np.flatnonzero(np.append(True, ~later))
                 ids, rows = ids[starts], np.maximum.reduceat(rows, starts)
+            if self.plan.coded:
+                columns = dict(zip(columns, self._placed(list(columns), list(columns.values()), count, rows), strict=True))
             self.store.update(Update.of(self.plan.fields, self.capacity, ids, columns, rows))
+
+    def _placed(self, keys: Sequence[Key], columns: Sequence[Any], count: int, kept: Array) -> list[Any]:
+        """The columns, with the bytes of those that have a codec stored. Only the `kept` rows have any."""
+        placed = self.store.encode(keys, columns, count)
+        for at, rows in enumerate(placed):
+            if type(rows) is Encoded:
+                if len(rows) in (1, len(kept)):
+                    entries = self.store.place(keys[at], rows)
+                else:
+                    entries = np.zeros_like(rows.entries)
+                    entries[kept] = self.store.place(keys[at], rows.take(kept))
+                placed[at] = Placed(entries)
+        return placed
 
     def _write(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         held = lock.held_here(self.store.lock_path)

@@ -14,7 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MOST_GUARDS = 8, MOST_UNLOCKED_UPDATES = 1 << 14 };
+enum { MOST_GUARDS = 8, MOST_HEAPS = 16, MOST_UNLOCKED_UPDATES = 1 << 14 };
 enum { BUSY, HIGHEST };
 
 typedef _Atomic uint64_t Word;
@@ -120,14 +120,67 @@ static void fill_slots(const AddressTable *table, const Columns *columns, size_t
     }
 }
 
+/* The compressed rows of some leaves, on their way into the heaps of disk/heap.py. */
+enum { ENTRIES, DATA, WINDOW, PACKED_ARRAYS };
+enum { LAP, OFFSET, CURSOR_WORDS };
+
+typedef struct {
+    const Py_buffer *heaps;
+    size_t held;
+    Py_buffer views[MOST_HEAPS * PACKED_ARRAYS];
+} Packed;
+
+/* One item of `given` for each of the table's arrays of values. */
+static int borrow_packed(Packed *packed, const AddressTable *table, PyObject *given) {
+    packed->heaps = &table->segments[0]->views[table->leaf_count];
+    for (size_t at = 0; at < table->values_count; at++) {
+        PyObject *item = PySequence_GetItem(given, (Py_ssize_t)at), *arrays[PACKED_ARRAYS];
+        bool parsed = item && PyArg_Parse(item, "(OOO)", &arrays[ENTRIES], &arrays[DATA], &arrays[WINDOW]);
+        Py_buffer *views = &packed->views[packed->held];
+        for (int i = 0; parsed && i < PACKED_ARRAYS; i++)
+            packed->held += parsed = (i == DATA ? borrow_bytes(arrays[i], &views[i], false)
+                                                : borrow_integers(arrays[i], &views[i], "entries and windows")) == 0;
+        Py_XDECREF(item);
+        if (!parsed) return -1;
+        if (views[ENTRIES].readonly || views[ENTRIES].ndim != 2 || views[ENTRIES].shape[1] < 2 ||
+            integer_count(&views[WINDOW]) != 3 || views[DATA].len > SMALL_BYTES || packed->heaps[at].readonly ||
+            (size_t)packed->heaps[at].len < CURSOR_WORDS * sizeof(Word) || (uintptr_t)packed->heaps[at].buf % sizeof(Word))
+            return stop_for(known.needs_lock), -1;
+    }
+    return 0;
+}
+
+/* Copy each leaf's bytes to its cursor, if its window has room there. Until an entry points to them, they are free. */
+static bool place_packed(const Packed *packed) {
+    for (size_t at = 0; at < packed->held / PACKED_ARRAYS; at++) {
+        const Py_buffer *views = &packed->views[at * PACKED_ARRAYS], *heap = &packed->heaps[at];
+        Word *cursor = heap->buf;
+        int64_t start = (int64_t)atomic_load(&cursor[OFFSET]), size = views[DATA].len;
+        int64_t least = integer_at(&views[WINDOW], 1), stop = integer_at(&views[WINDOW], 2);
+        if (start < least) start = least;
+        if ((int64_t)atomic_load(&cursor[LAP]) != integer_at(&views[WINDOW], 0) || least <= 0 || stop < least ||
+            stop > heap->len || start > stop - size)
+            return false;
+        publish(&cursor[OFFSET], (uint64_t)(start + size));
+        before_store();
+        if (size) memcpy((char *)heap->buf + start, views[DATA].buf, (size_t)size);
+        for (size_t i = 0; i < integer_count(&views[ENTRIES]); i += (size_t)views[ENTRIES].shape[1]) {
+            memcpy((char *)views[ENTRIES].buf + i * sizeof start, &start, sizeof start);
+            start = (int64_t)((uint64_t)start + (uint64_t)integer_at(&views[ENTRIES], i + 1));
+        }
+    }
+    return true;
+}
+
 static PyObject *append_columns(const Appender *self, const AddressTable *table, const Columns *columns, size_t count,
-                                const double *priorities, const Steps *steps) {
+                                const double *priorities, const Steps *steps, const Packed *packed) {
     int fd = lock_at_once(self);
     if (fd < 0) return stop_for(known.needs_lock);
     uint64_t start = first_free_id(self), first = self->capacity ? start % self->capacity : start;
     bool room = self->capacity ? count <= self->capacity && table->starts[1] == self->capacity * self->per_row
                                : product_or_most(start + count, self->per_row) <= table->starts[1];
-    bool ready = room && (!steps || plan_steps(steps, (int64_t)first_live_id(self), (int64_t)start) == STEPS_READY);
+    bool ready = room && (!steps || plan_steps(steps, (int64_t)first_live_id(self), (int64_t)start) == STEPS_READY) &&
+                 place_packed(packed);
     if (ready) {
         begin(self, start, count);
         fill_slots(table, columns, first * self->per_row, count * self->per_row);
@@ -152,25 +205,32 @@ static int borrow_priorities(PyObject *given, size_t count, Py_buffer *view) {
 
 static PyObject *appender_append(PyObject *object, PyObject *const *args, Py_ssize_t given) {
     const Appender *self = (Appender *)object;
-    if (!has_arguments("append", given, 5, 5)) return NULL;
+    if (!has_arguments("append", given, 5, 6)) return NULL;
     if (!is_table(args[0])) return PyErr_Format(PyExc_TypeError, "expected an AddressTable");
     const AddressTable *table = (AddressTable *)args[0];
     size_t count = PyLong_AsSize_t(args[2]), rows = product_or_most(count, self->per_row);
     if (count == SIZE_MAX && PyErr_Occurred()) return NULL;
-    if (table->segment_count != 1 || !table->segments[0] || table->segments[0]->read_only || table->values_count ||
-        !rows || product_or_most(rows, table->format->row_bytes + 1) > SMALL_BYTES)
+    Py_ssize_t heaps = given > 5 ? PySequence_Size(args[5]) : 0;
+    if (heaps < 0) return NULL;
+    if (table->segment_count != 1 || !table->segments[0] || table->segments[0]->read_only ||
+        table->values_count != (size_t)heaps || heaps > MOST_HEAPS || !rows ||
+        product_or_most(rows, table->format->row_bytes + 1) > SMALL_BYTES)
         return stop_for(known.needs_lock);
     Columns columns;
+    Packed packed;
+    packed.held = 0;
     Py_buffer priorities;
     PyObject *result = NULL;
     if (borrow_priorities(args[3], count, &priorities) < 0) return NULL;
     Steps steps, *linked = args[4] == Py_None ? NULL : &steps;
     if (linked && (borrow_steps(linked, args[4]) < 0 || steps.count != count)) {
         if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "each step needs one env");
-    } else if (borrow_columns(&columns, table->format, args[1], rows) == 0) {
-        result = append_columns(self, table, &columns, count, priorities.buf, linked);
+    } else if (borrow_packed(&packed, table, heaps ? args[5] : NULL) == 0 &&
+               borrow_columns(&columns, table->format, args[1], rows) == 0) {
+        result = append_columns(self, table, &columns, count, priorities.buf, linked, &packed);
         release_columns(&columns);
     }
+    release_all(packed.views, packed.held);
     if (linked) release_steps(linked);
     PyBuffer_Release(&priorities);
     return result;

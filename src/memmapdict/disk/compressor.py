@@ -1,0 +1,89 @@
+"""Compressing the rows of one leaf, with the dictionary in its files. Whichever writer first trains one puts it there."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from memmapdict import system
+from memmapdict.batch.encoded import Encoded, elements_of
+from memmapdict.compression.coders import coder_of
+from memmapdict.compression.zstd import Dictionary, Trainer
+from memmapdict.disk import npy
+from memmapdict.errors import FormatError
+from memmapdict.schema import Field
+from memmapdict.schema.keys import show
+
+if TYPE_CHECKING:
+    from memmapdict.disk.leaves import LeafFile
+
+
+class Compressor:
+    """`file` is that of the dictionary, if the codec has one. `capacity` is that of a ring."""
+
+    def __init__(self, directory: str, file: LeafFile | None, field: Field, capacity: int | None = None) -> None:
+        self._directory, self._file, self._field, self._capacity = directory, file, field, capacity
+        self._encode = coder_of(field.codec.name).encode  # type: ignore[union-attr]
+        self.dictionary: Dictionary | None = None
+        #: Whether the leaf may yet get a dictionary that this does not know of.
+        self._looking = file is not None
+        self._trainer: Trainer | None = None
+        self._training, self._writes = threading.Lock(), 0
+        self.look_for_dictionary()
+
+    def look_for_dictionary(self) -> None:
+        if self._file and self.dictionary is None:
+            self.dictionary = read_dictionary(self._directory, self._file)
+
+    def encode(self, column: Any, count: int, locked: Callable[..., Any] = operator.call) -> Encoded:
+        """A column of `count` rows, or of the one that they all get. `locked(work)` runs that while no other writer does."""
+        if type(column) is Encoded:
+            return column
+        values, sizes = elements_of(self._field, column, count)
+        if self._looking and self._training.acquire(blocking=False):
+            try:
+                self._train(values, sizes, locked)
+            finally:
+                self._training.release()
+        return Encoded.of(self._field, *self._encode(self._field, values, sizes, self.dictionary))
+
+    def _train(self, values: Any, sizes: Any, locked: Callable[..., Any]) -> None:
+        self._writes += 1
+        if self._writes % 256 == 0:
+            self.look_for_dictionary()
+        if self.dictionary is None:
+            self._trainer = self._trainer or Trainer(self._field, self._capacity)
+            if trained := self._trainer.offer(values, sizes):
+                locked(self._publish, trained)
+        if self.dictionary:
+            self._looking, self._trainer = False, None
+
+    def _publish(self, trained: Dictionary) -> None:
+        """It is on the disk before any row can need it. If there is no room for it, rows do without."""
+        self.look_for_dictionary()
+        if self._file and self.dictionary is None:
+            with self._file.open(self._directory, os.O_RDWR) as file:
+                try:
+                    for data, offset in ((trained.data, npy.DATA_OFFSET), (self._file.header(len(trained.data)), 0)):
+                        system.write(file, data, offset)
+                        system.sync(file.path)
+                except OSError as error:
+                    if error.errno not in system.NO_SPACE:
+                        raise
+            self.look_for_dictionary()
+
+
+def read_dictionary(directory: str, file: LeafFile) -> Dictionary | None:
+    """None if the leaf has none yet."""
+    with file.open(directory) as opened:
+        if not (size := file.rows_in_header(opened)):
+            return None
+        data = opened.read(min(file.size(size), os.fstat(opened.fd).st_size))[npy.DATA_OFFSET :]
+    try:
+        return Dictionary(data)
+    except ValueError:
+        problem = f"the dictionary of {show(file.key)} is damaged or cut short"
+        raise FormatError(problem, place=opened.path, advice="md.repair keeps the rows that do not need it.") from None
