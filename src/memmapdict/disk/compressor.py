@@ -1,7 +1,8 @@
-"""Compressing the rows of one leaf, with the dictionary in its files. Whichever writer first trains one puts it there."""
+"""Compressing the rows of one leaf, with its dictionary. The first writer to train one puts it in the files."""
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import threading
@@ -32,14 +33,15 @@ class Compressor:
         self._looking = file is not None
         self._trainer: Trainer | None = None
         self._training, self._writes = threading.Lock(), 0
-        self.look_for_dictionary()
+        with contextlib.suppress(FormatError):  # rows that do not need it can be read
+            self.look_for_dictionary()
 
     def look_for_dictionary(self) -> None:
         if self._file and self.dictionary is None:
             self.dictionary = read_dictionary(self._directory, self._file)
 
     def encode(self, column: Any, count: int, locked: Callable[..., Any] = operator.call) -> Encoded:
-        """A column of `count` rows, or of the one that they all get. `locked(work)` runs that while no other writer does."""
+        """A column of `count` rows, or of the one that they all get. `locked` is as `Table.locked`."""
         if type(column) is Encoded:
             return column
         values, sizes = elements_of(self._field, column, count)
@@ -51,9 +53,9 @@ class Compressor:
         return Encoded.of(self._field, *self._encode(self._field, values, sizes, self.dictionary))
 
     def _train(self, values: Any, sizes: Any, locked: Callable[..., Any]) -> None:
-        self._writes += 1
-        if self._writes % 256 == 0:
+        if self._writes % 256 == 0:  # another process may have trained one
             self.look_for_dictionary()
+        self._writes += 1
         if self.dictionary is None:
             self._trainer = self._trainer or Trainer(self._field, self._capacity)
             if trained := self._trainer.offer(values, sizes):

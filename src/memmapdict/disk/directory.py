@@ -131,10 +131,10 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
         if leaf.values:
             with leaf.values.open(directory) as file:
                 count = leaf.values.rows_in_header(file)
-                if identity.capacity is not None and (not leaf.coded or counters.unclean_shutdown):
-                    count = values_in_ring(schema.fields[key], identity.capacity)
+                if owned := identity.capacity is not None and not leaf.coded:
+                    count = values_in_ring(schema.fields[key], identity.capacity or 0)
                 file.stat = os.fstat(file.fd)  # after the header: the values are written before it
-                leaf.values.check_size(file, 0 if counters.unclean_shutdown and identity.capacity is None else count)
+                leaf.values.check_size(file, 0 if counters.unclean_shutdown and not owned else count)
                 stamps[leaf.values.name], holes = file.stamp(), holes or missing_bytes(file) > 0
         if leaf.dictionary:
             with leaf.dictionary.open(directory) as file:
@@ -167,7 +167,9 @@ def check_agreement(directory: str, schema: Schema, identity: StoreIdentity, cou
             counters.reserved == identity.capacity
             and counters.committed <= counters.claimed
             and len(schema.batch_size or ()) == 1
-            and all(field.max_shape is not None or field.codec for field in schema.fields.values() if field.varying_dims)
+            and all(
+                field.max_shape is not None or field.codec for field in schema.fields.values() if field.varying_dims
+            )
         )
     slots = counters.reserved * math.prod(size or 1 for size in (schema.batch_size or ())[1:])
     if not sound or slots > MAX_BYTES:

@@ -46,7 +46,8 @@ class Heap:
     def place(self, table: Table, key: Key, rows: Encoded) -> Array:
         """Store the bytes of these rows among the values of this leaf, and return where each starts."""
         counts = rows.layout.counts
-        starts = self._take(table.values(key), counts)
+        values = table.values(key)
+        starts = self._take(values, counts) if len(values) >= HEAP_START else None
         if starts is None:
             starts = self._make_room(table, key, counts)
         kernels.copy_spans(rows.values, rows.layout.places, counts, table.values(key), starts)
@@ -108,8 +109,8 @@ class Heap:
         """All the values, after the file has grown by so many. Its header then counts them."""
         with self._file.open(self._directory, os.O_RDWR) as file:
             stated, size = self._file.rows_in_header(file), file.stat.st_size
-            count = self._file.whole_rows(size) + more
-            if more:
+            count = max(self._file.whole_rows(size) + more, HEAP_START)
+            if self._file.size(count) > size:
                 with system.needing_space(self._directory, more):
                     try:
                         system.allocate(file, size, self._file.size(count))

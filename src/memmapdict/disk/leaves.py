@@ -100,7 +100,7 @@ class LeafFile:
 
 @dataclass(frozen=True)
 class LeafFiles:
-    """A dense leaf's file; or the entries and the values of any other, and the dictionary of one that zstd compresses."""
+    """A dense leaf's file; or the entries and the values of any other, and with zstd its dictionary."""
 
     rows: LeafFile
     values: LeafFile | None
@@ -133,7 +133,11 @@ class LeafFiles:
             self.dictionary.create(directory, 0, 0, False)
 
     def write(
-        self, directory: str, first: int, pieces: Iterable[Column], encode: Callable[[Column, int], Ragged] | None = None
+        self,
+        directory: str,
+        first: int,
+        pieces: Iterable[Column],
+        encode: Callable[[Column, int], Ragged] | None = None,
     ) -> None:
         """Write consecutive pieces of the leaf from row `first` on. Faster than a mapping is for new pages.
 

@@ -68,7 +68,9 @@ class CodedRowMap(RowMap):
     ) -> list[Any]:
         return decoded(self.copy, slots, outs) if decode else super().gather(slots, outs, tensors, False)
 
-    def copy(self, later: Decodings, slots: Array, outs: Sequence[Any] | None, places: Array | None = None) -> list[Any]:
+    def copy(
+        self, later: Decodings, slots: Array, outs: Sequence[Any] | None, places: Array | None = None
+    ) -> list[Any]:
         """`gather`, but for what it adds to `later`. With `places`, the rows go at those bytes of their `outs`."""
         direct = outs and [None if leaf in self._coded else out for leaf, out in enumerate(outs)]
         columns = self._gather(slots, direct, False, True)
@@ -102,7 +104,9 @@ class CodedRowMap(RowMap):
         write: Callable[[], None] = functools.partial(super().scatter, slots, columns)
         if self.source.evicts_rows and type(columns[next(iter(self._coded))]) is not Placed:
             # In a ring, values that no entry points to are free to whoever next has the lock.
-            rings = {table.file_id: table for segment, _, _ in self._split(slots) if (table := segment.table).evicts_rows}
+            rings = {
+                table.file_id: table for segment, _, _ in self._split(slots) if (table := segment.table).evicts_rows
+            }
             for name in sorted(rings, key=str):
                 write = functools.partial(rings[name].locked, write)
         write()

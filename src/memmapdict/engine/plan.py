@@ -102,7 +102,9 @@ class Plan(BatchType):
         row_map: Any
         for name, leaves, row_map in self.row_maps:
             own, direct = slots[name] if type(slots) is dict else slots, outs and _at(outs, leaves)
-            found = row_map.copy(later, own, direct) if later and row_map.coded else row_map.gather(own, direct, tensors)
+            found = (
+                row_map.copy(later, own, direct) if later and row_map.coded else row_map.gather(own, direct, tensors)
+            )
             for at, leaf in enumerate(leaves):
                 columns[leaf] = found[at]
         return columns

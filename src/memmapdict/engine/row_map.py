@@ -344,8 +344,8 @@ def check_entries(table: Table, key: Key, slots: Array, entries: Array) -> Array
         start, *sizes = entries[wrong[0]].tolist()
         claim = f"{sizes[0]:,} bytes" if storage.field.codec else f"sizes {sizes}"
         raise FormatError(
-            f"{table.path}: {table.name_row(int(slots[wrong[0]]))} of {show(key)} is damaged: it claims {claim} from value "
-            f"{start:,} on, and there are {len(values):,} values"
+            f"{table.path}: {table.name_row(int(slots[wrong[0]]))} of {show(key)} is damaged: it claims {claim} "
+            f"from value {start:,} on, and there are {len(values):,} values"
         )
     return values
 

@@ -151,7 +151,9 @@ class Ring:
     def update(self, ids: Array, columns: Mapping[Key, Column]) -> None:
         """Give checked values of some keys to those of these rows that are still live. Of repeats, the last wins."""
         if self.plan.coded:
-            columns = dict(zip(columns, self.store.encode(list(columns), list(columns.values()), len(ids)), strict=True))
+            columns = dict(
+                zip(columns, self.store.encode(list(columns), list(columns.values()), len(ids)), strict=True)
+            )
         self.store.gate.pass_through()
         self.write(self._update, ids, columns)
 
@@ -193,7 +195,9 @@ class Ring:
                 starts = np.flatnonzero(np.append(True, ~later))
                 ids, rows = ids[starts], np.maximum.reduceat(rows, starts)
             if self.plan.coded:
-                columns = dict(zip(columns, self._placed(list(columns), list(columns.values()), count, rows), strict=True))
+                columns = dict(
+                    zip(columns, self._placed(list(columns), list(columns.values()), count, rows), strict=True)
+                )
             self.store.update(Update.of(self.plan.fields, self.capacity, ids, columns, rows))
 
     def _placed(self, keys: Sequence[Key], columns: Sequence[Any], count: int, kept: Array) -> list[Any]:
