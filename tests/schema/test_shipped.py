@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 from memmapdict import SchemaError
-from memmapdict.schema import Schema, StoreIdentity, dump_schema, parse_schema
+from memmapdict.schema import Schema, StoreIdentity, dump_schema, parse_schema, with_codecs
+from memmapdict.schema.codec import OPTIONS
 from memmapdict.schema.dtypes import NAMES
 
 FOLDER = Path(__file__).parents[2] / "schemas"
@@ -34,6 +35,10 @@ def test_the_json_schema_is_one_and_lists_every_dtype():
     ("name", "key", "field"),
     [
         ("atari_replay", "obs", "uint8[84, 84]"),
+        ("atari_replay_zstd", "obs", "uint8[84, 84]"),
+        ("classification_jpeg", "image", "uint8[null, null, 3]"),
+        ("segmentation_jpeg", "mask", "uint8[null, null]"),
+        ("detection_jpeg", "image", "uint8[null, null, 3]"),
         ("continuous_control_replay", "action", "float32[6]"),
         ("segmentation", "mask", "uint8[512, 512]"),
         ("detection", ("objects", "boxes"), "float32[null, 4]"),
@@ -44,8 +49,14 @@ def test_ready_schemas(name, key, field):
     path = FOLDER / f"{name}.yaml"
     schema = Schema.from_yaml(path)
     assert str(schema[key]) == field
+    assert (schema[key].codec is not None) == name.endswith(("zstd", "jpeg"))
     VALIDATOR.validate(yaml.safe_load(path.read_bytes()))
     VALIDATOR.validate(yaml.safe_load(dump_schema(schema, StoreIdentity("0" * 32, 1, 2, True))))
+
+
+def test_the_compressed_atari_schema_is_the_plain_one_with_codecs():
+    plain, compressed = (Schema.from_yaml(FOLDER / f"atari_replay{end}.yaml") for end in ("", "_zstd"))
+    assert with_codecs(plain, "zstd") == compressed
 
 
 def documents():
@@ -66,13 +77,19 @@ def documents():
     nodes += [
         {"dtype": "int8", "file": file} for file in ("a/b", "a..b", "./a", "", ".", "/a", "a/../b", "..\\a", "C:a")
     ]
+    codecs = [*OPTIONS, "none", None, "gzip", 3, [], {}, {"name": "zstd"}, {"name": "zstd", "x": 1}]
+    for name, option in itertools.product(("zstd", "jpeg", "png"), ("level", "quality", "shuffle")):
+        codecs += [{"name": name, option: value} for value in (-8, -7, -1, 0, 1, 9, 10, 22, 23, 100, 101, True, 1.5)]
+    nodes += [{"dtype": "uint8", "shape": [8, 8], "codec": codec} for codec in codecs]
+    others = {"dtype": "str"}, {"dtype": "int8", "shape": [8, 8]}, {"dtype": "uint8", "shape": [8, 8], "file": "a"}
+    nodes += [{**other, "codec": codec} for other in others for codec in ("zstd", "png", {"name": "jpeg"}, "none")]
     nodes += [{}, {"b": "int8"}, {"b": 3}, {"shape": [3]}, {"shape": "int8"}, {"doc": "words"}, [], None, 3]
     nodes += [{"fields": {"dtype": "int8"}, "doc": "x"}, {"fields": {}, "b": "int8"}, {"fields": []}, {"fields": None}]
     yield from ({"fields": {"a": node}} for node in nodes)
     yield from ({}, [], {"fields": {"dtype": "int8"}}, {"fields": {"k" * 1001: "int8"}})
     identity = {"id": "a" * 32}
     for name, options in {
-        "format": ["memmapdict/1", "memmapdict/2", 1],
+        "format": ["memmapdict/1", "memmapdict/2", "memmapdict/3", 1],
         "batch_size": [3, [], [2, 3], [None], -1, [1.5], [2**61], {}],
         "attrs": [{}, {"a": [1, None]}, [], 3],
         "store": [

@@ -10,7 +10,7 @@ from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle, save_store
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import flush_at_exit
-from memmapdict.schema import as_schema
+from memmapdict.schema import CodecLike, as_schema, with_codecs
 from memmapdict.system.paths import PathLike, absolute
 
 
@@ -22,6 +22,7 @@ def create(
     sparse: bool = False,
     *,
     backend: BackendName = "torch",
+    codec: CodecLike = None,
 ) -> MemmapDict:
     """Make a store of zeros, and return it open for writing.
 
@@ -33,12 +34,15 @@ def create(
         overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
         sparse: Take disk space as rows are written. By default all of it is reserved now.
         backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.
+        codec: Compress rows: `"zstd"`, `"jpeg"` or `"png"` for the leaves that it suits, or a dict of them by key or
+            group. It overrides the schema's.
 
     Returns:
         A writable handle.
 
     Raises:
-        SchemaError: The schema or the batch size is wrong.
+        SchemaError: The schema, the batch size or a codec is wrong.
+        ImportError: A codec's extra is not installed.
         FileExistsError: Something is at `path` that may not be replaced.
         PermissionError: The store to be replaced is sealed.
         OSError: The disk is too full. The message says how much is needed.
@@ -50,7 +54,7 @@ def create(
         torch.Size([1, 4])
     """
     check_backend(backend)
-    directory, described = absolute(path), as_schema(schema)
+    directory, described = absolute(path), with_codecs(as_schema(schema), codec)
     if batch_size is None:
         batch_size = (0,) if described.batch_size is None else described.batch_size
     described = described._with(batch_size, described.attrs)

@@ -11,6 +11,7 @@ from typing import Any
 from memmapdict.errors import SchemaError, inside
 from memmapdict.schema.codec import OPTIONS, RAW, Codec, as_codec
 from memmapdict.schema.field import Field
+from memmapdict.schema.image_layout import image_layout
 from memmapdict.schema.keys import Key, as_key, is_key, show, suggestion
 from memmapdict.schema.limits import MAX_DEPTH
 from memmapdict.schema.nodes import brief
@@ -67,6 +68,11 @@ def codec_for(codec: CodecLike, key: Key) -> Codec | None:
     return chosen[places[-1]] if (places := _places(key, chosen)) else None
 
 
+def codecs_by_key(codec: CodecLike) -> dict[Key, Codec | None]:
+    """A `codec=` argument checked and by flat key, before any key is known. The empty key stands for every leaf."""
+    return {} if codec is None else _by_key(codec, (), ())
+
+
 def _places(key: Key, chosen: Collection[Key]) -> list[Key]:
     """What was said of a leaf, from the least specific on."""
     return [key[:depth] for depth in range(len(key) + 1) if key[:depth] in chosen]
@@ -77,7 +83,6 @@ def _place(key: Key) -> str:
 
 
 def _by_key(node: object, path: Key, known: Collection[Key]) -> dict[Key, Codec | None]:
-    """The argument by flat key. The empty key stands for every leaf."""
     if not isinstance(node, Mapping) or _is_one_codec(node, path, known) or len(path) > MAX_DEPTH:
         try:
             codec = as_codec(node)
@@ -106,23 +111,16 @@ def _suits(codec: Codec, field: Field) -> bool:
     if field.file is not None:
         return False
     if codec.for_images:
-        return _is_picture(field, colour=codec.name == "jpeg")
+        return _is_picture(codec, field)
     if field.codec is not None and field.codec.for_images:  # zstd would make a photograph many times larger.
         return False
     largest = field.max_shape or field.stored_shape
     return None in largest or math.prod(size or 0 for size in largest) * field._itemsize >= _LEAST_BYTES
 
 
-def _is_picture(field: Field, colour: bool) -> bool:
-    """A grey one may be a mask or a map of labels, which a lossy codec would spoil."""
-    shape = field.shape
-    channels = (3,) if colour else (1, 3, 4)
-    if len(shape) == 3 and shape[2] in channels:
-        sides = shape[:2]
-    elif len(shape) == 3 and shape[0] in channels:
-        sides = shape[1:]
-    elif len(shape) == 2 and not colour:
-        sides = shape
-    else:
+def _is_picture(codec: Codec, field: Field) -> bool:
+    """A grey one may be a mask or a map of labels, which jpeg would spoil."""
+    layout = image_layout(codec.name, field.dtype, field.shape)
+    if layout is None or field.dtype != "uint8" or layout.channels not in ((3,) if codec.name == "jpeg" else (1, 3, 4)):
         return False
-    return field.dtype == "uint8" and all(side is None or side >= _LEAST_SIDE for side in sides)
+    return all(size is None or size >= _LEAST_SIDE for dim, size in enumerate(field.shape) if dim != layout.channel_dim)

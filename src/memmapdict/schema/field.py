@@ -27,8 +27,8 @@ class Field:
         doc: The user's own description.
         file: A file of raw bytes that holds the rows, relative to the schema's directory.
         offset: The bytes in `file` before the first row.
-        codec: How each row is compressed, if it is. It is spelt as in a schema: `"zstd"`, or
-            `{"name": "jpeg", "quality": 90}`.
+        codec: How each row is compressed, if it is. Give it as in a schema, such as `"zstd"` or
+            `{"name": "jpeg", "quality": 90}`. It then has the attributes `name`, `level`, `quality` and `shuffle`.
 
     Example:
         >>> field = md.Schema({"boxes": "float32[null, 4]"})["boxes"]
