@@ -17,7 +17,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.batch.values import Stored, zero
 from memmapdict.container.handout import Handout, copied, in_torch_save, map_for_user
 from memmapdict.engine.episodes import Episodes
-from memmapdict.engine.flatten import flatten_rows
+from memmapdict.engine.flatten import flatten, flatten_rows
 from memmapdict.engine.index import expand, takes_dim
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
@@ -61,6 +61,14 @@ def _array_on(handout: Handout) -> Array:
     array = handout.array.view()  # the user may change its shape and flags
     array.flags.writeable = handout.writable
     return array
+
+
+def _flattened(plan: LeafPlan, dims: int) -> LeafPlan:
+    """The same dense leaf, with its first `dims` row dims as batch dims."""
+    if found := plan.children.get(dims):
+        return found
+    source = flatten(plan.source, {plan.key: plan.field}, Selection.run(()), dims)[0]
+    return plan.keep(dims, LeafPlan(source, plan.backend_name, plan.key, plan.name, source.schema.fields[plan.key]))
 
 
 def _wrap(plan: LeafPlan, column: Any, shape: Shape) -> Any:
@@ -310,7 +318,7 @@ class Leaf(Stored):
         if dims == batch:
             return self, tuple(entries), ()
         rows = flatten_rows(self._rows, shape[batch:dims])
-        return Leaf(self._plan.flattened(dims - batch), self._name, rows), tuple(entries), ()
+        return Leaf(_flattened(self._plan, dims - batch), self._name, rows), tuple(entries), ()
 
     def _write(self, value: Any) -> None:
         """As for the tensor that this stands in for, the value of a dense leaf may be any that broadcasts."""

@@ -49,6 +49,10 @@ class Assembled(Source):
         """If its rows are episodes: a source of the steps of these rows, end to end."""
         return None
 
+    def spliced(self, members: list[Member], dim: int | None) -> Source | None:
+        """If it can be joined with sources of any kind: the join of these members, of which it is one."""
+        return None
+
     @classmethod
     @abstractmethod
     def joined(cls, members: Sequence[Member]) -> Assembled:
