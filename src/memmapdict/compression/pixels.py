@@ -121,13 +121,22 @@ def _turbo_decode(data: Bytes, buffer: Array, least_side: int = 0) -> bool:
     return done.shape == buffer.shape
 
 
+class _WholeFile(io.BytesIO):
+    """A read at its end fails, so that Pillow makes nothing up even where `LOAD_TRUNCATED_IMAGES` is set."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if not (data := super().read(size)) and size:
+            raise ValueError("it ends too soon")
+        return data
+
+
 @contextlib.contextmanager
 def _opened(data: Bytes, header: Header) -> Iterator[Any]:
     """Not by `Image.open`, which has a limit of its own on the size, and warns."""
     jpeg = header.codec == "jpeg"
     kind = _library("PIL.JpegImagePlugin").JpegImageFile if jpeg else _library("PIL.PngImagePlugin").PngImageFile
     try:
-        with kind(io.BytesIO(data)) as image:
+        with kind(_WholeFile(data)) as image:
             if image.size[::-1] != _file_sides(header):
                 raise ValueError("it gives two sizes")
             yield image
