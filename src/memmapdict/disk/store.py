@@ -15,16 +15,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from memmapdict import kernels, system
-from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, links, names, npy, state, unclean_shutdown
-from memmapdict.disk.compressor import Compressor
+from memmapdict.disk.coded_table import CodedTable
 from memmapdict.disk.directory import read_directory, read_own_schema
 from memmapdict.disk.exit_flush import Unflushed, unflushed
-from memmapdict.disk.heap import Heap
 from memmapdict.disk.journal import Journal
 from memmapdict.disk.leaves import LeafFile, LeafFiles
-from memmapdict.disk.mapped_table import EAGER_LEAVES, MappedTable
 from memmapdict.disk.state import (
     APPENDED,
     COMMITTED,
@@ -69,7 +66,7 @@ def _unlock_in_child() -> None:
 system.after_fork(_unlock_in_child)
 
 
-class Store(MappedTable):
+class Store(CodedTable):
     """A directory in our own format. In a ring, a row's number is its id, and its slot is that modulo the capacity."""
 
     #: The leaves, nodes and counters of the sum tree that new rows get a priority in, if there is one.
@@ -89,8 +86,6 @@ class Store(MappedTable):
         self.lock_path = f"{path}/{names.LOCK}"
         self._state: State | None = None
         self._prepared = False
-        self._compressors: dict[Key, Compressor] = {}
-        self._heaps: dict[Key, Heap] = {}
         found = read_directory(path, known)
         self.schema, self.identity, self.files, self._holes = found.schema, found.identity, found.files, found.holes
         self._stamps = found.stamps
@@ -186,7 +181,6 @@ class Store(MappedTable):
             stamps = {file.name: stamps.get(file.name) or old[file.name] for leaf in files.values() for file in leaf}
             version = Table.version + (not old.items() <= stamps.items())
             news: Any = schema, identity, files, stamps, {}, None, version  # so that no thread gets in between
-            self._compressors = {}
             self.schema, self.identity, self.files, self._stamps, self._arrays, self._appender, Table.version = news
             self._compressors = {}
         self.invalidate_plans()
@@ -326,35 +320,6 @@ class Store(MappedTable):
         newest = max(self.state.load(COMMITTED), self.capacity) - 1
         return f"row id {newest - (newest - slot) % self.capacity}"
 
-    def compressor(self, key: Key) -> Compressor:
-        known = self._compressors
-        if (found := known.get(key)) is None:
-            found = Compressor(self.path, self.files[key].dictionary, self.schema.fields[key], self.capacity)
-            self.check_current()
-            found = known.setdefault(key, found)
-        return found
-
-    def dictionary(self, key: Key, fresh: bool = False) -> Any:
-        found = self._compressors.get(key) or self.compressor(key)
-        if fresh and found.dictionary is None:
-            self.check_current()
-            found.look_for_dictionary()
-        return found.dictionary
-
-    def encode(self, keys: abc.Sequence[Key], columns: abc.Sequence[Any], count: int) -> list[Any]:
-        encoded = list(columns)
-        for at, key in enumerate(keys):
-            if self.files[key].coded:
-                encoded[at] = self.compressor(key).encode(columns[at], count, self._locked_and_unsealed)
-        return encoded
-
-    def place(self, key: Key, rows: Encoded) -> Array:
-        if self.capacity is None:
-            starts = self.write_values(key, rows.sizes, rows)
-        else:
-            starts = self._heap(key).place(self, key, rows)
-        return np.column_stack([starts, rows.sizes])
-
     def update(self, update: Update) -> None:
         """Change rows of a ring, all or nothing. The lock must be held, and the store marked."""
         counters = self.state
@@ -411,13 +376,9 @@ class Store(MappedTable):
         addresses = (row_map := plan.row_map) and row_map.addresses
         if not addresses or plan.seen is not self.schema:
             raise NeedsLock
-        packed = []
+        packed: Any = ()
         if self._heaps:
-            columns = list(columns)
-            for at, rows in enumerate(columns):
-                if type(rows) is Encoded:
-                    columns[at] = rows.entries
-                    packed.append((rows.entries, rows.values, self._heap(plan.keys[at]).window))
+            columns, packed = self._for_appender(plan.keys, columns)
         return appender.append(addresses.table, columns, count, priorities, steps, packed)
 
     def flush(self) -> None:
@@ -446,24 +407,13 @@ class Store(MappedTable):
         return os.path.dirname(file.path) if file else None
 
     def unmap(self) -> None:
-        self._state, self._appender, self._compressors = None, None, {}
+        self._state = self._appender = None
         self.__dict__.pop("_journal", None)
         super().unmap()
 
     def map_all(self) -> None:
         self.state  # noqa: B018  # mapped now, so that a replaced store can be told from this one
         super().map_all()
-        for key, leaf in self.files.items() if len(self.files) <= EAGER_LEAVES else ():
-            if leaf.dictionary:
-                with contextlib.suppress(FormatError):  # reading the leaf says so
-                    self.compressor(key)
-
-    def _heap(self, key: Key) -> Heap:
-        leaf = self.files[key]
-        return self._heaps.get(key) or self._heaps.setdefault(key, Heap(self.path, leaf.values or leaf.rows))
-
-    def _locked_and_unsealed(self, work: Callable[..., T], *arguments: Any) -> T:
-        return self.locked(lambda: self.check_unsealed() or work(*arguments))  # type: ignore[func-returns-value]
 
     def _flush(self) -> None:
         if self.state.words[SEALED]:

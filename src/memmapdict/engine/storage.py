@@ -34,7 +34,7 @@ class Fixed:
     def __init__(self, field: Field) -> None:
         self.field = field
 
-    @property
+    @lazy
     def slot_shape(self) -> Shape:
         return tuple(size or 0 for size in self.field.shape)
 
@@ -48,7 +48,7 @@ class Spans(Fixed):
 
     files = ("entries", "values")
 
-    @property
+    @lazy
     def slot_shape(self) -> Shape:
         return (1 + len(self.field.varying_dims),)
 
@@ -95,7 +95,7 @@ class Packed(Spans):
 
     values_dtype = "uint8"
 
-    @property
+    @lazy
     def slot_shape(self) -> Shape:
         return (SIZES + len(self.field.varying_dims),)
 
