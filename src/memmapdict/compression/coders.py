@@ -12,4 +12,4 @@ _MODULES = {"zstd": "zstd", "raw": "raw", "jpeg": "images", "png": "images"}
 
 @functools.cache
 def coder_of(name: str) -> Coder:
-    return importlib.import_module(f"memmapdict.compression.{_MODULES[name]}")  # type: ignore[return-value]
+    return importlib.import_module(f"memmapdict.compression.{_MODULES[name]}")

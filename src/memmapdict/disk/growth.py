@@ -84,7 +84,7 @@ def _write(store: Store, plan: Plan, columns: list[Any], count: int, first: int)
     if columns and isinstance(columns[0], Value):
         for key, value in zip(plan.keys, columns, strict=True):
             leaf = store.files[key]
-            leaf.write(store.path, first, value.stream(), leaf.coded and store.compressor(key).encode)
+            leaf.write(store.path, first, value.stream(), store.compressor(key).encode if leaf.coded else None)
         return
     per_row = math.prod(store.inner or ())
     slots = np.arange(first * per_row, (first + count) * per_row, dtype=INT64)

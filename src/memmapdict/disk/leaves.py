@@ -120,7 +120,9 @@ class LeafFiles:
             return cls(file(".npy", field.dtype, inner + storage.slot_shape, leading), None)
         entries = file("@entries.npy", "int64", inner + storage.slot_shape, leading)
         dictionary = file("@dictionary.npy", "uint8", (), True) if field.codec and field.codec.name == "zstd" else None
-        return cls(entries, file("@values.npy", storage.values_dtype, (), True), dictionary, field.codec and field)
+        return cls(
+            entries, file("@values.npy", storage.values_dtype, (), True), dictionary, field if field.codec else None
+        )
 
     def __iter__(self) -> Iterator[LeafFile]:
         return filter(None, (self.rows, self.values, self.dictionary))

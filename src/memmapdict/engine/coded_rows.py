@@ -80,7 +80,7 @@ class CodedRowMap(RowMap):
                 columns[leaf] = self._empty_rows(later, leaf, slots, rows)
                 out = columns[leaf].values
             elif not outs or outs[leaf] is None:
-                out = columns[leaf] = pool.empty(slots.shape + field.shape, field.numpy)  # type: ignore[arg-type]
+                out = columns[leaf] = pool.empty(slots.shape + field.shape, field.numpy)
             else:
                 columns[leaf], out = outs[leaf], to_numpy(outs[leaf], self.keys[leaf])
             decoding = self._decoding(later, leaf, slots, rows, out, places)
@@ -167,7 +167,7 @@ class CodedRowMap(RowMap):
             files.setdefault((segment.table.file_id, key), (segment.table, key, []))[2].append(which)
         entries = np.empty((slots.size, *storage.slot_shape), INT64)
         for table, key, parts in files.values():
-            which = EVERY if len(files) == 1 else np.concatenate(parts)
+            which: Any = EVERY if len(files) == 1 else np.concatenate(parts)
             part = column if which is EVERY else some_rows(self.fields[leaf], column, slots.size, which)
             entries[which] = table.place(key, table.encode([key], [part], len(entries[which]))[0])
         return entries

@@ -9,6 +9,7 @@ A handle is a plan and a `Selection`, which turns an index into row numbers. New
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -91,13 +92,14 @@ class Plan(BatchType):
             self._check_live(numbers)
         return columns
 
-    def gather_slots(self, slots: Any, outs: Sequence[Any] | None = None, tensors: bool = False) -> list[Any]:
+    def gather_slots(
+        self, slots: Any, outs: Sequence[Any] | None = None, tensors: bool = False, later: Decodings | None = None
+    ) -> list[Any]:
         """`slots` is one array, or a dict with one for each of the source's row maps. A computed leaf is left None."""
         if self.row_map and type(slots) is not dict:
             return self.row_map.gather(slots, outs, tensors)
-        return decoded(self._copy, slots, outs, tensors) if self.coded else self._copy(None, slots, outs, tensors)
-
-    def _copy(self, later: Decodings | None, slots: Any, outs: Sequence[Any] | None, tensors: bool) -> list[Any]:
+        if self.coded and later is None:  # so that a row which several row maps share is decoded once
+            return decoded(functools.partial(self.gather_slots, slots, outs, tensors))
         columns: list[Any] = [None] * len(self.fields)
         row_map: Any
         for name, leaves, row_map in self.row_maps:
