@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.kernels import both, byte_table
+from support.kernels import both, byte_table, in_child
 
 from memmapdict import system
 from memmapdict.kernels import _native, threads
@@ -49,18 +49,6 @@ def workers():
             if (task / "comm").read_text() == "memmapdict\n":
                 found.append(task)
     return found
-
-
-def in_child(check):
-    child = os.fork()
-    if not child:
-        passed = False
-        try:
-            signal.alarm(30)
-            passed = check()
-        finally:
-            os._exit(0 if passed else 1)
-    return os.waitpid(child, 0)[1] == 0
 
 
 @contextlib.contextmanager

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from memmapdict.compression import row_by_row
+from memmapdict import kernels
+from memmapdict.compression import exact
+from memmapdict.compression.row_by_row import RowCoder
 from memmapdict.compression.rows import Decoding
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Field
 
-
-class _Plain:
-    def stated_size(self, row: memoryview) -> int:
-        return len(row)
-
-    def expand(self, row: memoryview, dictionary: Any) -> memoryview:
-        return row
+_kernel: RowCoder = kernels.RowCoder() if kernels.native else RowCoder()
 
 
 def require(field: Field) -> None:
@@ -24,12 +20,12 @@ def require(field: Field) -> None:
 
 
 def encode(field: Field, values: Any, sizes: Array, dictionary: Any = None) -> tuple[Array, Array]:
-    return row_by_row.encode(field, values, sizes, bytes)
+    return exact.encode(_kernel, field, values, sizes, None)
 
 
 def decode(decodings: Sequence[Decoding]) -> None:
-    row_by_row.decode(decodings, _Plain())
+    exact.read(_kernel.decode, decodings)
 
 
 def check(decoding: Decoding) -> None:
-    row_by_row.check(decoding, _Plain())
+    exact.read(_kernel.check, [decoding])

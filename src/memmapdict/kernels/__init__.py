@@ -50,3 +50,5 @@ StepLinker: type[steps.StepLinker] = _chosen.StepLinker if native else steps.Ste
 arrange = _chosen.arrange if native else links.arrange
 follow = _chosen.follow if native else links.follow
 walk = _chosen.walk if native else links.walk
+#: Its twin needs the codecs' libraries, and so is in compression/row_by_row.py.
+RowCoder: Any = _chosen.RowCoder if native else None

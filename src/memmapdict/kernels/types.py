@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 INT64 = np.dtype(np.int64)
+UINT8 = np.dtype(np.uint8)
 
 #: DLPack's numbers for the kinds of element, by NumPy's kind, and by name for those of ml_dtypes.
 _DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}

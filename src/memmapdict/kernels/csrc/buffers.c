@@ -12,7 +12,7 @@ int borrow_bytes(PyObject *array, Py_buffer *view, bool writable) {
     return -1;
 }
 
-static bool is_int64(const Py_buffer *view) {
+bool is_int64(const Py_buffer *view) {
     const char *format = view->format;
     if (view->itemsize != sizeof(int64_t) || !format) return false;
     if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>')) format++;

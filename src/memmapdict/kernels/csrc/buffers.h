@@ -11,6 +11,9 @@
 /* A C-contiguous array of any dtype. */
 int borrow_bytes(PyObject *array, Py_buffer *view, bool writable);
 
+/* Of a view that has a format. */
+bool is_int64(const Py_buffer *view);
+
 /* A C-contiguous int64 array, which need not be aligned. */
 int borrow_integers(PyObject *array, Py_buffer *view, const char *name);
 

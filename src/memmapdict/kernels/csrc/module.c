@@ -16,6 +16,7 @@ static int find_known(PyObject *Py_UNUSED(module)) {
     known.scalar_type = imported("numpy", "generic");
     known.empty = imported("numpy", "empty");
     known.int64 = imported("memmapdict.kernels.types", "INT64");
+    known.uint8 = imported("memmapdict.kernels.types", "UINT8");
     known.pooled_empty = imported("memmapdict.kernels.pool", "empty");
     known.needs_checking = imported("memmapdict.kernels.reasons", "NeedsChecking");
     known.needs_lock = imported("memmapdict.kernels.reasons", "NeedsLock");
@@ -70,6 +71,7 @@ int add_type(PyObject *module, const char *name, PyType_Spec *spec) {
 static int (*const parts[])(PyObject *) = {
     find_known,
     add_append,
+    add_coder,
     add_format,
     add_links,
     add_counters,

@@ -9,6 +9,7 @@
 
 /* Each puts its functions or types in the module, and returns 0, or -1 with an exception set. */
 int add_append(PyObject *module);
+int add_coder(PyObject *module);
 int add_format(PyObject *module);
 int add_links(PyObject *module);
 int add_counters(PyObject *module);
@@ -23,7 +24,7 @@ int add_type(PyObject *module, const char *name, PyType_Spec *spec);
 
 /* What the kernels use of NumPy and of the Python beside them. It is looked up once, at import. */
 typedef struct {
-    PyObject *array_type, *scalar_type, *int64, *empty, *pooled_empty;
+    PyObject *array_type, *scalar_type, *int64, *uint8, *empty, *pooled_empty;
     PyObject *needs_checking, *needs_lock, *needs_mapping; /* see reasons.py */
     size_t pooled_bytes;
 } Known;
