@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memmapdict.activations.module_names import matches
+from memmapdict.activations.module_names import is_under
 from memmapdict.batch.casts import to_numpy
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import Shape
@@ -92,7 +92,7 @@ class Mask:
         """At the end of the pass."""
         shape = list(self._kept.shape)
         for pattern in self._patterns or ():
-            if not any(_under(key, pattern) for key in self.taken):
+            if not any(is_under(key, pattern) for key in self.taken):
                 raise SchemaError(f"`masked` has {show(pattern)}, which names no leaf of this pass")
         if not self.taken:
             raise SchemaError(
@@ -107,7 +107,7 @@ class Mask:
 
     def _named(self, key: Key) -> bool | None:
         if self._patterns is not None:
-            return any(_under(key, pattern) for pattern in self._patterns)
+            return any(is_under(key, pattern) for pattern in self._patterns)
         return None if self._settled is None else key in self._settled
 
     def _check_guess(self, key: Key, shape: Shape, fits: bool, floats: bool) -> None:
@@ -120,7 +120,3 @@ class Mask:
         self._fits_a_module |= fits
         if not fits and len(shape) > 2:
             self._misfit = self._misfit or f"{show(key)} has shape {list(shape)}"
-
-
-def _under(key: Key, pattern: Key) -> bool:
-    return len(pattern) <= len(key) and all(a == b or matches(a, b) for a, b in zip(key, pattern, strict=False))

@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
+from memmapdict.schema import Key
+
 
 def choose(model: nn.Module, patterns: str | Iterable[str]) -> dict[str, nn.Module]:
     """The modules that match, by name, in the model's order. Every pattern must match something."""
@@ -32,6 +34,10 @@ def choose(model: nn.Module, patterns: str | Iterable[str]) -> dict[str, nn.Modu
 def matches(name: str, pattern: str) -> bool:
     levels, wanted = name.split("."), pattern.split(".")
     return len(levels) == len(wanted) and all(map(fnmatchcase, levels, wanted))
+
+
+def is_under(key: Key, pattern: Key) -> bool:
+    return len(pattern) <= len(key) and all(a == b or matches(a, b) for a, b in zip(key, pattern, strict=False))
 
 
 def _advice(pattern: str, names: list[str]) -> str:

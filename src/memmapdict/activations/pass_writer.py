@@ -11,6 +11,7 @@ from typing import Any
 
 from memmapdict.activations.capture import Pass
 from memmapdict.activations.claim import Claim
+from memmapdict.activations.codecs import Codecs
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import value_for
 from memmapdict.container.memmapdict import MemmapDict
@@ -22,6 +23,7 @@ from memmapdict.disk.store_stage import clear_up, is_store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Field, Key, Schema
+from memmapdict.schema.field import with_its_codec
 from memmapdict.schema.keys import show
 
 #: Small passes cost more in Python objects than in data, so their number is bounded too.
@@ -35,8 +37,8 @@ _ELSEWHERE = "Record to another path, since overwrite=True would delete all that
 class PassWriter:
     """Used by one thread at a time. After a failed write it writes nothing more, so the store has no gap."""
 
-    def __init__(self, path: str, overwrite: bool, buffer_bytes: int) -> None:
-        self._path, self._buffer_bytes = path, buffer_bytes
+    def __init__(self, path: str, overwrite: bool, buffer_bytes: int, codecs: Codecs) -> None:
+        self._path, self._buffer_bytes, self._codecs = path, buffer_bytes, codecs
         self._claim = Claim(path)
         try:
             self._store = handle(self._open(overwrite), "numpy")
@@ -62,6 +64,8 @@ class PassWriter:
         """Check the pass against the store, and queue it. Waits while too much is queued."""
         self.check()
         fields, masked = _widened(self._path, self.fields, rows.fields), frozenset(rows.mask.taken if rows.mask else ())
+        if fields != self.fields or not self.length:
+            fields = self._codecs.put_on(fields)
         if self.masked is not None and (odd := masked ^ self.masked):
             earlier, now = ("not masked", "is") if min(odd) in masked else ("masked", "is not")
             raise SchemaError(
@@ -111,7 +115,18 @@ class PassWriter:
             what = "a store with no one batch dim to grow along" if store.capacity is None else "a replay buffer"
             raise SchemaError(f"{path} is {what}, so it is no recording to continue. {_ELSEWHERE}")
         store.check_unsealed()
+        if store.stop:
+            self._check_codecs(store.schema.fields)
         return store
+
+    def _check_codecs(self, old: Mapping[Key, Field]) -> None:
+        for key, field in self._codecs.put_on(old).items():
+            if field != old[key]:
+                raise SchemaError(
+                    f"{show(key)} was recorded as {with_its_codec(old[key])}, and would be {with_its_codec(field)}",
+                    place=self._path,
+                    advice="Leave codec out to continue it as it is. md.convert copies a store with another codec.",
+                )
 
     def _drain(self) -> None:
         while self._waiting:

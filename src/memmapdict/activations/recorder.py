@@ -17,12 +17,13 @@ from torch.utils.module_tracker import ModuleTracker
 
 from memmapdict.activations import batch_dim
 from memmapdict.activations.capture import Pass, tensors_in
+from memmapdict.activations.codecs import Codecs
 from memmapdict.activations.mask import Mask, patterns_of
 from memmapdict.activations.module_names import choose
 from memmapdict.activations.pass_writer import PassWriter
 from memmapdict.batch.torch_compat import require
 from memmapdict.errors import SchemaError, warn
-from memmapdict.schema import Key, dtype_name
+from memmapdict.schema import CodecLike, Key, dtype_name
 from memmapdict.schema.keys import KeyLike, show
 from memmapdict.system.paths import PathLike, absolute
 
@@ -40,6 +41,7 @@ def record(
     masked: str | Iterable[KeyLike] | None = None,
     overwrite: bool = False,
     buffer_bytes: int = 1 << 28,
+    codec: CodecLike = None,
 ) -> contextlib.AbstractContextManager[Recorder]:
     """Inside the `with` block, append what some modules compute in each call of `model` to a store.
 
@@ -53,6 +55,8 @@ def record(
         masked: The leaves that the mask of `Recorder.attach` is for, where their shapes do not tell.
         overwrite: Replace the store instead of continuing it.
         buffer_bytes: How much may wait for the disk before a pass blocks.
+        codec: Compress rows: `"zstd"` for the leaves that it suits, or a dict of codecs by key or pattern. A store
+            that is continued keeps its own.
 
     Returns:
         A context manager that gives a `Recorder`. It can be entered once.
@@ -60,7 +64,9 @@ def record(
     Raises:
         ValueError: No module is chosen, a name matches none, or the model is compiled.
         RuntimeError: On entry, another recorder has the store. In a pass, a module ran twice or not at all.
-        SchemaError: In a pass, the values do not fit the store. That pass is dropped.
+        SchemaError: In a pass, the values do not fit the store. That pass is dropped. Or `codec` is wrong, or is not
+            that of the store that is continued.
+        ImportError: A codec's extra is not installed.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU())
@@ -83,10 +89,10 @@ def record(
     chosen |= {("inputs", name): module for name, module in choose(model, inputs).items()}
     if not chosen:
         raise ValueError('choose what to record: modules=["blocks.*"] for outputs, or inputs=[...]')
-    where, patterns = absolute(path), patterns_of(masked)
+    where, patterns, codecs = absolute(path), patterns_of(masked), Codecs(codec)
 
     def start() -> Recorder:
-        return Recorder(PassWriter(where, overwrite, buffer_bytes), list(chosen), floats, transform, patterns)
+        return Recorder(PassWriter(where, overwrite, buffer_bytes, codecs), list(chosen), floats, transform, patterns)
 
     return _MustEnter(_recording(start, model, chosen), where)
 

@@ -72,6 +72,7 @@ def save(
     *,
     attrs: Mapping[str, Any] | None = None,
     backend: BackendName = "torch",
+    codec: CodecLike = None,
 ) -> MemmapDict:
     """Write data as a store, all or nothing and in bounded memory, and return it open for writing.
 
@@ -86,12 +87,16 @@ def save(
             `flush`.
         attrs: Plain values to keep with the store.
         backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.
+        codec: Compress rows: `"zstd"`, `"jpeg"` or `"png"` for the leaves that it suits, or a dict of them by key or
+            group. With `"jpeg"` or `"png"`, a `Path` or the `bytes` of an image file is stored as it is. The leaves of
+            a store keep their codecs unless this changes them, and `"none"` takes those off.
 
     Returns:
         A writable handle.
 
     Raises:
-        SchemaError: A value cannot be stored, or does not have the batch size.
+        SchemaError: A value cannot be stored, or does not have the batch size; or a codec does not fit its leaf.
+        ImportError: A codec's extra is not installed.
         FileExistsError: Something is at `path` that may not be replaced.
         PermissionError: The store to be replaced is sealed.
         OSError: The disk is too full. The message says how much is needed.
@@ -102,4 +107,4 @@ def save(
         tensor([4, 7])
     """
     check_backend(backend)
-    return handle(save_store(absolute(path), data, batch_size, overwrite, sync, attrs), backend)
+    return handle(save_store(absolute(path), data, batch_size, overwrite, sync, attrs, codec=codec), backend)

@@ -7,6 +7,7 @@ from typing import Any
 
 from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.values import value_for, with_dtype
+from memmapdict.container.new_fields import with_own_codecs
 from memmapdict.disk import changes
 from memmapdict.disk.store import Store
 from memmapdict.errors import BatchDimsError, SchemaError, reworded
@@ -35,5 +36,6 @@ def add_leaves(store: Store, given: Mapping[Key, Any], groups: list[Key]) -> Non
                 f"{list(schema.batch_size or ())}"
             )
         fields[key] = schema.fields[key]
+    fields = dict(with_own_codecs(Schema._of(fields), given).fields)
     contents = {key: value_for(key, field, given[key], batch).stream() for key, field in fields.items()}
     changes.add_leaves(store, fields, dict.fromkeys(groups), contents, batch[0] if batch else 1)

@@ -9,11 +9,12 @@ from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
 from memmapdict.container.episodes import warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_fields import with_own_codecs
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import BatchDimsError, SchemaError, reworded, warn
-from memmapdict.schema import Key, Schema, as_batch_size
+from memmapdict.schema import CodecLike, Key, Schema, as_batch_size, with_codecs
 
 
 def save_store(
@@ -24,6 +25,7 @@ def save_store(
     sync: bool,
     attrs: Mapping[str, Any] | None,
     progress: Callable[[int], object] | None = None,
+    codec: CodecLike = None,
 ) -> Store:
     """`progress` is told the size of each piece as it is written."""
     if isinstance(data, MemmapDict):
@@ -36,6 +38,7 @@ def save_store(
         schema = _schema_of(data, leaves, groups, None if batch_size is None else as_batch_size(batch_size))
     except BatchDimsError as error:  # `save` has no `batch_dims` to advise on
         raise reworded(error, advice="Every leaf must start with the batch size.") from None
+    schema = with_codecs(with_own_codecs(schema, leaves), codec)
     schema = schema._with(schema.batch_size or (), {**schema.attrs, **(attrs or {})})
     values = {key: value_for(key, field, leaves[key], schema.batch_size or ()) for key, field in schema.fields.items()}
 

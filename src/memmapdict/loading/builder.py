@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 import itertools
 import operator
@@ -16,6 +17,7 @@ from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_fields import require_extras
 from memmapdict.container.new_store import handle
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store, taken
@@ -27,7 +29,9 @@ from memmapdict.loading.draft import Draft
 from memmapdict.loading.feeds import Iterated, feed_of
 from memmapdict.loading.sample_writer import blaming, wider_fields
 from memmapdict.loading.samples import Fields, Sample
-from memmapdict.schema import Field, Key, Schema, as_schema
+from memmapdict.schema import CodecLike, Field, Key, Schema, as_schema, codec_for, with_codecs
+from memmapdict.schema.codec import RAW
+from memmapdict.schema.field import with_its_codec
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
 
@@ -45,6 +49,7 @@ def build(
     overwrite: bool = False,
     progress: bool | None = None,
     backend: BackendName = "torch",
+    codec: CodecLike = None,
 ) -> MemmapDict:
     """Write each sample of a dataset as a row of a store.
 
@@ -61,12 +66,15 @@ def build(
         overwrite: Discard the store at the path, finished or not.
         progress: Whether to show a bar. By default, only on a terminal.
         backend: `"torch"` or `"numpy"`, for the store that is returned.
+        codec: Compress rows: `"zstd"`, `"jpeg"` or `"png"` for the leaves that it suits, or a dict of them by key or
+            group. With `"jpeg"` or `"png"`, a `Path` or the `bytes` of an image file is stored as it is.
 
     Returns:
         The store, flushed and open for writing.
 
     Raises:
-        SchemaError: A sample does not fit, or the unfinished store at the path is of another dataset.
+        SchemaError: A sample does not fit, or the unfinished store at the path is of another dataset or codec.
+        ImportError: A codec's extra is not installed.
         FileExistsError: A finished store, or something else, is at the path.
         TypeError: `dataset` does not give samples, as with a dict, a table or a loader of batches.
 
@@ -77,17 +85,18 @@ def build(
     """
     check_backend(backend)
     where, workers = absolute(path), check_int("workers", workers, 0)
-    given = None if schema is None else as_schema(schema)
+    require_extras(codec)
+    given = None if schema is None else with_codecs(as_schema(schema), codec)
     names = _names(keys, given)
     feed = feed_of(where, as_dataset(dataset), names, workers)
     stated = (0,) if given is None or given.batch_size is None else given.batch_size
     if len(stated) != 1 or (stated[0] and feed.length not in (None, stated[0])):
         raise SchemaError(f"the schema has batch_size {list(stated)}, but a build makes one row of each sample")
     with contextlib.closing(Draft(where)) as draft, contextlib.closing(feed):
-        _begin(draft, feed, given, names, overwrite)
+        _begin(draft, feed, given, names, codec, overwrite)
         total = operator.length_hint(dataset) or None if feed.length is None else feed.length
         with _bar(total, draft.done, progress) as bar:
-            while not _fill(draft, feed, bar):
+            while not _fill(draft, feed, codec, bar):
                 pass
         if draft.done < draft.store.stop and feed.length is None:
             raise draft.mismatch(f"that had {draft.store.stop:,} samples or more")
@@ -104,13 +113,15 @@ def _names(keys: Sequence[str] | None, schema: Schema | None) -> list[str] | Non
     return names
 
 
-def _begin(draft: Draft, feed: Iterated, given: Schema | None, names: list[str] | None, overwrite: bool) -> None:
+def _begin(
+    draft: Draft, feed: Iterated, given: Schema | None, names: list[str] | None, codec: CodecLike, overwrite: bool
+) -> None:
     """Take over the unfinished store at the path, or make one."""
     while True:
         if draft.claim() and not overwrite:
             draft.resume()
             if draft.done:
-                return _check_same(draft, feed, given)
+                return _check_same(draft, feed, given, codec)
             overwrite = True  # there is nothing to lose
         if not overwrite and is_store(draft.path):
             if draft.claim():  # made this moment
@@ -118,7 +129,7 @@ def _begin(draft: Draft, feed: Iterated, given: Schema | None, names: list[str] 
                 continue
             raise taken(draft.path)
         try:
-            schema = _infer(feed.head(), names) if given is None else given
+            schema = with_codecs(_infer(feed.head(), names), codec) if given is None else given
             return draft.create(schema, feed.length, given is None, overwrite)
         except FileExistsError:
             draft.close()
@@ -126,7 +137,7 @@ def _begin(draft: Draft, feed: Iterated, given: Schema | None, names: list[str] 
                 raise
 
 
-def _fill(draft: Draft, feed: Iterated, bar: Any) -> bool:
+def _fill(draft: Draft, feed: Iterated, codec: CodecLike, bar: Any) -> bool:
     """Write until the dataset ends, which returns True, or until the fields have had to be widened."""
     misfit = None
     with contextlib.closing(feed.fill(draft)) as results:
@@ -143,8 +154,8 @@ def _fill(draft: Draft, feed: Iterated, bar: Any) -> bool:
     if misfit is None:
         return True
     old = draft.store.schema.fields
-    new = wider_fields(old, misfit)
     with blaming(draft.done):
+        new = with_codecs(Schema._of(wider_fields(old, misfit)), codec).fields
         draft.check_ints(new)
     changes = ", ".join(f"{show(key)} from {old[key]} to {new[key]}" for key in old if old[key] != new[key])
     warn(
@@ -191,15 +202,17 @@ def _infer(head: Iterator[Sample], names: list[str] | None) -> Schema:
     return Schema._of(found, {}, None, {})
 
 
-def _check_same(draft: Draft, feed: Iterated, given: Schema | None) -> None:
+def _check_same(draft: Draft, feed: Iterated, given: Schema | None, codec: CodecLike) -> None:
     """Raise unless the dataset can be the one that the rows came from."""
     if feed.length != draft.length:
         was, now = ("no length" if n is None else f"{n:,} samples" for n in (draft.length, feed.length))
         raise draft.mismatch(f"that had {was}, and this has {now}")
     fields = draft.store.schema.fields
+    _check_codecs(draft, given, codec)
     if given is not None:
         for key in (*fields, *given.fields):
-            if (old := fields.get(key)) != (new := given.fields.get(key)):
+            old, new = fields.get(key), given.fields.get(key)
+            if not (old and new) or old != dataclasses.replace(new, codec=old.codec):
                 raise draft.mismatch(f"{show(key)} was {old or 'absent'}, and is {new or 'absent'} in this schema")
         draft.inferred = False
     first = next(feed.head(), None)
@@ -215,12 +228,26 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None) -> None:
             raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
     stored = Plan(draft.store, "numpy").gather(np.zeros(1, np.int64))
     for key, before, after in zip(fields, stored, row, strict=True):
-        if _contents(before) != _contents(after):
+        if not fields[key].has_image_codec and _contents(before) != _contents(after):
             warn(
                 f"{draft.path}: resuming after {draft.done:,} rows, though {show(key)} of sample 0 has changed since "
                 "they were written. If the dataset or its order is another one, pass overwrite=True."
             )
             return
+
+
+def _check_codecs(draft: Draft, given: Schema | None, codec: CodecLike) -> None:
+    schema = draft.store.schema
+    if given is None:
+        unasked = {key: "none" for key in schema.fields if codec_for(codec, key) is None}
+        given = with_codecs(with_codecs(schema, unasked), codec)
+    for key, old in schema.fields.items():
+        if (new := given.fields.get(key, old)).codec != old.codec and new.codec != RAW:
+            raise SchemaError(
+                f"{draft.path} has {draft.done:,} rows from an unfinished build in which {show(key)} is "
+                f"{with_its_codec(old)}, and not {with_its_codec(new)}",
+                advice="Resume with that codec, or pass overwrite=True to discard them.",
+            )
 
 
 def _contents(row: Column) -> bytes:

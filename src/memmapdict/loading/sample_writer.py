@@ -107,6 +107,7 @@ def write(store: Store, first: int, given: Iterable[Sample], inferred: bool, onc
             error = caught
         if rows:
             columns = [_joined(column) for column in zip(*rows, strict=True)]
+            columns = store.encode(list(store.schema.fields), columns, len(rows))  # while other workers write
             store.locked(_write, store, first, len(rows), columns)
             first += len(rows)
         if once or not full:

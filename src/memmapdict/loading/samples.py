@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,14 +75,14 @@ def widened(key: Key, field: Field, value: Any) -> Field:
     if field.text:
         return field
     if is_empty(value):
-        return Field(field.dtype, (None, *field.shape[1:])) if field.shape and field.shape != (0,) else field
+        return replace(field, shape=(None, *field.shape[1:])) if field.shape and field.shape != (0,) else field
     own = field_of(key, value)
     if own is None or own.text or len(own.shape) != len(field.shape):
         return field
     double = field.dtype == "int64" and own.dtype == "float64" and isinstance(value, float | list)
     double |= field.dtype in _FLOATS and _rounded_int(field, value) is not None
     dtype = "float64" if double else own.dtype if is_finer(field, own.dtype, value) else field.dtype
-    return Field(dtype, field._shared_shape(own))
+    return replace(field, dtype=dtype, shape=field._shared_shape(own))
 
 
 def is_finer(field: Field, dtype: str, value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Keys, dtypes, fields and the YAML that describes them. No I/O but the YAML file."""
 
 from memmapdict.schema.attrs import plain_attrs
-from memmapdict.schema.codec_choice import CodecLike, codec_for, with_codecs
+from memmapdict.schema.codec_choice import CodecLike, codec_for, codecs_by_key, with_codecs
 from memmapdict.schema.dtypes import dtype_name
 from memmapdict.schema.field import Field
 from memmapdict.schema.identity import StoreIdentity
@@ -19,6 +19,7 @@ __all__ = [
     "as_batch_size",
     "as_schema",
     "codec_for",
+    "codecs_by_key",
     "dtype_name",
     "dump_schema",
     "flatten",

@@ -47,8 +47,9 @@ def with_codecs(schema: Schema, codec: CodecLike) -> Schema:
         for place in _places(key, chosen):
             choice = chosen[place]
             if place == key or choice is None or _suits(choice, field):
-                unused.pop(place, None)
                 fields[key] = dataclasses.replace(field, codec=choice)
+            if fields[key].has_image_codec:
+                unused.pop(place, None)
         try:
             check_codec(fields[key])
         except SchemaError as error:
@@ -112,7 +113,7 @@ def _suits(codec: Codec, field: Field) -> bool:
         return False
     if codec.for_images:
         return _is_picture(codec, field)
-    if field.codec is not None and field.codec.for_images:  # zstd would make a photograph many times larger.
+    if field.has_image_codec:  # zstd would make a photograph many times larger.
         return False
     largest = field.max_shape or field.stored_shape
     return None in largest or math.prod(size or 0 for size in largest) * field._itemsize >= _LEAST_BYTES

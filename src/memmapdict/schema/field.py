@@ -84,6 +84,11 @@ class Field:
         """The product of the sizes that do not vary."""
         return math.prod(size for size in self.shape if size is not None)
 
+    @property
+    def has_image_codec(self) -> bool:
+        """Whether its rows are stored as JPEG or PNG files."""
+        return self.codec is not None and self.codec.for_images
+
     @lazy
     def _encoding(self) -> tuple[str, bool] | None:
         """All that a decoder must know: the codec's name, and whether the bytes are shuffled."""
@@ -104,6 +109,11 @@ class Field:
         """The short form of the YAML, such as `float32[null, 4]`."""
         sizes = ", ".join("null" if size is None else str(size) for size in self.shape)
         return f"{self.dtype}[{sizes}]" if self.shape else self.dtype
+
+
+def with_its_codec(field: Field) -> str:
+    """For a message about fields that may differ in nothing else."""
+    return f"{field} with {'no codec' if field.codec is None else f'the codec {field.codec}'}"
 
 
 LISTS_PROBLEM = "has a list of texts or of variable rows in each row, which no leaf can hold"

@@ -1,0 +1,38 @@
+"""Builds and recordings with a codec that are killed."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from support.activations import Model, tokens
+
+import memmapdict as md
+
+KILLED = """
+import os, signal, sys
+import memmapdict as md
+from support.activations import Model, tokens
+
+model = Model(1)
+with md.record(model, sys.argv[1], "transformer.h.0", dtype="bfloat16", codec="zstd") as recorder:
+    for step in range(30):
+        model(tokens(64, 5 + step // 10, step))
+        if step == 5:
+            recorder.flush()
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_killed_recording_resumes_at_a_pass_boundary(tmp_path):
+    path = tmp_path / "acts"
+    child = subprocess.run([sys.executable, "-c", KILLED, path], cwd=Path(__file__).parents[1])
+    assert child.returncode == -signal.SIGKILL
+    model, batches = Model(1), [tokens(64, 5 + step // 10, step) for step in range(32)]
+    with md.record(model, path, "transformer.h.0", dtype="bfloat16", codec="zstd") as recorder:
+        assert len(recorder) % 64 == 0 and len(recorder) >= 6 * 64
+        for batch in batches[len(recorder) // 64 :]:
+            model(batch)
+    expected = torch.cat([model(batch)[0].flatten(0, 1) for batch in batches]).bfloat16()
+    assert torch.equal(md.open(path).flatten(0, 1).read()["transformer.h.0"], expected)
