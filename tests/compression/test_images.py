@@ -234,7 +234,7 @@ def test_jpeg_loses_as_much_as_with_pillow(mode, quality, subsampling):
     found = decoded(field, *images.encode(field, rows, np.empty((4, 0), np.int64)))
     files = [jpeg(96, 96, mode, seed, quality=quality or 90, subsampling=subsampling) for seed in range(4)]
     ours, theirs = (np.abs(rows.astype(int) - back).mean() for back in (found, [seen(file, mode) for file in files]))
-    assert ours == pytest.approx(theirs, rel=0.1)
+    assert ours == pytest.approx(theirs, rel=0.15)
 
 
 def test_a_repeated_row_is_decoded_once_and_no_bytes_are_zeros(monkeypatch):

@@ -8,9 +8,10 @@ from typing import Any
 
 from memmapdict import kernels
 from memmapdict.batch.backends import get_backend
+from memmapdict.batch.image_files import join_image_dicts
 from memmapdict.batch.numpy_backend import NumpyBackend, tree_of
 from memmapdict.batch.padding import SIZES, padded
-from memmapdict.batch.values import encode, holds_keys, leading_size, leaves_of, value_for
+from memmapdict.batch.values import encode, holds_keys, leading_size, leaves_of, passes_through, value_for
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.interface import BatchFormat, Tree
 from memmapdict.kernels.reasons import NeedsChecking
@@ -50,6 +51,10 @@ class BatchType:
         leaves = tuple(row_type(field.numpy, field.shape) for field in fields)
         return kernels.BatchFormat(leaves, self._accepted if self.dense else None)
 
+    @lazy
+    def _images(self) -> set[Key]:
+        return {name for name, field in self.fields.items() if field.codec and field.codec.for_images}
+
     @property
     def _accepted(self) -> Tree | int:
         return self.tree
@@ -74,8 +79,11 @@ class BatchType:
         given = self.leaves_of(batch, every=True)
         if shape[:1] == (-1,):
             shape = (self._count_rows(given, len(shape)), *shape[1:])
-        # A variable row counts as 256 bytes, since its size is not known yet.
-        large = math.prod(shape) * (self.row_bytes + (0 if self.dense else 256)) > most_bytes
+        # A variable row counts as 256 bytes and an image file as a megabyte, since their sizes are not known yet.
+        row_bytes = self.row_bytes + (0 if self.dense else 256)
+        for name in self._images:
+            row_bytes += passes_through(self.fields[name], given[name], shape) << 20
+        large = math.prod(shape) * row_bytes > most_bytes
         convert = value_for if large else encode
         columns = [convert(name, field, given[name], shape) for name, field in self.fields.items()]
         return columns, shape[0] if shape else 1
@@ -85,6 +93,8 @@ class BatchType:
         given = leaves_of(batch)[0]
         if given.keys() == self.fields.keys():
             return given
+        if self._images:
+            given = join_image_dicts(given, self._images.__contains__)
         self.check_unpadded(given)
         while tuples := [name for name, value in given.items() if type(value) is tuple and self._numbered(name)]:
             for name in tuples:  # a value of Gymnasium's Tuple space

@@ -12,7 +12,12 @@ import numpy as np
 from memmapdict.batch.aliasing import may_lie_in, set_aside
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, cast_number, check_storage, is_tensor, to_numpy
-from memmapdict.batch.ragged import Ragged
+from memmapdict.batch.encoded import Encoded
+from memmapdict.batch.image_files import has_files, listed, naming, read_file, stands_for_file
+from memmapdict.batch.ragged import Ragged, row_shape
+from memmapdict.compression import images
+from memmapdict.compression.image_headers import BadImage, layout_of
+from memmapdict.compression.rows import BYTES, SIZES
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, Key, flatten, is_tree
@@ -21,6 +26,9 @@ from memmapdict.schema.keys import show
 from memmapdict.schema.series import is_series, items_of_series, lineage
 from memmapdict.schema.tree import is_non_tensor
 from memmapdict.system.memory_map import address_of
+
+#: In one block, however small they are: each is several Python objects for a while.
+_MOST_FILES = 1 << 12
 
 
 class Stored(ABC):
@@ -48,6 +56,10 @@ class Stored(ABC):
     @abstractmethod
     def _ragged_blocks(self) -> Iterator[Ragged]:
         """The rows of a variable value, in order."""
+
+    def _encoded_blocks(self) -> Iterator[Encoded]:
+        """The rows of a value whose field has a codec, in order, as they are stored."""
+        raise NotImplementedError
 
     @abstractmethod
     def _is_at(self, plan: Any, rows: Any) -> bool:
@@ -155,14 +167,7 @@ class RaggedValue:
         """Every row, or else the one row that they all get. A large stored value is set aside in `directory`."""
         if self._stored is None:
             return self._encode(self._items, 0)
-        sizes = [np.empty((0, len(self.field.varying_dims)), INT64)]
-
-        def values() -> Iterator[Array]:
-            for block in self.stream():
-                sizes.append(block.sizes)
-                yield block.values
-
-        return Ragged(self.field, set_aside(values(), self.field.numpy, directory), np.concatenate(sizes))
+        return _joined(self._encode([], 0), self.stream(), directory)
 
     def stream(self) -> Iterator[Ragged]:
         if self._stored is not None:
@@ -237,7 +242,88 @@ class RaggedValue:
         return cast(array, self.field.numpy, self.key)
 
 
+class ImageValue(RaggedValue):
+    """A value for some rows of an image leaf, of any shape, that has files. They are kept as they are."""
+
+    def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
+        stored = isinstance(value, Stored)
+        super().__init__(key, field, None if stored else listed(value, key), batch)
+        if stored:
+            self._stored = value
+
+    def whole(self, directory: str | None = None) -> Ragged:
+        none = Encoded(
+            self.field, np.empty(0, np.uint8), np.empty((0, SIZES - BYTES + len(self.field.varying_dims)), INT64)
+        )
+        return _joined(none, self._blocks(), directory)
+
+    def stream(self) -> Iterator[Ragged]:
+        if self._count == (len(self._items) if self._stored is None else math.prod(_batch_of(self._stored))):
+            yield from self._blocks()
+        else:
+            for span, one in self.whole().blocks(self._count, BLOCK_ROWS, BLOCK_BYTES):
+                yield one.take(np.zeros(span.stop - span.start, INT64))
+
+    def _blocks(self) -> Iterator[Encoded]:
+        """Every row, or else the one row that they all get."""
+        if self._stored is None:
+            yield from self._packed(self._items)
+        elif self._stored._field.text:
+            yield from self._packed(row.data for block in self._stored._ragged_blocks() for row in block.rows())
+        elif self._stored._field.shape != self.field.shape:
+            yield from self._packed(row for block in self._stored._encoded_blocks() for row in _files_of(block))
+        else:
+            for block in self._stored._encoded_blocks():
+                block.check_fits(self.field, self.key)
+                yield Encoded(self.field, block.values, block.sizes)
+
+    def _packed(self, items: Iterable[Any]) -> Iterator[Encoded]:
+        """A block ends when it is full, since the size of one file says nothing of the next."""
+        given: list[Any] = []
+        loaded: list[Any] = []
+        first = size = 0
+        for row, item in enumerate(items):
+            given.append(item)
+            loaded.append(self._load(listed(item, self.key), row))
+            size += getattr(loaded[-1], "nbytes", None) or len(loaded[-1])
+            if size >= BLOCK_BYTES or len(loaded) == _MOST_FILES:
+                yield self._pack(given, loaded, first)
+                given, loaded, first, size = [], [], row + 1, 0
+        if loaded:
+            yield self._pack(given, loaded, first)
+
+    def _load(self, item: Any, row: int) -> bytes | Array:
+        if not has_files(item, 0):
+            return self._array(item, row)
+        with naming(self.key, self._name(row), item):
+            if not stands_for_file(item):
+                raise BadImage("it is a list of images, where one is needed")
+            return read_file(item)
+
+    def _pack(self, given: list[Any], loaded: list[Any], first: int) -> Encoded:
+        try:
+            return Encoded.of(self.field, *images.pack(self.field, loaded))
+        except BadImage as error:
+            with naming(self.key, self._name(first + error.row), given[error.row]):
+                raise
+
+
 Value = DenseValue | RaggedValue
+
+
+def passes_through(field: Field, value: Any, batch: Shape) -> bool:
+    """Whether this is an image leaf, and the value has files for it: those of a store, unless it asks for less."""
+    if not (ours := field.codec) or not ours.for_images:
+        return False
+    if not isinstance(value, Stored):
+        return has_files(value, len(batch))
+    theirs = value._field
+    if theirs.dtype == "bytes" and not theirs.shape:
+        return _batch_of(value) in (batch, ())
+    if not theirs.codec or not theirs.codec.for_images or _batch_of(value) not in (batch, ()):
+        return False
+    lossless = ours.name == "png" or (theirs.codec.name == "jpeg" and ours.quality in (None, theirs.codec.quality))
+    return lossless and (theirs.dtype, layout_of(theirs)) == (field.dtype, layout_of(field))
 
 
 def holds_keys(value: object) -> bool:
@@ -301,6 +387,8 @@ def steps_in_lists(key: Key, value: Any, batch: Shape) -> tuple[list[Any], Array
 
 
 def value_for(key: Key, field: Field, value: Any, batch: Shape) -> Value:
+    if field.codec and passes_through(field, value, batch):
+        return ImageValue(key, field, value, batch)
     return (RaggedValue if field.varying_dims else DenseValue)(key, field, value, batch)
 
 
@@ -320,15 +408,24 @@ def encode(key: Key, field: Field, value: Any, batch: Shape) -> Array | Ragged:
 def leading_size(value: Any, field: Field, batch_dims: int) -> int | None:
     """The size of the first dim, if the value has `batch_dims` more dims than a row of the field."""
     value = value.tolist() if is_non_tensor(value) else value
-    dims, bare = _depth(value)
+    file_dims = len(field.shape) if field.codec and field.codec.for_images else 0
+    dims, bare = _depth(value, file_dims)
     wanted = batch_dims + len(field.shape)
     if dims == wanted or (bare and dims < wanted):
         return value.size(0) if is_tensor(value) else len(value)
     return None
 
 
-def _depth(value: Any) -> tuple[int, bool]:
-    """How many dims a value shows, and whether it has only empty lists at the bottom, which may stand for more."""
+def _depth(value: Any, file_dims: int) -> tuple[int, bool]:
+    """How many dims a value shows, and whether it has only empty lists at the bottom, which may stand for more.
+
+    For an image leaf, a file shows `file_dims`.
+    """
+    if file_dims:
+        if stands_for_file(value := listed(value)):
+            return file_dims, False
+        if isinstance(value, Stored) and value._field.dtype == "bytes":
+            return len(value.shape) + file_dims, False
     if isinstance(value, np.ndarray) and value.dtype == object:
         value = value.tolist()
     if is_tensor(value):
@@ -339,11 +436,34 @@ def _depth(value: Any) -> tuple[int, bool]:
         return (np.ndim(value) if hasattr(value, "__array_interface__") else 0), False
     deepest = 0
     for item in value:
-        dims, bare = _depth(item)
+        dims, bare = _depth(item, file_dims)
         if not bare:
             return dims + 1, False
         deepest = max(deepest, dims)
     return deepest + 1, True
+
+
+def _joined(none: Ragged, blocks: Iterator[Ragged], directory: str | None) -> Ragged:
+    """The blocks as one, of the kind of `none`, which has no rows."""
+    sizes = [none.sizes]
+
+    def values() -> Iterator[Array]:
+        for block in blocks:
+            sizes.append(block.sizes)
+            yield block.values
+
+    return type(none)(none.field, set_aside(values(), none.values.dtype, directory), np.concatenate(sizes))
+
+
+def _batch_of(value: Stored) -> Any:
+    return value.shape[: len(value.shape) - len(value._field.shape)]
+
+
+def _files_of(block: Encoded) -> Iterator[memoryview | Array]:
+    """A row of no bytes is no file, and comes as its zeros."""
+    field = block.field
+    for data, sizes in zip(block.rows(), block.entries[:, SIZES:].tolist(), strict=True):
+        yield data.data if len(data) else np.zeros(row_shape(field, sizes), field.numpy)
 
 
 def _items(value: Any) -> Any:

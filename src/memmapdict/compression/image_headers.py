@@ -67,12 +67,10 @@ class Header(NamedTuple):
 def read_header(data: Bytes) -> Header:
     """Raises `BadImage` for anything but one still JPEG or PNG picture of a size that can be believed."""
     try:
-        if data[:2] == b"\xff\xd8":
+        if codec_of(data) == "jpeg":
             header, most = _jpeg_header(data), len(data) * 2048  # the smallest block takes a bit
-        elif data[:8] == _PNG:
-            header, most = _png_header(data), len(data) * 8 * 1032  # deflate does no better
         else:
-            raise _no_image(bytes(data[:16]))
+            header, most = _png_header(data), len(data) * 8 * 1032  # deflate does no better
     except (IndexError, struct.error):
         raise BadImage("it is cut off") from None
     check_sides(header.codec, header.height, header.width)
@@ -100,21 +98,25 @@ def layout_of(field: Field) -> ImageLayout:
 
 def shape_in(header: Header, dtype: str, layout: ImageLayout) -> tuple[int, ...]:
     """The shape of the picture as a row with this dtype and layout. Raises `BadImage` if values would be lost."""
-    channels, dim = layout
+    channels = layout.channels
     if channels < 3 and (header.channels > 2 or (header.mode, channels) == ("P", 2)):
         raise BadImage("it is in colour, and the field is grey", advice="Give the field 3 channels, or pass an array.")
     if header.dtype != dtype and (header.dtype == "uint16" or dtype == "bool"):
         raise BadImage(f"it is {header.bits}-bit {header.mode}, and the field holds {dtype}", advice=AS_ARRAY)
-    if dim is None:
-        return header.height, header.width
-    return (header.height, header.width, channels) if dim else (channels, header.height, header.width)
+    return layout.shape(header.height, header.width)
 
 
-def _no_image(start: bytes) -> BadImage:
+def codec_of(data: Bytes) -> str:
+    """By the signature, for which 16 bytes are enough."""
+    if data[:2] == b"\xff\xd8":
+        return "jpeg"
+    if data[:8] == _PNG:
+        return "png"
+    start = bytes(data[:16])
     for name, signature in _OTHER_FORMATS.items():
         if re.match(signature, start, re.DOTALL):
-            return BadImage(f"it is in the {name} format, and only JPEG and PNG are kept as they are", advice=AS_ARRAY)
-    return BadImage(f"it is no JPEG or PNG file: it starts with {start!r}" if start else "it is empty")
+            raise BadImage(f"it is in the {name} format, and only JPEG and PNG are kept as they are", advice=AS_ARRAY)
+    raise BadImage(f"it is no JPEG or PNG file: it starts with {start!r}" if start else "it is empty")
 
 
 def _jpeg_header(data: Bytes) -> Header:

@@ -12,7 +12,9 @@ import numpy as np
 from memmapdict.compression import pixels
 from memmapdict.compression.image_headers import BadImage, Bytes, Header, layout_of, read_header, shape_in
 from memmapdict.compression.parallel import for_each
+from memmapdict.compression.row_by_row import WRONG_CHECKSUM, bytes_of
 from memmapdict.compression.rows import BYTES, CHECKSUM, SIZES, START, BadRow, Decoding, checksum
+from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field
 from memmapdict.schema.codec import Codec
@@ -44,10 +46,13 @@ def describe(data: Bytes) -> tuple[str, str, Shape]:
 
 
 def encode(field: Field, values: Any, sizes: Array, dictionary: Any = None) -> tuple[Array, Array]:
-    elements, shapes = _bytes_of(values).view(field.numpy), _shapes(field, sizes)
+    elements, shapes = bytes_of(values).view(field.numpy), _shapes(field, sizes)
     stops = itertools.accumulate(map(math.prod, shapes))
     rows = [elements[stop - math.prod(shape) : stop].reshape(shape) for stop, shape in zip(stops, shapes, strict=True)]
-    return pack(field, rows)
+    try:
+        return pack(field, rows)
+    except BadImage as error:
+        raise SchemaError(error.problem, place=f"a row of {field}", advice=error.advice) from None
 
 
 def pack(field: Field, items: Sequence[Bytes | Array]) -> tuple[Array, Array]:
@@ -117,10 +122,6 @@ def _codec(field: Field) -> Codec:
     return field.codec
 
 
-def _bytes_of(memory: Any) -> Array:
-    return memory.reshape(-1).view(np.uint8) if isinstance(memory, np.ndarray) else np.frombuffer(memory, np.uint8)
-
-
 def _shapes(field: Field, sizes: Array) -> list[Shape]:
     shapes = np.tile(np.array([size or 0 for size in field.shape], INT64), (len(sizes), 1))
     shapes[:, field.varying_dims] = sizes
@@ -138,7 +139,7 @@ def _sizes_in(field: Field, shape: Shape) -> list[int]:
 
 def _rows(decoding: Decoding) -> Iterator[_Row]:
     field, entries = decoding.field, decoding.entries
-    layout, data, start = layout_of(field), _bytes_of(decoding.data).data, 0
+    layout, data, start = layout_of(field), bytes_of(decoding.data).data, 0
     columns = entries[:, BYTES].tolist(), entries[:, CHECKSUM].tolist(), _shapes(field, entries[:, SIZES:])
     for number, (size, expected, shape) in enumerate(zip(*columns, strict=True)):
         if not 0 <= size <= len(data) - start or min(shape) < 0:
@@ -149,8 +150,8 @@ def _rows(decoding: Decoding) -> Iterator[_Row]:
 
 def _placed(decoding: Decoding) -> Iterator[tuple[_Row, Array]]:
     """Each row, with its part of `out`."""
-    out, dtype, stop = _bytes_of(decoding.out), decoding.field.numpy, 0
-    places = None if decoding.places is None else decoding.places.tolist()
+    out, dtype, stop = bytes_of(decoding.out), decoding.field.numpy, 0
+    places = None if decoding.places is None else decoding.places.ravel().tolist()
     for row in _rows(decoding):
         start = stop if places is None else places[row.number]
         stop = start + math.prod(row.shape) * dtype.itemsize
@@ -161,7 +162,7 @@ def _placed(decoding: Decoding) -> Iterator[tuple[_Row, Array]]:
 
 def _check_sum(row: _Row) -> None:
     if checksum(row.data) != row.checksum:
-        raise BadRow(row.decoding, row.number, "its bytes do not match their checksum")
+        raise BadRow(row.decoding, row.number, WRONG_CHECKSUM)
 
 
 def _checked_header(row: _Row) -> Header | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+Size = TypeVar("Size", bound=int | None)
 
 #: For messages: the fields that each codec takes.
 IMAGE_FIELDS = {
@@ -15,6 +17,11 @@ class ImageLayout(NamedTuple):
     channels: int
     #: The dim of a row that counts them, if it has one.
     channel_dim: int | None
+
+    def shape(self, height: Size, width: Size) -> tuple[Size | int, ...]:
+        if self.channel_dim is None:
+            return height, width
+        return (height, width, self.channels) if self.channel_dim else (self.channels, height, width)
 
 
 def image_layout(codec: str, dtype: str, shape: tuple[int | None, ...]) -> ImageLayout | None:
