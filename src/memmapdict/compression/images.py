@@ -12,7 +12,7 @@ import numpy as np
 from memmapdict.compression import pixels
 from memmapdict.compression.image_headers import BadImage, Bytes, Header, layout_of, read_header, shape_in
 from memmapdict.compression.parallel import for_each
-from memmapdict.compression.row_by_row import WRONG_CHECKSUM, bytes_of
+from memmapdict.compression.row_by_row import bytes_of
 from memmapdict.compression.rows import BYTES, CHECKSUM, SIZES, START, BadRow, Decoding, checksum
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
@@ -162,7 +162,7 @@ def _placed(decoding: Decoding) -> Iterator[tuple[_Row, Array]]:
 
 def _check_sum(row: _Row) -> None:
     if checksum(row.data) != row.checksum:
-        raise BadRow(row.decoding, row.number, WRONG_CHECKSUM)
+        raise BadRow(row.decoding, row.number, "its bytes do not match their checksum")
 
 
 def _checked_header(row: _Row) -> Header | None:
