@@ -14,7 +14,7 @@ def codecs(path):
 
 
 def by_token(path):
-    return md.open(path).select(FIRST).flatten(0, 1).read()[FIRST]
+    return torch.cat(list(md.open(path)[FIRST]))
 
 
 @pytest.mark.parametrize("lengths", [(5, 5, 5), (5, 7, 3), (2, 5, 5)])

@@ -35,4 +35,4 @@ def test_a_killed_recording_resumes_at_a_pass_boundary(tmp_path):
         for batch in batches[len(recorder) // 64 :]:
             model(batch)
     expected = torch.cat([model(batch)[0].flatten(0, 1) for batch in batches]).bfloat16()
-    assert torch.equal(md.open(path).flatten(0, 1).read()["transformer.h.0"], expected)
+    assert torch.equal(torch.cat(md.open(path)["transformer.h.0"].tolist()), expected)
