@@ -35,6 +35,9 @@ class CodedTable(MappedTable):
     @abstractmethod
     def check_unsealed(self) -> None: ...
 
+    @abstractmethod
+    def accept_unclean_shutdown(self) -> None: ...
+
     def compressor(self, key: Key) -> Compressor:
         known = self._compressors  # not the new dict, should another thread change the keys meanwhile
         if (found := known.get(key)) is None:
@@ -54,7 +57,7 @@ class CodedTable(MappedTable):
         encoded = list(columns)
         for at, key in enumerate(keys):
             if self.files[key].coded:
-                encoded[at] = self.compressor(key).encode(columns[at], count, self._locked_and_unsealed)
+                encoded[at] = self.compressor(key).encode(columns[at], count, self._as_writer)
         return encoded
 
     def place(self, key: Key, rows: Encoded) -> Array:
@@ -86,9 +89,10 @@ class CodedTable(MappedTable):
                 packed.append((rows.entries, rows.values, heap.window))
         return dense, packed
 
-    def _locked_and_unsealed(self, work: Callable[..., None], *arguments: Any) -> None:
+    def _as_writer(self, work: Callable[..., None], *arguments: Any) -> None:
         def checked() -> None:
             self.check_unsealed()
+            self.accept_unclean_shutdown()
             work(*arguments)
 
         self.locked(checked)

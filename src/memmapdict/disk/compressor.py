@@ -54,7 +54,10 @@ class Compressor:
 
     def _train(self, values: Any, sizes: Any, locked: Callable[..., Any]) -> None:
         if self._writes % 256 == 0:  # another process may have trained one
-            self.look_for_dictionary()
+            try:
+                self.look_for_dictionary()
+            except FormatError:  # as in a copy that was made in mid-write, which the first writer mends
+                locked(self.look_for_dictionary)
         self._writes += 1
         if self.dictionary is None:
             self._trainer = self._trainer or Trainer(self._field, self._capacity)

@@ -50,6 +50,9 @@ def join(members: list[Member], dim: int | None) -> Source:
     """Members end to end (`dim` is None) or along a new dim. Episodes and windows are taken from their joined steps."""
     if not any(member.source.assembled for member in members):
         return Joined(members, dim)
+    for member in members:
+        if isinstance(member.source, Assembled) and (spliced := member.source.spliced(members, dim)):
+            return spliced
     check_alike(members)
     kind: Any = type(members[0].source)
     parts: dict[object, Member] = {}

@@ -67,7 +67,7 @@ class MixedRowMap:
         shape: Any = field.shape
         column = pool.empty(slots.shape + shape, field.numpy) if not outs or outs[0] is None else outs[0]
         rows = (column if type(column) is np.ndarray else to_numpy(column, self.keys[0])).reshape(slots.size, *shape)
-        for row_map, which, own in self._split(slots):
+        for row_map, which, own in self.split(slots):
             if isinstance(row_map, CodedRowMap):
                 row_map.copy(later, own, [rows], which * (field.fixed_items * field._itemsize))
             else:
@@ -76,12 +76,12 @@ class MixedRowMap:
 
     def counts(self, slots: Array) -> Array:
         counts = np.empty(slots.size, INT64)
-        for row_map, which, own in self._split(slots):
+        for row_map, which, own in self.split(slots):
             counts[which] = row_map.counts(own)
         return counts
 
     def prefetch(self, slots: Array) -> None:
-        for row_map, _, own in self._split(slots):
+        for row_map, _, own in self.split(slots):
             row_map.prefetch(own)
 
     def prepare(self, slots: Array, columns: Sequence[Any] = ()) -> list[Table]:
@@ -96,10 +96,10 @@ class MixedRowMap:
         return None
 
     def extents(self, slots: Array) -> Iterator[Array]:
-        for row_map, _, own in self._split(slots):
+        for row_map, _, own in self.split(slots):
             yield from row_map.extents(own)
 
-    def _split(self, slots: Array) -> Iterator[tuple[RowMap, Array, Array]]:
+    def split(self, slots: Array) -> Iterator[tuple[RowMap, Array, Array]]:
         """For each way that is touched: its row map, which of the flat slots are its, and its own slots for those."""
         found = self._runs.find(slots.ravel())
         ways, own = self._ways.take(found[0]), found[1] + self._firsts.take(found[0])
@@ -108,11 +108,11 @@ class MixedRowMap:
                 yield row_map, which, own.take(which)
 
     def _columns(self, slots: Array, columns: Sequence[Any]) -> Iterator[tuple[RowMap, Array, list[Any]]]:
-        for row_map, which, own in self._split(slots):
+        for row_map, which, own in self.split(slots):
             yield row_map, own, [some_rows(self.fields[0], column, slots.size, which) for column in columns]
 
     def _variable_rows(self, slots: Array) -> Ragged:
-        field, parts = self.fields[0], list(self._split(slots))
+        field, parts = self.fields[0], list(self.split(slots))
         found = [row_map.gather(own)[0] for row_map, _, own in parts]
         values = np.concatenate([np.empty(0, field.numpy), *(rows.values for rows in found)])
         sizes = np.concatenate([np.empty((0, len(field.varying_dims)), INT64), *(rows.sizes for rows in found)])

@@ -21,7 +21,6 @@ from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.values import encode, value_for
 from memmapdict.engine.assembly import Assembled
 from memmapdict.engine.coded_rows import CodedRowMap, Decodings, decoded
-from memmapdict.engine.flatten import flatten
 from memmapdict.engine.large_write import write_in_blocks
 from memmapdict.engine.mixed_rows import MixedRowMap
 from memmapdict.engine.row_map import MOST_ARRAYS, RowMap
@@ -148,7 +147,7 @@ class Plan(BatchType):
         if plan.dense and count <= BLOCK_ROWS and max(count, 1) * plan.row_bytes <= BLOCK_BYTES:
             arrays: list[Any] = [encode(*value) for value in values]
             # Whatever does not own its memory may be a view of the destination, through any mapping of it.
-            columns = [array if array.base is None else array.copy() for array in arrays]
+            columns = [array if getattr(array, "base", None) is None else array.copy() for array in arrays]
             return plan.scatter(rows.pick() if isinstance(rows, Selection) else rows, columns)
         rows = rows if isinstance(rows, Selection) else Selection.of(rows)
         write_in_blocks(plan, rows, [value_for(*value) for value in values])
@@ -349,13 +348,6 @@ class LeafPlan(Plan):
         finally:
             if self.source.evicts_rows:
                 self._check_live(numbers)
-
-    def flattened(self, dims: int) -> LeafPlan:
-        """The same dense leaf, with its first `dims` row dims as batch dims."""
-        if found := self.children.get(dims):
-            return found
-        source = flatten(self.source, {self.key: self.field}, Selection.run(()), dims)[0]
-        return self.keep(dims, LeafPlan(source, self.backend_name, self.key, self.name, source.schema.fields[self.key]))
 
 
 def row_map_for(source: Source, fields: Mapping[Key, Field]) -> Any:
