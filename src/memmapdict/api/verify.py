@@ -34,7 +34,8 @@ def verify(path: PathLike | MemmapDict) -> None:
     """Read a whole store, and raise if any of it is damaged. Nothing on disk changes.
 
     A sealed store is checked against its checksums. In any store, entries must lie within their values, text must be
-    UTF-8 and bools 0 or 1. A buffer must have all the files that its class needs.
+    UTF-8 and bools 0 or 1. Each compressed row must match its own checksum, and must decode if its codec is installed.
+    A buffer must have all the files that its class needs.
 
     Args:
         path: Whatever `open` takes; or a handle, which stands for all of each store that it reads from.
@@ -60,8 +61,9 @@ def repair(path: PathLike, *, drop_unflushed: bool = False, dry_run: bool = Fals
     """Make a damaged store open again, and destroy nothing. A sound one is not touched.
 
     The store is cut back to its last whole row, a leaf whose file is missing is dropped, and a bad value is mended
-    where it lies. All that is dropped or changed is first kept in a new folder of the store: `repair@1`, then
-    `repair@2`. Handles that were open can no longer write.
+    where it lies. A compressed row that is damaged, or whose dictionary is, becomes zeros or empty. All that is dropped
+    or changed is first kept in a new folder of the store: `repair@1`, then `repair@2`. Handles that were open can no
+    longer write.
 
     Args:
         path: The store's directory.
@@ -72,7 +74,7 @@ def repair(path: PathLike, *, drop_unflushed: bool = False, dry_run: bool = Fals
         A sentence for each thing that was dropped or rebuilt. The last also names the folder.
 
     Raises:
-        FormatError: A repair would be a guess, as with a wrong checksum or a ring that has lost rows. Nothing is
+        FormatError: A repair would be a guess, as with a broken seal or a ring that has lost rows. Nothing is
             changed.
         PermissionError: It needs repair, and cannot be written.
         OSError: There is no room for what is to be kept. Nothing is changed.

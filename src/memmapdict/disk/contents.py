@@ -1,62 +1,94 @@
-"""Finds the slots of a leaf that cannot be right, whatever was written: bad entries, bad UTF-8 and bad bools."""
+"""Finds the slots of a leaf that cannot be right, whatever was written: bad entries, text, bools and checksums."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from memmapdict import system
-from memmapdict.disk import scan
-from memmapdict.disk.leaves import LeafFiles
+from memmapdict.compression.rows import BYTES, CHECKSUM, SIZES
+from memmapdict.compression.zstd import Dictionary
+from memmapdict.disk import compressed_rows, scan
+from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.engine.storage import storage_of, values_per_slot
 from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
 
-#: Entries are checked this many at a time, and their values are read in one piece if they lie within this many bytes.
-_ENTRIES, _WINDOW_BYTES = 1 << 14, 1 << 24
+#: Entries are checked this many at a time.
+_ENTRIES = 1 << 14
 OUTSIDE, NOT_TEXT, NOT_BOOL = "an entry that points outside the values", "text that is not UTF-8", "a bool above 1"
 
 
 def faults(
-    directory: str, field: Field, leaf: LeafFiles, slots: range, values: Callable[[], int], ring: bool = False
+    directory: str,
+    field: Field,
+    leaf: LeafFiles,
+    slots: range,
+    values: Callable[[], int],
+    ring: bool = False,
+    *,
+    decode: bool = True,
+    dictionary: Dictionary | None = None,
 ) -> Iterator[tuple[str, Array]]:
-    """What is wrong, and in which of these slots. `values` counts the values; writers may be adding to them."""
+    """What is wrong, and in which of these slots. `values` counts the values; writers may be adding to them.
+
+    `dictionary` stands in for the one in the leaf's file.
+    """
     if leaf.values is None:
         if field.dtype == "bool":
             yield from _dense_bools(directory, field, leaf, slots)
         return
-    with leaf.values.open(directory) as values_file:
+    with contextlib.ExitStack() as stack:
+        # Only if some row has values: a repair takes a file that is missing for one that has none.
+        values_file = functools.cache(lambda file=leaf.values: stack.enter_context(file.open(directory)))
         for first, entries in entry_blocks(directory, field, leaf, slots):
             starts, stops = spans(field, entries)
-            wrong = (entries < 0).any(axis=1) | (stops > values())
-            # NumPy refuses a shape whose other sizes overflow, even if one of them is 0.
-            wrong |= np.maximum(entries[:, 1:], 1).prod(axis=1, dtype=float) * max(field.fixed_items, 1) >= 2.0**56
-            if field.max_shape is not None:
-                wrong |= (entries[:, 1:] > [field.max_shape[dim] for dim in field.varying_dims]).any(axis=1)
-            if ring:
+            wrong = _impossible(field, entries) | (stops > values())
+            if ring and not field.codec:
                 wrong |= (starts != (first + np.arange(len(entries))) * values_per_slot(field)) & (stops > starts)
-            if wrong.any():
-                yield OUTSIDE, first + np.flatnonzero(wrong)
-            if field.dtype in ("str", "bool"):
-                which = np.flatnonzero(~wrong & (stops > starts))
-                is_sound = _is_text if field.dtype == "str" else _is_bool
-                rows = _rows(values_file, starts[which].astype(np.int64), stops[which].astype(np.int64))
-                which = which[~np.fromiter(map(is_sound, rows), bool, len(which))]
-                if which.size:
-                    yield NOT_TEXT if field.dtype == "str" else NOT_BOOL, first + which
+            found = [(OUTSIDE, np.flatnonzero(wrong))]
+            which = np.flatnonzero(~wrong & (stops > starts))
+            if field.codec and which.size:
+                # After the entries: a dictionary is written before the rows that need it.
+                dictionary = dictionary or compressed_rows.dictionary_in(directory, leaf.dictionary)
+                damaged = compressed_rows.faults(field, values_file(), entries[which], dictionary, decode)
+                found += [(cause, which[bad]) for cause, bad in damaged]
+            elif field.dtype in ("str", "bool") and which.size:
+                cause, is_sound = (NOT_TEXT, _is_text) if field.dtype == "str" else (NOT_BOOL, _is_bool)
+                rows = scan.spans(values_file(), starts[which].astype(np.int64), stops[which].astype(np.int64))
+                found.append((cause, which[~np.fromiter(map(is_sound, rows), bool, len(which))]))
+            if any(bad.size for _, bad in found):
+                # A writer that gave a row a new entry meanwhile may have reused the space of its old values.
+                _, now = next(entry_blocks(directory, field, leaf, range(first, first + len(entries))))
+                same = (now == entries).all(axis=1)
+                yield from ((cause, first + bad[same[bad]]) for cause, bad in found if same[bad].any())
+
+
+def lost(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[str, Array]]:
+    """The slots whose values did not all reach the disk. Without a codec, only the end of the file can tell."""
+    if leaf.values is None:
+        return
+    with leaf.values.open(directory) as file:
+        count = functools.partial(_values_in, leaf.values, file)
+        if field.codec:
+            yield from faults(directory, field, leaf, slots, count, decode=False)
+            return
+        for first, entries in entry_blocks(directory, field, leaf, slots):
+            if (past := spans(field, entries)[1] > count()).any():
+                yield OUTSIDE, first + np.flatnonzero(past)
 
 
 def first_outside(directory: str, field: Field, leaf: LeafFiles, slots: range) -> int | None:
-    """The first of these slots whose values go past the end of the values file."""
-    if leaf.values:
-        with leaf.values.open(directory) as values_file:
-            for first, entries in entry_blocks(directory, field, leaf, slots):
-                past = spans(field, entries)[1] > leaf.values.whole_rows(os.fstat(values_file.fd).st_size)
-                if past.any():
-                    return first + int(past.argmax())
+    """The first of these slots that is `lost`."""
+    for start in slots[::_ENTRIES]:
+        block = range(start, min(start + _ENTRIES, slots.stop))
+        if firsts := [int(bad[0]) for _, bad in lost(directory, field, leaf, block)]:
+            return min(firsts)
     return None
 
 
@@ -71,11 +103,29 @@ def entry_blocks(directory: str, field: Field, leaf: LeafFiles, slots: range) ->
 
 def spans(field: Field, entries: Array) -> tuple[Array, Array]:
     """Where each entry's values start and stop. These are floats, so that damage cannot overflow them."""
-    sizes = entries[:, 1:].clip(0, 1 << 62).astype(float)
-    counts = np.full(len(entries), float(field.fixed_items))
+    sizes = (entries[:, [BYTES]] if field.codec else entries[:, 1:]).clip(0, 1 << 62).astype(float)
+    counts = np.full(len(entries), 1.0 if field.codec else float(field.fixed_items))
     for column in sizes.T:
         counts = np.minimum(counts * column, 2.0**64)
     return entries[:, 0].astype(float), entries[:, 0] + counts
+
+
+def _impossible(field: Field, entries: Array) -> Array:
+    """Whether no writer could have made each entry, whatever the values are."""
+    sizes = entries[:, SIZES if field.codec else 1 :]
+    wrong = (entries < 0).any(axis=1)
+    # NumPy refuses a shape whose other sizes overflow, even if one of them is 0.
+    wrong |= np.maximum(sizes, 1).prod(axis=1, dtype=float) * max(field.fixed_items, 1) >= 2.0**56
+    if field.max_shape is not None:
+        wrong |= (sizes > [field.max_shape[dim] for dim in field.varying_dims]).any(axis=1)
+    if field.codec:
+        has_elements = sizes.all(axis=1) & bool(field.varying_dims and field.fixed_items)
+        wrong |= (entries[:, BYTES] == 0) & ((entries[:, CHECKSUM] != 0) | has_elements)
+    return wrong
+
+
+def _values_in(values: LeafFile, file: system.File) -> int:
+    return values.whole_rows(os.fstat(file.fd).st_size)
 
 
 def _dense_bools(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[str, Array]]:
@@ -86,16 +136,6 @@ def _dense_bools(directory: str, field: Field, leaf: LeafFiles, slots: range) ->
             if (found := np.frombuffer(chunk, np.uint8)).max() > 1:
                 yield NOT_BOOL, np.unique((at + np.flatnonzero(found > 1)) // size)
             at += len(chunk)
-
-
-def _rows(values_file: system.File, starts: Array, stops: Array) -> Iterator[bytes | Iterable[bytes]]:
-    """Each row of one-byte values: whole if it is near the others, or else in pieces."""
-    if not starts.size:
-        return
-    low, high = int(starts.min()), int(stops.max())
-    window = scan.read(values_file, low, high) if high - low <= _WINDOW_BYTES else None
-    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        yield scan.chunks(values_file, start, stop) if window is None else window[start - low : stop - low]
 
 
 def _is_text(row: bytes | Iterable[bytes]) -> bool:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from memmapdict import system
 from memmapdict.disk import npy
 from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array
 
 CHUNK_BYTES = 1 << 20
+#: Spans are read in one piece if they lie within this many bytes.
+WINDOW_BYTES = 1 << 24
 #: Told how many more bytes were read.
 Advance = Callable[[int], object]
 
@@ -27,6 +30,16 @@ def chunks(file: system.File, start: int, stop: int) -> Iterator[bytes]:
 
 def read(file: system.File, start: int, stop: int) -> bytes:
     return b"".join(chunks(file, start, stop))
+
+
+def spans(file: system.File, starts: Array, stops: Array) -> Iterator[bytes | Iterable[bytes]]:
+    """Each span of a leaf's bytes: whole if it is near the others, or else in pieces."""
+    if not starts.size:
+        return
+    low, high = int(starts.min()), int(stops.max())
+    window = read(file, low, high) if high - low <= WINDOW_BYTES else None
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        yield chunks(file, start, stop) if window is None else window[start - low : stop - low]
 
 
 @contextlib.contextmanager

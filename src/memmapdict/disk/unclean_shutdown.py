@@ -7,11 +7,15 @@ import os
 from collections.abc import Mapping
 
 from memmapdict.disk import contents
+from memmapdict.disk.compressed_rows import NO_DICTIONARY, has_damaged_dictionary
 from memmapdict.disk.directory import read_own_schema
 from memmapdict.disk.flush import replace_schema
+from memmapdict.disk.integrity import bad_slots
+from memmapdict.disk.integrity.tails import tails_of
 from memmapdict.disk.leaves import LeafFiles
 from memmapdict.disk.state import APPENDED, COMMITTED, PUBLISHED, RESERVED, Snapshot, State
-from memmapdict.errors import FormatError
+from memmapdict.errors import FormatError, warn
+from memmapdict.schema import Schema
 from memmapdict.schema.keys import Key, show
 from memmapdict.system import write
 
@@ -37,12 +41,16 @@ def accept(directory: str, counters: State, files: Mapping[Key, LeafFiles], foun
     """Make the counters, headers and schema agree with the rows that were `found`. The lock must be held."""
     schema, identity = read_own_schema(directory)
     if identity.capacity is not None:
-        return
-    slots = range(found.committed * math.prod((schema.batch_size or ())[1:]))
+        compressed = {key: leaf for key, leaf in files.items() if schema.fields[key].codec}
+        return _accept_ring(directory, schema, compressed, found, identity.capacity)
+    per_row = math.prod((schema.batch_size or ())[1:])
     for key, leaf in files.items():
-        if contents.first_outside(directory, schema.fields[key], leaf, slots) is not None:
-            # New values would land where its entry points, and pass for that row's.
-            raise FormatError(f"{directory}: some values of {show(key)} never reached the disk. Call md.repair.")
+        field = schema.fields[key]
+        # Opening has read the compressed rows that were appended. The others have checksums, and can be many.
+        if field.codec and found.dirty == APPENDED and not has_damaged_dictionary(directory, leaf.dictionary):
+            continue
+        if contents.first_outside(directory, field, leaf, range(found.committed * per_row)) is not None:
+            raise _needs_repair(directory, key)  # new values would land where its entry points, and pass for its own
     counters.store(PUBLISHED, min(counters.words[PUBLISHED], found.durable))
     counters.store(COMMITTED, found.committed)
     counters.store(RESERVED, found.reserved)
@@ -50,8 +58,46 @@ def accept(directory: str, counters: State, files: Mapping[Key, LeafFiles], foun
         with leaf.rows.open(directory, os.O_RDWR) as file:
             if leaf.rows.rows_in_header(file) > found.committed:
                 write(file, leaf.rows.header(found.durable), 0)
-        if leaf.values:  # its header may have been left behind by the entries, or ahead of the values
-            with leaf.values.open(directory, os.O_RDWR) as file:
-                write(file, leaf.values.header(leaf.values.whole_rows(file.stat.st_size)), 0)
+        _recount(directory, leaf)
     if schema.batch_size and schema.batch_size[0] > found.committed:
         replace_schema(directory, schema._with((found.durable, *schema.batch_size[1:]), schema.attrs), identity)
+
+
+def _accept_ring(
+    directory: str, schema: Schema, files: Mapping[Key, LeafFiles], found: Snapshot, capacity: int
+) -> None:
+    """A ring has no end to cut back to, so compressed rows that are not whole are emptied where they lie."""
+    first, lost, notes = max(found.claimed - capacity, 0), [], []
+    for key, leaf in files.items():
+        field, slots = schema.fields[key], range(min(found.committed, capacity))
+        for bad in bad_slots.collect(field, leaf, contents.lost(directory, field, leaf, slots)):
+            ids = first + (bad.slots - first) % capacity
+            if bad.cause == NO_DICTIONARY and ids.min() < found.durable:  # they are whole, and a copy of it may exist
+                raise _needs_repair(directory, key)
+            lost.append(bad)
+            if (rows := ids[ids < found.committed] - first).size:
+                notes.append(f"{contents.name_rows(contents.runs_of(rows))} of {show(key)}")
+        tails = bad_slots.find_in_tails(directory, field, leaf, decode=False)
+        lost += tails
+        notes += [f"some last observations of {show(key)}"] * bool(tails)
+    for bad in lost:
+        bad_slots.mend(directory, bad, ring=True)
+    for leaf in files.values():
+        for each in filter(None, (leaf, tails_of(directory, leaf))):
+            _recount(directory, each)
+    if notes:
+        warn(f"{directory}: these did not reach the disk whole, and are now zeros or empty: {'; '.join(notes)}")
+
+
+def _recount(directory: str, leaf: LeafFiles) -> None:
+    """A header may have been left behind by the entries, or be ahead of its own file. No row needs what it gives up."""
+    if leaf.values:
+        with leaf.values.open(directory, os.O_RDWR) as file:
+            write(file, leaf.values.header(leaf.values.whole_rows(file.stat.st_size)), 0)
+    if leaf.dictionary and has_damaged_dictionary(directory, leaf.dictionary):
+        with leaf.dictionary.open(directory, os.O_RDWR) as file:
+            write(file, leaf.dictionary.header(0), 0)
+
+
+def _needs_repair(directory: str, key: Key) -> FormatError:
+    return FormatError(f"{directory}: some values of {show(key)} never reached the disk. Call md.repair.")

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from memmapdict import system
 from memmapdict.batch.ragged import Ragged
-from memmapdict.disk import contents, names, npy, scan
-from memmapdict.disk.contents import NOT_BOOL, NOT_TEXT, OUTSIDE
-from memmapdict.disk.leaves import LeafFiles
-from memmapdict.disk.links import check_inside
+from memmapdict.disk import contents, npy, scan
+from memmapdict.disk.contents import NOT_BOOL, NOT_TEXT
+from memmapdict.disk.integrity.tails import in_use, tails_of
+from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.engine.storage import storage_of
 from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
 
-#: What `mend` does about each cause, in the words of a repair's notes.
-REMEDIES = {OUTSIDE: "Emptied", NOT_TEXT: "Put `?` for the bad bytes in", NOT_BOOL: "Set to True the bad bytes in"}
+#: The causes that are mended in a row's values. For any other, its entry is zeroed.
+_REMEDIES = {NOT_TEXT: "Put `?` for the bad bytes in", NOT_BOOL: "Set to True the bad bytes in"}
 
 
 @dataclass
@@ -31,34 +31,42 @@ class BadSlots:
     cause: str
     slots: Array
 
+    @property
+    def remedy(self) -> str:
+        """What `mend` does, in the words of a repair's notes."""
+        return _REMEDIES.get(self.cause, "Emptied" if self.field.varying_dims else "Zeroed")
 
-def find(
-    directory: str, field: Field, leaf: LeafFiles, slots: int, values: Callable[[], int], ring: bool
-) -> list[BadSlots]:
-    """Those among the first `slots`."""
+
+def collect(field: Field, leaf: LeafFiles, faults: Iterable[tuple[str, Array]]) -> list[BadSlots]:
+    """From what `contents` finds."""
     causes: dict[str, list[Array]] = {}
-    for cause, bad in contents.faults(directory, field, leaf, range(slots), values, ring):
+    for cause, bad in faults:
         causes.setdefault(cause, []).append(bad)
     return [BadSlots(field, leaf, cause, np.unique(np.concatenate(bad))) for cause, bad in causes.items()]
 
 
-def find_in_tails(directory: str, field: Field, leaf: LeafFiles) -> list[BadSlots]:
-    """Bad bools in the last observations of a buffer's episodes. Any other fault may lie in a tail that is unused."""
-    rows, values = (file and replace(file, name=f"{names.TAILS}/{file.name}") for file in (leaf.rows, leaf.values))
-    if field.dtype != "bool" or not rows or not rows.row_bytes or not os.path.exists(f"{directory}/{rows.name}"):
+def find_in_tails(directory: str, field: Field, leaf: LeafFiles, decode: bool = True) -> list[BadSlots]:
+    """Bad bools and compressed rows in the last observations of a buffer's episodes."""
+    tails = tails_of(directory, leaf) if field.codec or field.dtype == "bool" else None
+    if tails is None:
         return []
-    tails, counts = LeafFiles(rows, values), []
-    for file in tails:
-        check_inside(directory, file.name)
+
+    def count(file: LeafFile = tails.values or tails.rows) -> int:
         with file.open(directory) as opened:
-            counts.append(file.whole_rows(opened.stat.st_size))
-    found = find(directory, field, tails, counts[0], lambda: counts[-1], ring=True)
-    return [each for each in found if each.cause == NOT_BOOL]
+            return file.whole_rows(opened.stat.st_size)
+
+    slots = range(count(tails.rows))
+    faults = contents.faults(directory, field, tails, slots, count, True, decode=decode)
+    if not field.codec:
+        return [bad for bad in collect(field, tails, faults) if bad.cause == NOT_BOOL]
+    # A killed writer may have left anything in a tail that is unused.
+    used = ((cause, in_use(directory, bad)) for cause, bad in faults)
+    return [bad for bad in collect(field, tails, used) if bad.slots.size]
 
 
 def mend(directory: str, bad: BadSlots, ring: bool) -> None:
     """Change as few bytes as will do. The headers must be right."""
-    file = bad.leaf.rows if bad.cause == OUTSIDE else bad.leaf.values or bad.leaf.rows
+    file = bad.leaf.values or bad.leaf.rows if bad.cause in _REMEDIES else bad.leaf.rows
     if bad.cause == NOT_TEXT:
         _mend_text(directory, bad, ring)
     else:

@@ -49,7 +49,8 @@ class _Keeper:
     def keep_all(self, notes: list[str]) -> None:
         plan = self.plan
         self._write("notes.txt", names.SCHEMA, [f"{note}\n".encode() for note in notes])
-        for name in (names.SCHEMA, names.STATE, checksums.NAME, *plan.rebuilt):
+        dictionaries = (file.name for file in plan.dropped_dictionaries)
+        for name in (names.SCHEMA, names.STATE, checksums.NAME, *plan.rebuilt, *dictionaries):
             if os.path.isfile(f"{self.path}/{name}"):
                 self._copy_file(name)
         for file in (file for key in plan.dropped for file in files_of(plan.schema)[key] if file in plan.found):
@@ -90,7 +91,7 @@ class _Keeper:
         field = self.plan.schema.fields[leaf.rows.key]
         slot = storage_of(field).slot_type
         self._copy_spans(folder, leaf.rows, starts * slot.nbytes, stops * slot.nbytes, (*batch, *slot.shape))
-        if values := leaf.values:
+        if (values := leaf.values) and os.path.exists(f"{self.path}/{values.name}"):
             slots = np.arange(starts[0], stops[0]) if len(starts) == 1 else starts
             lows, highs = contents.spans(field, entries_at(self.path, field, leaf, slots))
             whole, stated, _ = self.plan.found.get(values) or self.plan.look(values)

@@ -82,6 +82,8 @@ def _write_headers(plan: RepairPlan) -> None:
         for file in leaf:
             rows = slots if file is leaf.rows else plan.values(file)
             room = file.size(plan.ring_room(file))
+            if file not in plan.found:
+                replace_file(plan.path, file.name, file.header(0) + bytes(1))
             with file.open(plan.path, os.O_RDWR) as opened:
                 system.sync(opened.path)
                 system.write(opened, file.header(rows), 0)

@@ -8,7 +8,9 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from memmapdict.compression.zstd import Dictionary
 from memmapdict.disk import checksums, contents, names, npy, scan, state
+from memmapdict.disk.compressed_rows import NO_DICTIONARY, UNDECODABLE, dictionary_in, unstated_dictionary
 from memmapdict.disk.contents import NOT_BOOL, OUTSIDE, name_rows, runs_of
 from memmapdict.disk.directory import check_agreement, read_own_schema
 from memmapdict.disk.integrity import bad_slots
@@ -51,6 +53,7 @@ class RepairPlan:
         self.dropped: list[Key] = []
         self.bad_slots: list[BadSlots] = []
         self.bad_headers: list[LeafFile] = []
+        self.dropped_dictionaries: list[LeafFile] = []
         #: Whether `old_length` is sure to count every row that was added.
         self.counted = bool(self.counters and not self.counters.unclean_shutdown)
         self.length = self.old_length = self._recorded_length()
@@ -59,13 +62,16 @@ class RepairPlan:
         self.evicted = max(self.counters.claimed - capacity, 0) if capacity and self.counters else 0
         #: The values that entries reach, where that is more than their header states.
         self._reached: dict[LeafFile, int] = {}
+        #: The dictionary that each leaf keeps.
+        self._dictionaries: dict[Key, Dictionary | None] = {}
         self.rebuilt: dict[str, bytes] = {}
         if capacity is not None:
             self._check_ring(drop_unflushed, min(self.length, capacity))
             self._check_buffer(rebuild, capacity)
             self._find_in_ring(capacity)
         else:
-            whole = {key: self._whole_rows(key) for key, leaf in self.files.items() if self.found.keys() >= {*leaf}}
+            there = (key for key, leaf in self.files.items() if self.found.keys() >= {*leaf} - {leaf.dictionary})
+            whole = {key: self._whole_rows(key) for key in there}
             self._drop_leaves({key: rows for key, (rows, _) in whole.items()})
             self._cut([whole[key] for key in self.files], drop_unflushed)
         self._check_seal()
@@ -74,16 +80,25 @@ class RepairPlan:
         # A bool means what it did, so the seal is renewed.
         altered = any(bad.cause != NOT_BOOL for bad in self.bad_slots)
         sums = self.sealed.files if self.sealed else {}
-        altered |= any(file.name in sums and found.whole < sums[file.name].rows for file, found in self.found.items())
+        files = (file for leaf in self.files.values() for file in leaf if file.name in sums)
+        altered |= any(self.extent(file).whole < sums[file.name].rows for file in files)
         if self.sealed and (self.length != self.old_length or self.dropped or altered):
             self.sealed = None
             self.notes.append("Unsealed the store, because it no longer holds what was sealed.")
 
+    def extent(self, file: LeafFile) -> FileExtent:
+        """A dictionary, or the values of a ring's compressed leaf, may be missing from a leaf that is kept."""
+        return self.found.get(file, FileExtent(0, None, 0))
+
     def values(self, file: LeafFile) -> int:
-        """How many values a values file has."""
-        whole, stated, _ = self.found[file]
-        if self.identity.capacity is not None:
-            return self.identity.capacity * values_per_slot(self.schema.fields[file.key])
+        """How many values a values file has, or how many bytes a dictionary has."""
+        whole, stated, _ = self.extent(file)
+        field = self.schema.fields[file.key]
+        if file is self.files[file.key].dictionary:
+            dictionary = self._dictionaries[file.key]
+            return len(dictionary.data) if dictionary else 0
+        if self.identity.capacity is not None and not field.codec:
+            return self.identity.capacity * values_per_slot(field)
         if self.sealed and file.name in self.sealed.files:
             stated = self.sealed.files[file.name].rows
         return whole if stated is None else min(whole, self._reached.get(file, stated))
@@ -91,7 +106,7 @@ class RepairPlan:
     def ring_room(self, file: LeafFile) -> int:
         """The rows that a file of a ring has room for, in use or not. 0 in any other store."""
         capacity = self.identity.capacity or 0
-        return self.values(file) if capacity and file is self.files[file.key].values else capacity
+        return self.values(file) if capacity and file is not self.files[file.key].rows else capacity
 
     def rows_in(self, file: LeafFile) -> int:
         """A header that missed a flush belongs to an older copy of the file, whose later rows are not there."""
@@ -152,7 +167,8 @@ class RepairPlan:
                     self.sealed.files[file.name].rows if file.name in self.sealed.files else 1 << 62
                 )
                 if not vouched and npy.is_header(opened.read(npy.MOST_HEADER_BYTES)):
-                    drop = "; or, to drop the leaf, move this one out of the store and repair again"
+                    what = "dictionary" if file is self.files[file.key].dictionary else "leaf"
+                    drop = f"; or, to drop the {what}, move this one out of the store and repair again"
                     advice = f"Put the right file back{drop if self.identity.capacity is None else ''}."
                     raise self._refuse(f"{error} {advice}") from None
             return FileExtent(file.whole_rows(opened.stat.st_size), stated, opened.stat.st_size)
@@ -184,23 +200,43 @@ class RepairPlan:
         """How many rows a leaf has left, and the file that lacks the next. Notes its bad slots on the way."""
         leaf, field = self.files[key], self.schema.fields[key]
         rows, values = min(self.rows_in(leaf.rows), self.length), leaf.values or leaf.rows
-        whole, stated, size = self.found[values]
+        (whole, stated, size), lacking = self.found[values], leaf.rows
         if leaf.values and size < npy.DATA_OFFSET and not self._never_flushed():
             return 0, values
-        if leaf.values and not self.sealed and stated is not None and stated < whole:
-            for _, entries in contents.entry_blocks(self.path, field, leaf, range(rows * self.per_row)):
-                stops = contents.spans(field, entries)[1]
-                self._reached[values] = int(stops[stops <= whole].max(initial=self._reached.get(values, stated)))
-        count = functools.partial(self.values, values)
-        found = bad_slots.find(self.path, field, leaf, rows * self.per_row, count, ring=False)
+        found = self._find(key, rows * self.per_row)
         self.bad_slots += found
+        if field.codec and self.counters and self.counters.unclean_shutdown and self.schema.batch_size:
+            lost = (bad.slots // self.per_row for bad in found if bad.cause != UNDECODABLE)
+            unflushed = [int(row) for each in lost for row in each[each >= self.counters.durable][:1]]
+            rows, lacking = (min(unflushed), values) if unflushed else (rows, lacking)  # as opening has it
         for slots in (bad.slots for bad in found if bad.cause == OUTSIDE and self.schema.batch_size):
-            if (last := runs_of(slots // self.per_row)[-1]).stop == rows:
+            if (last := runs_of(slots // self.per_row)[-1]).start < rows <= last.stop:
                 first = slots[slots >= last.start * self.per_row][:1]
                 # The values have lost their end, or are an older copy. Otherwise it is only entries that are wrong.
                 if whole != stated or bad_slots.entries_at(self.path, field, leaf, first)[0, 0] == whole:
                     return last.start, values
-        return rows, leaf.rows
+        return rows, lacking
+
+    def _find(self, key: Key, slots: int) -> list[BadSlots]:
+        """The bad ones among a leaf's first slots. Settles how many values it has, and which dictionary."""
+        leaf, field, ring = self.files[key], self.schema.fields[key], self.identity.capacity is not None
+        values = leaf.values or leaf.rows
+        whole, stated, _ = self.extent(values)
+        if leaf.values and not self.sealed and stated is not None and stated < whole and (field.codec or not ring):
+            for _, entries in contents.entry_blocks(self.path, field, leaf, range(slots)):
+                stops = contents.spans(field, entries)[1]
+                self._reached[values] = int(stops[stops <= whole].max(initial=self._reached.get(values, stated)))
+
+        def find(dictionary: Dictionary | None) -> list[BadSlots]:
+            self._dictionaries[key], count = dictionary, functools.partial(self.values, values)
+            faults = contents.faults(self.path, field, leaf, range(slots), count, ring, dictionary=dictionary)
+            return bad_slots.collect(field, leaf, faults)
+
+        found = find(dictionary_in(self.path, leaf.dictionary))
+        lacking = leaf.dictionary if any(bad.cause == NO_DICTIONARY for bad in found) else None
+        if lacking and (unstated := unstated_dictionary(self.path, lacking)):  # only its header is wrong
+            return find(unstated)
+        return found
 
     def _never_flushed(self) -> bool:
         """Then it is the rows that go, and no leaf."""
@@ -246,7 +282,7 @@ class RepairPlan:
             "offset=4096) reads the slots that remain of each leaf."
         )
         for leaf in self.files.values():
-            for file in leaf:
+            for file in [leaf.rows] if self.schema.fields[leaf.rows.key].codec else leaf:  # its rows can be emptied
                 used = slots if file is leaf.rows else slots * values_per_slot(self.schema.fields[file.key])
                 if file not in self.found or self.found[file].size < file.size(used):
                     raise self._refuse(f"{self.path}/{file.name} (leaf {show(file.key)}) is not whole. {advice}")
@@ -265,11 +301,10 @@ class RepairPlan:
 
     def _find_in_ring(self, capacity: int) -> None:
         for key, leaf in self.files.items():
-            field, count = self.schema.fields[key], functools.partial(self.values, leaf.values or leaf.rows)
-            for bad in bad_slots.find(self.path, field, leaf, min(self.length, capacity), count, ring=True):
+            for bad in self._find(key, min(self.length, capacity)):
                 bad.slots = bad.slots[self._rows_of(bad.slots) < self.length - self.evicted]
                 self.bad_slots.append(bad)
-            self.bad_slots += bad_slots.find_in_tails(self.path, field, leaf)
+            self.bad_slots += bad_slots.find_in_tails(self.path, self.schema.fields[key], leaf)
 
     def _rows_of(self, slots: Array) -> Array:
         capacity = self.identity.capacity
@@ -282,6 +317,7 @@ class RepairPlan:
         for finding in changed_companions(self.path, self.sealed._replace(files=sums)):
             raise self._changed(finding.removesuffix(". Was the copy interrupted?"))
         files = [(leaf, file) for leaf in self.files.values() for file in leaf if file.name in sums]
+        files = [(leaf, file) for leaf, file in files if file in self.found]
         with scan.progress("verifying", sum(sums[f.name].rows * f.row_bytes for _, f in files)) as advance:
             for leaf, file in files:
                 if runs := checksums.mismatches(self.path, file, sums[file.name], self.found[file].whole, advance):
@@ -295,7 +331,7 @@ class RepairPlan:
         for bad in self.bad_slots:
             key = bad.leaf.rows.key
             rows = name_rows(runs_of(self._rows_of(bad.slots))) if bad.leaf == self.files[key] else "last observations"
-            self.notes.append(f"{bad_slots.REMEDIES[bad.cause]} {rows} of leaf {show(key)}, which had {bad.cause}.")
+            self.notes.append(f"{bad.remedy} {rows} of leaf {show(key)}, which had {bad.cause}.")
 
     def _note_headers(self) -> None:
         """What is wrong with the files besides the rows that they lack."""
@@ -303,8 +339,14 @@ class RepairPlan:
         slots = min(self.old_length, self.identity.capacity or self.old_length)
         for leaf in self.files.values():
             for file in leaf:
-                _, stated, size = self.found[file]
+                _, stated, size = self.extent(file)
                 rows = slots if file is leaf.rows else self.values(file)
+                if file is leaf.dictionary and (stated != rows or size < file.size(rows)):
+                    self._note_dictionary(file, rows)
+                    continue
+                if file not in self.found:
+                    self.notes.append(f"Made a new {file.name}, which was missing.")
+                    continue
                 if stated is not None and file is leaf.values and size < file.size(stated) and self.notes:
                     continue  # it was cut short, and the rows that this cost are named already
                 behind = self._reached.get(file, stated) != stated
@@ -317,6 +359,14 @@ class RepairPlan:
                     self.notes.append(f"Dropped spare room that {file.name} did not have. No row was in it.")
         if not self.notes and not unclean and (self.schema.batch_size or (0,))[0] > self.old_length:
             self.notes.append(f"Rebuilt the batch size in {names.SCHEMA}, which was ahead of {names.STATE}.")
+
+    def _note_dictionary(self, file: LeafFile, kept: int) -> None:
+        if kept:
+            self.bad_headers.append(file)
+            self.notes.append(f"Rebuilt the header of {file.name}.")
+        else:
+            self.dropped_dictionaries.append(file)
+            self.notes.append(f"Dropped the dictionary of leaf {show(file.key)}, which was missing or damaged.")
 
     def _reserved(self, file: LeafFile, rows: int) -> int:
         return self.counters.reserved if self.counters and file is self.files[file.key].rows else rows

@@ -31,9 +31,9 @@ def _seal(store: Store) -> None:
     rows: dict[LeafFile, int] = {}
     for leaf in store.files.values():
         rows[leaf.rows] = min(committed, store.capacity or committed)
-        if leaf.values:
-            with leaf.values.open(store.path) as file:
-                rows[leaf.values] = leaf.values.rows_in_header(file)
+        for file in filter(None, (leaf.values, leaf.dictionary)):
+            with file.open(store.path) as opened:
+                rows[file] = file.rows_in_header(opened)
     companions = checksums.companions(store.path)
     total = sum(count * file.row_bytes for file, count in rows.items()) + sum(companions.values())
     with scan.progress("sealing", total) as advance:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memmapdict.disk import checksums, contents, names, scan, state
+from memmapdict.disk import checksums, compressed_rows, contents, names, scan, state
 from memmapdict.disk.contents import name_rows, runs_of
 from memmapdict.disk.integrity.bad_slots import find_in_tails
 from memmapdict.disk.leaves import LeafFile, LeafFiles
@@ -15,6 +15,8 @@ from memmapdict.disk.store import Store
 from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, printable, show
+
+_UNUSED = "space that no row uses"
 
 
 def findings(store: Store) -> Iterator[str]:
@@ -26,10 +28,9 @@ def findings(store: Store) -> Iterator[str]:
     sizes = {key: store.files[key].rows.row_bytes * (store.stop - store.first) for key in scanned}
     with scan.progress("checking rows", sum(sizes.values())) as advance:
         for key in scanned:
-            # Twice, because the first look may have caught a writer in the middle of a row.
-            yield from _bad_rows(store, key) and _bad_rows(store, key)
-            for bad in find_in_tails(store.path, store.schema.fields[key], store.files[key]):
-                yield f"{store.path}/{bad.leaf.rows.name}: leaf {show(key)} has {bad.cause} in last observations"
+            for look in (_bad_dictionary, _bad_rows, _bad_tails):
+                # Twice, because the first look may have caught a writer in the middle of a row.
+                yield from look(store, key) and look(store, key)
             advance(sizes[key])
 
 
@@ -39,6 +40,8 @@ def changed_rows(
     """The rows, among the first `rows`, that use these runs of one of the leaf's files."""
     if file is leaf.rows:
         return runs
+    if file is leaf.dictionary:
+        return []
     lows, highs = np.array([run.start for run in runs]), np.array([run.stop for run in runs])
     found: list[range] = []
     for first, entries in contents.entry_blocks(directory, field, leaf, range(rows * per_row)):
@@ -70,7 +73,7 @@ def _against_checksums(store: Store, counters: state.Snapshot) -> Iterator[str]:
                 if store.capacity is not None and runs:
                     rows = _ring_rows(store, np.concatenate([np.arange(run.start, run.stop) for run in runs]))
                     runs = runs_of(rows) if rows.size else []
-                where = name_rows(runs) if runs else "space that no row uses"
+                where = name_rows(runs) if runs else "its dictionary" if file is leaf.dictionary else _UNUSED
                 yield f"{place} does not match its checksums{f' in {where}' if file.leading else ''}"
 
 
@@ -83,6 +86,20 @@ def changed_companions(directory: str, sealed: checksums.Checksums) -> Iterator[
                 yield f"{directory}/{printable(name)} is missing or empty. Was the copy interrupted?"
             elif not np.array_equal(checksums.compute_whole(directory, name, advance).digests, sums.digests):
                 yield f"{directory}/{name} does not match its checksum"
+
+
+def _bad_dictionary(store: Store, key: Key) -> list[str]:
+    file = store.files[key].dictionary
+    if file and compressed_rows.has_damaged_dictionary(store.path, file):
+        return [f"{store.path}/{file.name}: leaf {show(key)} has a dictionary that is damaged or cut short"]
+    return []
+
+
+def _bad_tails(store: Store, key: Key) -> list[str]:
+    return [
+        f"{store.path}/{bad.leaf.rows.name}: leaf {show(key)} has {bad.cause} in last observations"
+        for bad in find_in_tails(store.path, store.schema.fields[key], store.files[key])
+    ]
 
 
 def _bad_rows(store: Store, key: Key) -> list[str]:
