@@ -31,6 +31,14 @@ def test_one_large_write_is_enough_and_is_sampled_throughout():
     assert all(gain(field, part, no_sizes(600), dictionary) > 8 for part in np.split(frames, 3))
 
 
+@pytest.mark.parametrize(("capacity", "writes"), [(10**6, 1000), (32000, 200), (160, 10)])
+def test_a_ring_of_many_envs_waits_and_learns_from_all_of_them(capacity, writes):
+    trainer, step = zstd.Trainer(FRAME, capacity), np.concatenate([game_frames(1, seed) for seed in range(16)])
+    *early, dictionary = [trainer.offer(step, no_sizes(16)) for _ in range(writes)]
+    assert not any(early)
+    assert gain(FRAME, step, no_sizes(16), dictionary) > 4
+
+
 def test_short_texts_get_one():
     rng, things = np.random.default_rng(0), ["red block", "blue cup", "wooden spoon", "top drawer", "green plate"]
     texts = [f"Pick up the {a} and put it next to the {b}.".encode() for a, b in rng.choice(things, (2500, 2))]
@@ -58,7 +66,7 @@ def test_a_dictionary_must_save_more_than_its_own_size():
     field, rows = coded("uint8", (1024,)), np.zeros((2000, 1024), np.uint8)
     rows[:, :50] = np.random.default_rng(0).integers(1, 256, (2000, 50))
     rows[:, :20] = rows[0, :20]
-    assert zstd.Trainer(field, 10**6).offer(rows, no_sizes(2000))
+    assert zstd.Trainer(field, 20000).offer(rows, no_sizes(2000))
     small, growing = zstd.Trainer(field, 2000), zstd.Trainer(field, None)
     assert (small.offer(rows, no_sizes(2000)), small.done) == (None, True)
     assert (growing.offer(rows, no_sizes(2000)), growing.done) == (None, False)

@@ -17,13 +17,21 @@ from memmapdict.schema import Field
 
 # It is time to train after this many rows and bytes, after one write this large, or when a ring is full.
 _ENOUGH_ROWS, _ENOUGH_BYTES, _LARGE_WRITE_BYTES = 2000, 64 << 10, 4 << 20
-# The sample is every nth row, and n doubles whenever it would be larger than this. The bytes decide the time taken.
+# A ring also waits for this many writes, or to be this full. The first 2,000 rows of 64 envs show only how a game
+# begins, and a dictionary of those left Space Invaders with twice the bytes.
+_RING_WRITES, _RING_SHARE = 1000, 0.1
+# The sample is a share of the rows, which is halved whenever it would be larger than this. Bytes decide the time taken.
 _SAMPLE_ROWS, _SAMPLE_BYTES = 16 << 10, 4 << 20
 _LEAST_ROWS = 15
 _LARGEST_ROW_BYTES = 128 << 10  # larger ones gain little from a dictionary that is smaller than they are
 _DICTIONARY_BYTES = 64 << 10
 _PIECE_BYTES = 256
 _LEAST_GAIN = 0.05  # of a row's bytes, with its entry
+
+
+def _lot(number: Any) -> Any:
+    """From 0 to 1. By the golden ratio, low lots are spread evenly over the rows, and over envs that take turns."""
+    return number * 0.6180339887498949 % 1
 
 
 class Trainer:
@@ -34,9 +42,9 @@ class Trainer:
         self._unit, self._group = exact.unit_and_group(field)
         self._level = min(exact.level_of(field), exact.DEFAULT_LEVEL)  # higher ones would take seconds
         self._capacity = capacity
-        self._rows = self._bytes = 0
+        self._writes = self._rows = self._bytes = 0
         self._sample: dict[int, Array] = {}
-        self._stride = 1
+        self._share = 1.0
         #: A dictionary, and the number of rows from which it saves more than its own size.
         self._trained: tuple[Dictionary, float] | None = None
 
@@ -45,6 +53,7 @@ class Trainer:
         if self.done:
             return None
         source, first = bytes_of(values), self._rows
+        self._writes += 1
         self._rows += len(sizes)
         self._bytes += len(source)
         if self._trained is None:
@@ -62,10 +71,10 @@ class Trainer:
         return dictionary
 
     def _keep(self, source: Array, sizes: Array, first: int) -> None:
-        while self._rows > _SAMPLE_ROWS * self._stride or self._bytes > _SAMPLE_BYTES * self._stride:
-            self._stride *= 2
-            self._sample = {number: row for number, row in self._sample.items() if not number % self._stride}
-        if not (chosen := range(-first % self._stride, len(sizes), self._stride)):
+        while self._rows * self._share > _SAMPLE_ROWS or self._bytes * self._share > _SAMPLE_BYTES:
+            self._share /= 2
+            self._sample = {number: row for number, row in self._sample.items() if _lot(number) < self._share}
+        if not (chosen := np.flatnonzero(_lot(np.arange(first, self._rows)) < self._share).tolist()):
             return
         lengths = sizes.prod(axis=1) * self._unit
         ends, room = lengths.cumsum(), 2 * _SAMPLE_BYTES
@@ -75,8 +84,10 @@ class Trainer:
                 room -= lengths[row]
 
     def _has_enough(self, written: int) -> bool:
-        if self._rows >= (self._capacity or math.inf):
+        if self._capacity and self._rows >= self._capacity:
             return True
+        if self._capacity and self._writes < _RING_WRITES and self._rows < _RING_SHARE * self._capacity:
+            return False
         if written >= _LARGE_WRITE_BYTES and len(self._sample) >= _LEAST_ROWS:
             return True
         return self._rows >= _ENOUGH_ROWS and self._bytes >= _ENOUGH_BYTES
@@ -88,8 +99,9 @@ class Trainer:
         shown, held_out = [row.tobytes() for row in rows[: len(rows) * 4 // 5]], rows[len(rows) * 4 // 5 :]
         total = sum(map(len, shown))
         size = min(_DICTIONARY_BYTES, max(total // 8, 4 * _PIECE_BYTES))
-        # Short pieces suit text. Whole rows suit frames: with them some Atari games take half the bytes.
-        pieces = {_PIECE_BYTES, min(max(total // len(shown), _PIECE_BYTES), size // 2)}
+        # Short pieces suit text. Whole or half rows suit frames: with them some Atari games take half the bytes.
+        row = min(total // len(shown), size // 2)
+        pieces = {max(piece, _PIECE_BYTES) for piece in (0, row // 2, row)}
         candidates = [found for piece in sorted(pieces) if (found := self._candidate(shown, size, piece))]
         if not candidates:
             return None
