@@ -13,6 +13,7 @@ from memmapdict.engine.selection import Selection
 from memmapdict.kernels.interface import Tree
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Field
+from memmapdict.schema.codec import RAW
 from memmapdict.schema.keys import printable
 
 _MOST_LINES = 60
@@ -24,6 +25,12 @@ def human_bytes(count: float) -> str:
             return f"{count:,.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:,.1f} PiB"
+
+
+def described(field: Field, batch: Shape) -> str:
+    """Some rows of a field, such as `uint8[1000, 84, 84] zstd`."""
+    codec = "" if field.codec in (None, RAW) else f" {field.codec.name}"  # type: ignore[union-attr]
+    return f"{Field(field.dtype, batch + field.shape)}{codec}"
 
 
 def as_text(plan: Plan, rows: Selection) -> str:
@@ -80,7 +87,7 @@ def _outline(tree: Tree, fields: list[Field], shape: Shape, depth: int) -> Itera
             size = (
                 "varies" if field.varying_dims else human_bytes(math.prod(shape) * field.fixed_items * field._itemsize)
             )
-            yield depth, printable(name), str(Field(field.dtype, shape + field.shape)), size
+            yield depth, printable(name), described(field, shape), size
         else:
             yield depth, f"{printable(name)}/", "", ""
             yield from _outline(at, fields, shape, depth + 1)

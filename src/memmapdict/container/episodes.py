@@ -22,6 +22,7 @@ from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
+from memmapdict.engine.splice import Spliced
 from memmapdict.engine.timeline import Timeline
 from memmapdict.engine.windows import Windows
 from memmapdict.errors import SchemaError, warn
@@ -111,6 +112,7 @@ def _are_saved_episodes(plan: Plan) -> bool:
 
 def _seams(source: Source, steps: Selection, of_episodes: bool) -> Array:
     """The edges of the members; or with `of_episodes`, if the source is flattened episodes, of those."""
+    source = source.plain if isinstance(source, Spliced) else source
     edges = source.edges(flattened=of_episodes and isinstance(source, FlatEpisodes))
     return np.empty(0, INT64) if edges is None else edges_within(edges, steps)
 

@@ -12,17 +12,21 @@ import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
+from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.numpy_backend import in_lists, items_of
 from memmapdict.batch.ragged import Ragged
 from memmapdict.batch.values import Stored, zero
+from memmapdict.container.display import described
 from memmapdict.container.handout import Handout, copied, in_torch_save, map_for_user
 from memmapdict.engine.episodes import Episodes
 from memmapdict.engine.flatten import flatten, flatten_rows
 from memmapdict.engine.index import expand, takes_dim
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.slices import check_exact
+from memmapdict.engine.stored_rows import ImageFiles, encoded_rows, stored_fields, stored_sizes
 from memmapdict.kernels.types import Array, Shape
-from memmapdict.schema import Field, Key
+from memmapdict.schema import Key
 from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import show
 
@@ -38,7 +42,27 @@ def leaf_of(plan: LeafPlan, rows: Selection) -> Any:
     if location is not None and (plan.backend_name != "torch" or location.array.flags.aligned):  # torch assumes that
         return _mapped_by(plan.backend_name)(map_for_user(location))
     leaf = Leaf(plan, plan.name, rows)
+    if location is None and not rows.shape:  # it has a codec
+        return leaf._load_guarded()
     return leaf._load() if location and location.in_values else leaf
+
+
+def encoded_of(plan: Plan, name: Key, rows: Selection) -> Any:
+    """What `MemmapDict.encoded` gives."""
+    if not isinstance(leaf := plan.child(name), LeafPlan):
+        raise TypeError(f"{show(name)} is a group. Ask for one of its leaves.")
+    if plan.source.assembled:
+        raise TypeError(
+            f"the rows of {show(name)} are {getattr(plan.source, 'title', '')}, and not stored images. Ask the steps "
+            "or rows that they are made of: those of episodes are flatten(0, 1)."
+        )
+    for codec in (field.codec for field in stored_fields(leaf)):
+        if not (codec and codec.for_images):
+            where = " in a member of this join" * (leaf.key in plan.source.mixed)
+            why = "its zstd frames need the store's dictionary" if codec and codec.name == "zstd" else "it has no codec"
+            raise TypeError(f"only a jpeg or png leaf has files to give, and {show(name)} is neither{where}: {why}")
+    files = ImageFiles(leaf)
+    return leaf_of(LeafPlan(files, plan.backend_name, leaf.key, name, files.schema.fields[leaf.key]), rows)
 
 
 def nbytes_of(leaf: Leaf) -> int:
@@ -46,6 +70,14 @@ def nbytes_of(leaf: Leaf) -> int:
     if leaf._field.varying_dims:
         return sum(int(counts.sum()) for _, counts in leaf._counts()) * leaf._field.numpy.itemsize
     return leaf._rows.size * leaf._plan.row_bytes
+
+
+def stored_nbytes_of(leaf: Leaf) -> int:
+    """What its rows take in their files, without entries or a dictionary. Windows and slices count as they are read."""
+    leaf = steps if (steps := leaf._as_steps()) is not None else leaf
+    if not leaf._coded:
+        return nbytes_of(leaf)
+    return sum(int(stored_sizes(leaf._plan, numbers).sum()) for numbers in leaf._numbers())
 
 
 @functools.cache
@@ -80,7 +112,7 @@ def _wrap(plan: LeafPlan, column: Any, shape: Shape) -> Any:
 
 
 class Leaf(Stored):
-    """A leaf that cannot be one tensor: variable-length, text, reversed, a subset, a ring, or in several stores.
+    """A leaf that cannot be one tensor: variable-length, text, compressed, reversed, a subset, a ring or a join's.
 
     Index it to read and write. As everywhere, integers and slices give views, and index arrays and masks give copies.
     torch and NumPy functions, operators and tensor methods read all of it first.
@@ -136,7 +168,7 @@ class Leaf(Stored):
         return bool(np.asarray(self))
 
     def __repr__(self) -> str:
-        return f"Leaf({show(self._name)}, {Field(self._field.dtype, self.shape)})"
+        return f"Leaf({show(self._name)}, {described(self._field, self._rows.shape)})"
 
     def __getitem__(self, index: Any) -> Any:
         leaf, index, within = self._split(index)
@@ -159,6 +191,12 @@ class Leaf(Stored):
             leaf._write(value)
             return
         array = cast(to_numpy(value, self._name), self._field.numpy, self._name).copy()
+        if leaf._coded:
+            check_exact(leaf._plan)
+            (row,) = (whole := leaf._gather_all()).rows()
+            row[tuple(expand(within, row.shape))] = array
+            leaf._plan.scatter(leaf._rows.pick(), [whole])
+            return
         row_map = leaf._plan.row_map
         (table,) = row_map.prepare(row_map.slots_of(leaf._rows.pick()))
         if location := row_map.locate(leaf._rows):
@@ -266,9 +304,13 @@ class Leaf(Stored):
 
     def _load_guarded(self) -> Any:
         """`_load`, but unwritable, so that a write through `numpy()`, `T` or `view()` raises and is not lost."""
-        if self._field.varying_dims:
+        field = self._field
+        if field.varying_dims and (self._rows.shape or field.text or isinstance(field, ListField)):
             return self._load()
-        return _mapped_by(self._plan.backend_name)(copied(self._name, self._gather_all()))
+        column = self._gather_all()
+        return _mapped_by(self._plan.backend_name)(
+            copied(self._name, column.rows()[0] if field.varying_dims else column)
+        )
 
     def _stand_in(self) -> Any:
         """An array or tensor of this shape and dtype, with one element of memory."""
@@ -276,11 +318,15 @@ class Leaf(Stored):
         element = self._plan.backend.column(np.zeros((), self._field.numpy), ())
         return np.broadcast_to(element, shape) if isinstance(element, np.ndarray) else element.expand(shape)
 
+    @property
+    def _coded(self) -> bool:
+        return self._field.codec is not None or self._plan.key in self._plan.source.mixed
+
     def _at(self, rows: Selection) -> Leaf:
         return Leaf(self._plan, self._name, rows)
 
     def _as_steps(self) -> Leaf | None:
-        """If this is one episode: the same values, with its steps as the batch dim."""
+        """If its rows are episodes: the same values, with their steps as the batch dim."""
         if not isinstance(source := self._plan.source, Episodes):
             return None
         plan = source.inner.with_backend(self._plan.backend_name)
@@ -349,15 +395,20 @@ class Leaf(Stored):
 
     def _ragged_blocks(self) -> Iterator[Ragged]:
         for numbers, counts in self._counts():
-            blocks = (counts.cumsum() * self._field.numpy.itemsize) // BLOCK_BYTES
-            for part in np.split(numbers, np.flatnonzero(np.diff(blocks)) + 1):
+            for part in _in_blocks(numbers, counts * self._field.numpy.itemsize):
                 yield self._plan.gather(part)[0]
+
+    def _encoded_blocks(self) -> Iterator[Encoded]:
+        for numbers in self._numbers():
+            for part in _in_blocks(numbers, stored_sizes(self._plan, numbers)):
+                yield encoded_rows(self._plan, part)
 
     def _counts(self) -> Iterator[tuple[Array, Array]]:
         """Blocks of a variable leaf's row numbers, with the number of elements in each row."""
-        for piece in pieces(self._rows.shape, BLOCK_ROWS):
-            numbers = self._rows.pick(piece).ravel()
-            yield numbers, self._plan.counts(numbers)
+        return ((numbers, self._plan.counts(numbers)) for numbers in self._numbers())
+
+    def _numbers(self) -> Iterator[Array]:
+        return (self._rows.pick(piece).ravel() for piece in pieces(self._rows.shape, BLOCK_ROWS))
 
     def _inodes(self) -> Iterable[int]:
         return self._plan.source.inodes()
@@ -370,6 +421,11 @@ _DESCRIBING = {
     *("device", "dim", "element_size", "itemsize", "layout", "nbytes", "numel", "requires_grad", "size"),
     *("is_complex", "is_cpu", "is_cuda", "is_floating_point", "is_nested", "is_quantized", "is_sparse"),
 }
+
+
+def _in_blocks(numbers: Array, sizes: Array) -> list[Array]:
+    """Row numbers in parts of a bounded size, where each row has that many bytes."""
+    return np.split(numbers, np.flatnonzero(np.diff(sizes.cumsum() // BLOCK_BYTES)) + 1)
 
 
 def _is_integer(item: Any) -> bool:

@@ -12,7 +12,7 @@ from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.container import collate, display
 from memmapdict.container.episodes import episodes_of, windows_of
-from memmapdict.container.leaf import Leaf, leaf_of, nbytes_of
+from memmapdict.container.leaf import Leaf, encoded_of, leaf_of, nbytes_of
 from memmapdict.container.members import stack_siblings
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.plan import LeafPlan, Plan
@@ -90,7 +90,7 @@ class View:
 
     @property
     def nbytes(self) -> int:
-        """The size of the data that this handle shows."""
+        """The size of the data that this handle shows, as it is read: a codec makes no difference."""
         return sum(map(nbytes_of, self._lazy_leaves()[0].values()))
 
     def __len__(self) -> int:
@@ -146,6 +146,27 @@ class View:
             ([0, 1, 2], None)
         """
         return self[key] if as_key(key) in self else default
+
+    def encoded(self, key: KeyLike) -> Any:
+        """The JPEG or PNG files that a leaf of images is stored as, for a GPU decoder or an export. None is decoded.
+
+        Args:
+            key: A leaf whose codec is `jpeg` or `png`.
+
+        Returns:
+            A read-only `Leaf` of `bytes` in this handle's batch shape; for a single row, its bytes. A row that was
+            never written has none.
+
+        Raises:
+            KeyError: The key is not there.
+            TypeError: The leaf has another codec or none, or the rows are episodes, windows or parts of images.
+
+        Example:
+            >>> store = md.save("masks", {"mask": np.zeros((3, 8, 8), "uint8")}, codec="png")
+            >>> [file[1:4] for file in store.encoded("mask")[[2, 0]]]
+            [b'PNG', b'PNG']
+        """
+        return encoded_of(self._plan, as_key(key), self._selection)
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> KeysView[KeyLike]:
         """The names of the leaves and groups.

@@ -54,9 +54,9 @@ class Assembled(Source):
         return None
 
     @classmethod
-    @abstractmethod
     def joined(cls, members: Sequence[Member]) -> Assembled:
-        """The rows of each member's whole source, which is of this class, end to end."""
+        """Unless it is `spliced`: the rows of each member's whole source, which is of this class, end to end."""
+        raise TypeError(f"{cls.title} cannot be joined")
 
 
 class Assembler(ABC):

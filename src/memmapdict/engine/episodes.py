@@ -16,6 +16,7 @@ from memmapdict.engine.plan import Plan
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
+from memmapdict.engine.splice import Spliced
 from memmapdict.engine.timeline import Timeline
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array
@@ -46,7 +47,10 @@ class Episodes(Assembled):
         schema = Schema._of({key: plan.fields[key] for key in keys}, {}, None, self.schema.attrs)
         rename = {key: plan.prefix + key for key in keys}
         steps = Member(self.path or "a join", plan.source, schema, rename, chosen.end_to_end(), False)
-        return join([steps], None) if plan.source.assembled else FlatEpisodes(steps, Runs(chosen.lengths).starts)
+        if isinstance(plan.source, Assembled) and not plan.source.spliced([steps], None):
+            return join([steps], None)
+        flat = FlatEpisodes(steps, Runs(chosen.lengths).starts)
+        return Spliced([steps], flat) if plan.source.assembled else flat
 
     def write(self, rows: Selection, values: Mapping[Key, Any]) -> None:
         chosen = self.timeline.take(rows.pick())

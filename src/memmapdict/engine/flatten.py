@@ -14,10 +14,13 @@ from memmapdict import kernels
 from memmapdict.engine.assembly import Assembled
 from memmapdict.engine.edges import edges_within
 from memmapdict.engine.flat_windows import FlatWindows
+from memmapdict.engine.plan import LeafPlan
 from memmapdict.engine.row_map import RowMap, check_entries
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
+from memmapdict.engine.slices import Sliced, SlicedRagged
 from memmapdict.engine.source import Borrower, Segment, Source, Table
+from memmapdict.engine.windows import Windows
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.lazy import lazy
@@ -49,14 +52,24 @@ def flatten(source: Source, fields: Mapping[Key, Field], rows: Selection, dims: 
             )
         if None in field.shape[1:]:
             raise SchemaError(f"{show(key)} is {field}: only a first dim that varies can be flattened")
-    schema = Schema._of({key: _inner(field, dims) for key, field in fields.items()}, {}, None, source.schema.attrs)
+    inner = {key: replace(_inner(field, dims), codec=None) for key, field in fields.items()}
+    schema = Schema._of(inner, {}, None, source.schema.attrs)
     sizes = tuple(size or 0 for size in lead if size is not None)
-    if isinstance(source, Assembled):
-        return FlatWindows(source, fields, schema, math.prod(sizes)), flatten_rows(rows, sizes)
-    if None in lead:
-        tokens = FlatRagged(source, schema, rows, dims, math.prod(sizes))
-        return tokens, tokens.rows
-    return FlatDense(source, schema, dims, math.prod(sizes)), flatten_rows(rows, sizes)
+    count, coded = math.prod(sizes), any(field.codec or key in source.mixed for key, field in fields.items())
+    flat: Source
+    if isinstance(source, Windows | FlatWindows):
+        flat = FlatWindows(source, fields, schema, count)
+    elif isinstance(source, Sliced):
+        flat = source.further(schema, count)
+    elif None not in lead:
+        as_arrays = not (coded or source.assembled)
+        flat = FlatDense(source, schema, dims, count) if as_arrays else Sliced(source, fields, schema, count)
+    elif coded or source.evicts_rows:
+        old_rows = rows.flatten(0, len(rows.shape))
+        flat = SlicedRagged(source, fields, schema, old_rows, _lengths(source, fields, schema, old_rows))
+    else:
+        flat = FlatRagged(source, schema, rows, dims, count)
+    return flat, flat.rows if None in lead else flatten_rows(rows, sizes)
 
 
 def flatten_rows(rows: Selection, sizes: Shape) -> Selection:
@@ -70,6 +83,32 @@ def flatten_rows(rows: Selection, sizes: Shape) -> Selection:
 
 def _inner(field: Field, dims: int) -> Field:
     return replace(field, shape=field.shape[dims:], max_shape=None, dims=field.dims and (field.dims[dims:] or None))
+
+
+def _lengths(source: Source, fields: Mapping[Key, Field], schema: Schema, rows: Selection) -> Array:
+    """How many slices each of these rows has, where `schema` has the fields of a slice."""
+    numbers, lengths = rows.pick(), {}
+    for key, field in fields.items():
+        lengths[key] = LeafPlan(source, "numpy", key, key, field).counts(numbers) // _items(key, schema)
+    return _shared(lengths)
+
+
+def _shared(lengths: Mapping[Key, Array]) -> Array:
+    (first_key, first), *others = lengths.items()
+    for key, own in others:
+        if not np.array_equal(own, first):
+            raise SchemaError(
+                f"flattening needs leaves of equal lengths, but {show(key)} and {show(first_key)} differ "
+                f"in row {np.flatnonzero(own != first)[0]}. Choose the leaves with select()."
+            )
+    return first
+
+
+def _items(key: Key, schema: Schema) -> int:
+    """The elements in a slice of a variable leaf."""
+    if not (items := schema.fields[key].fixed_items):
+        raise SchemaError(f"{show(key)} has no elements to flatten")
+    return items
 
 
 class _Slices:
@@ -189,22 +228,14 @@ class FlatRagged(_Derived):
         self, source: Source, schema: Schema, rows: Selection, dims: int, count: int, lengths_digest: int | None = None
     ) -> None:
         super().__init__(source, schema, dims, count)
-        if source.evicts_rows:
-            problem = "the variable-length rows of a ring buffer cannot be flattened"
-            raise SchemaError(problem, advice="Copy it with md.save first.")
         self._selection, self._old_rows = rows, rows.flatten(0, len(rows.shape))
         self._leaves: dict[Key, _Values] = {}
         firsts: list[Array] = []
         first_key, lengths = next(iter(schema.fields)), np.empty(0, INT64)
         for key in schema.fields:
             self._leaves[key], starts, own = self._survey(key)
-            if firsts and not np.array_equal(own, lengths):
-                raise SchemaError(
-                    f"flattening needs leaves of equal lengths, but {show(key)} and {show(first_key)} differ "
-                    f"in row {np.flatnonzero(own != lengths)[0]}. Choose the leaves with select()."
-                )
+            lengths = _shared({first_key: lengths, key: own})
             firsts.append(starts[own > 0])
-            lengths = own
         self._runs, self._first_key = Runs(lengths), first_key
         if lengths_digest not in (None, self._digest()):
             raise self._moved(first_key, "a row")
@@ -248,9 +279,7 @@ class FlatRagged(_Derived):
 
     def _survey(self, key: Key) -> tuple[_Values, Array, Array]:
         """Lay out the values of one leaf as segments. Also returns the first slot and the length of each old row."""
-        items = math.prod(size or 0 for size in self.schema.fields[key].shape)
-        if not items:
-            raise SchemaError(f"{show(key)} has no elements to flatten")
+        items = _items(key, self.schema)
         row_map, old = RowMap(self._source, {key: self._source.schema.fields[key]}), self._source.segments(key)
         slots, runs = row_map.slots_of(self._old_rows.pick()), Runs([segment.length for segment in old])
         (entries,) = row_map.gather(slots, decode=False)

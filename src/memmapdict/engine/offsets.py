@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import numbers
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class Offsets:
             raise SchemaError(f"windows with an edge add the key {IS_PAD!r}, which is taken. Rename or exclude it.")
         #: The fields of a window, and then those of the masks.
         self.fields = {
-            key: over_time(field, len(self.steps[key]), key) if key in self.steps else field
+            key: over_time(field, len(self.steps[key]), key) if key in self.steps else replace(field, codec=None)
             for key, field in fields.items()
         } | {key: Field("bool", (len(own),)) for key, own in self.masks.items()}
         #: Whether steps past an edge are filled: with `fills` in the dense leaves, and empty in the others.
