@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -12,10 +12,8 @@ from typing import Any
 from memmapdict.activations.capture import Pass
 from memmapdict.activations.claim import Claim
 from memmapdict.activations.codecs import Codecs
-from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import value_for
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.new_store import handle
+from memmapdict.container.new_store import handle, rows_as
 from memmapdict.disk import state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store, flush_at_exit
@@ -169,13 +167,8 @@ class PassWriter:
     def _rewrite(self, fields: Mapping[Key, Field]) -> None:
         """Replace the store, in one step, by one with the same rows and these fields."""
         old = MemmapDict(Plan(Store(self._path, False), "numpy"))
-
-        def pieces(key: Key) -> Iterator[Column]:
-            for block in old.select(key).blocks():
-                yield from value_for(key, fields[key], block[key], block.batch_size).stream()
-
         schema = Schema._of(fields, old.schema.groups, old.batch_size, old.schema.attrs)
-        contents = {key: pieces(key) for key in old.schema.fields}
+        contents = {key: rows_as(old, key, fields[key]) for key in old.schema.fields}
 
         def finish(directory: str) -> None:
             self._check_alone()

@@ -1,13 +1,22 @@
-"""The codecs that new leaves get from their values."""
+"""What `codec=` means for leaves whose fields are yet to be inferred from their values."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from memmapdict.batch.image_files import has_files, image_stand_in, join_image_dicts, listed
 from memmapdict.batch.values import Stored
 from memmapdict.compression.coders import coder_of
-from memmapdict.schema import CodecLike, Field, Key, Schema, codecs_by_key, with_codecs
+from memmapdict.compression.image_headers import BadImage, codec_of
+from memmapdict.schema import CodecLike, Field, Key, Schema, codec_for, codecs_by_key, with_codecs
+from memmapdict.schema.codec import Codec
+from memmapdict.schema.infer import describe
+from memmapdict.schema.limits import MAX_DIMS
+
+#: That of a leaf of files, until `codec=` gives it another. It holds JPEG files too, and later writes to it are exact.
+_FOR_FILES = Codec("png")
 
 
 def require_extras(codec: CodecLike) -> None:
@@ -24,3 +33,70 @@ def with_own_codecs(schema: Schema, values: Mapping[Key, Any]) -> Schema:
         if isinstance(value, Stored) and value._field.codec and value._field.shape == schema.fields[key].shape
     }
     return with_codecs(schema, own or None)
+
+
+class ImageKeys:
+    """Tells which values are image files, by the `codec=` argument or by a schema that has its codecs already."""
+
+    def __init__(self, codec: CodecLike, schema: Schema | None = None) -> None:
+        if schema is not None:
+            codec = {key: field.codec for key, field in schema.fields.items() if field.has_image_codec}
+        self._chosen = codecs_by_key(codec)
+        self._codec = codec if any(choice and choice.for_images for choice in self._chosen.values()) else None
+        self._wanted: dict[Key, bool] = {}
+
+    def __call__(self, key: Key) -> bool:
+        """Whether an image codec is asked for this key, by name or among others."""
+        if key not in self._wanted:
+            self._wanted[key] = (choice := codec_for(self._codec, key)) is not None and choice.for_images
+        return self._wanted[key]
+
+    def are_files(self, key: Key, value: Any) -> bool:
+        """A codec for many leaves passes over captions, and over bytes that start as no image does."""
+        if not self(key) or (isinstance(value, Stored) and value._field.dtype != "bytes"):
+            return False
+        if key in self._chosen:
+            return isinstance(value, Stored) or has_files(value, MAX_DIMS)
+        return _starts_with_image(value)
+
+    def whole(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
+        """Flat leaves, with Hugging Face's `{"bytes": ..., "path": ...}` as one value where it is an image."""
+        if self._codec is None:
+            return leaves
+        return join_image_dicts(
+            leaves, lambda key: self(key) and (key in self._chosen or _starts_with_image(leaves.get((*key, "bytes"))))
+        )
+
+
+def field_of_files(key: Key, value: Any, batch_dims: int) -> tuple[Field, tuple[int, ...]]:
+    """As `describe`, for image files. Only their headers are looked at."""
+    if isinstance(value, Stored):
+        return field_of_files(key, _one_of_each_kind(key, value), 1)[0], value.shape  # type: ignore[return-value]
+    field, batch = describe(image_stand_in(key, value, batch_dims), batch_dims)
+    return Field(field.dtype, field.shape, codec=_FOR_FILES), batch
+
+
+def _one_of_each_kind(key: Key, leaf: Stored) -> list[bytes]:
+    """The few files of a `bytes` leaf that show all that its field must hold."""
+    found: dict[Any, bytes] = {}
+    sides = None
+    for block in leaf._ragged_blocks():
+        for data in map(bytes, block.rows()):
+            form = image_stand_in(key, data, 0)
+            sides = sides or form.shape[:2]
+            found.setdefault((form.dtype, form.shape[2:], form.shape[:2] == sides), data)
+    return list(found.values())
+
+
+def _starts_with_image(value: Any) -> bool:
+    while isinstance(value := listed(value), list | tuple) or (isinstance(value, Stored) and value.shape):
+        if not len(value):  # type: ignore[arg-type]
+            return False
+        value = value[0]  # type: ignore[index]
+    data = value.get("bytes") if isinstance(value, Mapping) else value
+    if not isinstance(data, bytes | bytearray):
+        return isinstance(value, os.PathLike)
+    try:
+        return bool(codec_of(bytes(data[:16])))
+    except BadImage:
+        return False

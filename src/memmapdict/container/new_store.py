@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from memmapdict.batch.encoded import Encoded
+from memmapdict.batch.image_files import stands_for_file
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
+from memmapdict.compression.rows import SIZES
 from memmapdict.container.episodes import warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.new_fields import with_own_codecs
+from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras, with_own_codecs
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import BatchDimsError, SchemaError, reworded, warn
-from memmapdict.schema import CodecLike, Key, Schema, as_batch_size, with_codecs
+from memmapdict.schema import CodecLike, Field, Key, Schema, as_batch_size, with_codecs
 
 
 def save_store(
@@ -33,9 +38,15 @@ def save_store(
         warn_of_lost_next_obs(data)
         warn_of_fused_episodes(data._plan, data._selection)
     leaves, groups = leaves_of(data if holds_keys(data) else {"data": data})
-    leaves = {key: with_dtype(key, value) for key, value in leaves.items()}
+    require_extras(codec)
+    images = ImageKeys(codec)
+    leaves = {key: with_dtype(key, value) for key, value in images.whole(leaves).items()}
+    sizes = None if batch_size is None else as_batch_size(batch_size)
     try:
-        schema = _schema_of(data, leaves, groups, None if batch_size is None else as_batch_size(batch_size))
+        files = [key for key, value in leaves.items() if images.are_files(key, value)]
+        schema = (
+            _schema_with_files(data, leaves, groups, sizes, files) if files else _schema_of(data, leaves, groups, sizes)
+        )
     except BatchDimsError as error:  # `save` has no `batch_dims` to advise on
         raise reworded(error, advice="Every leaf must start with the batch size.") from None
     schema = with_codecs(with_own_codecs(schema, leaves), codec)
@@ -46,7 +57,7 @@ def save_store(
         for piece in values[key].stream():
             yield piece
             if progress:
-                progress((piece.values if isinstance(piece, Ragged) else piece).nbytes)
+                progress(_raw_bytes(piece))
 
     return create_store(path, schema, {key: pieces(key) for key in values}, overwrite=overwrite, sync=sync)
 
@@ -71,9 +82,24 @@ def warn_of_lost_next_obs(store: MemmapDict, chosen: Container[Key] | None = Non
                     )
 
 
+def rows_as(store: MemmapDict, key: Key, field: Field) -> Iterator[Column]:
+    """The rows of a leaf as those of a wider field, in bounded memory. An image keeps its file."""
+    if field.has_image_codec and store.schema.fields[key].has_image_codec:
+        yield from value_for(key, field, store.encoded(key), store.batch_size).stream()
+        return
+    for block in store.select(key).blocks():
+        yield from value_for(key, field, block[key], block.batch_size).stream()
+
+
 def handle(store: Store, backend: str) -> MemmapDict:
     store.map_all()
     return MemmapDict(Plan(store, backend))
+
+
+def _raw_bytes(piece: Column) -> int:
+    if isinstance(piece, Encoded):
+        return int(piece.entries[:, SIZES:].prod(axis=1).sum()) * piece.field.fixed_items * piece.field._itemsize
+    return (piece.values if isinstance(piece, Ragged) else piece).nbytes
 
 
 def _needs_batch_dim(value: Any) -> bool:
@@ -82,6 +108,24 @@ def _needs_batch_dim(value: Any) -> bool:
     except SchemaError:
         return False
     return bool(field.varying_dims)
+
+
+def _schema_with_files(
+    data: Any, leaves: dict[Key, Any], groups: list[Key], batch_size: tuple[int, ...] | None, files: list[Key]
+) -> Schema:
+    """The leaves named in `files` are image files, one a row."""
+    own = getattr(data, "batch_size", None)
+    batch_size = tuple(own) if batch_size is None and own is not None else batch_size
+    fields, stand_ins = {}, {}
+    for key in files:
+        dims = int(not stands_for_file(leaves[key])) if batch_size is None else len(batch_size)
+        fields[key], batch = field_of_files(key, leaves[key], dims)
+        stand_ins[key] = np.broadcast_to(False, batch)
+        batch_size = batch if batch_size is None else batch_size
+    whole = isinstance(data, MemmapDict) and data.schema.fields.keys() == leaves.keys()
+    schema = _schema_of(data if whole else leaves, leaves | stand_ins, groups, batch_size)
+    attrs = data.attrs if isinstance(data, MemmapDict) else None
+    return Schema._of({**schema.fields, **fields}, schema.groups, schema.batch_size, attrs)
 
 
 def _schema_of(data: Any, leaves: dict[Key, Any], groups: list[Key], batch_size: tuple[int, ...] | None) -> Schema:

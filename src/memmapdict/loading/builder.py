@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import itertools
 import operator
@@ -16,17 +17,18 @@ import numpy as np
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.compression.rows import CHECKSUM
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.new_fields import require_extras
+from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras
 from memmapdict.container.new_store import handle
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store, taken
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError, warn
 from memmapdict.loading import samples
-from memmapdict.loading.datasets import as_dataset
 from memmapdict.loading.draft import Draft
 from memmapdict.loading.feeds import Iterated, feed_of
+from memmapdict.loading.image_columns import with_image_files
 from memmapdict.loading.sample_writer import blaming, wider_fields
 from memmapdict.loading.samples import Fields, Sample
 from memmapdict.schema import CodecLike, Field, Key, Schema, as_schema, codec_for, with_codecs
@@ -88,7 +90,9 @@ def build(
     require_extras(codec)
     given = None if schema is None else with_codecs(as_schema(schema), codec)
     names = _names(keys, given)
-    feed = feed_of(where, as_dataset(dataset), names, workers)
+    images = ImageKeys(codec, given)
+    take = functools.partial(samples.leaves_of, names=names, images=images)
+    feed = feed_of(where, with_image_files(dataset, images, names), take, workers)
     stated = (0,) if given is None or given.batch_size is None else given.batch_size
     if len(stated) != 1 or (stated[0] and feed.length not in (None, stated[0])):
         raise SchemaError(f"the schema has batch_size {list(stated)}, but a build makes one row of each sample")
@@ -129,7 +133,7 @@ def _begin(
                 continue
             raise taken(draft.path)
         try:
-            schema = with_codecs(_infer(feed.head(), names), codec) if given is None else given
+            schema = _infer(feed.head(), names, codec) if given is None else given
             return draft.create(schema, feed.length, given is None, overwrite)
         except FileExistsError:
             draft.close()
@@ -166,7 +170,8 @@ def _fill(draft: Draft, feed: Iterated, codec: CodecLike, bar: Any) -> bool:
     return False
 
 
-def _infer(head: Iterator[Sample], names: list[str] | None) -> Schema:
+def _infer(head: Iterator[Sample], names: list[str] | None, codec: CodecLike) -> Schema:
+    images = ImageKeys(codec)
     seen: list[Sample] = []
     fields: dict[Key, Field] = {}
     size = 0
@@ -175,7 +180,9 @@ def _infer(head: Iterator[Sample], names: list[str] | None) -> Schema:
         size += samples.size_of(sample)
         with blaming(index):
             for key in sample.keys() & seen[0].keys() - fields.keys():
-                if not samples.is_empty(sample[key]) and (field := samples.field_of(key, sample[key])):
+                if images.are_files(key, sample[key]):
+                    fields[key] = field_of_files(key, sample[key], 0)[0]
+                elif not samples.is_empty(sample[key]) and (field := samples.field_of(key, sample[key])):
                     fields[key] = field
         if size > _MOST_PROBED_BYTES or (len(seen) >= _PROBED and len(fields) == len(seen[0])):
             break
@@ -191,6 +198,9 @@ def _infer(head: Iterator[Sample], names: list[str] | None) -> Schema:
         if field is None:
             raise SchemaError(f"{show(key)} is an empty list in the first {len(seen):,} samples. Pass a schema.")
         fields[key] = field
+    for key in seen[0]:  # what suits them all, as when some are grey or have a palette
+        if any(images.are_files(key, sample.get(key)) for sample in seen) and not fields[key].text:
+            fields[key] = field_of_files(key, [sample[key] for sample in seen if key in sample], 1)[0]
     found: Fields = {key: fields[key] for key in seen[0]}
     for index, sample in enumerate(seen):
         with blaming(index):
@@ -199,7 +209,7 @@ def _infer(head: Iterator[Sample], names: list[str] | None) -> Schema:
         with blaming(index):
             for key, field in found.items():
                 samples.check_ints(key, field, sample[key])
-    return Schema._of(found, {}, None, {})
+    return with_codecs(Schema._of(found, {}, None, {}), codec)
 
 
 def _check_same(draft: Draft, feed: Iterated, given: Schema | None, codec: CodecLike) -> None:
@@ -228,7 +238,10 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None, codec: Codec
             raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
     stored = Plan(draft.store, "numpy").gather(np.zeros(1, np.int64))
     for key, before, after in zip(fields, stored, row, strict=True):
-        if not fields[key].has_image_codec and _contents(before) != _contents(after):
+        if fields[key].has_image_codec:  # its pixels need not be those that it was given
+            before = draft.store.array(key)[:1, CHECKSUM]
+            after = draft.store.encode([key], [after], 1)[0].entries[:, CHECKSUM]
+        if _contents(before) != _contents(after):
             warn(
                 f"{draft.path}: resuming after {draft.done:,} rows, though {show(key)} of sample 0 has changed since "
                 "they were written. If the dataset or its order is another one, pass overwrite=True."

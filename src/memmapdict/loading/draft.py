@@ -13,14 +13,13 @@ from collections.abc import Iterable, Mapping
 
 from memmapdict import system
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.batch.values import value_for
-from memmapdict.container.leaf import Leaf
+from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_store import rows_as
 from memmapdict.disk import names, state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store
 from memmapdict.engine.plan import Plan
-from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.loading import samples
 from memmapdict.loading.samples import Fields
@@ -126,7 +125,7 @@ class Draft:
 
     def _rows(self, plan: Plan, key: Key, field: Field) -> Iterable[Column]:
         """The complete rows of a leaf, as those of this field."""
-        return value_for(key, field, Leaf(plan, key, Selection.run((self.done,))), (self.done,)).stream()
+        return rows_as(MemmapDict(plan)[: self.done], key, field)
 
     def _unmark(self) -> None:
         self.store.state.store(state.UNFINISHED, 0)

@@ -6,14 +6,14 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections.abc import Generator, Iterator, Sized
 from typing import Any
 
 from memmapdict.loading import sample_writer
 from memmapdict.loading.draft import Draft
 from memmapdict.loading.prefetch import in_order
 from memmapdict.loading.sample_writer import SampleRange, SampleWriter, Written
-from memmapdict.loading.samples import Sample
+from memmapdict.loading.samples import Sample, Take
 from memmapdict.loading.workers import Workers
 
 #: The most samples in one job of a worker. A kill loses the jobs under way, about two for each worker.
@@ -25,10 +25,10 @@ class Iterated:
 
     length: int | None = None
 
-    def __init__(self, dataset: Any, names: Sequence[str] | None) -> None:
-        self._names = names
+    def __init__(self, dataset: Any, take: Take) -> None:
+        self._take = take
         self._raw = iter(dataset)
-        self._samples: Iterator[Sample] = sample_writer.iterated(self._raw, names, 0)
+        self._samples: Iterator[Sample] = sample_writer.iterated(self._raw, take, 0)
         #: Samples that were taken and are not written yet, from index `_first` on.
         self._held: deque[Sample] = deque()
         self._first = 0
@@ -71,7 +71,7 @@ class Iterated:
 
     def _skip(self, count: int) -> None:
         self._first += sum(1 for _ in itertools.islice(self._raw, count))
-        self._samples = sample_writer.iterated(self._raw, self._names, self._first)
+        self._samples = sample_writer.iterated(self._raw, self._take, self._first)
 
 
 class Indexed(Iterated):
@@ -79,9 +79,9 @@ class Indexed(Iterated):
 
     length: int
 
-    def __init__(self, path: str, dataset: Any, names: Sequence[str] | None, workers: int) -> None:
+    def __init__(self, path: str, dataset: Any, take: Take, workers: int) -> None:
         self.length = len(dataset)
-        self._writer = SampleWriter(path, dataset, names)
+        self._writer = SampleWriter(path, dataset, take)
         self._count = min(workers, self.length)
         self._workers: Workers | None = None
         self._held, self._first = deque(), 0
@@ -145,9 +145,9 @@ class Indexed(Iterated):
         self._samples = map(self._writer.sample, () if self._count else range(self._first, self.length))
 
 
-def feed_of(path: str, dataset: Any, names: Sequence[str] | None, workers: int) -> Iterated:
+def feed_of(path: str, dataset: Any, take: Take, workers: int) -> Iterated:
     kinds = {base.__name__ for base in type(dataset).__mro__}
     # torch's IterableDataset inherits a __getitem__ that only raises, and Hugging Face's has one for columns.
     if isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and "IterableDataset" not in kinds:
-        return Indexed(path, dataset, names, workers)
-    return Iterated(dataset, names)
+        return Indexed(path, dataset, take, workers)
+    return Iterated(dataset, take)

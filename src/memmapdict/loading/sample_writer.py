@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import growth
 from memmapdict.disk.state import OVERWRITTEN
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError, SchemaError, inside
 from memmapdict.loading import samples
-from memmapdict.loading.samples import Sample
+from memmapdict.loading.samples import Sample, Take
 from memmapdict.loading.transport import portable
+from memmapdict.schema import Key
 
 #: Samples are written once they come to this size or have taken this long, which bounds what a kill loses.
 PIECE_BYTES, PIECE_SECONDS = 1 << 23, 0.25
@@ -45,8 +47,8 @@ class SampleRange(NamedTuple):
 class SampleWriter:
     """The work of a worker process: an index asks for that sample, and a `SampleRange` for those to be written."""
 
-    def __init__(self, path: str, dataset: Any, names: Sequence[str] | None) -> None:
-        self._path, self._dataset, self._names = path, dataset, names
+    def __init__(self, path: str, dataset: Any, take: Take) -> None:
+        self._path, self._dataset, self._take = path, dataset, take
         self._store: Store | None = None
 
     def __call__(self, job: int | SampleRange) -> Sample | Written:
@@ -61,17 +63,17 @@ class SampleWriter:
 
     def sample(self, index: int) -> Sample:
         try:
-            return samples.leaves_of(self._dataset[index], self._names)
+            return self._take(self._dataset[index])
         except Exception as error:
             _blame(error, index)
 
 
-def iterated(dataset: Iterator[Any], names: Sequence[str] | None, first: int) -> Iterator[Sample]:
+def iterated(dataset: Iterator[Any], take: Take, first: int) -> Iterator[Sample]:
     """The samples of an iterable, of which the next has the index `first`."""
     index = first
     try:
         for sample in dataset:
-            yield samples.leaves_of(sample, names)
+            yield take(sample)
             index += 1
     except Exception as error:
         _blame(error, index)
@@ -106,8 +108,9 @@ def write(store: Store, first: int, given: Iterable[Sample], inferred: bool, onc
         except Exception as caught:
             error = caught
         if rows:
-            columns = [_joined(column) for column in zip(*rows, strict=True)]
-            columns = store.encode(list(store.schema.fields), columns, len(rows))  # while other workers write
+            keys = store.schema.fields
+            columns = [_joined(store, key, column) for key, *column in zip(keys, *rows, strict=True)]
+            columns = store.encode(list(keys), columns, len(rows))  # outside the lock, so that workers share it
             store.locked(_write, store, first, len(rows), columns)
             first += len(rows)
         if once or not full:
@@ -148,10 +151,12 @@ def wider_fields(fields: samples.Fields, sample: Sample) -> samples.Fields:
     return wider
 
 
-def _joined(rows: Sequence[Any]) -> Column:
+def _joined(store: Store, key: Key, rows: Sequence[Any]) -> Column:
+    if any(type(row) is Encoded for row in rows):  # files, perhaps among arrays
+        rows = [store.encode([key], [row], 1)[0] for row in rows]
     if isinstance(rows[0], Ragged):
         values, sizes = [row.values for row in rows], [row.sizes for row in rows]
-        return Ragged(rows[0].field, np.concatenate(values), np.concatenate(sizes))
+        return type(rows[0])(rows[0].field, np.concatenate(values), np.concatenate(sizes))
     return np.array(rows, rows[0].dtype)
 
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
+from memmapdict.batch.image_files import is_image_file, naming, read_file
 from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import RaggedValue
+from memmapdict.batch.values import passes_through, value_for
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.container.new_fields import ImageKeys, field_of_files
 from memmapdict.errors import SchemaError, inside
 from memmapdict.schema import Field, Key, flatten, is_tree
+from memmapdict.schema.image_layout import image_layout
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import show
 from memmapdict.schema.series import ARROW_TABLES, lineage
@@ -22,6 +26,8 @@ from memmapdict.schema.tree import DATACLASS, GROUPS, NAMED_TUPLE, walk
 
 Sample = dict[Key, Any]
 Fields = Mapping[Key, Field]
+#: `leaves_of`, with the other arguments of one build.
+Take = Callable[[Any], Sample]
 _RECORDS = GROUPS | DATACLASS | NAMED_TUPLE
 _PYTHON = (str, bytes, bool, int, float, complex)
 _FLOATS, _FLOAT64 = {"bfloat16": 16, "float16": 16, "float32": 32, "float64": 64}, np.dtype("float64")
@@ -29,8 +35,11 @@ _FLOATS, _FLOAT64 = {"bfloat16": 16, "float16": 16, "float32": 32, "float64": 64
 _PRECISION = {"float32": 24, "complex64": 24, "float64": 53, "complex128": 53}
 
 
-def leaves_of(sample: Any, names: Sequence[str] | None) -> Sample:
-    """A copy of a sample, which stays as it is if the dataset reuses its memory. `names` name a tuple's items."""
+def leaves_of(sample: Any, names: Sequence[str] | None, images: ImageKeys) -> Sample:
+    """A copy of a sample, which stays as it is if the dataset reuses its memory. `names` name a tuple's items.
+
+    An image file that has a path becomes a dict of its `bytes` and its `path`.
+    """
     if isinstance(sample, MemmapDict):
         sample = sample.read()
     if not is_tree(sample, _RECORDS):
@@ -45,7 +54,10 @@ def leaves_of(sample: Any, names: Sequence[str] | None) -> Sample:
     leaves = walk(sample, True, _RECORDS)[0]
     if any(isinstance(value, MemmapDict) for value in leaves.values()):  # rows of stores
         leaves = flatten({key: one.read() if isinstance(one, MemmapDict) else one for key, one in leaves.items()})[0]
-    return {key: _copied(value, key) for key, value in leaves.items()}
+    return {
+        key: _loaded(value, key) if images(key) and isinstance(value, os.PathLike | dict) else _copied(value, key)
+        for key, value in images.whole(leaves).items()
+    }
 
 
 def size_of(sample: Sample) -> int:
@@ -74,6 +86,8 @@ def widened(key: Key, field: Field, value: Any) -> Field:
     """The least change to an inferred field that makes room for this value, or no change if none would."""
     if field.text:
         return field
+    if field.has_image_codec and is_image_file(value):
+        return _widened_image(field, field_of_files(key, value, 0)[0])
     if is_empty(value):
         return replace(field, shape=(None, *field.shape[1:])) if field.shape and field.shape != (0,) else field
     own = field_of(key, value)
@@ -83,6 +97,17 @@ def widened(key: Key, field: Field, value: Any) -> Field:
     double |= field.dtype in _FLOATS and _rounded_int(field, value) is not None
     dtype = "float64" if double else own.dtype if is_finer(field, own.dtype, value) else field.dtype
     return replace(field, dtype=dtype, shape=field._shared_shape(own))
+
+
+def _widened_image(field: Field, own: Field) -> Field:
+    """A file is read with the channels of its field, so only colour among grey ones needs more of them."""
+    first = image_layout("png", field.dtype, field.shape).channel_dim == 0  # type: ignore[union-attr]
+    sides, channels = (field.shape[1:], field.shape[:1]) if first else (field.shape[:2], field.shape[2:])
+    if sides != own.shape[:2]:
+        sides = (None, None)
+    if field.dtype == "uint8" and not channels and own.shape[2:] >= (3,):
+        channels = (3,)
+    return replace(field, shape=channels + sides if first else sides + channels)
 
 
 def is_finer(field: Field, dtype: str, value: Any) -> bool:
@@ -147,8 +172,8 @@ def encode(fields: Fields, sample: Sample) -> list[Column]:
 
 
 def _encode(key: Key, field: Field, value: Any) -> Column:
-    if field.varying_dims:
-        return RaggedValue(key, field, value, ()).whole()
+    if field.varying_dims or passes_through(field, value, ()):
+        return value_for(key, field, value, ()).whole()
     array = None if value is None or isinstance(value, str | bytes) else to_numpy(value, key)
     if array is None or array.shape != field.shape:
         found = f"is {value!r:.40}" if array is None else f"has shape {list(array.shape)}"
@@ -169,6 +194,11 @@ def _is_record(sample: Any, names: Sequence[str] | None) -> bool:
     )
 
 
+def _loaded(file: Any, key: Key) -> dict[str, Any]:
+    with naming(key, "the value", file):
+        return {"bytes": read_file(file), "path": file["path"] if isinstance(file, dict) else os.fspath(file)}
+
+
 def _copied(value: Any, key: Key) -> Any:
     if type(value) in _PYTHON:
         return value
@@ -184,11 +214,16 @@ def _copied(value: Any, key: Key) -> Any:
         return to_numpy(value, key)
     if isinstance(value, int | float):  # as a member of an IntEnum is
         return np.asarray(value).item()
+    if isinstance(value, os.PathLike):
+        advice = 'To store the image in that file, give the key the codec "jpeg" or "png". For its name, use str(path).'
+        raise SchemaError(f"{show(key)}: a {type(value).__name__} cannot be stored", advice=advice)
     found = "None" if value is None else f"a {type(value).__name__}"
     raise SchemaError(f"{show(key)}: {found} cannot be stored. A leaf holds arrays, images, numbers, str or bytes.")
 
 
 def _size(value: Any) -> int:
+    if isinstance(value, dict):
+        return len(value["bytes"])
     if isinstance(value, list):
         return len(value) * _size(value[0]) if value else 0
     return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)
