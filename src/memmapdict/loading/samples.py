@@ -19,7 +19,7 @@ from memmapdict.container.new_fields import ImageKeys, field_of_files
 from memmapdict.errors import SchemaError, inside
 from memmapdict.schema import Field, Key, flatten, is_tree
 from memmapdict.schema.image_layout import image_layout
-from memmapdict.schema.infer import describe
+from memmapdict.schema.infer import PATH_ADVICE, describe
 from memmapdict.schema.keys import show
 from memmapdict.schema.series import ARROW_TABLES, lineage
 from memmapdict.schema.tree import DATACLASS, GROUPS, NAMED_TUPLE, walk
@@ -215,8 +215,7 @@ def _copied(value: Any, key: Key) -> Any:
     if isinstance(value, int | float):  # as a member of an IntEnum is
         return np.asarray(value).item()
     if isinstance(value, os.PathLike):
-        advice = 'To store the image in that file, give the key the codec "jpeg" or "png". For its name, use str(path).'
-        raise SchemaError(f"{show(key)}: a {type(value).__name__} cannot be stored", advice=advice)
+        raise SchemaError(f"{show(key)}: a {type(value).__name__} cannot be stored", advice=PATH_ADVICE)
     found = "None" if value is None else f"a {type(value).__name__}"
     raise SchemaError(f"{show(key)}: {found} cannot be stored. A leaf holds arrays, images, numbers, str or bytes.")
 

@@ -17,6 +17,7 @@ from memmapdict.schema.tree import is_non_tensor
 
 Shape = tuple[int | None, ...]
 ONE_ROW = "One row has batch_dims=0."
+PATH_ADVICE = 'To store the image in that file, give the key the codec "jpeg" or "png". For its name, use str(path).'
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _WIDTH = list(_NUMBERS.values())
 #: What to do with some things that are no leaves.
@@ -24,6 +25,7 @@ _ADVICE = {
     "pandas.DataFrame": "Give its columns: dict(frame).",
     **dict.fromkeys(ARROW_TABLES, f"Give its columns: {ARROW_COLUMNS}."),
     **dict.fromkeys(("datasets.Dataset", "torch.Dataset"), "For a dataset, use md.build."),
+    "pathlib.PurePath": PATH_ADVICE,
 }
 
 
