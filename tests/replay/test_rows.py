@@ -364,7 +364,7 @@ def test_power_loss_after_a_write_is_noticed(path, write):
         ("settings.json", lambda data: None, "is missing"),
         ("settings.json", lambda data: data[:20], "is damaged"),
         ("settings.json", lambda data: data.replace(b"0.6", b"-1"), "is damaged"),
-        ("settings.json", lambda data: data.replace(b": 1", b": 3"), "newer"),
+        ("settings.json", lambda data: data.replace(b": 1", b": 4"), "newer"),
         ("tree.npy", lambda data: None, "is missing"),
         ("priorities.npy", lambda data: data[:-8], "copy interrupted"),
         ("priorities.npy", lambda data: data.replace(b"<f8", b"<i8"), "header"),

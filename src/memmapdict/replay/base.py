@@ -22,7 +22,7 @@ from memmapdict.batch.values import leaves_of
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array, Shape
-from memmapdict.replay import snapshots
+from memmapdict.replay import codecs, snapshots
 from memmapdict.replay.arguments import integers, live, positions
 from memmapdict.replay.directory import settle_schema
 from memmapdict.replay.draw import EMPTY, Draw
@@ -414,11 +414,13 @@ class Buffer(ABC):
             raise ValueError(f"{self._path} has no priorities. They need a buffer that was made with prioritized=True.")
         return priorities
 
-    def _first_write(self, data: Any, batch_dims: int, check: Callable[[NewRows], object]) -> NewRows:
+    def _first_write(self, data: Any, batch_dims: int, check: Callable[[NewRows], object], like: Schema | None = None) -> NewRows:
         """The row type for a handle's first write. That sets the schema if there is none, unless `check` raises."""
 
         def infer() -> Schema:
-            schema = self._inferred(inferred(data, batch_dims))
+            choices, steps = self._settings.choices or {}, self._settings.envs is not None
+            schema = like or inferred(data, batch_dims, lambda key: codecs.wants_image(choices, steps, key))
+            schema = codecs.with_choices(self._inferred(schema), choices, steps)
             check(NewRows(self._path, self._as_added(schema), "numpy"))
             return schema
 

@@ -12,7 +12,7 @@ from memmapdict.replay import schemas
 from memmapdict.replay.base import Buffer, Sampler
 from memmapdict.replay.directory import attach
 from memmapdict.replay.readers import Reader
-from memmapdict.schema import Schema
+from memmapdict.schema import CodecLike, Schema
 from memmapdict.system.paths import PathLike, absolute
 
 
@@ -37,12 +37,14 @@ class ReplayBuffer(Buffer):
         min_size: With a limit, sampling waits for so many rows, and they earn no samples. A new buffer has 1.
         slack: With a limit, by how many rows either side may be ahead before it waits. A new buffer has 256.
         timeout: The most seconds that this handle waits for the limit, before a `TimeoutError`. None waits for ever.
+        codec: How rows are compressed: `"zstd"`, `"jpeg"` or `"png"`, or a dict of those by key or group.
 
     Raises:
         FileNotFoundError: There is no buffer at `path`, and no `capacity` was given.
         FileExistsError: Something else is at `path`.
         ValueError: An argument contradicts the buffer that is there.
         SchemaError: The schema is not the stored one, or a buffer cannot hold it.
+        ImportError: A codec needs an extra that is not installed.
 
     Example:
         >>> rb = md.ReplayBuffer("buffer", 100)
@@ -67,14 +69,14 @@ class ReplayBuffer(Buffer):
         min_size: int | None = None,
         slack: int | None = None,
         timeout: float | None = None,
+        codec: CodecLike = None,
     ) -> None:
         where, stored = absolute(path), None if schema is None else schemas.for_rows(schemas.described(schema))
         self._reader: Reader | None = None
+        limit = samples_per_insert, min_size, slack
         super().__init__(
             where,
-            lambda: attach(
-                where, False, capacity, stored, prioritized, alpha, None, limit=(samples_per_insert, min_size, slack)
-            ),
+            lambda: attach(where, False, capacity, stored, prioritized, alpha, None, limit=limit, codec=codec),
             beta,
             seed,
             sampler,
@@ -185,7 +187,7 @@ class ReplayBuffer(Buffer):
         return self._batches(lambda: self.sample(batch_size, pad=pad), prefetch, device)
 
     def _as_added(self, stored: Schema) -> Schema:
-        return stored._with(None, stored.attrs)
+        return schemas.shown(stored)
 
     def _inferred(self, schema: Schema) -> Schema:
         return schemas.for_rows(schema)

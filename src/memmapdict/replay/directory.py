@@ -15,11 +15,12 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store import flush_at_exit
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import SchemaError
+from memmapdict.replay import codecs
 from memmapdict.replay.files import MOST_ENVS, Limit, Settings, create_files, fixed_arrays
 from memmapdict.replay.final_observations import create_tails
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import check_same
-from memmapdict.schema import Schema
+from memmapdict.schema import CodecLike, Schema
 
 _DEFAULT_ALPHA = 0.6
 
@@ -34,12 +35,14 @@ def attach(
     envs: Any,
     default_envs: int = 1,
     limit: tuple[Any, Any, Any] = (None, None, None),
+    codec: CodecLike = None,
 ) -> Ring:
     """`schema` is the ring's own. `limit` has the arguments of a `Limit`. Any that is None is taken as stored."""
     capacity = None if capacity is None else check_int("capacity", capacity)
     envs = None if envs is None else check_int("envs", envs, most=MOST_ENVS)
     alpha = None if alpha is None else check_float("alpha", alpha)
     limits = Limit.checked(*limit)
+    wanted = None if schema is None else codecs.compressed(schema, codec, episodes)
     if prioritized not in (None, True, False):
         raise TypeError(f"prioritized must be True, False or None, not {prioritized!r:.40}")
     if capacity is None and not is_native(path):
@@ -49,9 +52,9 @@ def attach(
             raise ValueError("alpha has no meaning in a uniform buffer. Pass prioritized=True, or leave alpha out.")
         exponent = _DEFAULT_ALPHA if alpha is None else alpha
         count = (envs or check_int("num_envs", default_envs, most=MOST_ENVS)) if episodes else None
-        _create(
-            path, capacity, schema, Settings(exponent if prioritized else None, count, _new_limit(limits, capacity))
-        )
+        choices = codecs.choices_of(codec) if wanted is None else None
+        settings = Settings(exponent if prioritized else None, count, _new_limit(limits, capacity), choices)
+        _create(path, capacity, wanted, settings)
     ring = Ring(path)
     stored = ring.settings
     if episodes != (stored.envs is not None):
@@ -65,9 +68,14 @@ def attach(
     ):
         if given is not None and given != found:
             raise ValueError(f"{path} has {name}={found}, not {given}. Leave {name} out, or choose another path.")
-    if schema is not None:
-        settle_schema(ring, lambda: schema)
-        check_same(path, ring.store.schema, schema)
+    if codec is not None and (schema is None or stored.choices) and not ring.look_for_fields():
+        codecs.check_same_choices(path, stored.choices or {}, codecs.choices_of(codec))
+    if wanted is not None:
+        settle_schema(ring, lambda: codecs.with_choices(wanted, stored.choices or {}, episodes))
+    if codec is not None and ring.look_for_fields():
+        codecs.check_same(path, ring.store.schema, codec, episodes)
+    if wanted is not None:
+        check_same(path, ring.store.schema, wanted)
     return ring
 
 

@@ -25,7 +25,7 @@ from memmapdict.replay.directory import attach
 from memmapdict.replay.episode_sampling import EpisodeSampling
 from memmapdict.replay.step_writer import Block, StepWriter
 from memmapdict.replay.whole_episodes import StoredEpisodes, refuse_copied_episodes, steps_of_buffer
-from memmapdict.schema import Field, Schema
+from memmapdict.schema import CodecLike, Field, Schema
 from memmapdict.system.paths import PathLike, absolute
 
 
@@ -53,12 +53,15 @@ class EpisodeBuffer(EpisodeSampling):
         min_size: With a limit, sampling waits for so many rows, and they earn no samples. A new buffer has 1.
         slack: With a limit, by how many rows either side may be ahead before it waits. A new buffer has 256.
         timeout: The most seconds that this handle waits for the limit, before a `TimeoutError`. None waits for ever.
+        codec: How rows are compressed: `"zstd"`, `"jpeg"` or `"png"`, or a dict of those by key or group.
+            `next_obs` follows `obs`.
 
     Raises:
         FileNotFoundError: There is no buffer at `path`, and no `capacity` was given.
         FileExistsError: Something else is at `path`.
         ValueError: An argument contradicts the buffer that is there.
         SchemaError: The schema is not the stored one, or a buffer cannot hold it.
+        ImportError: A codec needs an extra that is not installed.
 
     Example:
         >>> eb = md.EpisodeBuffer("episodes", 100)
@@ -87,6 +90,7 @@ class EpisodeBuffer(EpisodeSampling):
         min_size: int | None = None,
         slack: int | None = None,
         timeout: float | None = None,
+        codec: CodecLike = None,
     ) -> None:
         where, stored = absolute(path), None if schema is None else schemas.for_steps(schemas.described(schema))
         self._step_writer: StepWriter | None = None
@@ -96,7 +100,7 @@ class EpisodeBuffer(EpisodeSampling):
         limit = samples_per_insert, min_size, slack
         super().__init__(
             where,
-            lambda: attach(where, True, capacity, stored, prioritized, alpha, envs, default_envs, limit),
+            lambda: attach(where, True, capacity, stored, prioritized, alpha, envs, default_envs, limit, codec),
             beta,
             seed,
             sampler,
@@ -205,7 +209,7 @@ class EpisodeBuffer(EpisodeSampling):
         return range(start, start + len(envs))
 
     def _as_added(self, stored: Schema) -> Schema:
-        return schemas.with_next_obs(stored)
+        return schemas.with_next_obs(schemas.shown(stored))
 
     def _inferred(self, schema: Schema) -> Schema:
         fields = dict(schema.fields)

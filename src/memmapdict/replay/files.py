@@ -18,11 +18,13 @@ from memmapdict.errors import FormatError
 from memmapdict.kernels import sumtree
 from memmapdict.kernels.links import LINK_WORDS
 from memmapdict.kernels.types import Array
+from memmapdict.replay import codecs
 from memmapdict.system.memory_map import map_bytes
 
 FOLDER, SETTINGS = names.REPLAY, names.SETTINGS
-#: Only a buffer with a limit has this format, so that a release that would ignore the limit refuses it.
-VERSION = 2
+#: The formats after 1. A buffer has one only if it needs to, so that a release that would ignore that part refuses it.
+WITH_LIMIT, WITH_CODECS = 2, 3
+_MOST_BYTES = 1 << 20
 MOST_ENVS = 1 << 20
 #: The words of `counters`. HIGHEST is a float64.
 BUSY, HIGHEST, TAILS, SAMPLED = range(4)
@@ -56,10 +58,14 @@ class Settings(NamedTuple):
     alpha: float | None
     envs: int | None
     limit: Limit | None = None
+    #: For the schema that is still to come, if the buffer was made with none.
+    choices: codecs.Choices | None = None
 
     def write(self, directory: str) -> None:
         limit = self.limit._asdict() if self.limit else {}
-        text = json.dumps({"format": VERSION if limit else 1, "alpha": self.alpha, "envs": self.envs, **limit}) + "\n"
+        chosen = {"codecs": codecs.to_json(self.choices)} if self.choices else {}
+        version = WITH_CODECS if chosen else WITH_LIMIT if limit else 1
+        text = json.dumps({"format": version, "alpha": self.alpha, "envs": self.envs, **limit, **chosen}) + "\n"
         with system.File(f"{directory}/{SETTINGS}", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             system.write(file, text.encode(), 0)
 
@@ -69,27 +75,29 @@ class Settings(NamedTuple):
         check_inside(directory, FOLDER)
         try:
             with open_inside(directory, SETTINGS) as file:
-                found = json.loads(file.read(1024))
+                found = json.loads(file.read(min(file.stat.st_size, _MOST_BYTES)))
             version = found["format"]
-            if type(version) is int and version > VERSION:
+            if type(version) is int and version > WITH_CODECS:
                 raise FormatError(
                     f"{path} has format {version}, which is newer than this memmapdict", advice="Upgrade."
                 )
             alpha, envs = found["alpha"], found["envs"]
             given = Limit.checked(*map(found.get, Limit._fields))
-            limit = Limit(*(given[name] for name in Limit._fields)) if version == VERSION else None
+            limited = version == WITH_LIMIT or (version == WITH_CODECS and given)
+            limit = Limit(*(given[name] for name in Limit._fields)) if limited else None
+            chosen = codecs.from_json(found["codecs"]) if version == WITH_CODECS else None
         except (FileNotFoundError, NotADirectoryError):
             raise FormatError(f"{path} is missing. Was the copy interrupted? md.open still reads the rows.") from None
         except (ValueError, OverflowError, RecursionError, KeyError, TypeError):
-            version = alpha = envs = limit = None
+            version = alpha = envs = limit = chosen = None
         if (
-            version not in (1, VERSION)
+            version not in (1, WITH_LIMIT, WITH_CODECS)
             or not (alpha is None or (type(alpha) in (int, float) and 0 <= alpha < math.inf))
             or not (envs is None or (type(envs) is int and 1 <= envs <= MOST_ENVS))
             or (limit and limit.min_size > capacity)
         ):
             raise FormatError(f"{path} is damaged. md.open still reads the rows.")
-        return cls(alpha, envs, limit)
+        return cls(alpha, envs, limit, chosen)
 
 
 def array_file(name: str, dtype: str, *shape: int) -> LeafFile:

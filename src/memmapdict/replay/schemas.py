@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.image_files import with_image_fields
 from memmapdict.batch.values import leaves_of
 from memmapdict.errors import BatchDimsError, SchemaError, reworded
 from memmapdict.schema import Field, Key, Schema, as_schema, dtype_name
+from memmapdict.schema.codec import RAW
 from memmapdict.schema.keys import show
 from memmapdict.schema.limits import MAX_DEPTH
 
@@ -46,7 +48,7 @@ def _without_spaces(node: Any, spaces: Any, depth: int) -> Any:
     if isinstance(node, spaces.Space):
         if node.shape is None or node.dtype is None:
             raise SchemaError(
-                f"a {type(node).__name__} space has no fixed shape. In its place give a field with a `max_shape`."
+                f"a {type(node).__name__} space has no fixed shape. In its place give a field, as in `float32[null, 4]`."
             )
         return Field(dtype_name(node.dtype), tuple(map(int, node.shape)))
     if isinstance(node, dict) and depth < 2 * MAX_DEPTH and "dtype" not in node:
@@ -54,8 +56,12 @@ def _without_spaces(node: Any, spaces: Any, depth: int) -> Any:
     return node
 
 
-def inferred(data: Any, batch_dims: int) -> Schema:
+def inferred(data: Any, batch_dims: int, wants_image: Callable[[Key], bool]) -> Schema:
     """The schema of a first write. As in any later one, a number in a batch stands for all its rows."""
+    leaves, groups = leaves_of(data)
+    described = with_image_fields(leaves, wants_image, batch_dims)
+    if any(value is not leaves.get(key) for key, value in described.items()):
+        data = {**described, **{key: {} for key in groups}}
     try:
         return _inferred(data, batch_dims)
     except BatchDimsError as error:  # a buffer has no `batch_dims` to advise on
@@ -83,14 +89,7 @@ def for_rows(schema: Schema, reserved: tuple[Key, ...] = (ROW_ID, WEIGHT)) -> Sc
                 f"a sampled batch has a {show(key)} of its own, so a field cannot be called that. Rename the field, "
                 "or leave it out of the rows that you add."
             )
-    for key, field in schema.fields.items():
-        if field.varying_dims and field.max_shape is None:
-            example = "[256]" if field.text else str([size or 256 for size in field.shape])
-            raise SchemaError(
-                f"{show(key)} varies in size, so a buffer needs a schema that gives its `max_shape`, such as {example}",
-                advice="Or leave that key out.",
-            )
-    fields = {key: replace(field, file=None, offset=0) for key, field in schema.fields.items()}
+    fields = {key: replace(field, file=None, offset=0) for key, field in shown(schema).fields.items()}
     return Schema._of(fields, schema.groups, (0,), schema.attrs)
 
 
@@ -110,11 +109,19 @@ def for_steps(schema: Schema) -> Schema:
         field = schema.fields[key]
         if field.varying_dims or field.fixed_items != 1:
             raise SchemaError(f"{show(key)} must be one flag a step, not {field}. Steps of many envs go to extend().")
+        if field.codec:
+            raise SchemaError(f"{show(key)} cannot have a codec: it is set in place when an episode is cut short")
     if (reward := schema.fields[REWARD]).varying_dims or reward.numpy.kind == "c":
         raise SchemaError(f"'reward' must be real numbers of a fixed shape, not {reward}")
     fields = {key: field for key, field in schema.fields.items() if key[0] != NEXT_OBS}
     groups = {key: doc for key, doc in schema.groups.items() if key[0] != NEXT_OBS}
     return Schema._of(fields, groups, (0,), schema.attrs)
+
+
+def shown(stored: Schema) -> Schema:
+    """The schema of a ring as users see it. RAW is the ring's own business."""
+    fields = {key: replace(field, codec=None) if field.codec == RAW else field for key, field in stored.fields.items()}
+    return Schema._of(fields, stored.groups, None, stored.attrs)
 
 
 def with_next_obs(stored: Schema) -> Schema:
@@ -128,15 +135,19 @@ def under(items: Mapping[Key, Any], name: str) -> dict[Key, Any]:
 
 
 def check_same(path: str, stored: Schema, given: Schema) -> None:
-    if difference := _difference(stored.fields, given.fields):
+    if difference := _difference(shown(stored).fields, given.fields):
         raise SchemaError(f"{path} has another schema: {difference} in the one given. Choose another path.")
 
 
 def _difference(ours: Mapping[Key, Field], theirs: Mapping[Key, Field]) -> str | None:
+    """A field of theirs that has no codec may stand for one that has."""
+
     def form(field: Field | None) -> str:
         return "absent" if field is None else f"{field}{f' up to {list(field.max_shape)}' if field.max_shape else ''}"
 
     for key in (*ours, *theirs):
         if form(ours.get(key)) != form(theirs.get(key)):
             return f"{show(key)} is {form(ours.get(key))}, but {form(theirs.get(key))}"
+        if theirs[key].codec not in (None, codec := ours[key].codec):
+            return f"{show(key)} has {f'the codec {codec}' if codec else 'no codec'}, but {theirs[key].codec}"
     return None

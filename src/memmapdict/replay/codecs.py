@@ -1,0 +1,82 @@
+"""The `codec=` argument of a buffer. Until the buffer has a schema, it is kept in the settings, as `Choices`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from memmapdict.compression.coders import coder_of
+from memmapdict.errors import SchemaError
+from memmapdict.replay import schemas
+from memmapdict.replay.schemas import NEXT_OBS, OBS
+from memmapdict.schema import CodecLike, Field, Key, Schema, with_codecs
+from memmapdict.schema.codec import Codec, as_codec
+from memmapdict.schema.codec_choice import _by_key
+from memmapdict.schema.keys import as_key, show
+
+#: By leaf or group. The empty key stands for every leaf.
+Choices = Mapping[Key, Codec | None]
+
+
+def choices_of(codec: CodecLike) -> Choices:
+    """Empty if the argument asks for no compression. Raises if it is wrong in any schema, or needs a missing extra."""
+    choices = _by_key(codec, (), ())
+    for each in filter(None, choices.values()):
+        coder_of(each.name).require(Field("uint8", (None, None, 3), codec=each))
+    return choices if any(choices.values()) else {}
+
+
+def to_json(choices: Choices) -> list[Any]:
+    return [[key, codec and {"name": codec.name, **codec.options}] for key, codec in choices.items()]
+
+
+def from_json(pairs: Any) -> Choices:
+    return {() if key == [] else as_key(tuple(key)): as_codec(codec) for key, codec in pairs}
+
+
+def with_choices(schema: Schema, choices: Choices, steps: bool) -> Schema:
+    by_key = {key: codec for key, codec in choices.items() if key}
+    return compressed(compressed(schema, choices.get(()), steps), by_key or None, steps)
+
+
+def wants_image(choices: Choices, steps: bool, key: Key) -> bool:
+    """Whether `bytes` or a path under this key is an image's file."""
+    key = (OBS, *key[1:]) if steps and key[0] == NEXT_OBS else key
+    codec = next((choices[key[:depth]] for depth in range(len(key), -1, -1) if key[:depth] in choices), None)
+    return bool(codec and codec.for_images)
+
+
+def compressed(stored: Schema, codec: CodecLike, steps: bool) -> Schema:
+    """The schema of a ring, with the codecs of the argument. That of `steps` has no `next_obs`, which follows `obs`."""
+    if codec is None or not steps:
+        return with_codecs(stored, codec)
+    before = schemas.with_next_obs(stored)
+    fields = dict(with_codecs(before, codec).fields)
+    for key, field in schemas.under(fields, NEXT_OBS).items():
+        if field == before.fields[key]:
+            fields[key] = replace(field, codec=None)
+    return schemas.for_steps(Schema._of(fields, before.groups, (0,), stored.attrs))
+
+
+def check_same(path: str, stored: Schema, codec: CodecLike, steps: bool) -> None:
+    """Raise if the argument would change how a leaf of this ring is stored."""
+    stored = schemas.shown(stored)
+    try:
+        wanted = compressed(stored, codec, steps)
+    except SchemaError as error:
+        raise SchemaError(f"{path}: {error}") from None
+    for key, field in wanted.fields.items():
+        if (found := stored.fields[key].codec) != field.codec:
+            raise ValueError(
+                f"{path} has codec={found} for {show(key)}, not {field.codec}. Leave codec out, or choose another path."
+            )
+
+
+def check_same_choices(path: str, stored: Choices, given: Choices) -> None:
+    def said(choices: Choices) -> str:
+        by_key = (f"{codec} for {show(key)}" if key else str(codec) for key, codec in choices.items())
+        return ", ".join(by_key) or "None"
+
+    if given != stored:
+        raise ValueError(f"{path} has codec={said(stored)}, not {said(given)}. Leave codec out, or choose another path.")
