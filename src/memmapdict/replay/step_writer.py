@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from memmapdict import kernels
+from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.disk.compressor import Compressor
 from memmapdict.engine.addresses import as_rows
 from memmapdict.errors import warn
 from memmapdict.kernels import steps
@@ -18,8 +19,10 @@ from memmapdict.kernels.links import ENV, TAIL, successors, tails_in_use
 from memmapdict.kernels.reasons import NeedsLock
 from memmapdict.kernels.steps import CUTS, LATEST, MOST_CUTS, NOT_OURS, SPARE_COUNT, STATUS, TAKEN_OVER, WRITER
 from memmapdict.kernels.types import INT64, Array
+from memmapdict.replay.digests import DIGEST_BYTES, ImageEncoder, digests
+from memmapdict.replay.final_observations import tail_fields
 from memmapdict.replay.ring import Ring
-from memmapdict.replay.schemas import NEXT_OBS, OBS, TERMINATED, TRUNCATED, under
+from memmapdict.replay.schemas import NEXT_OBS, TERMINATED, TRUNCATED
 from memmapdict.schema import Field, Key
 from memmapdict.system import lock
 
@@ -27,13 +30,22 @@ from memmapdict.system import lock
 _MOST_CUTS = 100
 #: So many rows of a batch for one env are looked at, to tell whether they are that env's consecutive steps.
 _FIRST_LOOK, _SECOND_LOOK = 16, 256
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _NOT_CONSECUTIVE = (
     "Rows of several envs need `envs` and `env`; an observation that the environment reuses needs a copy; and "
     "transitions in no order need a ReplayBuffer. To copy another EpisodeBuffer, give extend that buffer itself."
 )
 #: The columns of some steps, the env of each, and their values in the tree of priorities.
 Block = tuple[Sequence[Column], Array, Array | None]
+
+
+class _Tails(NamedTuple):
+    """Which of some new steps get a tail, and their `next_obs`, for the leaves that the linker does not write."""
+
+    rows: Array
+    columns: dict[Key, Ragged]
+
+
+_NO_TAILS = _Tails(np.empty(0, INT64), {})
 
 
 class StepWriter:
@@ -45,12 +57,20 @@ class StepWriter:
         at = {key: number for number, key in enumerate(fields)}
         self._stored = len(ring.plan.fields)
         self._flags = tuple((at[key], _true_bits(fields[key])) for key in (TERMINATED, TRUNCATED))
+        tails = tail_fields(ring.store.schema)
+        #: The leaves whose tails differ in size. They are compared by digest, and it is not the linker that writes them.
+        self._ragged = [key for key, field in tails.items() if field.varying_dims or field.codec]
         #: For each leaf of an observation: the positions of `obs` and `next_obs`, and the bytes that are compared.
         self._leaves = {
-            key: (at[key], at[NEXT_OBS, *key[1:]], _DIGEST_BYTES if field.varying_dims else _row_bytes(field))
-            for key, field in under(fields, OBS).items()
+            key: (at[key], at[NEXT_OBS, *key[1:]], DIGEST_BYTES if key in self._ragged else _row_bytes(field))
+            for key, field in tails.items()
         }
-        self._ragged = [key for key in self._leaves if fields[key].varying_dims]
+        self._compressors = {key: Compressor(ring.path, None, field) for key, field in tails.items() if field.codec}
+        self._images = {
+            key: ImageEncoder(field, 2 * len(self._envs))
+            for key, field in tails.items()
+            if field.codec and field.codec.for_images
+        }
         self._heads = np.zeros((len(self._envs), 4), INT64)
         self._tally: Array = np.array([0, 0, _MOST_CUTS], INT64)
         self._last_seen = np.zeros((len(self._envs), sum(leaf[2] for leaf in self._leaves.values())), np.uint8)
@@ -88,24 +108,35 @@ class StepWriter:
 
         `may_be_resets` says that they come unmasked from an environment that spends a call on each reset.
         """
-        ring, linked = self._ring, (self._linker, columns, envs, may_be_resets)
-        spare = self._tally[SPARE_COUNT] if len(envs) > 3 and envs[0] == envs[-1] else None
-        try:
-            start = ring.store.append_at_once(ring.plan, columns[: self._stored], len(envs), values, linked)
-        except NeedsLock:
-            pass
-        else:
-            if spare is not None and spare - self._tally[SPARE_COUNT] > 1:  # each episode that was cut took a tail
-                self._warn_unless_consecutive(columns, envs)
-            return start
+        ring, count = self._ring, len(envs)
+        if self._images and count:
+            columns = list(columns)
+            for key, encoder in self._images.items():
+                seen, following, _ = self._leaves[key]
+                columns[seen], columns[following] = encoder.encode(columns[seen], columns[following], count)
+        stored = columns[: self._stored]
+        if ring.plan.coded:
+            stored = ring.store.encode(ring.plan.keys, stored, count)
+        spare = self._tally[SPARE_COUNT] if count > 3 and envs[0] == envs[-1] else None
+        if not self._ragged:
+            try:
+                linked = self._linker, columns, envs, may_be_resets
+                start = ring.store.append_at_once(ring.plan, stored, count, values, linked)
+            except NeedsLock:
+                pass
+            else:
+                if spare is not None and spare - self._tally[SPARE_COUNT] > 1:  # each episode that was cut took a tail
+                    self._warn_unless_consecutive(columns, envs)
+                return start
         compared: list[Any] = list(columns)
         for key in self._ragged:
             for at in self._leaves[key][:2]:
                 compared[at] = digests(compared[at])
         if spare is not None:
             self._warn_unless_consecutive(compared, envs)
+        tails = self._tails(columns, compared, envs) if self._ragged and count else _NO_TAILS
         while True:
-            reason, start = ring.write(self._append, columns, compared, envs, values, may_be_resets)
+            reason, start = ring.write(self._append, stored, compared, tails, envs, values, may_be_resets)
             if reason == steps.READY:
                 return start
             if reason == steps.LIKE_RESET:
@@ -124,7 +155,7 @@ class StepWriter:
             warn(f"{ring.path}: {problem}")
 
     def _append(
-        self, columns: Sequence[Any], compared: list[Any], envs: Array, values: Array | None, watch: bool
+        self, stored: Sequence[Any], compared: list[Any], tails: _Tails, envs: Array, values: Array | None, watch: bool
     ) -> tuple[int, int]:
         """Under the lock. Returns READY and the first id, or else what to warn of."""
         ring, count = self._ring, len(envs)
@@ -138,18 +169,38 @@ class StepWriter:
             elif reason != steps.READY:
                 return reason, start
             else:
-                slots = ring.fill(start, count, columns[: self._stored])
+                finals = ring.final_observations()
+                # Before any row is evicted, as it may fail for want of space.
+                placed = {key: finals.place(key, rows) for key, rows in tails.columns.items() if type(rows) is Encoded}
+                slots = ring.fill(start, count, stored)
                 self._linker.write(compared, envs)
-                for key in self._ragged:
-                    kept = np.arange(max(count - ring.capacity, 0), count)
-                    rows, following = kept[self._links[slots[kept], TAIL] > 0], columns[self._leaves[key][1]]
-                    self._finals.write_ragged(
-                        key, self._links[slots[rows], TAIL], following.take(rows % len(following))
-                    )
+                for key, rows in tails.columns.items():
+                    own = self._links[slots[tails.rows], TAIL]
+                    if key in placed:
+                        finals.array(key)[own] = placed[key]
+                    else:
+                        finals.write_ragged(key, own, rows)
                 ring.commit(start, count, values)
                 self._linker.settle()
                 break
         return steps.READY, start
+
+    def _tails(self, columns: Sequence[Any], compared: list[Any], envs: Array) -> _Tails:
+        """Those that the linker will ask for: of the steps that stay, all but those that a later one goes on from."""
+        count = len(envs)
+        needy = np.arange(count) >= count - self._ring.capacity
+        if count > 1:
+            order = envs.argsort(kind="stable")
+            earlier, later = np.stack([order[:-1], order[1:]])[:, np.diff(envs[order]) == 0]
+            seen, following, ended = self._observed(compared, count, count)
+            needy[earlier[~ended[earlier] & (following[earlier] == seen[later]).all(axis=1)]] = False
+        tails = _Tails(needy.nonzero()[0], {})
+        for key in self._ragged:
+            rows = columns[self._leaves[key][1]]
+            if not len(rows) == len(tails.rows) == count:
+                rows = rows.take(tails.rows % len(rows))
+            tails.columns[key] = self._compressors[key].encode(rows, len(rows)) if key in self._compressors else rows
+        return tails
 
     def _warn_unless_consecutive(self, columns: Sequence[Any], envs: Array) -> None:
         """Warn, once, of a batch for one env whose episodes break off and go on later, or nearly all break off."""
@@ -169,17 +220,21 @@ class StepWriter:
 
     def _breaks(self, columns: Sequence[Any], count: int, most: int) -> tuple[list[int], list[bytes], list[bytes]]:
         """Of the first rows: those whose episode the next does not go on with, and each one's `obs` and `next_obs`."""
+        *observed, ended = self._observed(columns, count, most)
+        seen, following = ([*map(bytes, rows)] for rows in observed)
+        breaks = [row for row in range(len(seen) - 1) if not ended[row] and following[row] != seen[row + 1]]
+        return breaks, seen, following
+
+    def _observed(self, columns: Sequence[Any], count: int, most: int) -> tuple[Array, Array, Array]:
+        """For each of the first rows: the bytes of its `obs` and its `next_obs`, and whether it ends its episode."""
 
         def rows(at: int, size: int) -> Array:
             flat = as_rows(columns[at], 1)[0].view(np.uint8)
             return np.broadcast_to(flat.reshape(-1 if size else 1, size), (count, size))[:most]
 
-        seen, following = (
-            [*map(bytes, np.hstack([rows(leaf[which], leaf[2]) for leaf in self._leaves.values()]))] for which in (0, 1)
-        )
-        ended = np.hstack([rows(at, len(bits)) & np.frombuffer(bits, np.uint8) for at, bits in self._flags]).max(axis=1)
-        breaks = [row for row in range(len(seen) - 1) if not ended[row] and following[row] != seen[row + 1]]
-        return breaks, seen, following
+        seen, following = (np.hstack([rows(leaf[which], leaf[2]) for leaf in self._leaves.values()]) for which in (0, 1))
+        flags = np.hstack([rows(at, len(bits)) & np.frombuffer(bits, np.uint8) for at, bits in self._flags])
+        return seen, following, flags.any(axis=1)
 
     def _map_tails(self) -> None:
         """Link into the pool at the size that it has now, with no spare tails."""
@@ -245,9 +300,3 @@ def _true_bits(flag: Field) -> bytes:
     """The bits of which any makes a value true: all but the sign of a negative zero."""
     zero = np.zeros(1, flag.numpy)
     return bytes(~(zero if zero.dtype == bool else -zero).view(np.uint8))
-
-
-def digests(rows: Ragged) -> Array:
-    """What stands for variable rows when they are compared, as it has one size."""
-    pairs = zip(rows.sizes, rows.rows(), strict=True)
-    return np.frombuffer(b"".join(hashlib.sha256(size.tobytes() + row.tobytes()).digest() for size, row in pairs), "u1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,7 +76,11 @@ class _Parts(Source):
         self.finals, self._row_maps = finals, row_maps
         stored = ring.store.schema.fields
         names = {key: (OBS, *key[1:]) if key[0] == NEXT_OBS else key for key in row_maps}
-        self.schema = Schema._of({key: stored.get(name, Field("int64")) for key, name in names.items()}, {})
+        fields = {key: stored.get(name, Field("int64")) for key, name in names.items()}
+        self.mixed = {
+            key for key, name in names.items() if row_maps[key] in (OBS, NEXT_OBS) and finals.field(name) != fields[key]
+        }
+        self.schema = Schema._of(fields | {key: replace(fields[key], codec=None) for key in self.mixed}, {})
         self._segments = [Segment(ring.store, names, 0, ring.capacity), Segment(finals, names, 0, finals.slots)]
 
     def row_map_of(self, key: Key) -> str | None:
