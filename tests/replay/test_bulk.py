@@ -10,7 +10,7 @@ from support.replay import STEPS, check_counted, counted, counting, episodes, st
 from support.tracer import die, killed
 
 import memmapdict as md
-from memmapdict.replay import whole_episodes
+from memmapdict.replay import step_blocks
 from memmapdict.replay.step_writer import StepWriter
 
 #: The last two would pass for one episode.
@@ -19,7 +19,7 @@ NUMBERS, EPISODE = [1, 2, 3, 4, 5, 11, 21, 22, 23, 24], [0, 0, 0, 0, 0, 1, 2, 2,
 
 @pytest.fixture(params=[1, 3, 100])
 def block(request, monkeypatch):
-    monkeypatch.setattr(whole_episodes, "_BLOCK_STEPS", request.param)
+    monkeypatch.setattr(step_blocks, "_BLOCK_STEPS", request.param)
 
 
 def stored(path, backend="numpy", **changes):
@@ -108,8 +108,8 @@ def test_what_is_no_set_of_episodes_for_this_buffer(path):
     assert eb.schema is None
 
 
-def test_a_kill_leaves_whole_episodes(path, monkeypatch):
-    monkeypatch.setattr(whole_episodes, "_BLOCK_STEPS", 7)
+def test_a_kill_leaves_step_blocks(path, monkeypatch):
+    monkeypatch.setattr(step_blocks, "_BLOCK_STEPS", 7)
     eb, source = episodes(path, 20, STEPS), stored(path).episodes()
 
     def load():
@@ -122,7 +122,7 @@ def test_a_kill_leaves_whole_episodes(path, monkeypatch):
 
 
 def test_memory_is_bounded(path, monkeypatch):
-    monkeypatch.setattr(whole_episodes, "_BLOCK_BYTES", 1 << 17)
+    monkeypatch.setattr(step_blocks, "_BLOCK_BYTES", 1 << 17)
     numbers = np.fromiter(itertools.islice(counting(0), 5000), np.int64)
     store, eb = md.save(path.parent / "store", counted(numbers), backend="numpy"), episodes(path, 5000)
     source = store.episodes(ends="terminated")

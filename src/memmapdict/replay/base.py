@@ -414,7 +414,9 @@ class Buffer(ABC):
             raise ValueError(f"{self._path} has no priorities. They need a buffer that was made with prioritized=True.")
         return priorities
 
-    def _first_write(self, data: Any, batch_dims: int, check: Callable[[NewRows], object], like: Schema | None = None) -> NewRows:
+    def _first_write(
+        self, data: Any, batch_dims: int, check: Callable[[NewRows], object], like: Schema | None = None
+    ) -> NewRows:
         """The row type for a handle's first write. That sets the schema if there is none, unless `check` raises."""
 
         def infer() -> Schema:

@@ -79,4 +79,6 @@ def check_same_choices(path: str, stored: Choices, given: Choices) -> None:
         return ", ".join(by_key) or "None"
 
     if given != stored:
-        raise ValueError(f"{path} has codec={said(stored)}, not {said(given)}. Leave codec out, or choose another path.")
+        raise ValueError(
+            f"{path} has codec={said(stored)}, not {said(given)}. Leave codec out, or choose another path."
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -21,10 +20,11 @@ from memmapdict.kernels.types import INT64, Array
 from memmapdict.replay import schemas
 from memmapdict.replay.arguments import integers
 from memmapdict.replay.base import Sampler, ring_of
+from memmapdict.replay.buffer_steps import BufferSteps, under_both_locks
 from memmapdict.replay.directory import attach
 from memmapdict.replay.episode_sampling import EpisodeSampling
-from memmapdict.replay.step_writer import Block, StepWriter
-from memmapdict.replay.whole_episodes import StoredEpisodes, refuse_copied_episodes, steps_of_buffer
+from memmapdict.replay.step_writer import StepWriter
+from memmapdict.replay.whole_episodes import StoredEpisodes, refuse_copied_episodes
 from memmapdict.schema import CodecLike, Field, Schema
 from memmapdict.system.paths import PathLike, absolute
 
@@ -231,9 +231,17 @@ class EpisodeBuffer(EpisodeSampling):
     def _add_buffer(self, source: EpisodeBuffer) -> range:
         if not (ring := ring_of(source)).look_for_fields():
             return self._no_ids()
-        steps, envs = ring.under_lock(steps_of_buffer, ring, source.read, self.envs)
-        row_type = self._row_type or self._first_write(steps, 1, lambda row_type: row_type.check(steps, (-1,)))
-        return self._add_episodes(row_type, [(row_type.check(steps, (-1,))[0], envs, None)], np.unique(envs))
+        row_type = self._row_type or self._first_write(None, 1, lambda _: None, source.schema)
+        if self._limiter and len(source):
+            self._limiter.wait_to_add(self._timeout, self._check_open)
+
+        def add() -> range:
+            steps = BufferSteps(ring, self._ring, self.envs)
+            steps.check(row_type)
+            blocks = ((columns, steps.envs[span], None) for columns, span in steps.blocks(row_type))
+            return (self._step_writer or self._new_writer(row_type)).append_episodes(blocks, np.unique(steps.envs))
+
+        return under_both_locks(ring, self._ring, add)
 
     def _add_stored(self, episodes: StoredEpisodes, env: Any, priority: Any) -> range:
         env = self._env(0 if env is None else env)
@@ -242,16 +250,11 @@ class EpisodeBuffer(EpisodeSampling):
             return self._no_ids()
         row_type = self._row_type or self._first_write(episodes.leaves(0, 1), 1, episodes.check)
         episodes.check(row_type)
-        blocks = (
-            (columns, np.full(count, env), None if value is None else value.repeat(count))
-            for columns, count in episodes.blocks(row_type)
-        )
-        return self._add_episodes(row_type, blocks, np.array([env]))
-
-    def _add_episodes(self, row_type: BatchType, blocks: Iterable[Block], envs: Array) -> range:
-        if self._limiter and len(envs):
+        if self._limiter:
             self._limiter.wait_to_add(self._timeout, self._check_open)
-        return (self._step_writer or self._new_writer(row_type)).append_episodes(blocks, envs)
+        counted = ((columns, span.stop - span.start) for columns, span in episodes.blocks(row_type))
+        blocks = ((columns, np.full(n, env), None if value is None else value.repeat(n)) for columns, n in counted)
+        return (self._step_writer or self._new_writer(row_type)).append_episodes(blocks, np.array([env]))
 
     def _no_ids(self) -> range:
         return range(stop := self.row_ids.stop, stop)

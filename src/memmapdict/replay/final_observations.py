@@ -79,7 +79,7 @@ class FinalObservations(Table):
         return [self.owners, *self._arrays.values(), *self._values.values()]
 
     def place(self, key: Key, rows: Encoded) -> Array:
-        """Under the lock, and only if this is the pool as it is now: store these rows' bytes, and give their entries."""
+        """Under the lock, and only of the pool at its latest size: store these rows' bytes, and give their entries."""
         return np.column_stack([self._heaps[key].place(self, key, rows), rows.sizes])
 
     def write_ragged(self, key: Key, tails: Array, rows: Ragged) -> None:

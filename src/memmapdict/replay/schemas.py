@@ -48,7 +48,7 @@ def _without_spaces(node: Any, spaces: Any, depth: int) -> Any:
     if isinstance(node, spaces.Space):
         if node.shape is None or node.dtype is None:
             raise SchemaError(
-                f"a {type(node).__name__} space has no fixed shape. In its place give a field, as in `float32[null, 4]`."
+                f"a {type(node).__name__} space has no fixed shape. In its place give a field such as float32[null]."
             )
         return Field(dtype_name(node.dtype), tuple(map(int, node.shape)))
     if isinstance(node, dict) and depth < 2 * MAX_DEPTH and "dtype" not in node:

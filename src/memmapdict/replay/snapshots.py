@@ -25,7 +25,7 @@ from memmapdict.disk.creation import create_store
 from memmapdict.disk.flush import publish_length, sync_own_folders
 from memmapdict.engine.row_map import check_entries
 from memmapdict.engine.storage import HEAP_START
-from memmapdict.errors import SchemaError
+from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array
 from memmapdict.replay.files import FOLDER
 from memmapdict.replay.ring import Ring
@@ -156,7 +156,12 @@ def _copy(ring: Ring, target: str, overwrite: bool, under_lock: Callable[..., An
         done, updates = 0, under_lock(caught_up)
         heaps[:] = [_HeapCopy(ring, key, directory) for key in files if key not in plain]
         for _ in range(_MOST_PASSES):
-            done = copy_rows(directory, done)[1]
+            try:
+                done = copy_rows(directory, done)[1]
+            except FormatError:  # an update may have torn an entry
+                if ring.state.load(state.UPDATES) == updates:
+                    raise
+                return None
             size = sum(row_bytes.values()) + sum(heap.row_bytes for heap in heaps)
             if (ring.live()[1] - done) * size <= _FEW_BYTES:
                 break

@@ -58,7 +58,7 @@ class StepWriter:
         self._stored = len(ring.plan.fields)
         self._flags = tuple((at[key], _true_bits(fields[key])) for key in (TERMINATED, TRUNCATED))
         tails = tail_fields(ring.store.schema)
-        #: The leaves whose tails differ in size. They are compared by digest, and it is not the linker that writes them.
+        #: The leaves whose tails differ in size. They are compared by digest, and the linker does not write them.
         self._ragged = [key for key, field in tails.items() if field.varying_dims or field.codec]
         #: For each leaf of an observation: the positions of `obs` and `next_obs`, and the bytes that are compared.
         self._leaves = {
@@ -232,7 +232,9 @@ class StepWriter:
             flat = as_rows(columns[at], 1)[0].view(np.uint8)
             return np.broadcast_to(flat.reshape(-1 if size else 1, size), (count, size))[:most]
 
-        seen, following = (np.hstack([rows(leaf[which], leaf[2]) for leaf in self._leaves.values()]) for which in (0, 1))
+        seen, following = (
+            np.hstack([rows(leaf[which], leaf[2]) for leaf in self._leaves.values()]) for which in (0, 1)
+        )
         flags = np.hstack([rows(at, len(bits)) & np.frombuffer(bits, np.uint8) for at, bits in self._flags])
         return seen, following, flags.any(axis=1)
 

@@ -69,7 +69,7 @@ class _Trace(NamedTuple):
     returns: Array | None
 
 
-class _Parts(Source):
+class Parts(Source):
     """The leaves of a transition as they are stored. Slots past the ring's capacity are tails."""
 
     def __init__(self, ring: Ring, finals: FinalObservations, row_maps: dict[Key, str | None]) -> None:
@@ -139,7 +139,7 @@ class Transitions(Reader):
         fields = {key: field for _, part in parts for key, field in part.items()}
         super().__init__(ring, weighted, backend, fields, with_next_obs(ring.store.schema).groups)
         self._row_maps = {key: name for name, part in parts for key in part} | {ROW_ID: None}
-        self._plan = Plan(_Parts(ring, ring.final_observations(), self._row_maps), "numpy")
+        self._plan = Plan(Parts(ring, ring.final_observations(), self._row_maps), "numpy")
         self._reward_at, self._powers = len(obs) + len(others), options.gamma ** np.arange(self._ahead + 1)
         self._discounts = self._powers.astype(discount.numpy)
         self._rewards, self._terminated = ring.plan.leaf(REWARD), stored[TERMINATED]
@@ -154,7 +154,7 @@ class Transitions(Reader):
         ring, shape, ahead = self.ring, (len(ids), *self.inner), min(self._ahead, _FIRST_AHEAD)
         tails, plan = ring.final_observations(), self._plan
         if plan.source.finals is not tails:  # type: ignore[attr-defined]
-            plan = self._plan = Plan(_Parts(ring, tails, self._row_maps), "numpy")
+            plan = self._plan = Plan(Parts(ring, tails, self._row_maps), "numpy")
         trace, doubtful, least = self._trace(ids, first, stop, ahead, tails.slots)
         found = trace.found.T
         while ahead < self._ahead and len(going_on := np.flatnonzero(found[STEPS] >= ahead)):

@@ -1,53 +1,33 @@
-"""Episodes that an `EpisodeBuffer` is given whole: another buffer's, or the rows of `store.episodes()`."""
+"""Episodes that an `EpisodeBuffer` is given whole: the rows of `store.episodes()`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.blocks import BLOCK_BYTES
-from memmapdict.batch.casts import to_numpy
+from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import leaves_of
+from memmapdict.container.leaf import Leaf
 from memmapdict.container.view import View, tables_of
+from memmapdict.disk.compressor import Compressor
 from memmapdict.engine.addresses import as_rows
-from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import SchemaError, warn
-from memmapdict.kernels.links import ENV, EPISODE, successors
 from memmapdict.kernels.types import Array
+from memmapdict.replay.digests import digests
 from memmapdict.replay.new_rows import NewRows
 from memmapdict.replay.ring import Ring
-from memmapdict.replay.schemas import NEXT_OBS, OBS, REWARD, TERMINATED, TRUNCATED, under
-from memmapdict.replay.step_writer import digests
+from memmapdict.replay.schemas import NEXT_OBS, OBS, REWARD, under
+from memmapdict.replay.step_blocks import FLAGS, StepBlocks
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
 from memmapdict.schema.step_keys import EPISODE as EPISODE_KEY
 from memmapdict.schema.step_keys import step_keys
 
-_BLOCK_BYTES, _BLOCK_STEPS = BLOCK_BYTES // 4, 1 << 16
-_FLAGS: tuple[Key, ...] = (TERMINATED, TRUNCATED)
 #: Flags that may stand for either of those.
 _DONE = (("done",), ("dones",), ("next", "done"), ("next.done",))
-
-
-def steps_of_buffer(ring: Ring, read: Callable[[Array], Any], envs: int) -> tuple[Any, Array]:
-    """Under the ring's lock: the steps to copy, and which of so many envs each goes to. Envs that share one take turns.
-
-    In a copy, the oldest step of an episode that has lost its start would pass for its first.
-    """
-    links, (first, stop) = ring.arrays["links"], ring.live()
-    ids = np.arange(first, stop)
-    ids = ids[links[ids % ring.capacity, EPISODE] >= first]
-    if first < stop and not len(ids):
-        raise ValueError(f"{ring.path} has overwritten the start of every episode in it. Copy it with snapshot().")
-    if left := stop - first - len(ids):
-        warn(f"{ring.path}: {left:,} steps are left out, whose episode has lost its start. snapshot() keeps all.")
-    ids = ids[(links[ids % ring.capacity, ENV] // envs).argsort(kind="stable")]
-    steps = read(ids)
-    _truncate(steps["terminated"], steps["truncated"], ~successors(links, ids, stop)[1])
-    return steps, links[ids % ring.capacity, ENV] % envs
 
 
 def refuse_copied_episodes(steps: Any) -> None:
@@ -60,8 +40,8 @@ def refuse_copied_episodes(steps: Any) -> None:
         raise SchemaError(problem, advice="Choose them with episodes.subset(index), not episodes[index].") from None
 
 
-class StoredEpisodes:
-    """The steps of a view of episodes with these `lengths`, a bounded block at a time."""
+class StoredEpisodes(StepBlocks):
+    """The steps of a view of episodes with these `lengths`."""
 
     def __init__(self, episodes: View, lengths: Array, ring: Ring) -> None:
         if lengths.ndim != 1:
@@ -73,6 +53,8 @@ class StoredEpisodes:
             )
         self._steps, self._stops = episodes.flatten(0, 1), lengths.cumsum()
         self._checked: Mapping[Key, Field] = {}
+        #: The keys of the images that are read as pixels, because their files differ between `obs` and `next_obs`.
+        self._decoded: set[Key] = set()
         own = ring.store.schema if ring.look_for_fields() else Schema._of({})
         if EPISODE_KEY in self._steps and EPISODE_KEY not in own.fields:
             self._steps = self._steps.exclude(EPISODE_KEY)
@@ -101,18 +83,17 @@ class StoredEpisodes:
         return len(self._steps)
 
     def leaves(self, start: int, stop: int) -> dict[Key, Any]:
-        """Those of some steps, not read yet."""
         leaves = {self._renamed.get(key, key): leaf for key, leaf in leaves_of(self._steps[start:stop])[0].items()}
-        return leaves | {key: False for key in _FLAGS if key not in leaves}
+        return leaves | {key: False for key in FLAGS if key not in leaves}
 
     def check(self, row_type: NewRows) -> None:
         """Raise unless every value fits, and the buffer would join the steps into just these episodes."""
         for start, stop in () if self._checked == row_type.fields else self._spans(row_type.fields):
             count = min(stop + 1, len(self)) - start  # with the step that the last of them leads to
             columns, going_on = self._columns(row_type, start, start + count), ~self._is_last(start, start + count)
-            for key in _FLAGS:
+            for key in FLAGS:
                 for at in np.flatnonzero(going_on & (columns[key].ravel() != 0))[:1]:
-                    flags = ", ".join(show(own) for (name,) in _FLAGS if (own := self._parts[name]))
+                    flags = ", ".join(show(own) for (name,) in FLAGS if (own := self._parts[name]))
                     given = show(self._parts[key[0]] or key)
                     raise SchemaError(
                         f"{given} is set before the episode's end, so a buffer would cut it in two",
@@ -122,8 +103,14 @@ class StoredEpisodes:
                     )
             for key in under(columns, OBS):
                 following = (NEXT_OBS, *key[1:])
-                differ = _bytes(columns[following], count)[:-1] != _bytes(columns[key], count)[1:]
+                pair = [columns[following], columns[key]]
+                if as_files := Encoded in map(type, pair):
+                    pair = [Compressor("", None, row_type.fields[key]).encode(column, count) for column in pair]
+                differ = _bytes(pair[0], count)[:-1] != _bytes(pair[1], count)[1:]
                 for at in np.flatnonzero(going_on[:-1] & differ.any(axis=1))[:1]:
+                    if as_files and key not in self._decoded:
+                        self._decoded |= {key, following}
+                        return self.check(row_type)
                     raise SchemaError(
                         f"{show(following)} is not the next step's {show(key)}, and only one of them would be stored",
                         place=self._place(start + at),
@@ -131,31 +118,21 @@ class StoredEpisodes:
                     )
         self._checked = row_type.fields
 
-    def blocks(self, row_type: NewRows) -> Iterator[tuple[list[Column], int]]:
-        """Columns, in which every episode's last step has a flag, and their number of steps."""
-        for start, stop in self._spans(row_type.fields):
-            columns = self._columns(row_type, start, stop)
-            _truncate(columns[TERMINATED], columns[TRUNCATED], self._is_last(start, stop))
-            yield [columns[key] for key in row_type.fields], stop - start
-
     def _spans(self, fields: Mapping[Key, Field]) -> Iterator[tuple[int, int]]:
         """They end where episodes do, but for an episode that is larger than a block."""
-        size = sum(
-            field.numpy.itemsize * (values_per_slot(field) if field.varying_dims else field.fixed_items)
-            for field in fields.values()
-        )
-        most, start = min(max(_BLOCK_BYTES // size, 1), _BLOCK_STEPS), 0
+        most, start = self._steps_in_a_block(fields), 0
         while start < len(self):
             ended = int(self._stops[: self._stops.searchsorted(start + most, "right")][-1:].sum())
             stop = ended if ended > start else start + most
             yield start, stop
             start = stop
 
-    def _columns(self, row_type: NewRows, start: int, stop: int) -> dict[Key, Any]:
-        columns: dict[Key, Any] = row_type.check_some(
-            row_type.leaves_of(self.leaves(start, stop), every=True), (stop - start,)
-        )
-        return columns | {key: np.broadcast_to(columns[key].ravel(), stop - start).copy() for key in _FLAGS}
+    def _values(self, start: int, stop: int) -> dict[Key, Any]:
+        leaves = self.leaves(start, stop)
+        for key in self._decoded:
+            if isinstance(leaf := leaves[key], Leaf):
+                leaves[key] = leaf.tolist() if None in leaf.shape or leaf._field.text else np.asarray(leaf)
+        return leaves
 
     def _is_last(self, start: int, stop: int) -> Array:
         low, high = self._stops.searchsorted([start, stop], "right")
@@ -166,11 +143,6 @@ class StoredEpisodes:
     def _place(self, step: int) -> str:
         episode = int(self._stops.searchsorted(step, "right"))
         return f"episode {episode:,}, step {step - (self._stops[episode - 1] if episode else 0):,}"
-
-
-def _truncate(terminated: Any, truncated: Any, is_last: Array) -> None:
-    """Flag the last steps of the episodes that did not terminate."""
-    truncated[np.flatnonzero(is_last & (to_numpy(terminated, TERMINATED).ravel() == 0))] = 1
 
 
 def _bytes(column: Column, count: int) -> Array:
