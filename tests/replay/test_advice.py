@@ -116,11 +116,6 @@ ADVICE = [
     ),
     (lambda p: rows(p, sampler=weighing).sample(3), "set its `weighted`", lambda p: weighted(p).sample(3)["x"]),
     (
-        lambda p: replay(p, 8, {"t": "str"}),
-        r"gives its `max_shape`, such as \[256\]",
-        lambda p: replay(p, 8, {"t": {"dtype": "str", "max_shape": [256]}}).extend({"t": ["a", "b", "c"]}),
-    ),
-    (
         lambda p: rows(p, schema=spaces.Discrete(3)),
         "a dict such as",
         lambda p: rows(p, schema={"x": spaces.Discrete(3)}),

@@ -194,11 +194,15 @@ def test_batches_call_the_sample_of_a_subclass_and_only_next_waits(path, prefetc
 
     buffer = Pairs(path, 8, samples_per_insert=1, slack=0, timeout=0)
     buffer.add({"x": 7})
+    before = threading.enumerate()
     batches = buffer.batches(2, prefetch=prefetch, device="meta")
     assert next(batches) == ("meta", [7, 7])
     for call in (lambda: next(batches), lambda: buffer.sample(1)):
         with pytest.raises(TimeoutError):
             call()
+    for thread in threading.enumerate():  # it may still be counting a batch, in files that are about to be removed
+        if thread.name.startswith("memmapdict-replay") and thread not in before:
+            thread.join()
 
 
 def test_processes_keep_the_ratio_and_outlive_each_other(path):

@@ -122,10 +122,14 @@ class Machine(RuleBasedStateMachine):
 
 class Rows(Machine):
     @initialize(
-        capacity=st.integers(1, 11), prioritized=st.booleans(), varied=st.booleans(), told=st.booleans(), limit=LIMITS
+        capacity=st.integers(1, 11),
+        prioritized=st.booleans(),
+        varied=st.sampled_from(list(made.SCHEMAS)),
+        told=st.booleans(),
+        limit=LIMITS,
     )
     def make(self, capacity, prioritized, varied, told, limit):
-        schema = made.VARIED if varied else made.DENSE if told else None
+        schema = made.SCHEMAS[varied] if varied or told else None
         self.buffer = made.replay(self.path, capacity, schema, **self.options(capacity, prioritized, limit))
         #: The number of each row that was updated. Any other's is its id.
         self.varied, self.first, self.numbers = varied, 0, {}
@@ -182,9 +186,16 @@ class Rows(Machine):
 
 
 class Steps(Machine):
-    @initialize(capacity=st.integers(1, 24), envs=st.integers(1, 3), prioritized=st.booleans(), limit=LIMITS)
-    def make(self, capacity, envs, prioritized, limit):
-        self.buffer = made.episodes(self.path, capacity, made.STEPS, envs, **self.options(capacity, prioritized, limit))
+    @initialize(
+        capacity=st.integers(1, 24),
+        envs=st.integers(1, 3),
+        prioritized=st.booleans(),
+        limit=LIMITS,
+        codec=st.sampled_from([None, "zstd", "png"]),
+    )
+    def make(self, capacity, envs, prioritized, limit, codec):
+        schema, self.framed = (made.framed_steps(codec), made.framed) if codec else (made.STEPS, dict)
+        self.buffer = made.episodes(self.path, capacity, schema, envs, **self.options(capacity, prioritized, limit))
         self.model, self.numbers = made.Episodes(capacity), 0
 
     def live(self):
@@ -195,6 +206,9 @@ class Steps(Machine):
 
     def reopened(self):
         self.model.ours.clear()
+
+    def step(self, *arguments):
+        return self.framed(made.step(*arguments))
 
     def next_step(self, env, jump, terminated, truncated):
         self.numbers += 2
@@ -209,13 +223,13 @@ class Steps(Machine):
     def add(self, plan, many):
         envs = [env % self.buffer.envs for env, *_ in plan]
         for rows in [range(len(plan))] if many else [[row] for row in range(len(plan))]:
-            if self.held_back(lambda: self.buffer.add(made.step(0)), adding=True):
+            if self.held_back(lambda: self.buffer.add(self.step(0)), adding=True):
                 return
             steps = [self.next_step(envs[row], *plan[row][1:]) for row in rows]
             if many:
-                self.added(self.buffer.extend(made.step(*zip(*steps, strict=True)), envs), len(plan))
+                self.added(self.buffer.extend(self.step(*zip(*steps, strict=True)), envs), len(plan))
             else:
-                self.added(range(number := self.buffer.add(made.step(*steps[0]), envs[rows[0]]), number + 1), 1)
+                self.added(range(number := self.buffer.add(self.step(*steps[0]), envs[rows[0]]), number + 1), 1)
 
     @precondition(lambda self: self.priorities)
     @rule(backs=BACKS, start=st.integers(20, 23))
@@ -238,6 +252,8 @@ class Steps(Machine):
         if not eligible:
             with pytest.raises(ValueError, match=r"empty|no episode|no step"):
                 draw()
+            if length <= self.buffer.capacity and self.waits(adding=True):  # the steps so far then earn no samples
+                self.sampled = math.floor((len(self.priorities) - self.limit[1]) * self.limit[0]) + 1
             return
         reader = self.buffer._reader(length or None, n_step, 0.5, frames)
         live = self.live()

@@ -184,7 +184,8 @@ def test_arguments_that_contradict_the_buffer(path, given):
         ({"schema": {}}, md.SchemaError, "field"),
         ({"schema": {"row_id": "int64"}}, md.SchemaError, "Rename the field"),
         ({"schema": {"priority_weight": {"a": "int64"}}}, md.SchemaError, "Rename the field"),
-        ({"schema": {"text": "str"}}, md.SchemaError, "max_shape"),
+        ({"codec": "zip"}, md.SchemaError, "unknown codec"),
+        ({"schema": {"x": "int8"}, "codec": {"y": "zstd"}}, md.SchemaError, "no key 'y'"),
     ],
 )
 def test_bad_arguments_make_nothing(path, given, error, words):
@@ -213,7 +214,7 @@ def test_a_learner_attaches_before_there_is_a_schema(path):
         learner.wait(1, timeout=0.01)
     with pytest.raises(ValueError, match="can never hold 5"):
         learner.wait(5)
-    for bad in ({"row_id": 1}, {"n": 2**70}, {"text": "a"}):
+    for bad in ({"row_id": 1}, {"n": 2**70}, {"text": None}):
         with pytest.raises(md.SchemaError):
             actor.add(bad)
     assert actor.schema is None

@@ -12,6 +12,15 @@ VARIED = {
     "boxes": {"dtype": "float32", "shape": [None, 2], "max_shape": [3, 2]},
     "text": {"dtype": "str", "max_shape": [24]},
 }
+#: With leaves that lie in heaps: compressed ones, and variable ones with no `max_shape`.
+PACKED = {
+    **DENSE,
+    "boxes": "float32[null, 2]",
+    "text": {"dtype": "str", "codec": "zstd"},
+    "frame": {"dtype": "uint8", "shape": [24, 24], "codec": "zstd"},
+}
+#: By the `varied` of `row` and `rows`.
+SCHEMAS = {False: DENSE, True: VARIED, "packed": PACKED}
 STEPS = {
     "obs": {"wide": "int64[64]", "n": "int64"},
     "action": "int64",
@@ -19,6 +28,25 @@ STEPS = {
     "terminated": "bool",
     "truncated": "bool",
 }
+_BACKGROUND, _NOISE = np.random.default_rng(0).integers(0, 256, (2, 576), np.uint8)
+
+
+def framed_steps(codec):
+    """The schema of steps that have been through `framed`."""
+    return {**STEPS, "obs": {**STEPS["obs"], "frame": {"dtype": "uint8", "shape": [24, 24], "codec": codec}}}
+
+
+def frames(n):
+    """They share a background, so a dictionary pays. How much of it is hidden drifts with `n`. Frame 0 is zeros."""
+    n = np.asarray(n, np.int64)[..., None]
+    hidden = np.arange(576) < 8 + abs(n % 800 - 400)
+    noise = (_NOISE.astype(np.int64) * (2 * n + 1) + n * np.arange(576)) % 251
+    return (np.where(hidden, noise, _BACKGROUND) * (n != 0)).astype(np.uint8).reshape(*n.shape[:-1], 24, 24)
+
+
+def framed(steps):
+    """Steps with a frame in each observation."""
+    return steps | {name: {**steps[name], "frame": frames(steps[name]["n"])} for name in ("obs", "next_obs")}
 
 
 def replay(path, *arguments, **options):
@@ -38,6 +66,7 @@ def read_only(monkeypatch, path, attach=replay):
 
 def row(n, varied=False):
     dense = {"n": n, "obs": {"wide": np.full(300, n + 1, np.int32), "odd": n % 2 == 1}}
+    dense |= {"frame": frames(n)} if varied == "packed" else {}
     return {**dense, "boxes": np.full((n % 4, 2), n % 999 + 1, np.float32), "text": f"é{n}"} if varied else dense
 
 
@@ -46,6 +75,7 @@ def rows(numbers, varied=False):
     dense = {"n": n, "obs": {"wide": np.repeat(n[:, None] + 1, 300, 1).astype(np.int32), "odd": n % 2 == 1}}
     if not varied:
         return dense
+    dense |= {"frame": frames(n)} if varied == "packed" else {}
     return {**dense, **{key: [row(number, True)[key] for number in numbers] for key in ("boxes", "text")}}
 
 
@@ -55,6 +85,7 @@ def numbers_in(batch):
     wanted = rows(numbers, "text" in batch)
     assert np.array_equal(batch["obs"]["wide"], wanted["obs"]["wide"]), "a row is torn"
     assert np.array_equal(batch["obs"]["odd"], wanted["obs"]["odd"]), "a row is torn"
+    assert "frame" not in batch or np.array_equal(batch["frame"], frames(numbers)), "a row is torn"
     if "text" in batch:
         assert batch["text"] == wanted["text"]
         assert [boxes.tolist() for boxes in batch["boxes"]] == [boxes.tolist() for boxes in wanted["boxes"]]
@@ -90,10 +121,15 @@ def counting(start):
         start += 10
 
 
+def check_observations(obs):
+    assert (obs["wide"] == obs["n"][..., None]).all(), "an observation is torn"
+    assert "frame" not in obs or np.array_equal(obs["frame"], frames(obs["n"])), "an observation is torn"
+
+
 def check_counted(batch, frames=1):
     """Transitions of `counted` steps, sampled with gamma 0.5, must be whole and lie within one episode."""
     for name in ("obs", "next_obs"):
-        assert (batch[name]["wide"] == batch[name]["n"][..., None]).all(), "an observation is torn"
+        check_observations(batch[name])
     n = -batch["action"]
     seen, following = batch["obs"]["n"].reshape(*n.shape, frames), batch["next_obs"]["n"].reshape(*n.shape, frames)
     taken = following[..., -1] - n
@@ -165,7 +201,7 @@ def transition_at(batch, index):
     """One transition of a batch, in the model's form."""
     found = {key: batch[key][index].item() for key in ("action", "reward", "terminated", "truncated")}
     for name in ("obs", "next_obs"):
-        assert (batch[name]["wide"][index] == batch[name]["n"][index][..., None]).all()
+        check_observations({key: leaf[index] for key, leaf in batch[name].items()})
         found[name] = batch[name]["n"][index].ravel().tolist()
     return {**found, "discount": batch["discount"][index].item()} if "discount" in batch else found
 
