@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from support import compressed_stores
 from support.disk import (
     another_boot,
     appending_in_python,
@@ -140,6 +141,28 @@ def test_flushed_rows_survive_and_the_others_are_right_or_named(tmp_path, live):
             found.append(row(safe))
         assert numbers_in(load(path)) == list(range(safe + 1))
     assert doubts > 10
+
+
+@pytest.mark.parametrize("capacity", [None, 40], ids=["store", "ring"])
+def test_compressed_rows_are_whole_or_zeros_and_the_store_goes_on(tmp_path, live, capacity):
+    """The unflushed rows bring the dictionary."""
+    handle = compressed_stores.writer(live, capacity)
+    handle.extend(compressed_stores.rows(range(3)))
+    handle.flush()
+
+    def work():
+        with compressed_stores.training_after(30):
+            handle.extend(compressed_stores.rows(range(3, 43)))
+
+    for path, _ in crashes(tmp_path, work):
+        with warned(), compressed_stores.writer(path, capacity) as found:
+            found.extend(compressed_stores.rows([50]))
+        md.verify(path)
+        texts = load(path).read()["text"]
+        assert set(texts) <= {"", *(f"é{number}" for number in range(51))}
+        assert texts[-1] == "é50"
+        assert capacity or texts[:3] == ["é0", "é1", "é2"]
+    assert compressed_stores.using_dictionary(live)
 
 
 def test_overwritten_rows_are_never_changed_without_a_warning(tmp_path, live):

@@ -8,7 +8,9 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from memmapdict.compression.zstd import Dictionary
+import numpy as np
+
+from memmapdict.compression.rows import BYTES
 from memmapdict.disk import checksums, contents, names, npy, scan, state
 from memmapdict.disk.compressed_rows import NO_DICTIONARY, UNDECODABLE, dictionary_in, unstated_dictionary
 from memmapdict.disk.contents import NOT_BOOL, OUTSIDE, name_rows, runs_of
@@ -63,7 +65,7 @@ class RepairPlan:
         #: The values that entries reach, where that is more than their header states.
         self._reached: dict[LeafFile, int] = {}
         #: The dictionary that each leaf keeps.
-        self._dictionaries: dict[Key, Dictionary | None] = {}
+        self._dictionaries = {key: dictionary_in(path, leaf.dictionary) for key, leaf in self.files.items()}
         self.rebuilt: dict[str, bytes] = {}
         if capacity is not None:
             self._check_ring(drop_unflushed, min(self.length, capacity))
@@ -227,15 +229,23 @@ class RepairPlan:
                 stops = contents.spans(field, entries)[1]
                 self._reached[values] = int(stops[stops <= whole].max(initial=self._reached.get(values, stated)))
 
-        def find(dictionary: Dictionary | None) -> list[BadSlots]:
-            self._dictionaries[key], count = dictionary, functools.partial(self.values, values)
+        def find() -> list[BadSlots]:
+            count, dictionary = functools.partial(self.values, values), self._dictionaries[key]
             faults = contents.faults(self.path, field, leaf, range(slots), count, ring, dictionary=dictionary)
             return bad_slots.collect(field, leaf, faults)
 
-        found = find(dictionary_in(self.path, leaf.dictionary))
+        found = find()
         lacking = leaf.dictionary if any(bad.cause == NO_DICTIONARY for bad in found) else None
         if lacking and (unstated := unstated_dictionary(self.path, lacking)):  # only its header is wrong
-            return find(unstated)
+            self._dictionaries[key] = unstated
+            found = find()
+        if undecodable := sum(len(bad.slots) for bad in found if bad.cause == UNDECODABLE):
+            blocks = contents.entry_blocks(self.path, field, leaf, range(slots))
+            if 1 < undecodable == sum(np.count_nonzero(entries[:, BYTES]) for _, entries in blocks):
+                raise self._refuse(
+                    f"{self.path}: the rows of leaf {show(key)} are as they were written, and none decodes as {field}. "
+                    f"Was {names.SCHEMA} edited?"
+                )
         return found
 
     def _never_flushed(self) -> bool:
