@@ -1,5 +1,6 @@
 """The reader in docs/format.md, and that page's account of the checksums, against stores that the library wrote."""
 
+import io
 import re
 import struct
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xxhash
+from PIL import Image
+from support import compressed_stores
 from support.disk import make, row, rows
 
 import memmapdict as md
@@ -58,6 +61,62 @@ def test_a_ring(tmp_path, read_store):
     ring.state.store(state.CLAIMED, 7)
     ring.state.store(state.COMMITTED, 6)
     assert read_store(tmp_path / "ring") == {"x": [3, 4, 5]}
+
+
+@pytest.mark.parametrize("capacity", [None, 100])
+def test_rows_from_before_and_after_a_dictionary(tmp_path, read_store, capacity):
+    path = compressed_stores.make(tmp_path / "store", compressed_stores.TRAINED, capacity)
+    assert compressed_stores.using_dictionary(path)
+    assert read_store(path) == listed(compressed_stores.rows(range(compressed_stores.TRAINED)[-(capacity or 0) :]))
+
+
+def test_shuffled_rows_and_rows_of_no_bytes(tmp_path, read_store):
+    kinds = {"float32": None, "complex64": None, "float64": False, "int16": True, "int32": None}
+    fields = {
+        kind: {"dtype": kind, "shape": [None, 2], "codec": {"name": "zstd", "shuffle": shuffle}}
+        for kind, shuffle in kinds.items()
+    }
+    fields["dense"] = {"dtype": "float16", "shape": [150, 2], "codec": "zstd"}
+    store, values = md.create(tmp_path / "store", fields, [2, 2], backend="numpy"), np.arange(300).reshape(150, 2)
+    store[0, 1] = dict.fromkeys(fields, values)
+    wanted = {kind: [[[], values.tolist()], [[], []]] for kind in kinds}
+    zeros = [[0, 0]] * 150
+    assert read_store(tmp_path / "store") == wanted | {"dense": [[zeros, values.tolist()], [zeros, zeros]]}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "files"),
+    [
+        ("uint8", [None, None, 3], "jpeg:RGB jpeg:L jpeg:CMYK png:RGB png:P png:RGBA png:1"),
+        ("uint8", [3, None, None], "jpeg:RGB png:L"),
+        ("uint8", [None, None, 4], "jpeg:RGB png:LA png:P"),
+        ("uint8", [None, None], "jpeg:L png:P png:1"),
+        ("uint16", [None, None], "png:I;16 png:L"),
+        ("bool", [None, None], "png:1"),
+    ],
+)
+def test_images_as_they_were_given(tmp_path, read_store, dtype, shape, files):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
+    store = md.create(tmp_path / "store", {"x": {"dtype": dtype, "shape": shape, "codec": "png"}}, backend="numpy")
+    for kind, mode in (each.split(":") for each in files.split()):
+        for orientation in range(1, 9):
+            image = Image.fromarray(pixels[..., 0] if mode == "I;16" else pixels)
+            file, exif = io.BytesIO(), Image.Exif()
+            exif[0x0112] = orientation
+            image.convert(mode).save(file, kind, exif=exif)
+            store.append({"x": file.getvalue()})
+    assert read_store(tmp_path / "store") == listed(store.read())
+
+
+def test_a_store_has_format_2_only_while_it_needs_it(tmp_path):
+    def version():
+        return (tmp_path / "store/schema.yaml").read_text().splitlines()[0]
+
+    store = md.create(tmp_path / "store", {"x": "int8", "text": {"dtype": "str", "codec": "zstd"}})
+    assert version() == "format: memmapdict/2"
+    del store["text"]
+    assert version() == "format: memmapdict/1"
+    assert not list((tmp_path / "store").glob("text*"))
 
 
 def test_the_checksums_file(tmp_path):
