@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.frozen import ATTRS, DATA, POWERS, record, step, transition
+from support.compressed_stores import using_dictionary
+from support.frozen import ATTRS, DATA, POWERS, ZSTD, images, line, packed, record, seen, step, transition
 
 import memmapdict as md
 
 
-@pytest.fixture(params=sorted((Path(__file__).parents[1] / "stores").glob("v*")), ids=lambda path: path.name)
-def stores(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stores")
+@pytest.fixture
+def stores(tmp_path):
+    return shutil.copytree(Path(__file__).parents[1] / "stores/v1", tmp_path / "stores")
 
 
 def exactly(value):
@@ -114,3 +115,56 @@ def test_an_update_that_was_cut_short_is_finished(buffers):
         rows = opened(buffers / "updating", backend="numpy")[np.arange(5)]
         assert rows["id"].tolist() == [30, 4, 5, 6, 70]
         assert [row.tolist() for row in rows["tokens"]] == [[8, 9], [0], [0, 1], [], []]
+
+
+@pytest.fixture
+def compressed(tmp_path):
+    """Gives a copy of one of the stores of format 2, which is verified before and after."""
+
+    def copy(name):
+        md.verify(path := shutil.copytree(Path(__file__).parents[1] / "stores/v2" / name, tmp_path / "store"))
+        assert (path / "schema.yaml").read_text().startswith("format: memmapdict/2\n")
+        return path
+
+    yield copy
+    md.verify(tmp_path / "store")
+
+
+def test_zstd_leaves(compressed):
+    with md.open(compressed("zstd"), "r+", backend="numpy") as store:
+        store.extend(ZSTD)
+        assert exactly(store[:3].read()) == exactly(store[3:].read()) == exactly(ZSTD)
+
+
+def test_rows_from_before_and_after_a_dictionary(compressed):
+    with md.open(path := compressed("trained"), "r+", backend="numpy") as store:
+        store.append({"line": line(40)})
+        assert store.read()["line"] == [line(number) for number in range(41)]
+    assert using_dictionary(path, "line") == list(range(25, 41))
+
+
+def test_sealed_images(compressed):
+    with md.open(compressed("images"), "r+", backend="numpy") as store:
+        with pytest.raises(PermissionError, match="sealed"):
+            store.extend(images())
+        store.unseal()
+        store.extend(images())
+        assert exactly(store[:3].read()) == exactly(store[3:].read()) == exactly(images())
+
+
+def test_a_ring_with_heaps(compressed):
+    with md.ReplayBuffer(compressed("ring"), backend="numpy") as buffer:
+        for number in range(8, 14):
+            wanted = [packed(each) for each in range(number - 5, number)]
+            assert [row.tolist() for row in buffer[:]["tokens"]] == [row["tokens"].tolist() for row in wanted]
+            assert buffer[:]["frame"].tolist() == [row["frame"].tolist() for row in wanted]
+            assert buffer.add(packed(number)) == number
+
+
+@pytest.mark.parametrize("codec", ["zstd", "png"])
+def test_compressed_episodes(compressed, codec):
+    with md.EpisodeBuffer(compressed(f"episodes-{codec}"), backend="numpy") as buffer:
+        assert buffer.add(seen(14), env=0) == 14
+        rows = buffer[:]
+    for key in ("obs", "next_obs", "terminated"):
+        assert np.array_equal(rows[key], [seen(number)[key] for number in range(7, 15)])

@@ -1,13 +1,18 @@
-"""What the frozen stores hold. `python -m support.frozen FOLDER` writes them, once for each new format version."""
+"""What the frozen stores hold. `python -m support.frozen 2 FOLDER` writes those of format 2, once and for all."""
 
+import hashlib
+import io
 import sys
 from pathlib import Path
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
+from PIL import Image
+from support.compressed_stores import training_after
 
 import memmapdict as md
+from memmapdict.disk import heap
 from memmapdict.disk.state import UNDER_WAY, UPDATES, State
 from memmapdict.disk.updates import Update
 
@@ -45,6 +50,34 @@ DATA = {
         "blob": [b"\xff", b"", b"ab"],
     },
 }
+ZSTD = {
+    # Long enough for the bytes of each rank to have a block of their own.
+    "floats": np.arange(3 * 130, dtype="float32").reshape(3, 130) % 17 / 4,
+    "grid": [np.arange(row * 4, dtype="int16").reshape(row, 4) * 300 for row in range(3)],
+    "caption": DATA["varied"]["caption"],
+}
+
+
+def images():
+    """A JPEG keeps flat greys exactly. The last photo is stored on its side, and the last mask with a palette."""
+    photos = [np.full((8, 16, 3), grey, "uint8") for grey in (0, 128, 200)]
+    photos[2][:, 8:] = 40
+    return {"photo": photos, "mask": np.arange(18, dtype="uint8").reshape(3, 2, 3)}
+
+
+def line(number):
+    """They have much in common, and little to compress alone."""
+    return f"{number} {hashlib.shake_128().hexdigest(100)}"
+
+
+def packed(number):
+    return {"tokens": np.arange(number % 4), "frame": POWERS * number}
+
+
+def seen(number):
+    """`step`, with pictures for observations."""
+    row = step(number)
+    return row | {key: np.full((2, 3), row[key] % 256, "uint8") for key in ("obs", "next_obs")}
 
 
 def transition(number):
@@ -124,6 +157,44 @@ def write_buffers(folder):
     State(str(folder / "updating"), True).store(UPDATES, 1 + UNDER_WAY)
 
 
+def as_file(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+@mock.patch.object(heap, "_LEAST_SPARE", 16)
+def write_compressed(folder):
+    def field(dtype, shape, codec="zstd"):
+        return {"dtype": dtype, "shape": shape, "codec": codec}
+
+    schema = {"floats": field("float32", [130]), "grid": field("int16", [None, None]), "caption": field("str", [])}
+    with md.create(folder / "zstd", schema, [3]) as store:
+        store[:] = ZSTD
+        store[1] = store[1].read()  # leaves values that no row points at
+    with md.create(folder / "trained", {"line": field("str", [])}, [40]) as store, training_after(40):
+        for start, stop in ((0, 25), (25, 40)):
+            store[start:stop] = {"line": [line(number) for number in range(start, stop)]}
+
+    schema = {"photo": field("uint8", [None, None, 3], "jpeg"), "mask": field("uint8", [2, 3], "png")}
+    with md.create(folder / "images", schema, [3]) as store:
+        store[:] = data = images()
+        exif, mask = Image.Exif(), Image.fromarray(data["mask"][2])
+        exif[0x0112] = 6
+        mask.putpalette(range(54))
+        photo = as_file(Image.fromarray(np.rot90(data["photo"][2])), "jpeg", quality=100, exif=exif)
+        store[2] = {"photo": photo, "mask": as_file(mask, "png")}
+        store.seal()
+
+    with md.ReplayBuffer(folder / "ring", 5, {"tokens": "int64[null]", "frame": field("int64", [3, 2])}) as buffer:
+        for number in range(8):
+            buffer.add(packed(number))
+    for codec in ("zstd", "png"):
+        schema = {"obs": field("uint8", [2, 3], codec), "reward": "float32", "terminated": "bool", "truncated": "bool"}
+        with md.EpisodeBuffer(folder / f"episodes-{codec}", 8, schema, envs=2) as buffer:
+            for number in range(14):
+                buffer.add(seen(number), env=number % 2)
+
+
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
-    write_buffers(Path(sys.argv[1]))
+    for writer in {"1": (write, write_buffers), "2": (write_compressed,)}[sys.argv[1]]:
+        writer(Path(sys.argv[2]))
