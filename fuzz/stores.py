@@ -20,7 +20,7 @@ _HAND_WRITTEN = b"batch_size: 2\nfields:\n  x: {dtype: bool, shape: [2], file: r
 
 @functools.cache
 def _files() -> list[tuple[int, str, bytes]]:
-    """The files of three small stores: one that is open, one that is sealed, and one described by hand."""
+    """The files of small stores: one that is open, one sealed, one described by hand, one compressed, and a ring."""
     batch = {"x": np.arange(3), "g": {"b": np.ones((3, 2), bool)}, "t": ["é", "", "ab"]}
     batch["v"] = [np.ones((size, 2, size), np.int16) for size in (1, 0, 2)]
     with tempfile.TemporaryDirectory() as folder:
@@ -32,6 +32,10 @@ def _files() -> list[tuple[int, str, bytes]]:
         (root / "2/schema.yaml").write_bytes(_HAND_WRITTEN)
         (root / "2/raw.bin").write_bytes(bytes(5))
         np.save(root / "2/y.npy", np.arange(2, dtype=np.int16))
+        with md.create(root / "3", {"t": {"dtype": "str", "codec": "zstd"}}, backend="numpy") as compressed:
+            compressed.extend({"t": batch["t"]})
+        with md.ReplayBuffer(root / "4", 2, {"t": "str"}, backend="numpy") as ring:
+            ring.extend({"t": batch["t"]})
         found = [(path.relative_to(root), path.read_bytes()) for path in sorted(root.rglob("*")) if path.is_file()]
     return [(int(path.parts[0]), "/".join(path.parts[1:]), data) for path, data in found if path.name != "lock"]
 
