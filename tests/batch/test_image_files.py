@@ -30,7 +30,7 @@ def shape(request):
 
 
 def new(path, shape, batch_size=4, codec="jpeg", **options):
-    schema = {"fields": {"image": {"dtype": "uint8", "shape": shape, "codec": codec, **options}}}
+    schema = {"image": {"dtype": "uint8", "shape": shape, "codec": codec, **options}}
     return md.create(path, schema, batch_size, backend="numpy")
 
 
