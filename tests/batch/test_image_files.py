@@ -63,7 +63,7 @@ def test_every_form_is_stored_as_it_is(tmp_path, paths, shape, form):
     store[:] = {"image": value}
     store.extend({"image": value})
     assert files_in(store) == FILES * 2
-    assert np.array_equal([store[row]["image"] for row in range(4)], [seen(file) for file in FILES])
+    assert np.array_equal([store[row].read()["image"] for row in range(4)], [seen(file) for file in FILES])
 
 
 def test_one_row_and_one_for_all(tmp_path, paths, shape):
@@ -87,7 +87,7 @@ def test_files_among_arrays_and_pillow_images(tmp_path, paths, shape):
     store = new(tmp_path / "store", shape, 0, "png")
     store.extend({"image": [picture(seed=5), paths[0], np.asarray(picture(seed=6)).astype(int), FILES[2]]})
     assert files_in(store)[1::2] == [FILES[0], FILES[2]]
-    assert np.array_equal([store[0]["image"], store[2]["image"]], [picture(seed=5), picture(seed=6)])
+    assert np.array_equal([store[0].read()["image"], store[2].read()["image"]], [picture(seed=5), picture(seed=6)])
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def test_a_copy_between_fixed_and_variable_leaves_keeps_the_bytes(tmp_path):
     variable.extend(fixed)
     fixed.extend(variable[1:])
     assert files_in(fixed) == [b"", *FILES, *FILES]
-    assert np.array_equal(variable[0]["image"], np.zeros(FIXED))
+    assert np.array_equal(variable[0].read()["image"], np.zeros(FIXED))
     with pytest.raises(md.SchemaError, match="max_shape"):
         new(tmp_path / "c", VARIABLE, 0, max_shape=[9, 9, 3]).extend(variable)
 
