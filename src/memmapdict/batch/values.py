@@ -293,7 +293,7 @@ class ImageValue(RaggedValue):
             yield self._pack(given, loaded, first)
 
     def _load(self, item: Any, row: int) -> bytes | Array:
-        if not has_files(item, 0):
+        if not has_files(item, 1):
             return self._array(item, row)
         with naming(self.key, self._name(row), item):
             if not stands_for_file(item):
