@@ -222,6 +222,11 @@ def test_inference_from_paths(tmp_path, paths):
             inferred(value, batch_dims)
 
 
+def test_a_path_with_no_codec_is_told_of_one(tmp_path, paths):
+    with pytest.raises(md.SchemaError, match='give the key the codec "jpeg"'):
+        md.save(tmp_path / "store", {"image": paths})
+
+
 def test_only_the_dict_of_an_image_is_joined():
     leaves = {
         ("a", "bytes"): b"1",

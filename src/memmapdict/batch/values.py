@@ -57,9 +57,9 @@ class Stored(ABC):
     def _ragged_blocks(self) -> Iterator[Ragged]:
         """The rows of a variable value, in order."""
 
+    @abstractmethod
     def _encoded_blocks(self) -> Iterator[Encoded]:
         """The rows of a value whose field has a codec, in order, as they are stored."""
-        raise NotImplementedError
 
     @abstractmethod
     def _is_at(self, plan: Any, rows: Any) -> bool:
