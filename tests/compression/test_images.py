@@ -247,6 +247,9 @@ def test_a_repeated_row_is_decoded_once_and_no_bytes_are_zeros(monkeypatch):
     assert len(calls) == 2
     assert (outs[:, :4] == [seen(file) for file in files]).all()
     assert not outs[:, 4].any()
+    data[-10] ^= 1
+    with pytest.raises(BadRow, match="checksum"):
+        images.decode([Decoding(field, data, entries, outs[0])])
 
 
 @pytest.mark.parametrize("row", [1, 2])
