@@ -87,6 +87,12 @@ class ExternalFiles(MappedTable):
             ) from None
 
     def _find(self, key: Key, field: Field) -> _Found:
+        if field.codec:
+            raise SchemaError(
+                f"{show(key)} has the codec {field.codec.name}, but its file is read as it lies",
+                place=self.path,
+                advice="Leave `codec` out, and give it to md.convert for a compressed copy. For a new store, md.create.",
+            )
         if field.varying_dims:
             raise SchemaError(f"{self.path}/{names.SCHEMA}: {show(key)} varies in size, which a plain file cannot")
         name = field.file or f"{names.stem(key)}.npy"

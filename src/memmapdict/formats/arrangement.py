@@ -323,7 +323,8 @@ def _keep(attrs: dict[str, Any], key: Key, value: Any) -> Refused | None:
 
 
 def _field(leaf: Dense | Varying, batch_dims: int, known: Field | None) -> Field:
+    """What the rows hold, and nothing of how the source stores them."""
     field = leaf.field if isinstance(leaf, Varying) else Field(leaf.dtype, leaf.shape[batch_dims:])
     if known is not None and (known.dtype, known.shape) == (field.dtype, field.shape):
-        return replace(known, file=None, offset=0)
-    return field
+        return replace(known, file=None, offset=0, codec=None)
+    return replace(field, codec=None) if field.codec else field

@@ -36,14 +36,17 @@ def permuted(entry: Dense, dims: Sequence[int]) -> Dense:
 
     place = entry.place and entry.place._replace(shape=take(entry.shape), strides=take(entry.place.strides))
     order = tuple(back[dim] for dim in entry.order or range(len(dims)))
-    return replace(entry, shape=take(entry.shape), read=read, order=order, unit=take(entry.unit), place=place)
+    codec = None if entry.files else entry.codec  # its rows are no longer those images
+    return Dense(take(entry.shape), entry.dtype, read, order, take(entry.unit), place, entry.obstacle, codec)
 
 
 def computed(entry: Dense, function: Callable[[Array], Array], dtype: str, obstacle: str) -> Dense:
     """An elementwise function of an entry."""
-    return replace(
-        entry, dtype=dtype, read=lambda box, scratch: function(entry.read(box, scratch)), place=None, obstacle=obstacle
-    )
+
+    def read(box: Box, scratch: Scratch) -> Array:
+        return function(entry.read(box, scratch))
+
+    return Dense(entry.shape, dtype, read, entry.order, entry.unit, None, obstacle)
 
 
 def of_items(
@@ -246,12 +249,13 @@ def rotated(entry: Entry, start: int, count: int) -> Entry:
 
 def rows_between(entry: Dense | Varying, start: int, stop: int) -> Dense | Varying:
     """As `entry[start:stop]`. A variable entry has one leading dim."""
+    files: Any = entry.files and rows_between(entry.files, start, stop)
     if isinstance(entry, Dense):
 
         def read(box: Box, scratch: Scratch) -> Array:
             return entry.read((slice(start + box[0].start, start + box[0].stop), *box[1:]), scratch)
 
-        return replace(entry, shape=(stop - start, *entry.shape[1:]), read=read, place=None)
+        return replace(entry, shape=(stop - start, *entry.shape[1:]), read=read, place=None, files=files)
 
     def blocks(scratch: Scratch) -> Iterator[Ragged]:
         done = 0
@@ -262,7 +266,7 @@ def rows_between(entry: Dense | Varying, start: int, stop: int) -> Dense | Varyi
                 yield Ragged(block.field, block.values[ends[first] : ends[last]], block.sizes[first:last])
             done += len(block)
 
-    return replace(entry, lead=(stop - start,), blocks=blocks, packed=None)
+    return replace(entry, lead=(stop - start,), blocks=blocks, packed=None, files=files)
 
 
 def tiled(entry: Dense, count: int) -> Dense:
@@ -308,7 +312,8 @@ def widened(entry: Dense | Varying, field: Field) -> Dense | Varying:
             shapes[:, list(own.varying_dims)] = block.sizes
             yield Ragged(field, exact(block.values), shapes[:, list(field.varying_dims)])
 
-    return Varying(entry.lead if isinstance(entry, Varying) else entry.shape[:1], field, blocks, entry.nbytes)
+    wide = Varying(entry.lead if isinstance(entry, Varying) else entry.shape[:1], field, blocks, entry.nbytes)
+    return replace(wide, codec=entry.codec, files=entry.files) if field.dtype == own.dtype else wide
 
 
 def _blocks_of(entry: Dense, field: Field, scratch: Scratch) -> Iterator[Ragged]:
@@ -323,6 +328,13 @@ def _blocks_of(entry: Dense, field: Field, scratch: Scratch) -> Iterator[Ragged]
 
 def concatenated(members: Sequence[Dense | Varying]) -> Dense | Varying:
     """Entries end to end. Their rows have one field."""
+    whole, files = _end_to_end(members), [member.files for member in members if member.files]
+    codec = members[0].codec if len({member.codec for member in members}) == 1 else None
+    joined: Any = _end_to_end(files) if len(files) == len(members) else None
+    return replace(whole, codec=codec, files=joined)
+
+
+def _end_to_end(members: Sequence[Dense | Varying]) -> Dense | Varying:
     varying = [member for member in members if isinstance(member, Varying)]
     if varying:
 

@@ -15,6 +15,7 @@ from memmapdict.errors import FormatError
 from memmapdict.formats.blobs import Blob, FileVersion, Scratch
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
+from memmapdict.schema.codec import Codec
 from memmapdict.schema.dtypes import EXTENDED, PLAIN, numpy_dtype
 from memmapdict.schema.keys import show
 from memmapdict.schema.limits import MAX_BYTES, MAX_DEPTH, MAX_DIMS, MAX_FIELDS
@@ -57,6 +58,10 @@ class Dense:
     place: BlobArray | None = None
     #: Why it cannot be mapped, as what follows its key in a sentence. With no place and no obstacle, it is in memory.
     obstacle: str | None = None
+    #: The codec that its rows have in a store.
+    codec: Codec | None = None
+    #: The JPEG or PNG file that each row is decoded from, as bytes.
+    files: Varying | None = None
 
     @property
     def nbytes(self) -> int:
@@ -80,6 +85,9 @@ class Varying:
     #: The flat values and the `(start, *sizes)` of each item, where the source has them in that form.
     packed: tuple[Dense, Array] | None = None
     obstacle: str | None = None
+    #: As for `Dense`.
+    codec: Codec | None = None
+    files: Varying | None = None
 
 
 class Plain(NamedTuple):

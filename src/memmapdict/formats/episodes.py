@@ -98,9 +98,9 @@ def hollow(episode: Episode) -> Episode:
     entries: dict[Key, Any] = dict(_measured(episode.name, episode).entries)
     for key, entry in entries.items():
         if isinstance(entry, Dense):
-            entries[key] = Dense(entry.shape, entry.dtype, _closed)
+            entries[key] = Dense(entry.shape, entry.dtype, _closed, codec=entry.codec)
         elif isinstance(entry, Varying):
-            entries[key] = Varying(entry.lead, entry.field, _closed, entry.nbytes)
+            entries[key] = Varying(entry.lead, entry.field, _closed, entry.nbytes, codec=entry.codec)
     return episode._replace(entries=entries)
 
 

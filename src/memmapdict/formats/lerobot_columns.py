@@ -6,6 +6,7 @@ import contextlib
 import io
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.errors import FormatError
 from memmapdict.formats.blobs import STEP, FileVersion, Scratch, parsing
 from memmapdict.formats.derived_entries import of_items
-from memmapdict.formats.entries import Box, Dense, Entry, Refused
+from memmapdict.formats.entries import Box, Dense, Entry, Refused, Varying
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field
 
@@ -88,9 +89,10 @@ class Columns:
         try:
             if pa.types.is_string(first.type) or pa.types.is_large_string(first.type):
                 return self._texts(name, first.nbytes)
-            is_image = pa.types.is_struct(first.type) and first.type.get_field_index("bytes") >= 0
-            decode = _images if is_image else _numbers
-            return self._arrays(name, decode, next(decode(first)))
+            if not pa.types.is_struct(first.type) or first.type.get_field_index("bytes") < 0:
+                return self._arrays(name, _numbers, next(_numbers(first)))
+            frames = self._arrays(name, _images, next(_images(first)))
+            return replace(frames, files=self._image_files(name, math.prod(frames.shape[1:])))
         except ValueError as error:
             return Refused(f"{error} in {path}")
 
@@ -109,6 +111,16 @@ class Columns:
                 yield from column.to_pylist()
 
         return of_items((sum(self.rows),), Field("str"), items, usual_bytes * sum(self.rows))
+
+    def _image_files(self, name: str, frame_bytes: int) -> Varying:
+        def items(_: Scratch) -> Iterator[bytes]:
+            for path, column in self._batches(name, rows_at_once(frame_bytes)):
+                for item in column.to_pylist():
+                    if not item or not item["bytes"]:
+                        raise FormatError(f"{path}: {name!r} has a row with no image")
+                    yield item["bytes"]
+
+        return of_items((sum(self.rows),), Field("bytes"), items, 0)
 
     def _arrays(self, name: str, decode: Callable[[Any], Iterator[Array]], first: Array) -> Dense:
         def blocks() -> Blocks:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.disk.links import check_inside, is_blob
 from memmapdict.errors import FormatError
 from memmapdict.formats import minari_spaces, notes
 from memmapdict.formats.arrangement import listing
 from memmapdict.formats.blobs import Blob, FileVersion, Scratch, parsing
+from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import Box, Contents, Dense
 from memmapdict.kernels.types import Array, Shape
+from memmapdict.schema import Field
 from memmapdict.schema.keys import natural, printable
 
 METADATA, HDF5_FILE = "metadata.json", "main_data.hdf5"
@@ -121,4 +125,8 @@ def decoded(place: str, count: int, shape: Shape, jpegs: Callable[[slice], Itera
             frames[at] = frame(box[0].start + at, data)
         return frames[:, *box[1:]]
 
-    return Dense((count, *shape), "uint8", read, (), (1, *shape))
+    def items(_: Scratch) -> Iterator[Any]:
+        step = max(BLOCK_BYTES // max(math.prod(shape), 1), 1)
+        return (data for start in range(0, count, step) for data in jpegs(slice(start, min(start + step, count))))
+
+    return Dense((count, *shape), "uint8", read, (), (1, *shape), files=of_items((count,), Field("bytes"), items, 0))

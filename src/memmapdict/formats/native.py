@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.entries import Box, Contents, Dense, Refused, Varying, order_of
 from memmapdict.formats.table import ForeignTable
 from memmapdict.kernels.types import Array, Shape
+from memmapdict.schema.codec import RAW
 from memmapdict.schema.field import LISTS_ADVICE, LISTS_PROBLEM, ListField
 
 
@@ -26,7 +28,11 @@ def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
         if isinstance(field := schema.fields[key], ListField):
             contents.entries[key] = Refused(LISTS_PROBLEM, LISTS_ADVICE)
         else:
-            contents.entries[key] = _varying(leaf, batch) if field.varying_dims else _dense(leaf, batch)
+            entry = _varying(leaf, batch) if field.varying_dims else _dense(leaf, batch)
+            if field.codec and field.codec != RAW:
+                files = _varying(store.encoded(key), batch) if field.codec.for_images else None
+                entry = replace(entry, codec=field.codec, files=files)
+            contents.entries[key] = entry
     tables = tables_of(store) if choosing else []
     if tables and isinstance(table := tables[0], ForeignTable) and ascii(table.schema.attrs) == ascii(schema.attrs):
         # A file's plain values have keys, to be chosen like the others; and fewer arrays may agree on their rows.
@@ -39,15 +45,15 @@ def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
 
 
 def _varying(leaf: Leaf, batch: Shape) -> Varying:
-    return Varying(
-        batch, leaf._field, lambda _: leaf._ragged_blocks() if math.prod(batch) else iter(()), nbytes_of(leaf)
-    )
+    field = replace(leaf._field, codec=None)
+    return Varying(batch, field, lambda _: leaf._ragged_blocks() if math.prod(batch) else iter(()), nbytes_of(leaf))
 
 
 def _dense(leaf: Leaf, batch: Shape) -> Dense:
     field, dims = leaf._field, len(batch)
     row = tuple(size or 0 for size in field.shape)
-    small = field.fixed_items * field.numpy.itemsize <= BLOCK_BYTES
+    # A compressed row is decoded whole, however little of it is asked for.
+    small = field.fixed_items * field.numpy.itemsize <= BLOCK_BYTES or leaf._plan.source.is_coded(leaf._plan.key)
     window = leaf._window()
     order = None if window is None else order_of(window.strides)
 
