@@ -31,21 +31,26 @@ def test_info_knows_the_size_of_every_dtype():
     assert sizes == {name: np.dtype(name).itemsize for name in (*PLAIN, *EXTENDED)}
 
 
+def sizes(nbytes):
+    return {"nbytes": nbytes, "stored_nbytes": nbytes, "ratio": 1, "estimated": False}
+
+
 def test_info_as_json(store):
     with md.open(store, "r+", backend="numpy") as opened:
         opened.attrs["best"] = math.inf
         opened.seal()
+    plain = {"dims": None, "doc": None, "codec": None}
     assert parsed("info", store, "-k", "next", "-k", "boxes") == {
         "paths": [str(Path(store).absolute())],
         "batch_size": [10],
-        "nbytes": 440,
+        **sizes(440),
         "sealed": True,
         "capacity": None,
         "episodes": None,
         "attrs": {"split": "train", "best": "inf"},
         "leaves": [
-            {"key": ["next", "reward"], "dtype": "int64", "shape": [10], "dims": None, "doc": None, "nbytes": 80},
-            {"key": ["boxes"], "dtype": "int16", "shape": [10, None, 4], "dims": None, "doc": None, "nbytes": 360},
+            {"key": ["next", "reward"], "dtype": "int64", "shape": [10], **plain, **sizes(80)},
+            {"key": ["boxes"], "dtype": "int16", "shape": [10, None, 4], **plain, **sizes(360)},
         ],
     }
 

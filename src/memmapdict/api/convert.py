@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,14 +11,12 @@ from typing import Any
 
 from memmapdict.api.export import EXPORTS
 from memmapdict.api.open import concat
-from memmapdict.api.sources import Keys, arranged_for_copy, check_unchanged, progress_bar, reading
+from memmapdict.api.output import Output
+from memmapdict.api.sources import Keys, arranged_for_copy, reading
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle, warn_of_lost_attrs
-from memmapdict.disk import npy
-from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.leaves import files_of
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import FormatError
@@ -27,19 +24,19 @@ from memmapdict.formats import demonstrations, registry, shards
 from memmapdict.formats.arrangement import (
     Arrangement,
     Axis,
+    Part,
     warn_of_hidden_rows,
 )
 from memmapdict.formats.demonstrations import Episodes
-from memmapdict.formats.entries import Contents, Dense, leading
-from memmapdict.formats.entry_copier import EntryCopier
+from memmapdict.formats.entries import Contents, leading
 from memmapdict.formats.episodes import Episode, add_episodes, end_to_end, hollow, number_from
-from memmapdict.schema import Schema
+from memmapdict.formats.new_codecs import with_own_codecs
+from memmapdict.schema import CodecLike, as_schema
 from memmapdict.schema.keys import KeyLike
 from memmapdict.schema.step_keys import EPISODE
 from memmapdict.system.paths import PathLike, absolute
 
 _CHOOSE = "Choose the keys to take, from {others}."
-_Part = tuple[Contents, Arrangement]
 
 
 def convert(
@@ -51,6 +48,8 @@ def convert(
     overwrite: bool = False,
     backend: BackendName = "torch",
     episodes: bool | KeyLike | list[KeyLike] | None = None,
+    codec: CodecLike = None,
+    schema: Any = None,
 ) -> MemmapDict:
     """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
@@ -66,6 +65,11 @@ def convert(
             start of their groups' paths, as `"data/demo_"`; the key of stop offsets, as `"meta/episode_ends"`; a key
             or a list of keys of flags that are true at last steps; or `True` for one file an episode. `keys` and
             `axis` then name what is inside an episode. Minari and LeRobot folders need none.
+        codec: How to compress rows: `"zstd"`, `"jpeg"`, `"png"` or `"none"`, for the leaves that it suits, or a dict of
+            them by key or group. A store keeps its codecs where this says nothing. JPEG and PNG files in the source
+            are stored as they are by either image codec, and a leaf of their bytes becomes one of images.
+        schema: A `Schema`, a YAML file's path or a dict of fields, which replace those of the same keys. They must
+            have the source's dtypes and shapes, or for image files those of the images.
 
     Returns:
         A writable handle on the new store.
@@ -75,7 +79,8 @@ def convert(
         FileNotFoundError: Nothing is at `source`, and no shards match it.
         KeyError: The source lacks one of `keys`, or what `episodes` names.
         SchemaError: An array has no such `axis`, or the arrays disagree on the number of rows, or the marks of
-            `episodes` are neither flags nor stops that rise.
+            `episodes` are neither flags nor stops that rise, or a leaf does not fit its `codec` or `schema`.
+        ImportError: A codec's extra is not installed.
         FileExistsError: Something is at `path` that may not be replaced.
         PermissionError: The store to be replaced is sealed.
         OSError: The disk is too full. The message says how much is needed.
@@ -89,6 +94,8 @@ def convert(
         >>> store = md.convert("episode_", "steps", episodes=True)
         >>> store["episode"].tolist(), store["next_obs"].tolist()
         ([0, 0, 1, 1, 1], [1, 2, 1, 2, 3])
+        >>> md.convert("scans", "small", codec="zstd").schema["frames"].codec.name
+        'zstd'
     """
     check_backend(backend)
     target = absolute(path)
@@ -97,6 +104,7 @@ def convert(
         raise ValueError(f"{target} is named as {named.title}, and a store is a directory. {advice}")
     chosen = keys if keys is None or isinstance(keys, str) else list(keys)
     episodes = demonstrations.checked(episodes)
+    output = Output(target, overwrite, codec, None if schema is None else as_schema(schema))
     if paths := shards.episode_files(source) if episodes is True else shards.paths_of(source):
         check_apart(paths, target)
         if episodes is not None and isinstance(source, str | os.PathLike):
@@ -104,29 +112,30 @@ def convert(
         if episodes is not None and len(paths) == 1:
             source = paths[0]
         elif episodes is not None and _lie_apart(paths[0], episodes):
-            return handle(_convert_episodes(paths, target, chosen, axis, episodes, overwrite), backend)
+            return handle(_convert_episodes(paths, output, chosen, axis, episodes), backend)
         elif episodes is not None or axis is not None or not all(map(is_native, paths)):
             if episodes is None:
                 demonstrations.warn_of_episode_files(paths)
-            return handle(convert_shards(paths, target, chosen, axis, False, overwrite, episodes), backend)
+            return handle(convert_shards(paths, output, chosen, axis, False, episodes), backend)
         else:
             source = concat(paths, backend="numpy")  # which keeps to one length of each store, though it may be growing
     with _arranged(source, chosen, axis, episodes) as (contents, arranged):
         if contents.batch_size is None and not demonstrations.argument_for(arranged.schema.fields):
             warn_of_hidden_rows(contents.path, arranged.schema)
-        return handle(_store_of(target, arranged.schema, [(contents, arranged)], arranged.nbytes, overwrite), backend)
+        store = output.make(arranged.schema, lambda: [(contents, arranged)], arranged.nbytes, contents.episodic)
+        return handle(store, backend)
 
 
 @contextlib.contextmanager
-def _arranged(source: object, keys: Keys, axis: Axis, episodes: Episodes) -> Iterator[_Part]:
+def _arranged(source: object, keys: Keys, axis: Axis, episodes: Episodes) -> Iterator[Part]:
     with reading(source, keys if episodes is None else None) as contents:
         if episodes is None:
             demonstrations.warn_of_episodes(contents, keys)
             advice = (keys is None and demonstrations.hint(contents)) or _CHOOSE
-            yield contents, arranged_for_copy(contents, keys, axis, advice)
+            yield contents, with_own_codecs(arranged_for_copy(contents, keys, axis, advice))
         else:
             steps = demonstrations.steps_of(contents, episodes, keys, axis)
-            yield steps, arranged_for_copy(steps, None, None, _CHOOSE)
+            yield steps, with_own_codecs(arranged_for_copy(steps, None, None, _CHOOSE))
 
 
 def _lie_apart(path: str, episodes: Episodes) -> bool:
@@ -141,18 +150,19 @@ def check_apart(paths: Iterable[PathLike], output: PathLike) -> None:
 
 
 def convert_shards(
-    paths: Sequence[str], target: str, keys: Keys, axis: Axis, stack: bool, overwrite: bool, episodes: Episodes = None
+    paths: Sequence[str], output: Output, keys: Keys, axis: Axis, stack: bool, episodes: Episodes = None
 ) -> Store:
     """Copy sources into one store. One is open at a time: each is looked at, and then opened again to be copied."""
-    schemas, nbytes = [], 0
+    schemas, nbytes, episodic = [], 0, False
     for path in paths:
-        with _arranged(path, keys, axis, episodes) as (_, arranged):
+        with _arranged(path, keys, axis, episodes) as (contents, arranged):
+            episodic |= contents.episodic
             schemas.append(arranged.schema)
             nbytes += arranged.nbytes
     joined = shards.joined(paths, schemas, stack)
     warn_of_lost_attrs(MemmapDict(Plan(joined, "numpy")))
 
-    def parts() -> Iterator[_Part]:
+    def parts() -> Iterator[Part]:
         count = 0
         for path, schema in zip(paths, schemas, strict=True):
             with contextlib.ExitStack() as closing:
@@ -165,12 +175,10 @@ def convert_shards(
                 yield contents, arranged
 
     schema = joined.schema._with(joined.rows.shape, joined.schema.attrs)
-    return _store_of(target, schema, parts(), nbytes, overwrite)
+    return output.make(schema, parts, nbytes, episodic)
 
 
-def _convert_episodes(
-    paths: Sequence[str], target: str, keys: Keys, axis: Axis, episodes: Episodes, overwrite: bool
-) -> Store:
+def _convert_episodes(paths: Sequence[str], output: Output, keys: Keys, axis: Axis, episodes: Episodes) -> Store:
     """Copy the episodes of several sources into one store, with one source open at a time, as for shards."""
     whole = Contents(os.path.commonpath([os.path.dirname(path) for path in paths]))
     search = demonstrations.Search(episodes, keys, axis, whole.path)
@@ -186,9 +194,9 @@ def _convert_episodes(
 
     steps = add_episodes(whole, looked_at(), only_chosen=keys is not None)
     search.add_attrs(whole)
-    arranged = arranged_for_copy(whole, None, None, _CHOOSE)
+    arranged = with_own_codecs(arranged_for_copy(whole, None, None, _CHOOSE))
 
-    def parts() -> Iterator[_Part]:
+    def parts() -> Iterator[Part]:
         numbers = itertools.count()
         for path, count in zip(paths, counts, strict=True):
             with contextlib.ExitStack() as closing:
@@ -202,25 +210,4 @@ def _convert_episodes(
                     schema = arranged.schema._with(leading(leaves[EPISODE]), {})
                     yield contents, Arrangement(schema, leaves, {})
 
-    return _store_of(target, arranged.schema, parts(), arranged.nbytes, overwrite)
-
-
-def _store_of(target: str, schema: Schema, parts: Iterable[_Part], nbytes: int, overwrite: bool) -> Store:
-    """Make a store of the rows of each part, one after another."""
-
-    def fill(directory: str) -> None:
-        done, inner = 0, math.prod((schema.batch_size or ())[1:])
-        with progress_bar(target, nbytes) as progress:
-            for contents, arranged in parts:
-                copier, first = EntryCopier(contents.path, directory, progress), done // (inner or 1)
-                for key, files in files_of(schema).items():
-                    leaf = arranged.leaves[key]
-                    if isinstance(leaf, Dense):
-                        with files.rows.open(directory, os.O_RDWR) as file:
-                            copier.write(leaf, file, npy.DATA_OFFSET + first * files.rows.row_bytes)
-                    else:
-                        files.write(directory, first, copier.blocks(leaf))
-                check_unchanged(contents)
-                done += math.prod(arranged.schema.batch_size or ())
-
-    return create_store(target, schema, overwrite=overwrite, sync=True, finish=fill)
+    return output.make(arranged.schema, parts, arranged.nbytes, True)

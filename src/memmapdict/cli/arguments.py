@@ -1,4 +1,4 @@
-"""What the commands' arguments stand for: sources, keys and rows."""
+"""What the commands' arguments stand for: sources, keys, codecs and rows."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import click
 import numpy as np
@@ -17,8 +18,10 @@ from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import Pattern, is_native
 from memmapdict.engine.plan import Plan
+from memmapdict.errors import SchemaError
 from memmapdict.formats.registry import is_foreign, members_of
-from memmapdict.schema import Key
+from memmapdict.schema import CodecLike, Key
+from memmapdict.schema.codec import Codec, as_codec
 from memmapdict.schema.keys import suggestion
 from memmapdict.system.paths import absolute
 
@@ -70,6 +73,30 @@ def select_keys(store: MemmapDict, keys: Sequence[str]) -> MemmapDict:
 
 def spelt(key: Key) -> str:
     return "/".join(key)
+
+
+def spelt_codec(codec: Codec | None) -> str:
+    """As `--codec` takes it."""
+    if codec is None:
+        return "none"
+    options = ",".join(f"{name}={value}".lower() for name, value in codec.options.items())
+    return f"{codec.name}:{options}" if options else codec.name
+
+
+def codecs(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> CodecLike:
+    """`[KEY=]NAME[:OPTION=VALUE,...]`, each. A key may have any characters in it."""
+    chosen: dict[Any, Codec | None] = {}
+    for value in values:
+        found = re.fullmatch(r"(?:(.+?)=)??([a-zA-Z]\w*)(?::(\w+=[-\w.]+(?:[,:]\w+=[-\w.]+)*))?", value, re.DOTALL)
+        if not found:
+            raise click.BadParameter(f"{value!r} is not written as zstd, obs=zstd or image=jpeg:quality=80 are")
+        try:
+            codec = as_codec({**dict(re.findall(r"(\w+)=([^,:]+)", found[3] or "")), "name": found[2]})
+        except SchemaError as error:
+            raise click.BadParameter(str(error)) from None
+        if chosen.setdefault(found[1] or (), codec) != codec:
+            raise click.BadParameter(f"{repr(found[1]) if found[1] else 'the whole store'} is given two codecs")
+    return (chosen[()] or "none") if list(chosen) == [()] else (chosen or None)
 
 
 def find_keys(store: MemmapDict, text: str) -> list[Key]:

@@ -16,9 +16,9 @@ from memmapdict.batch.values import leaves_of
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import RowList, spelt
 from memmapdict.cli.episodes import episode_figures, episode_line
+from memmapdict.cli.sizes import Size, sizes_of, total_of, total_text
 from memmapdict.cli.terminal import counted, say
 from memmapdict.container import display
-from memmapdict.container.leaf import nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.disk import scan
@@ -31,9 +31,6 @@ from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import EXTENDED
 from memmapdict.summary.stats import summarise
 
-#: The size of a variable leaf takes a pass over its rows' entries. `info` spends this many on it in all.
-_MOST_ENTRIES = 1 << 21
-
 
 @click.command()
 @arguments.source_argument
@@ -41,7 +38,7 @@ _MOST_ENTRIES = 1 << 21
 @arguments.stack_option
 @arguments.json_option
 def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None:
-    """Print the tree of keys, with dtypes, shapes and sizes, and the lengths of episodes."""
+    """Print the tree of keys, with dtypes, shapes, sizes and codecs, and the lengths of episodes."""
     paths = arguments.members(source)
     try:
         whole = arguments.open_paths(paths, stack, ())
@@ -52,22 +49,20 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         warnings.warn(str(error), terminal.Note, stacklevel=1)
         return
     store, episodes = arguments.select_keys(whole, keys), episode_figures(whole)
-    schema, leaves, tables = store.schema, leaves_of(store)[0], tables_of(store)
-    measure = math.prod(store.batch_size) * sum(bool(f.varying_dims) for f in schema.fields.values()) <= _MOST_ENTRIES
-    sizes = {key: nbytes_of(leaves[key]) if measure or not f.varying_dims else None for key, f in schema.fields.items()}
-    known = sum(size or 0 for size in sizes.values())
+    schema, tables, sizes = store.schema, tables_of(store), sizes_of(store)
     sealed = all(isinstance(table, Store) and table.checksummed for table in tables)
     capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
     if as_json:
         described = [
-            _named(key, field, store) | {"dims": field.dims, "doc": field.doc, "nbytes": sizes[key]}
+            _named(key, field, store) | {"dims": field.dims, "doc": field.doc} | _stored_as(sizes[key])
             for key, field in schema.fields.items()
         ]
+        is_known = all(size.raw is not None for size in sizes.values())
         terminal.say_json(
             {
                 "paths": [table.path for table in tables],
                 "batch_size": store.batch_size,
-                "nbytes": None if None in sizes.values() else known,
+                **_figures(total_of(sizes) if is_known else Size(None, None)),
                 "sealed": sealed,
                 "capacity": capacity,
                 "episodes": episodes,
@@ -76,14 +71,13 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
             }
         )
         return
-    facts = [f"batch_size {list(store.batch_size)}", "over " * (None in sizes.values()) + display.human_bytes(known)]
+    facts = [f"batch_size {list(store.batch_size)}", total_text(sizes)]
     facts += [counted(len(tables), "store")] * (len(tables) > 1) + ["sealed"] * sealed
     facts += [f"a ring of capacity {capacity:,}"] if capacity else []
     say(f"{source}: {', '.join(facts)}")
     lines, left = [], iter(sizes.values())
     for depth, name, kind, _ in display.outline(BatchType(schema.fields, schema.groups), store.batch_size):
-        size = next(left) if kind else None
-        lines.append(("  " * depth + name, kind, display.human_bytes(size) if size is not None else kind and "varies"))
+        lines.append(("  " * depth + name, kind, *(_cells(next(left)) if kind else [""] * 4)))
     terminal.say_table(lines, left=2)
     if episodes:
         say(episode_line(episodes))
@@ -91,6 +85,21 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         say("attrs:")
     for name, value in schema.attrs.items():
         say(f"  {name}: {_cut(repr(value))}")
+
+
+def _figures(size: Size) -> dict[str, Any]:
+    return {"nbytes": size.raw, "stored_nbytes": size.stored, "ratio": size.ratio, "estimated": size.estimated}
+
+
+def _stored_as(size: Size) -> dict[str, Any]:
+    codecs = [codec and {"name": codec.name, **codec.options} for codec in size.codecs or [None]]
+    return _figures(size) | {"codec": codecs[0] if len(codecs) == 1 else {"name": "mixed", "members": codecs}}
+
+
+def _cells(size: Size) -> list[str]:
+    raw = "varies" if size.raw is None else display.human_bytes(size.raw)
+    codecs = " and ".join(map(arguments.spelt_codec, size.codecs))
+    return [raw, codecs, size.stored_text(), size.ratio_text()] if codecs else [raw, "", "", ""]
 
 
 def _list_unmapped(source: str, path: str, keys: tuple[str, ...]) -> None:

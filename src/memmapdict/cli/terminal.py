@@ -23,6 +23,7 @@ _ADVICE = {
     r'md\.open\(path, "r\+"\)\.unseal\(\)': "`memmapdict unseal`",
     r'Pass by="episode_index" for a key.*': "Add that key, with a number for each episode.",
     r"\bpass episodes=.*? \((`--episodes.*`) on the command line\)": r"pass \1",
+    r'\bcodec=\{"(\w+)": "(\w+)"\}': r"--codec \1=\2",
     r"\boverwrite=True": "--overwrite",
     r"\bdrop_unflushed=True": "--drop-unflushed",
     r"\bCall unseal\(\)": "Run `memmapdict unseal`",

@@ -12,10 +12,11 @@ import click
 import memmapdict as md
 from memmapdict.api.convert import check_apart, convert_shards
 from memmapdict.api.export import ExportFormat, export_keys
+from memmapdict.api.output import Output
 from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH
+from memmapdict.cli.sizes import sizes_of, total_text
 from memmapdict.cli.terminal import Note, say
-from memmapdict.container import display
 from memmapdict.container.new_store import handle, save_store
 from memmapdict.disk import scan
 from memmapdict.disk.discovery import is_native
@@ -56,7 +57,7 @@ def _sizes(ctx: click.Context, param: click.Parameter, value: str | None) -> lis
 
 
 def _report(output: str, store: md.MemmapDict) -> None:
-    line = f"{output}: batch_size {list(store.batch_size)}, {display.human_bytes(store.nbytes)}"
+    line = f"{output}: batch_size {list(store.batch_size)}, {total_text(sizes_of(store))}"
     store.close()
     say(line)
 
@@ -96,17 +97,23 @@ def create(schema: str, output: str, batch_size: list[int] | None, sparse: bool,
     help="Lay episodes end to end: the groups that start so, as in data/demo_; or by a key of stop offsets, or, "
     "repeatable, of flags. With no value, each file is one.",
 )
+@click.option(
+    "--codec",
+    multiple=True,
+    callback=arguments.codecs,
+    metavar="[KEY=]CODEC",
+    help="Compress with zstd, jpeg or png, or expand with none: every leaf that it suits or, repeatable, one leaf or "
+    "group. Options follow a colon, as in image=jpeg:quality=80.  [default: a store's own]",
+)
 @arguments.overwrite_option
-def convert(file: str, output: str, keys: tuple[str, ...], axis: _Axis, episodes: Any, overwrite: bool) -> None:
-    """Copy a .pt, .npz, HDF5, Zarr, MATLAB or other file into a store."""
+def convert(file: str, output: str, keys: tuple[str, ...], episodes: Any, **options: Any) -> None:
+    """Copy a .pt, .npz, HDF5 or other file into a store, or compress a store."""
     paths = [file] if os.path.exists(file) and is_foreign(file) else arguments.members(file)
     if list(map(absolute, paths)) != [absolute(file)]:
         check_apart(paths, output)
         paths = paths if episodes is None else without_strays(file, paths)
     source = paths[0] if len(paths) == 1 else paths
-    store = md.convert(
-        source, output, keys=list(keys) or None, axis=axis, overwrite=overwrite, backend="numpy", episodes=episodes
-    )
+    store = md.convert(source, output, keys=list(keys) or None, backend="numpy", episodes=episodes, **options)
     if not store.batch_size:
         advice = "To get rows, choose leaves with --key, or say where their rows lie with --axis"
         warnings.warn(f"the leaves share no first dim, so {output} has no rows. {advice}.", Note, stacklevel=1)
@@ -153,7 +160,7 @@ def merge(sources: tuple[str, ...], output: str, keys: tuple[str, ...], stack: b
         with scan.progress("merging", joined.nbytes) as advance:
             store = save_store(absolute(output), joined, None, overwrite, True, None, advance)
     else:  # they need not be ones that can be mapped
-        store = convert_shards(paths, absolute(output), keys or None, None, stack, overwrite)
+        store = convert_shards(paths, Output(absolute(output), overwrite), keys or None, None, stack)
     _report(output, handle(store, "numpy"))
 
 

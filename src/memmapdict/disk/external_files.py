@@ -91,7 +91,7 @@ class ExternalFiles(MappedTable):
             raise SchemaError(
                 f"{show(key)} has the codec {field.codec.name}, but its file is read as it lies",
                 place=self.path,
-                advice="Leave `codec` out, and give it to md.convert for a compressed copy. For a new store, md.create.",
+                advice="Leave `codec` out. md.convert makes a compressed copy, and md.create a new store.",
             )
         if field.varying_dims:
             raise SchemaError(f"{self.path}/{names.SCHEMA}: {show(key)} varies in size, which a plain file cannot")

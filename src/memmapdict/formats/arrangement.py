@@ -41,6 +41,10 @@ class Arrangement(NamedTuple):
         return sum(leaf.nbytes for leaf in self.leaves.values())
 
 
+#: One source of a store's rows, while it is open.
+Part = tuple[Contents, Arrangement]
+
+
 class Unstorable(FormatError):
     """Some entries cannot be stored. The others could, and `others` has the fewest keys that stand for them."""
 

@@ -8,18 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from memmapdict.errors import FormatError, warn
 from memmapdict.formats.arrangement import FLAGS, Axis, Keys, axis_first, chosen_entries, listing, passing, put_in_attrs
-from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.derived_entries import of_items, permuted
+from memmapdict.formats.derived_entries import permuted
+from memmapdict.formats.encoded_images import unpadded
 from memmapdict.formats.entries import Contents, Dense, Entry, Varying, leading
-from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.episode_marks import advice_on_mark, marked_steps
 from memmapdict.formats.episodes import ATTRS, Episode, add_episodes, steps_in
 from memmapdict.formats.minari_folder import dataset_around
-from memmapdict.schema import Field, Key
+from memmapdict.schema import Key
 from memmapdict.schema.keys import KeyLike, natural
 from memmapdict.schema.step_keys import EPISODE
 
@@ -27,7 +24,6 @@ Episodes = bool | KeyLike | list[KeyLike] | None
 _NUMBERED = r"(?:demo|episode|ep|traj|trajectory|rollout)[-_]?(?=[0-9]+(?:/|\.|$))"
 #: How DrQ-v2 names an episode's file: the time, its number and its length.
 _TIMED = r"[0-9]{8}T[0-9]{6}_[0-9]+_[0-9]+\.npz"
-_JPEG_END = b"\xff\xd9"
 
 
 def checked(episodes: Episodes) -> Episodes:
@@ -135,18 +131,9 @@ class Search:
         if not self._said_jpeg:
             self._said_jpeg = True
             message = "the images are JPEGs, and are kept as their bytes. cv2.imdecode gives the recorder's colours"
-            warn(f"{source.path}: {message}; other decoders exchange red and blue.", UserWarning)
-        return _jpegs(source.path, entry) if isinstance(entry, Dense) else entry
-
-
-def _jpegs(path: str, padded: Dense) -> Varying:
-    def items(_: Scratch) -> Iterator[Any]:
-        for _box, block in EntryCopier(path, None).tiles(replace(padded, unit=(1, padded.shape[1]), order=())):
-            for row in block:
-                data = row.tobytes().rstrip(b"\0")
-                yield np.frombuffer(data, np.uint8) if data.endswith(_JPEG_END) else row
-
-    return of_items(padded.shape[:1], Field("uint8", (None,)), items, padded.nbytes)
+            others = "other decoders exchange red and blue. So does the codec jpeg, whose frames need flip(-1)."
+            warn(f"{source.path}: {message}; {others}", UserWarning)
+        return unpadded(source.path, entry) if isinstance(entry, Dense) else entry
 
 
 def _split(source: Contents, prefix: str) -> tuple[dict[str, Contents], Contents]:

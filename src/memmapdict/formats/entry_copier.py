@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -146,7 +146,7 @@ class EntryCopier:
             memory = map_bytes(file, entry.nbytes, writable=False)
         yield from (memory[start : start + STEP] for start in range(0, len(memory), STEP))
 
-    def blocks(self, entry: Varying, counted: bool = True) -> Iterator[Ragged]:
+    def blocks(self, entry: Varying, counted: bool = True) -> Generator[Ragged, None, None]:
         with parsing(self.source):
             for block in entry.blocks(self.scratch):
                 yield Ragged(block.field, cast(block.values, block.values.dtype, ()), block.sizes)

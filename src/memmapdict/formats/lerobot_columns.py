@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES
+from memmapdict.compression.image_headers import BadImage, read_header
 from memmapdict.errors import FormatError
 from memmapdict.formats.blobs import STEP, FileVersion, Scratch, parsing
 from memmapdict.formats.derived_entries import of_items
@@ -92,7 +93,10 @@ class Columns:
             if not pa.types.is_struct(first.type) or first.type.get_field_index("bytes") < 0:
                 return self._arrays(name, _numbers, next(_numbers(first)))
             frames = self._arrays(name, _images, next(_images(first)))
-            return replace(frames, files=self._image_files(name, math.prod(frames.shape[1:])))
+            with contextlib.suppress(BadImage):  # no leaf keeps files of other formats
+                read_header(first[0]["bytes"].as_py())
+                return replace(frames, files=self._image_files(name, math.prod(frames.shape[1:])))
+            return frames
         except ValueError as error:
             return Refused(f"{error} in {path}")
 

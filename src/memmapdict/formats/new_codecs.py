@@ -1,0 +1,66 @@
+"""Which codec each leaf of a converted store gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from memmapdict.errors import SchemaError
+from memmapdict.formats.arrangement import Arrangement, Part
+from memmapdict.formats.encoded_images import holds_files, image_fields
+from memmapdict.schema import CodecLike, Field, Key, Schema, codec_for, with_codecs
+from memmapdict.schema.keys import as_key, is_key, show, suggestion
+
+
+def with_own_codecs(arranged: Arrangement) -> Arrangement:
+    """With the codecs that its leaves have in the store that they come from."""
+    fields = arranged.schema.fields
+    own = {key: replace(fields[key], codec=leaf.codec) for key, leaf in arranged.leaves.items() if leaf.codec}
+    return arranged._replace(schema=_with_fields(arranged.schema, own))
+
+
+def chosen_schema(own: Schema, given: Schema | None, codec: CodecLike, parts: Iterable[Part], episodic: bool) -> Schema:
+    """The source's schema with `convert`'s `schema` and `codec`. `parts` is read only for the headers of images."""
+    schema = own if given is None else _overlaid(own, given)
+    if codec is None:
+        return schema
+    codec = _spelt_out(codec, schema, episodic)
+    wanted = {key: codec_for(codec, key) for key, field in schema.fields.items() if holds_files(field)}
+    named = set(map(as_key, filter(is_key, codec))) if isinstance(codec, Mapping) else ()
+    found = image_fields({key: one for key, one in wanted.items() if one and one.for_images}, named, parts)
+    images = {key: replace(field, doc=schema.fields[key].doc) for key, field in found.items()}
+    return with_codecs(_with_fields(schema, images), codec)
+
+
+def _with_fields(schema: Schema, fields: Mapping[Key, Field]) -> Schema:
+    return Schema._of({**schema.fields, **fields}, schema.groups, schema.batch_size, schema.attrs) if fields else schema
+
+
+def _overlaid(own: Schema, given: Schema) -> Schema:
+    for key, field in given.fields.items():
+        if (found := own.fields.get(key)) is None:
+            raise SchemaError(f"the source has no leaf {show(key)}", place="schema", advice=suggestion(key, own.fields))
+        is_decoded = holds_files(found) and field.codec is not None and field.codec.for_images
+        if (field.dtype, field.shape) != (found.dtype, found.shape) and not is_decoded:
+            raise SchemaError(f"{show(key)} is {field}, and in the source it is {found}", place="schema")
+    fields = {key: replace(field, file=None, offset=0) for key, field in given.fields.items()}
+    groups = {**own.groups, **{key: doc for key, doc in given.groups.items() if doc}}
+    return Schema._of({**own.fields, **fields}, groups, own.batch_size, {**own.attrs, **given.attrs})
+
+
+def _spelt_out(codec: CodecLike, schema: Schema, episodic: bool) -> CodecLike:
+    """With keys for paths such as "a/b". Among steps, what is said of `obs` goes for `next_obs` too."""
+    if not isinstance(codec, Mapping):
+        return codec
+    known = {*schema.fields, *schema.groups}
+    paths = {"/".join(key): key for key in sorted(known, key=len, reverse=True) if len(key) > 1}
+    spelt: dict[Any, Any] = {}
+    for name, one in codec.items():
+        is_path = isinstance(name, str) and (name,) not in known
+        spelt[paths.get(name.strip("/"), name.strip("/")) if is_path else name] = one
+    named = {as_key(name): one for name, one in spelt.items() if is_key(name)}
+    for (top, *rest), one in named.items() if episodic else ():
+        if (following := (f"next_{top}", *rest)) in known and all(key[0] != following[0] for key in named):
+            spelt[following] = one
+    return spelt
