@@ -111,12 +111,14 @@ def test_image_files_pass_through_every_copy_of_a_store():
     assert store.schema["image"].shape == (16, 24, 3)
     assert_holds(store, data | {"image": np.stack(pixels_of(files))})
     convert("a", "b")
+    convert("a", "c", codec="png")
     for source, options, expected in [
         ("a", {"codec": "zstd"}, files),
         ("a", {"codec": "png"}, files),
         ("a", {"episodes": "done"}, files),
         (store[::-2], {}, files[::-2]),
         (["a", "b"], {}, files * 2),
+        (["a", "c"], {"codec": "jpeg"}, files * 2),
         (["a", "b"], {"axis": 0}, files * 2),
         (["a", "b"], {"episodes": True}, files * 2),
     ]:
@@ -135,7 +137,7 @@ def test_the_field_of_image_files_holds_them_all(small_blocks):
     for number, file in enumerate(files):
         save(f"part_{number}", {"image": [file], "blob": [b"no image"], "vector": np.ones((1, 9), np.uint8)})
     store = convert("part_", axis=0, codec="jpeg")
-    assert codecs(store) == {"image": "jpeg"} and store.schema["image"].shape == (None, 24, 3)
+    assert codecs(store) == {"image": "jpeg"} and store.schema["image"].shape == (None, None, 3)
     assert store.encoded("image").tolist() == files
     assert_holds(store.select("image"), {"image": pixels_of(files)})
 

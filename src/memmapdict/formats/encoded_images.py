@@ -107,7 +107,7 @@ class _Survey:
             return
         header = read_header(data)
         first = self._first = self._first or header
-        kind = (header.mode, header.bits, header.height == first.height, header.width == first.width)
+        kind = (header.codec, header.mode, header.bits, (header.height, header.width) == (first.height, first.width))
         if kind not in self.examples:
             self.examples[kind] = bytes(data)
 

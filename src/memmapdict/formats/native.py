@@ -15,6 +15,7 @@ from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.entries import Box, Contents, Dense, Refused, Varying, order_of
 from memmapdict.formats.table import ForeignTable
 from memmapdict.kernels.types import Array, Shape
+from memmapdict.schema import Key
 from memmapdict.schema.codec import RAW
 from memmapdict.schema.field import LISTS_ADVICE, LISTS_PROBLEM, ListField
 
@@ -29,9 +30,8 @@ def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
             contents.entries[key] = Refused(LISTS_PROBLEM, LISTS_ADVICE)
         else:
             entry = _varying(leaf, batch) if field.varying_dims else _dense(leaf, batch)
-            if field.codec and field.codec != RAW:
-                files = _varying(store.encoded(key), batch) if field.codec.for_images else None
-                entry = replace(entry, codec=field.codec, files=files)
+            if leaf._coded and field.codec != RAW:
+                entry = replace(entry, codec=field.codec, files=_files(store, key))
             contents.entries[key] = entry
     tables = tables_of(store) if choosing else []
     if tables and isinstance(table := tables[0], ForeignTable) and ascii(table.schema.attrs) == ascii(schema.attrs):
@@ -44,6 +44,15 @@ def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
     return contents
 
 
+def _files(store: MemmapDict, key: Key) -> Varying | None:
+    """A join has them too if its members differ in their image codecs, though its field then has none."""
+    try:
+        files = (store if store.batch_size else store[None]).encoded(key)
+    except TypeError:
+        return None
+    return _varying(files, tuple(store.batch_size))
+
+
 def _varying(leaf: Leaf, batch: Shape) -> Varying:
     field = replace(leaf._field, codec=None)
     return Varying(batch, field, lambda _: leaf._ragged_blocks() if math.prod(batch) else iter(()), nbytes_of(leaf))
@@ -53,7 +62,7 @@ def _dense(leaf: Leaf, batch: Shape) -> Dense:
     field, dims = leaf._field, len(batch)
     row = tuple(size or 0 for size in field.shape)
     # A compressed row is decoded whole, however little of it is asked for.
-    small = field.fixed_items * field.numpy.itemsize <= BLOCK_BYTES or leaf._plan.source.is_coded(leaf._plan.key)
+    small = field.fixed_items * field.numpy.itemsize <= BLOCK_BYTES or leaf._coded
     window = leaf._window()
     order = None if window is None else order_of(window.strides)
 
