@@ -32,7 +32,9 @@ def test_info_gives_codecs_and_both_sizes(small):
     assert found["stored_nbytes"] == sum(leaf["stored_nbytes"] for leaf in found["leaves"])
     lines = output("info", small).splitlines()
     assert lines[0].endswith(f" stored ({found['ratio']:.1f}x)")
-    assert lines[3].split()[-5:] == f"zstd:level=5,shuffle=false {x['stored_nbytes']} B stored {x['ratio']:.1f}x".split()
+    assert (
+        lines[3].split()[-5:] == f"zstd:level=5,shuffle=false {x['stored_nbytes']} B stored {x['ratio']:.1f}x".split()
+    )
 
 
 def test_info_of_a_join_whose_members_differ(small):
@@ -42,7 +44,8 @@ def test_info_of_a_join_whose_members_differ(small):
 
 
 def test_info_of_a_buffer_counts_its_live_rows():
-    schema = {"x": {"dtype": "uint8", "shape": [500], "codec": "zstd"}, "tokens": "int64[null]"}
+    tokens = {"dtype": "int64", "shape": [None], "max_shape": [4]}
+    schema = {"x": {"dtype": "uint8", "shape": [500], "codec": "zstd"}, "tokens": tokens}
     with md.ReplayBuffer("buffer", 4, schema=schema, backend="numpy") as buffer:
         assert parsed("info", "buffer")["ratio"] is None and "zstd" in output("info", "buffer")
         for _ in range(7):

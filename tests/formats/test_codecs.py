@@ -83,7 +83,7 @@ def test_a_leaf_whose_rows_are_no_longer_its_images_loses_only_an_image_codec():
 
 
 def test_small_shards_share_a_dictionary():
-    rows = RNG.integers(0, 256, (2048, 1024), np.uint8)
+    rows = RNG.integers(0, 256, (8192, 256), np.uint8)
     rows[:, 16:] = rows[0, 16:]
     for number, part in enumerate(np.split(rows, 32)):
         np.savez(f"part_{number}.npz", x=part)
@@ -94,12 +94,12 @@ def test_small_shards_share_a_dictionary():
 def test_memory_is_bounded(monkeypatch):
     for module in ("entry_copier", "native"):
         monkeypatch.setattr(f"memmapdict.formats.{module}.BLOCK_BYTES", 1 << 18)
-    md.create("zeros", {"x": "uint8[256, 256]"}, 400, sparse=True, backend="numpy")
+    md.create("zeros", {"x": "uint8[256, 256]"}, 100, sparse=True, backend="numpy")
     convert(md.open("zeros")[:1], "small", codec="png")  # which imports what it needs
     tracemalloc.start()
     try:
         convert(convert("zeros", "small", codec="png"), codec="none")
-        assert tracemalloc.get_traced_memory()[1] < 1 << 22
+        assert tracemalloc.get_traced_memory()[1] < 3 << 20
     finally:
         tracemalloc.stop()
 

@@ -100,7 +100,7 @@ def test_the_result_is_an_ordinary_store_and_replaces_only_a_store():
 @pytest.mark.parametrize("call", ['md.convert("a.npy", "out")', 'md.export("a.npy", "out")'])
 def test_a_killed_copy_leaves_nothing_and_the_next_clears_up(call):
     np.save("a.npy", X)
-    code = "import os, memmapdict as md, memmapdict.api.convert as c, memmapdict.api.export as e\n"
+    code = "import os, memmapdict as md, memmapdict.api.output as c, memmapdict.api.export as e\n"
     kill = "c.check_unchanged = e.check_unchanged = lambda _: os.kill(os.getpid(), 9)\n"
     assert subprocess.run([sys.executable, "-c", code + kill + call]).returncode == -signal.SIGKILL
     assert not os.path.exists("out")

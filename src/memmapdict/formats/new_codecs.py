@@ -10,6 +10,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.formats.arrangement import Arrangement, Part
 from memmapdict.formats.encoded_images import holds_files, image_fields
 from memmapdict.schema import CodecLike, Field, Key, Schema, codec_for, with_codecs
+from memmapdict.schema.codec import Codec
 from memmapdict.schema.keys import as_key, is_key, show, suggestion
 
 
@@ -25,12 +26,20 @@ def chosen_schema(own: Schema, given: Schema | None, codec: CodecLike, parts: It
     schema = own if given is None else _overlaid(own, given)
     if codec is None:
         return schema
-    codec = _spelt_out(codec, schema, episodic)
-    wanted = {key: codec_for(codec, key) for key, field in schema.fields.items() if holds_files(field)}
-    named = set(map(as_key, filter(is_key, codec))) if isinstance(codec, Mapping) else ()
+    if isinstance(codec, Mapping):  # the empty key has the codec for all the others
+        for_all, by_key = codec.get(()), _spelt_out(codec, schema, episodic)
+    else:
+        for_all, by_key = codec, {}
+    named = set(map(as_key, filter(is_key, by_key)))
+
+    def asked_for(key: Key) -> Codec | None:
+        is_covered = for_all is None or any(key[: len(name)] == name for name in named)
+        return codec_for(by_key if is_covered else for_all, key)
+
+    wanted = {key: asked_for(key) for key, field in schema.fields.items() if holds_files(field)}
     found = image_fields({key: one for key, one in wanted.items() if one and one.for_images}, named, parts)
     images = {key: replace(field, doc=schema.fields[key].doc) for key, field in found.items()}
-    return with_codecs(_with_fields(schema, images), codec)
+    return with_codecs(with_codecs(_with_fields(schema, images), for_all), by_key)
 
 
 def _with_fields(schema: Schema, fields: Mapping[Key, Field]) -> Schema:
@@ -49,16 +58,16 @@ def _overlaid(own: Schema, given: Schema) -> Schema:
     return Schema._of({**own.fields, **fields}, groups, own.batch_size, {**own.attrs, **given.attrs})
 
 
-def _spelt_out(codec: CodecLike, schema: Schema, episodic: bool) -> CodecLike:
+def _spelt_out(codec: Mapping[Any, Any], schema: Schema, episodic: bool) -> dict[Any, Any]:
     """With keys for paths such as "a/b". Among steps, what is said of `obs` goes for `next_obs` too."""
-    if not isinstance(codec, Mapping):
-        return codec
     known = {*schema.fields, *schema.groups}
     paths = {"/".join(key): key for key in sorted(known, key=len, reverse=True) if len(key) > 1}
     spelt: dict[Any, Any] = {}
     for name, one in codec.items():
-        is_path = isinstance(name, str) and (name,) not in known
-        spelt[paths.get(name.strip("/"), name.strip("/")) if is_path else name] = one
+        if isinstance(name, str) and (name,) not in known:
+            spelt[paths.get(name.strip("/"), name.strip("/"))] = one
+        elif name != ():
+            spelt[name] = one
     named = {as_key(name): one for name, one in spelt.items() if is_key(name)}
     for (top, *rest), one in named.items() if episodic else ():
         if (following := (f"next_{top}", *rest)) in known and all(key[0] != following[0] for key in named):
