@@ -1,7 +1,7 @@
 """The values of a ring's leaf whose rows have no bound: finding room for new rows, where old ones were.
 
 Whatever no entry points to is free, so there is no list of free space on disk for a kill to damage. A writer finds the
-gaps by reading all the entries, which it does only after it has used a sixteenth of the file.
+gaps by reading all the entries, which it need do only after a thirty-second of the file has been used.
 
 Writers share just a cursor, the file's first two words: a lap and an offset. It only moves on, and every row is put at
 it. So of the gaps that one writer has found, whatever the cursor has not passed is still free, whoever else has
@@ -81,7 +81,7 @@ class Heap:
         used = used_spans(entries, len(values))
         room = int((self._find_gaps(values, *used) // largest).sum()) * largest
         # With this much to spare, the time that it takes to find the gaps is spread over many rows.
-        spare = max(int((used[1] - used[0]).sum()) // 16, 2 * len(entries), _LEAST_SPARE)
+        spare = max(int((used[1] - used[0]).sum()) // 32, 2 * len(entries), _LEAST_SPARE)
         if room < needed + spare:
             try:
                 self._find_gaps(values := self._resize(table, key, needed + 2 * spare - room), *used)
