@@ -47,4 +47,4 @@ def elements_of(field: Field, column: Any, count: int) -> tuple[Any, Array]:
     if isinstance(column, Ragged):
         return column.values, column.sizes
     size = len(column) if type(column) is bytes else column.nbytes
-    return column, np.empty((count if size != field.fixed_items * field._itemsize else min(count, 1), 0), INT64)
+    return column, np.empty((1 if size == field.fixed_items * field._itemsize else count, 0), INT64)

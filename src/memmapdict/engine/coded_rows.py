@@ -166,7 +166,7 @@ class CodedRowMap(RowMap):
             key = segment.key(self.keys[leaf])
             files.setdefault((segment.table.file_id, key), (segment.table, key, []))[2].append(which)
         entries = np.empty((slots.size, *storage.slot_shape), INT64)
-        for table, key, parts in files.values():
+        for table, key, parts in files.values() if slots.size else ():
             which: Any = EVERY if len(files) == 1 else np.concatenate(parts)
             part = column if which is EVERY else some_rows(self.fields[leaf], column, slots.size, which)
             entries[which] = table.place(key, table.encode([key], [part], len(entries[which]))[0])
