@@ -81,7 +81,15 @@ def test_what_is_wrong_with_a_file_is_said(tmp_path, path, write):
         write(path, {"image": [str(good)]}, codec={"image": "jpeg"})
     with pytest.raises(md.SchemaError, match=r'the codec "jpeg" or "png"'):
         write(path, {"image": [good]})
+    with pytest.raises(md.SchemaError, match=r"no key 'imag'\. Did you mean 'image'"):
+        write(path, {"image": [good]}, codec={"imag": "jpeg"})
     assert not path.exists()
+
+
+@WRITERS
+def test_pillow_images_are_encoded(path, write):
+    store = write(path, {"image": [Image.fromarray(picture(seed)) for seed in range(2)]}, codec="png")
+    assert codecs(store) == {"image": "png"} and np.array_equal(store["image"], [picture(0), picture(1)])
 
 
 def test_save_of_files_checks_the_batch_size(path):

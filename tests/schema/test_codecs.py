@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from memmapdict import Schema, SchemaError
-from memmapdict.schema import Field, StoreIdentity, codec_for, dump_schema, parse_schema, with_codecs
+from memmapdict.schema import Field, StoreIdentity, codec_for, codecs_by_key, dump_schema, parse_schema, with_codecs
 from memmapdict.schema.codec import RAW, Codec
 
 ZSTD, JPEG, PNG = Codec("zstd"), Codec("jpeg"), Codec("png")
@@ -146,6 +146,12 @@ def test_a_wrong_argument_is_named(codec, message):
 def test_jpeg_for_all_never_takes_what_may_be_a_mask():
     with pytest.raises(SchemaError, match="no leaf is plainly a colour image"):
         with_codecs(Schema({"mask": "uint8[32, 32]"}), "jpeg")
+
+
+def test_keys_may_be_named_as_options_are():
+    chosen = codecs_by_key({"level": "zstd", "name": "zstd", "quality": {"name": "zstd", "level": "2"}})
+    assert chosen == {("level",): ZSTD, ("name",): ZSTD, ("quality",): Codec("zstd", 2)}
+    assert codecs_by_key({"level": "zstd"}) == {("level",): ZSTD}
 
 
 def test_what_an_argument_asks_for_one_key():

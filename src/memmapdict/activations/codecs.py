@@ -13,12 +13,12 @@ class Codecs:
     """Checks at once all that it can: the keys are known only at the first pass, and the store is made after it."""
 
     def __init__(self, codec: CodecLike) -> None:
-        self._chosen = codecs_by_key(codec)
         require_extras(codec)
+        self._codec = codec
 
     def put_on(self, fields: Mapping[Key, Field]) -> Mapping[Key, Field]:
         """A name wins over a pattern that matches it, and a later pattern over an earlier one."""
-        schema, chosen = Schema._of(fields), self._chosen
+        schema, chosen = Schema._of(fields), codecs_by_key(self._codec, fields)
         if () in chosen:
             return with_codecs(schema, chosen[()] or "none").fields
         matched, named = {}, {}

@@ -12,8 +12,10 @@ from memmapdict.compression.coders import coder_of
 from memmapdict.compression.image_headers import BadImage, codec_of
 from memmapdict.schema import CodecLike, Field, Key, Schema, codec_for, codecs_by_key, with_codecs
 from memmapdict.schema.codec import Codec
+from memmapdict.schema.codec_choice import check_named
 from memmapdict.schema.infer import describe
 from memmapdict.schema.limits import MAX_DIMS
+from memmapdict.schema.series import lineage
 
 #: That of a leaf of files, until `codec=` gives it another. It holds JPEG files too, and later writes to it are exact.
 _FOR_FILES = Codec("png")
@@ -43,6 +45,7 @@ class ImageKeys:
             codec = {key: field.codec for key, field in schema.fields.items() if field.has_image_codec}
         self._chosen = codecs_by_key(codec)
         self._codec = codec if any(choice and choice.for_images for choice in self._chosen.values()) else None
+        self._unchecked = schema is None
         self._wanted: dict[Key, bool] = {}
 
     def __call__(self, key: Key) -> bool:
@@ -55,14 +58,16 @@ class ImageKeys:
         """A codec for many leaves passes over captions, and over bytes that start as no image does."""
         if not self(key) or (isinstance(value, Stored) and value._field.dtype != "bytes"):
             return False
-        if key in self._chosen:
-            return isinstance(value, Stored) or has_files(value, MAX_DIMS)
-        return _starts_with_image(value)
+        named = key in self._chosen and (isinstance(value, Stored) or has_files(value, MAX_DIMS))
+        return named or _starts_with_image(value)
 
     def whole(self, leaves: dict[Key, Any]) -> dict[Key, Any]:
         """Flat leaves, with Hugging Face's `{"bytes": ..., "path": ...}` as one value where it is an image."""
         if self._codec is None:
             return leaves
+        if self._unchecked:  # or a slip in a key would be reported as a file that cannot be stored
+            check_named(self._chosen, {key[: depth + 1]: None for key in leaves for depth in range(len(key))})
+            self._unchecked = False
         return join_image_dicts(
             leaves, lambda key: self(key) and (key in self._chosen or _starts_with_image(leaves.get((*key, "bytes"))))
         )
@@ -95,7 +100,7 @@ def _starts_with_image(value: Any) -> bool:
         value = value[0]  # type: ignore[index]
     data = value.get("bytes") if isinstance(value, Mapping) else value
     if not isinstance(data, bytes | bytearray):
-        return isinstance(value, os.PathLike)
+        return isinstance(value, os.PathLike) or "PIL.Image" in lineage(value.__class__)
     try:
         return bool(codec_of(bytes(data[:16])))
     except BadImage:

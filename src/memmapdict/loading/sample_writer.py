@@ -108,10 +108,7 @@ def write(store: Store, first: int, given: Iterable[Sample], inferred: bool, onc
         except Exception as caught:
             error = caught
         if rows:
-            keys = store.schema.fields
-            columns = [_joined(store, key, column) for key, *column in zip(keys, *rows, strict=True)]
-            columns = store.encode(list(keys), columns, len(rows))  # outside the lock, so that workers share it
-            store.locked(_write, store, first, len(rows), columns)
+            store.locked(_write, store, first, len(rows), _columns(store, first, rows))
             first += len(rows)
         if once or not full:
             return Written(first, error, misfit)
@@ -149,6 +146,16 @@ def wider_fields(fields: samples.Fields, sample: Sample) -> samples.Fields:
     for key, field in wider.items():
         samples.check_ints(key, field, sample[key])
     return wider
+
+
+def _columns(store: Store, first: int, rows: list[list[Column]]) -> list[Column]:
+    """Compressed before the lock is taken, so that the workers do it at the same time."""
+    keys = list(store.schema.fields)
+    try:
+        columns = [_joined(store, key, column) for key, *column in zip(keys, *rows, strict=True)]
+        return store.encode(keys, columns, len(rows))
+    except SchemaError as error:
+        raise inside(f"one of samples {first} to {first + len(rows) - 1}", error) from None
 
 
 def _joined(store: Store, key: Key, rows: Sequence[Any]) -> Column:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from memmapdict.errors import SchemaError, inside
@@ -25,6 +26,8 @@ _LEAST_BYTES = 128
 #: An array with a shorter side is more likely a table than a picture.
 _LEAST_SIDE = 8
 _WORDS = {"name"}.union(*OPTIONS.values())
+#: What can be the value of an option, and cannot be a codec.
+_SETTING = re.compile(r"-?[0-9.]+|true|false", re.IGNORECASE)
 
 
 def with_codecs(schema: Schema, codec: CodecLike) -> Schema:
@@ -35,12 +38,9 @@ def with_codecs(schema: Schema, codec: CodecLike) -> Schema:
     """
     if codec is None:
         return schema
-    known = {*schema.fields, *schema.groups}
+    known = {**schema.fields, **schema.groups}.keys()
     chosen = _by_key(codec, (), known)
-    for key in chosen:
-        if key and key not in known:
-            advice = suggestion(key, [*schema.fields, *schema.groups])
-            raise SchemaError(f"there is no key {show(key)}", place="codec", advice=advice)
+    check_named(chosen, known)
     fields = dict(schema.fields)
     unused = {place: choice for place, choice in chosen.items() if choice and choice.for_images}
     for key, field in schema.fields.items():
@@ -56,7 +56,10 @@ def with_codecs(schema: Schema, codec: CodecLike) -> Schema:
             raise inside(_place(key), error) from None
     for place, choice in unused.items():
         kind = "a colour image" if choice.name == "jpeg" else "an image"
-        advice = f'Name each leaf that is to have it, as in codec={{"image": "{choice.name}"}}.'
+        advice = (
+            "An image is a uint8 array, or a file as a Path or bytes. "
+            f'Name any other leaf that is to have it, as in codec={{"image": "{choice.name}"}}.'
+        )
         raise SchemaError(f"no leaf is plainly {kind} for {choice.name}", place=_place(place), advice=advice)
     return schema if fields == schema.fields else Schema._of(fields, schema.groups, schema.batch_size, schema._attrs)
 
@@ -69,9 +72,15 @@ def codec_for(codec: CodecLike, key: Key) -> Codec | None:
     return chosen[places[-1]] if (places := _places(key, chosen)) else None
 
 
-def codecs_by_key(codec: CodecLike) -> dict[Key, Codec | None]:
-    """A `codec=` argument checked and by flat key, before any key is known. The empty key stands for every leaf."""
-    return {} if codec is None else _by_key(codec, (), ())
+def codecs_by_key(codec: CodecLike, known: Collection[Key] = ()) -> dict[Key, Codec | None]:
+    """A `codec=` argument checked and by flat key, whether those keys exist or not. The empty key stands for every leaf."""
+    return {} if codec is None else _by_key(codec, (), known)
+
+
+def check_named(named: Iterable[Key], known: Collection[Key]) -> None:
+    for key in named:
+        if key and key not in known:
+            raise SchemaError(f"there is no key {show(key)}", place="codec", advice=suggestion(key, known))
 
 
 def _places(key: Key, chosen: Collection[Key]) -> list[Key]:
@@ -102,9 +111,10 @@ def _by_key(node: object, path: Key, known: Collection[Key]) -> dict[Key, Codec 
 
 def _is_one_codec(node: Mapping[Any, Any], path: Key, known: Collection[Key]) -> bool:
     """Whether a mapping is a name and options. `{"name": "zstd"}` is by key only if there is such a key."""
-    if "name" in node and any(isinstance(value, numbers.Number) for value in node.values()):
-        return True
-    return bool(node) and node.keys() <= _WORDS and not any((*path, name) in known for name in node)
+    if any(isinstance(value, numbers.Number | str) and _SETTING.fullmatch(str(value)) for value in node.values()):
+        return "name" in node or node.keys() <= _WORDS
+    given = {name for name, value in node.items() if value is not None or name not in _WORDS}
+    return given == {"name"} and isinstance(node["name"], str) and (*path, "name") not in known
 
 
 def _suits(codec: Codec, field: Field) -> bool:
