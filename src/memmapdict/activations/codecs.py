@@ -21,7 +21,8 @@ class Codecs:
         schema, chosen = Schema._of(fields), codecs_by_key(self._codec, fields)
         if () in chosen:
             return with_codecs(schema, chosen[()] or "none").fields
-        matched, named = {}, {}
+        matched: dict[Key, CodecLike] = {}
+        named: dict[Key, CodecLike] = {}
         for pattern, choice in chosen.items():
             found = {key[: len(pattern)] for key in fields if is_under(key, pattern)}
             if found and pattern not in found:

@@ -73,7 +73,7 @@ def codec_for(codec: CodecLike, key: Key) -> Codec | None:
 
 
 def codecs_by_key(codec: CodecLike, known: Collection[Key] = ()) -> dict[Key, Codec | None]:
-    """A `codec=` argument checked and by flat key, whether those keys exist or not. The empty key stands for every leaf."""
+    """A `codec=` argument by flat key, whether those keys exist or not. The empty key stands for every leaf."""
     return {} if codec is None else _by_key(codec, (), known)
 
 
