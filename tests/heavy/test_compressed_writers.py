@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from support.activations import Model, tokens
+from support.loading import Samples, check_built, logged, run, wait_until_gone
 
 import memmapdict as md
 
@@ -36,3 +37,16 @@ def test_a_killed_recording_resumes_at_a_pass_boundary(tmp_path):
             model(batch)
     expected = torch.cat([model(batch)[0].flatten(0, 1) for batch in batches]).bfloat16()
     assert torch.equal(torch.cat(md.open(path)["transformer.h.0"].tolist()), expected)
+
+
+def test_a_build_that_is_killed_resumes(tmp_path):
+    path, codec = tmp_path / "store", dict.fromkeys(["image", "boxes", "meta"], "zstd")
+    code = f"""
+        md.build(sys.argv[1], Samples(12000, {{11000: "kill parent"}}, sys.argv[2]), 2, codec={codec}, backend="numpy")
+    """
+    run(code, path, tmp_path / "first", status=-signal.SIGKILL)
+    wait_until_gone(logged(tmp_path / "first")[1])
+    store = md.build(path, Samples(12000, log=tmp_path / "second"), codec=codec, backend="numpy")
+    check_built(store, 12000)
+    assert len(logged(tmp_path / "second")[0]) < 8000
+    md.verify(path)
