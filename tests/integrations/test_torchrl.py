@@ -16,6 +16,7 @@ from support.tracer import at_line, die, killed
 from tensordict import TensorDict, lazy_stack
 
 import memmapdict as md
+from memmapdict.compression import zstd
 from memmapdict.integrations.torchrl import MemmapDictStorage, MemmapDictWriter
 
 SAMPLERS = {
@@ -24,6 +25,8 @@ SAMPLERS = {
     "slices by episode": lambda: rl.SliceSampler(slice_len=3, traj_key="episode"),
     "slices by end, cached": lambda: rl.SliceSampler(slice_len=3, end_key=("next", "done"), cache_values=True),
 }
+ZSTD = {"observation": "zstd", ("next", "observation"): "zstd", ("agents", "mood"): "zstd", "index": "zstd"}
+EITHER = pytest.mark.parametrize("codec", [None, ZSTD], ids=["plain", "zstd"])
 
 
 def drawn(buffer, seed):
@@ -46,10 +49,10 @@ def forked(work):
 
 
 @pytest.mark.parametrize("envs", [None, 2])
-@pytest.mark.parametrize("sampler", SAMPLERS)
-def test_samples_are_those_of_lazy_memmap_storage(tmp_path, sampler, envs):
+@pytest.mark.parametrize(("sampler", "codec"), [*((name, None) for name in SAMPLERS), ("slices by episode", ZSTD)])
+def test_samples_are_those_of_lazy_memmap_storage(tmp_path, sampler, codec, envs):
     size, ndim = (20, 1) if envs is None else (40, 2)
-    mine = ours(tmp_path / "a", size, ndim, sampler=SAMPLERS[sampler]())
+    mine = ours(tmp_path / "a", size, ndim, codec=codec, sampler=SAMPLERS[sampler]())
     peer = theirs(tmp_path / "b", size, ndim, sampler=SAMPLERS[sampler]())
     for start, stop in itertools.pairwise([0, 14, 18, 20, 31, 33, 47]):
         assert torch.equal(mine.extend(steps(start, stop, envs)), peer.extend(steps(start, stop, envs)))
@@ -59,8 +62,9 @@ def test_samples_are_those_of_lazy_memmap_storage(tmp_path, sampler, envs):
         assert_same(mine[:], peer[:])
 
 
-def test_indexing_and_writing_in_place_match(tmp_path):
-    mine, peer = ours(tmp_path / "a", 10), theirs(tmp_path / "b", 10)
+@EITHER
+def test_indexing_and_writing_in_place_match(tmp_path, codec):
+    mine, peer = ours(tmp_path / "a", 10, codec=codec), theirs(tmp_path / "b", 10)
     for buffer in (mine, peer):
         assert [buffer.add(row) for row in steps(0, 3)] == [0, 1, 2]
         buffer.extend(lazy_stack(list(steps(3, 8))))
@@ -68,6 +72,8 @@ def test_indexing_and_writing_in_place_match(tmp_path):
         buffer[torch.tensor([4, 2])] = steps(60, 62).select("t", ("next", "reward"))
         buffer[5:7] = steps(70, 72)
         buffer[:]["observation"][0] += 5
+        buffer.set_at_(("next", "observation"), torch.ones(2, 3), torch.tensor([6, 0]))
+        buffer.set_(("agents", "mood"), buffer["agents", "mood"] * 2)
     mask = torch.arange(8) % 3 == 0
     for index in (0, -1, slice(2, 5), slice(None, None, 2), [3, 1], torch.tensor([[-1, 0], [2, 2]]), mask):
         assert_same(mine.storage[index], peer.storage[index])
@@ -137,13 +143,14 @@ def test_a_kill_at_any_line_leaves_all_of_a_write_or_none(tmp_path, before, adde
     assert outcomes == {before, before + added if added else 0}
 
 
-def test_a_sampler_beside_writers_in_other_processes_sees_whole_rows(tmp_path):
+@pytest.mark.parametrize("codec", [None, "zstd"])
+def test_a_sampler_beside_writers_in_other_processes_sees_whole_rows(tmp_path, codec):
     def write():
         writer = pickle.loads(pickle.dumps(buffer))
         for t in range(1, 150):
             writer.extend(TensorDict({"x": torch.full((3, 4096), t), "y": torch.full((3,), t)}, [3]))
 
-    buffer = ours(tmp_path / "a", 4)
+    buffer = ours(tmp_path / "a", 4, codec=codec)
     buffer.extend(TensorDict({"x": torch.zeros(4, 4096).long(), "y": torch.zeros(4).long()}, [4]))
     children = [forked(write) for _ in range(2)]
     for child in children:
@@ -165,9 +172,9 @@ def test_emptying_starts_again_at_index_zero(tmp_path):
     assert (ours(tmp_path / "a")["t"].tolist(), buffer.write_count) == ([40, 41, *range(32, 40)], 16)
 
 
-@pytest.mark.parametrize("written", [6, 10, 13])
-def test_checkpoints_are_frozen_copies(tmp_path, written):
-    buffer = ours(tmp_path / "a", 10)
+@pytest.mark.parametrize(("written", "codec"), [(6, None), (10, None), (13, None), (13, ZSTD)])
+def test_checkpoints_are_frozen_copies(tmp_path, written, codec):
+    buffer = ours(tmp_path / "a", 10, codec=codec)
     buffer.extend(steps(0, written))
     expected = buffer[:].clone()
     for _ in range(2):
@@ -195,8 +202,9 @@ def test_torchrls_own_writer_is_refused_once_its_cursor_is_wrong(tmp_path):
     assert resumed["t"].tolist() == [10, 11, 12, *range(3, 10)]
 
 
-def test_bad_writes_change_nothing(tmp_path):
-    buffer = ours(tmp_path / "a", 4)
+@EITHER
+def test_bad_writes_change_nothing(tmp_path, codec):
+    buffer = ours(tmp_path / "a", 4, codec=codec)
     buffer.extend(steps(0, 5))
     expected = buffer[:].clone()
     for rows, error, message in [
@@ -306,3 +314,79 @@ def test_a_checkpointer_with_a_hook_is_refused(tmp_path):
     buffer.register_save_hook(lambda data, path=None: data)
     with pytest.raises(TypeError, match="no checkpointer or hooks"):
         buffer.dumps(tmp_path / "copy")
+
+
+def test_slices_decode_only_the_rows_that_are_drawn(tmp_path, monkeypatch):
+    buffer = ours(tmp_path / "a", 100, codec={"observation": "zstd"}, sampler=SAMPLERS["slices by episode"]())
+    buffer.extend(steps(0, 130))
+    decode, counts = zstd.decode, []
+    monkeypatch.setattr(zstd, "decode", lambda parts: (counts.append(len(parts[0].entries)), decode(parts)))
+    batch, rows = buffer.sample(6), buffer[:]["observation"]
+    assert (rows.shape, rows.dtype, rows.device.type) == ((100, 3), torch.float32, "cpu")
+    assert torch.equal(batch["observation"][:, 0], batch["t"].float()) and rows[40:][2, 0] == 42
+    assert max(counts) == 6
+    for write in (rows.zero_, lambda: rows.__iadd__(1), lambda: rows.__setitem__((0, 1), 5)):
+        with pytest.raises(RuntimeError, match=r"'observation' is compressed.*whole rows"):
+            write()
+    peer = theirs(tmp_path / "b", 100)
+    peer.extend(buffer[:])
+    assert_same(peer[:], buffer[:].clone())
+
+
+def test_compressed_rows_of_many_envs_are_overwritten_in_part(tmp_path):
+    mine, peer = ours(tmp_path / "a", 20, 2, codec=ZSTD), theirs(tmp_path / "b", 20, 2)
+    for buffer in (mine, peer):
+        buffer.extend(steps(0, 8, 2))
+        buffer.extend(steps(8, 13, 2))
+        buffer.storage[torch.tensor([4, 1, 4]), torch.tensor([0, 1, 1])] = steps(60, 63)
+        buffer.storage[2:4] = steps(70, 72, 2)
+    assert_same(mine[:], peer[:])
+
+
+def test_the_codec_is_the_directorys(tmp_path):
+    ours(tmp_path / "a", 4, codec={"observation": "zstd"}).extend(steps(0, 2))
+    assert len(ours(tmp_path / "a", codec={"observation": "zstd"})) == 2
+    with pytest.raises(ValueError, match="has codec=zstd for 'observation', not None"):
+        ours(tmp_path / "a", codec="none")
+    with pytest.raises(md.SchemaError, match="unknown codec"):
+        ours(tmp_path / "b", 4, codec="zip")
+    with pytest.raises(md.SchemaError, match="several images"):
+        grey = TensorDict({"pixels": torch.zeros(3, 1, 8, 8, dtype=torch.uint8)}, [3, 1])
+        ours(tmp_path / "b", 6, 2, codec={"pixels": "jpeg"}).extend(grey)
+    assert not (tmp_path / "b").exists()
+
+
+def test_a_checkpoint_keeps_the_files_of_lossy_images(tmp_path):
+    buffer = ours(tmp_path / "a", 4, codec={"pixels": "jpeg"})
+    pixels = torch.randint(256, (6, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    buffer.extend(TensorDict({"pixels": pixels}, [6]))
+    expected = buffer[:].clone()
+    buffer.dumps(tmp_path / "checkpoint")
+    buffer.loads(tmp_path / "checkpoint")
+    buffer.load_state_dict(buffer.state_dict())
+    assert_same(buffer[:], expected)
+
+
+@pytest.mark.parametrize("codec", [None, {"tokens": "zstd"}])
+def test_jagged_leaves(tmp_path, codec):
+    def rows(*numbers):
+        tokens = torch.nested.nested_tensor([torch.full((n % 5,), n) for n in numbers], layout=torch.jagged)
+        return TensorDict({"tokens": tokens, "n": torch.tensor(numbers)}, [len(numbers)])
+
+    def numbers_in(batch):
+        assert [row.tolist() for row in batch["tokens"].unbind()] == [[n] * (n % 5) for n in batch["n"].tolist()]
+        return batch["n"].tolist()
+
+    buffer = ours(tmp_path / "a", 5, codec=codec)
+    buffer.extend(rows(1, 2, 3, 4))
+    buffer.extend(rows(5, 6, 7))
+    buffer.add(TensorDict({"tokens": torch.full((3,), 8), "n": 8}))
+    buffer[torch.tensor([4, 0])] = rows(14, 11)
+    assert numbers_in(buffer[:]) == [11, 7, 8, 4, 14] and buffer[1]["tokens"].tolist() == [7, 7]
+    assert set(numbers_in(buffer.sample(50))) == {11, 7, 8, 4, 14}
+    torch.save(buffer.state_dict(), tmp_path / "state.pt")
+    buffer.dumps(tmp_path / "checkpoint")
+    first, second = ours(tmp_path / "b", 5), ours(tmp_path / "c", 5)
+    first.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=False))
+    second.loads(tmp_path / "checkpoint")
+    assert numbers_in(first[:]) == numbers_in(second[:]) == [11, 7, 8, 4, 14]

@@ -28,8 +28,9 @@ def steps(start, stop, envs=None):
     return TensorDict(rows, t.shape)
 
 
-def ours(path, max_size=None, ndim=None, kind=rl.TensorDictReplayBuffer, **options):
-    return kind(storage=MemmapDictStorage(path, max_size, ndim=ndim), writer=MemmapDictWriter(), **options)
+def ours(path, max_size=None, ndim=None, kind=rl.TensorDictReplayBuffer, codec=None, **options):
+    storage = MemmapDictStorage(path, max_size, ndim=ndim, codec=codec)
+    return kind(storage=storage, writer=MemmapDictWriter(), **options)
 
 
 def theirs(path, max_size, ndim=1, kind=rl.TensorDictReplayBuffer, **options):

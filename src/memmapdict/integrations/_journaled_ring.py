@@ -7,22 +7,30 @@ will replace others go to a journal first, and whoever next takes the lock finis
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from memmapdict import kernels, system
 from memmapdict.batch.aliasing import apart
+from memmapdict.batch.encoded import Encoded
+from memmapdict.batch.ragged import Column
 from memmapdict.disk import names
 from memmapdict.disk.journal import Journal
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.disk.state import CLAIMED, COMMITTED, OVERWRITTEN
+from memmapdict.disk.store import Store
 from memmapdict.engine.addresses import as_rows
+from memmapdict.engine.plan import Plan
+from memmapdict.engine.source import Segment, Source
+from memmapdict.engine.storage import Placed, storage_of
 from memmapdict.errors import FormatError
-from memmapdict.kernels.types import Array
+from memmapdict.kernels.types import INT64, Array
+from memmapdict.lazy import lazy
 from memmapdict.replay import snapshots
 from memmapdict.replay.ring import Ring
+from memmapdict.schema import Key
 from memmapdict.system.memory_map import map_bytes
 
 T = TypeVar("T")
@@ -32,13 +40,30 @@ BASE, CARRIED, REVISION, START, STOP = range(5)
 _COUNTER_BYTES = 64
 
 
+class _Slots(Source):
+    def __init__(self, store: Store) -> None:
+        self.schema, self._store = store.schema, store
+
+    def segments(self, key: Key) -> Sequence[Segment]:
+        return self._store.segments(key)
+
+    def tables(self) -> list[Store]:
+        return [self._store]
+
+
 class JournaledRing:
-    """Dense rows. The columns of a write are bytes or contiguous arrays, and each holds every row."""
+    """Each column of a write holds every row. Of a leaf that lies in a heap, the journal has just the entries.
+
+    Their bytes are free until the entries are in the ring, but nobody who takes the lock goes on before they are.
+    """
 
     def __init__(self, ring: Ring) -> None:
         self.ring, self.store, self.capacity = ring, ring.store, ring.capacity
         self.counters, self.words = ring.counters, ring.words
         self.fields = dict(ring.store.schema.fields)
+        #: The leaves whose rows lie in heaps.
+        self.coded = {key for key, field in self.fields.items() if field.codec}
+        self._sizes = [storage_of(field).slot_type.nbytes for field in self.fields.values()]
         self._journal = Journal(ring.path, f"{names.REPLAY}/torchrl-journal")
         self._words = ring.store.locked(self._map_counters)
         #: The same words, for use under the lock, and for those that nothing depends on.
@@ -66,6 +91,11 @@ class JournaledRing:
     def revision(self) -> int:
         """Goes up by one with each change, in any process."""
         return kernels.load(self._words, REVISION)
+
+    @lazy
+    def by_slot(self) -> Plan:
+        """A plan whose row numbers are the slots, as TorchRL's indices are."""
+        return Plan(_Slots(self.store), "torch")
 
     def changed(self) -> None:
         """Only under the lock."""
@@ -101,13 +131,21 @@ class JournaledRing:
     def append(self, columns: Sequence[Any], count: int) -> None:
         """Only inside `write`."""
         start = self.ring.writable_ids()[1]
+        if self.coded:
+            pairs = zip(self.fields, self.store.encode(list(self.fields), columns, count), strict=True)
+            columns = [self._place(key, column) if key in self.coded else column for key, column in pairs]
         if start - self._counts[BASE] + count > self.capacity:
             inodes = self.ring.store.inodes  # the new rows may be views of those that they replace
             columns = [column if type(column) is bytes else as_rows(apart(column, inodes), 1)[0] for column in columns]
-            self._journal.write(columns, count * self.ring.plan.row_bytes)
+            self._journal.write(columns, count * sum(self._sizes))
             self._counts[START] = start
             kernels.store(self._words, STOP, start + count)
         self._finish(start, count, columns)
+
+    def update(self, slots: Array, columns: Mapping[Key, Column]) -> None:
+        """Only inside `under_lock`: overwrite these slots of some leaves, all or nothing."""
+        first = self.ring.live()[0]
+        self.ring.update(first + (slots - first) % self.capacity, columns)
 
     def empty(self) -> None:
         """Only inside `write`."""
@@ -118,8 +156,7 @@ class JournaledRing:
         self.changed()
 
     def snapshot(self, path: str) -> None:
-        self.settle()
-        snapshots.snapshot(self.ring, path, True)
+        snapshots.snapshot(self.ring, path, True, self.under_lock)
 
     def flush(self) -> None:
         self.settle()
@@ -132,8 +169,20 @@ class JournaledRing:
                 system.write(file, bytes(_COUNTER_BYTES - size), size)
             return map_bytes(file, _COUNTER_BYTES, True).view(np.int64)
 
+    def _place(self, key: Key, rows: Encoded) -> Array:
+        """Store the bytes of those rows that will stay, and return the entries of all."""
+        entries, kept = np.zeros_like(rows.entries), np.arange(len(rows))[-self.capacity :]
+        entries[kept] = self.store.place(key, rows if len(kept) == len(rows) else rows.take(kept))
+        return entries
+
     def _finish(self, start: int, count: int, columns: Sequence[Any]) -> None:
-        self.ring.fill(start, count, columns)
+        if self.coded:
+            pairs = zip(self.fields, columns, strict=True)
+            columns = [
+                Placed(as_rows(column, count).view(INT64)) if key in self.coded else column for key, column in pairs
+            ]
+        self.store.appender().begin(start, count)
+        self.ring.plan.scatter_slots(self.ring.slots(start, count), columns)
         self.ring.commit(start, count)
         self.changed()
         kernels.store(self._words, STOP, 0)
@@ -163,7 +212,7 @@ class JournaledRing:
         return work(*arguments)
 
     def _redo(self, start: int, stop: int) -> None:
-        sizes = [(stop - start) * field.fixed_items * field.numpy.itemsize for field in self.fields.values()]
-        columns = np.split(self._journal.read(sum(sizes)), np.cumsum(sizes)[:-1])
+        sizes = [(stop - start) * size for size in self._sizes]
+        columns = [*map(bytes, np.split(self._journal.read(sum(sizes)), np.cumsum(sizes)[:-1]))]
         self.ring.store.mark(OVERWRITTEN)
         self._finish(start, stop - start, columns)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.tensordict_compat import new_tensordict
-from memmapdict.batch.torch_backend import to_tensor
+from memmapdict.batch.torch_backend import TorchBackend
 from memmapdict.batch.values import encode
+from memmapdict.container.leaf import nbytes_of
 from memmapdict.errors import SchemaError
+from memmapdict.integrations._lazy_rows import LazyRows
 from memmapdict.kernels.interface import Tree
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import Array
-from memmapdict.schema import Key, Schema
+from memmapdict.schema import CodecLike, Key, Schema, with_codecs
 from memmapdict.schema.keys import show, suggestion
 from memmapdict.schema.tree import MAPPING, is_tree, walk
 
@@ -29,13 +32,33 @@ def leaves_of(data: Any) -> dict[Key, torch.Tensor]:
     lone = not is_tree(data, MAPPING)
     leaves: dict[Key, Any] = {_LONE: data} if lone else walk(data, False, MAPPING)[0]
     for key, leaf in leaves.items():
-        if not isinstance(leaf, torch.Tensor) or leaf.is_nested:
+        if not isinstance(leaf, torch.Tensor) or (type(leaf) is torch.Tensor and leaf.is_nested):
             advice = "Convert it with to_tensordict()." if lone and is_tensor_collection(leaf) else "Exclude it."
+            kind = "strided nested tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
             raise TypeError(
-                f"a MemmapDictStorage holds tensors of fixed shapes, alone or in TensorDicts and dicts, and "
-                f"{'this sample' if lone else show(key)} is a {type(leaf).__name__}. {advice}"
+                f"a MemmapDictStorage holds plain or jagged tensors, alone or in TensorDicts and dicts, and "
+                f"{'this sample' if lone else show(key)} is a {kind}. {advice}"
             )
     return leaves
+
+
+def value_of(leaf: Any) -> Any:
+    return leaf.stored() if isinstance(leaf, LazyRows) else leaf
+
+
+def bytes_in(leaf: Any) -> int:
+    """Once it is read."""
+    if isinstance(leaf, LazyRows):
+        return nbytes_of(leaf.stored())
+    return int((leaf.values() if leaf.is_nested else leaf).nbytes)
+
+
+def part_of(leaf: Any, span: slice) -> Any:
+    """A jagged tensor cannot be sliced."""
+    if isinstance(leaf, LazyRows) or not leaf.is_nested:
+        return leaf[span]
+    offsets = leaf.offsets()[span.start : span.stop + 1]
+    return torch.nested.nested_tensor_from_jagged(leaf.values()[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
 def _groups_of(data: Any) -> dict[Key, Any]:
@@ -82,8 +105,24 @@ def describe(data: Any, batch_dims: int, max_size: int, ndim: int) -> tuple[Sche
         ],
     }
     empty: dict[Key, Any] = {key: {} for key, node in nodes.items() if key and not list(node.keys())}
-    fields = Schema.infer(leaves, batch_dims).fields
+    fields = Schema.infer({key: value_of(leaf) for key, leaf in leaves.items()}, batch_dims).fields
+    if varying := [key for key, field in fields.items() if inner and field.varying_dims]:
+        raise SchemaError(f"{show(varying[0])} varies in size, which only a storage with ndim=1 can hold")
     return Schema({**fields, **empty}, (0,), {ATTR: layout}), -(-max_size // int(np.prod(inner)))
+
+
+def compressed(schema: Schema, codec: CodecLike) -> Schema:
+    """A row has the samples of all envs, if `ndim` is above 1. Whether a codec suits a leaf goes by one sample."""
+    if codec is None:
+        return schema
+    dims = len(schema.attrs[ATTR]["inner"])
+    one = Schema({key: replace(field, shape=field.shape[dims:]) for key, field in schema.fields.items()})
+    chosen = {key: field.codec for key, field in with_codecs(one, codec).fields.items()}
+    for key, each in chosen.items():
+        if dims and each and each.for_images:
+            problem = f"with ndim={dims + 1}, a row of {show(key)} is several images, and {each.name} holds one"
+            raise SchemaError(problem, advice="Use zstd, or ndim=1.")
+    return with_codecs(schema, chosen)
 
 
 def _names_of(node: TensorDictBase, batch_dims: int) -> dict[str, list[str | None]]:
@@ -135,13 +174,15 @@ class Samples:
             self.check_known(leaves)
             missing = ", ".join(show(key) for key in fields if key not in leaves)
             raise SchemaError(f"new rows need every key, and these lack {missing}")
-        shape = tuple(next(iter(leaves.values())).shape[:batch_dims])
+        shape = tuple(value_of(next(iter(leaves.values()))).shape[:batch_dims])
         count, columns = shape[0] if shape else 1, []
         for key, field in fields.items():
-            if leaves[key].shape != shape + field.shape:
+            if not field.varying_dims and leaves[key].shape != shape + field.shape:
                 needed = list(shape + field.shape)
                 raise SchemaError(f"{show(key)} must have the shape {needed}, not {list(leaves[key].shape)}")
-            columns.append(encode(key, field, leaves[key], shape))
+            columns.append(encode(key, field, value_of(leaves[key]), shape))
+            if field.varying_dims and len(columns[-1]) != count:
+                raise SchemaError(f"{show(key)} must have {count:,} rows, and has one")
         return columns, count
 
     def index_column(self, places: Array) -> bytes:
@@ -157,7 +198,7 @@ class Samples:
 
     def build(self, columns: Sequence[Any], shape: tuple[int, ...], used: int = 0) -> Any:
         """A sample that shares the columns' memory. The index, of this shape, has used up `used` of a row's dims."""
-        tensors = [column if type(column) is torch.Tensor else to_tensor(column) for column in columns]
+        tensors = [column if type(column) is torch.Tensor else _TORCH.column(column, shape) for column in columns]
         return tensors[0] if self._lone else self._group(self._row_types[0].tree, (), tensors, shape, used)
 
     def _group(self, tree: Tree, key: Key, tensors: list[Any], shape: tuple[int, ...], used: int) -> Any:
@@ -173,4 +214,4 @@ class Samples:
         return group
 
 
-_CPU = torch.device("cpu")
+_CPU, _TORCH = torch.device("cpu"), TorchBackend()

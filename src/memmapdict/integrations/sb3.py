@@ -15,9 +15,9 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.integrations._extras import needing
 from memmapdict.kernels.types import Array
-from memmapdict.replay import ReplayBuffer
+from memmapdict.replay import ReplayBuffer, codecs
 from memmapdict.replay.base import ring_of
-from memmapdict.schema import Schema
+from memmapdict.schema import CodecLike, Schema
 from memmapdict.system.paths import PathLike, absolute
 
 with needing("sb3"):
@@ -46,9 +46,11 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         path: The buffer's directory.
         n_steps: The most steps that a return spans.
         gamma: The model's discount. `n_steps` above 1 needs it.
+        codec: How rows are compressed, as in `md.ReplayBuffer`. `next_obs` follows `obs`.
 
     Raises:
         ValueError: `optimize_memory_usage` is set, or `n_steps` has no `gamma`.
+        SchemaError: `codec` does not fit the spaces.
 
     Example:
         >>> from stable_baselines3 import DQN
@@ -57,6 +59,8 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         >>> DQN("MlpPolicy", "CartPole-v1", buffer_size=1000, **ours).learn(20).replay_buffer.size()
         20
     """
+
+    _codec: CodecLike = None  # in a pickle that is older than the argument
 
     def __init__(
         self,
@@ -71,6 +75,7 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         path: PathLike,
         n_steps: int = 1,
         gamma: float | None = None,
+        codec: CodecLike = None,
     ) -> None:
         # SB3's constructor is not called: it allocates every row in memory.
         if optimize_memory_usage:
@@ -88,7 +93,9 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         self.observation_space, self.action_space, self.device = observation_space, action_space, get_device(device)
         self.obs_shape, self.action_dim = get_obs_shape(observation_space), get_action_dim(action_space)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
-        self._path = absolute(path)
+        self._path, self._codec = absolute(path), codec
+        if codec is not None:
+            self._schema()  # to raise now
         self._rows: ReplayBuffer | None = None
         self._start_run()
 
@@ -226,6 +233,8 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
             raise ValueError(
                 f"{self._path} has buffer_size={stored.capacity}, not {size}. Give that size, or choose another path."
             )
+        if self._codec is not None and schema.fields.keys() == self._schema().fields.keys():
+            codecs.check_same(self._path, schema, codecs.alike_in_next_obs(schema, self._codec))
 
     def _schema(self) -> Schema:
         def leaf(dtype: Any, shape: Any) -> dict[str, Any]:
@@ -239,7 +248,8 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         given = self.action_space.dtype
         action = leaf(np.float32 if given == np.float64 else given, [self.action_dim])  # as SB3's policies need
         outcome = {"reward": "float32", "done": "bool", "timeout": "bool", "run": "int64"}
-        return Schema({"obs": obs, "action": action, "next_obs": obs, **outcome}, attrs={"n_envs": self.n_envs})
+        schema = Schema({"obs": obs, "action": action, "next_obs": obs, **outcome}, attrs={"n_envs": self.n_envs})
+        return codecs.alike_in_next_obs(schema, self._codec)
 
     def _shaped(self, obs: Any) -> Any:
         """SB3 gives a discrete observation no dim of its own, and samples it with one."""

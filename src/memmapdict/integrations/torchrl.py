@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,24 @@ from memmapdict.errors import FormatError
 from memmapdict.integrations._extras import needing
 from memmapdict.integrations._indices import as_tuple, indexed, is_integer_array, on_cpu
 from memmapdict.integrations._journaled_ring import JournaledRing
-from memmapdict.integrations._samples import ATTR, INDEX, Samples, describe, leaves_of, stacked
-from memmapdict.kernels.types import Array
+from memmapdict.integrations._lazy_rows import LazyRows
+from memmapdict.integrations._samples import (
+    ATTR,
+    INDEX,
+    Samples,
+    bytes_in,
+    compressed,
+    describe,
+    leaves_of,
+    part_of,
+    stacked,
+    value_of,
+)
+from memmapdict.kernels.types import Array, Shape
+from memmapdict.replay import codecs, schemas
 from memmapdict.replay.directory import attach
 from memmapdict.replay.ring import Ring
+from memmapdict.schema import CodecLike, Key
 from memmapdict.system.paths import PathLike, absolute
 
 with needing("torchrl"):
@@ -50,6 +66,26 @@ def _ignore(self: object, value: object) -> None:
     """The setter of what TorchRL assigns and we read from the directory."""
 
 
+def _whole_rows(
+    slots: JournaledRing, inner: Shape, index: Any, columns: Mapping[Key, Any]
+) -> tuple[Array, Mapping[Key, Any]]:
+    """The slots that an index touches, and what their rows are once it has been given these columns."""
+    size = math.prod(inner)
+    grids = (
+        torch.arange(slots.length, device="cpu").view(-1, *[1] * len(inner)),
+        torch.arange(size, device="cpu").view(inner),
+    )
+    places, within = (grid.expand(slots.length, *inner)[index].numpy() for grid in grids)
+    if not inner:
+        return places.ravel(), columns
+    distinct, which = np.unique(places, return_inverse=True)
+    rows = {key: slots.ring.plan.leaf(key).gather_slots(distinct)[0] for key in columns}
+    for key, whole in rows.items():
+        by_sample = whole.reshape(len(distinct), size, *whole.shape[1 + len(inner) :])
+        by_sample[which.reshape(places.shape), within] = columns[key]
+    return distinct, rows
+
+
 class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
     """In place of `LazyMemmapStorage`. It resumes the storage at `path`, or makes one there at the first write.
 
@@ -57,10 +93,12 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         path: The storage's directory.
         max_size: The most rows, as in TorchRL. None means as stored, and a new storage needs it.
         ndim: How many dims count towards `max_size`, as in TorchRL. None means as stored, or 1.
+        codec: How rows are compressed, as in `md.ReplayBuffer`. None means as stored, or not at all.
 
     Raises:
         FileNotFoundError: There is no storage at `path`, and no `max_size` was given.
         ValueError: An argument contradicts the storage that is there.
+        ImportError: A codec needs an extra that is not installed.
 
     Example:
         >>> from torchrl.data import ReplayBuffer
@@ -73,9 +111,13 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
 
     #: Tells TorchRL's collectors that any process may make the first write.
     shared_init = True
+    _codec: CodecLike = None  # in a pickle that is older than the argument
 
-    def __init__(self, path: PathLike, max_size: int | None = None, *, ndim: int | None = None) -> None:
-        self._path = absolute(path)
+    def __init__(
+        self, path: PathLike, max_size: int | None = None, *, ndim: int | None = None, codec: CodecLike = None
+    ) -> None:
+        self._path, self._codec = absolute(path), codec
+        codecs.choices_of(codec)  # to raise now
         self._max_size = None if max_size is None else check_int("max_size", max_size)
         self._ndim = None if ndim is None else check_int("ndim", ndim)
         self._open: tuple[JournaledRing, Samples] | None = None
@@ -116,7 +158,8 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         """Read rows by their index in the storage.
 
         Args:
-            index: Integers and slices give views that write through. Index tensors give copies.
+            index: Integers and slices give views that write through. Index tensors give copies. Of a compressed
+                leaf, a slice is read only when it is used, and an integer gives a copy.
 
         Returns:
             The rows, in the form in which they were added.
@@ -214,17 +257,17 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             self._empty()
             return
         leaves, cursor = leaves_of(rows), state_dict["cursor"]
-        length = len(next(iter(leaves.values())))
+        length = value_of(next(iter(leaves.values()))).shape[0]
         slots, samples = self._made(rows, 1)
         if length > slots.capacity or cursor != length % slots.capacity != 0:
             raise ValueError(f"the state is of a storage with another max_size than that of {self._path}")
-        block = max(_BLOCK_BYTES * length // max(sum(leaf.nbytes for leaf in leaves.values()), 1), 1)
+        block = max(_BLOCK_BYTES * length // max(sum(map(bytes_in, leaves.values())), 1), 1)
         # In a full storage, writing the newest rows once more brings the cursor to its place.
         stops = (length, cursor) if length == slots.capacity else (length,)
         spans = [slice(start, min(start + block, stop)) for stop in stops for start in range(0, stop, block)]
 
         def columns(span: slice) -> tuple[list[Array], int]:
-            return samples.checked({key: leaf[span] for key, leaf in leaves.items()}, 1)
+            return samples.checked({key: part_of(leaf, span) for key, leaf in leaves.items()}, 1)
 
         def refill() -> None:
             slots.empty()
@@ -350,7 +393,7 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
     def _made(self, data: Any, batch_dims: int) -> tuple[JournaledRing, Samples]:
         if not self._found():
             schema, capacity = describe(data, batch_dims, self.max_size, self.ndim)
-            self._adopt(attach(self._path, False, capacity, schema, False, None, None))
+            self._adopt(attach(self._path, False, capacity, compressed(schema, self._codec), False, None, None))
         return self._needed()
 
     def _adopt(self, ring: Ring) -> None:
@@ -361,13 +404,21 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         for name, given, found in zip(("max_size", "ndim"), (self._max_size, self._ndim), stored, strict=True):
             if given not in (None, found):
                 raise ValueError(f"{self._path} has {name}={found}, not {given}. Leave it out, or choose another path.")
+        shown = schemas.shown(ring.store.schema)
+        codecs.check_same(self._path, shown, compressed(shown, self._codec))
         self.max_size, self.ndim = stored
         self._open = JournaledRing(ring), samples
 
     def _view(self, length: int, span: slice = slice(None)) -> Any:
         slots, samples = self._needed()
-        columns = [slots.ring.store.array(key)[:length][span] for key in samples.fields]
-        return samples.build(columns, columns[0].shape[:1])
+        places = range(length)[span]
+        columns = [
+            LazyRows.of(slots, key, places, self._overwrite_leaves)
+            if key in slots.coded
+            else slots.store.array(key)[:length][span]
+            for key in samples.fields
+        ]
+        return samples.build(columns, (len(places),))
 
     def _gather(self, slots: JournaledRing, arrays: list[Array]) -> list[Any]:
         length, places = slots.length, arrays[0].astype(np.int64, copy=False)
@@ -378,12 +429,22 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             places = places % length if low < 0 else np.ascontiguousarray(places)
         if len(arrays) == 1:
             return slots.ring.plan.gather_slots(places, None, True)
-        return [slots.ring.store.array(key)[(places, *arrays[1:])] for key in slots.fields]
+        columns = {key: slots.store.array(key)[places, *arrays[1:]] for key in slots.fields if key not in slots.coded}
+        if slots.coded:
+            distinct, which = np.unique(places, return_inverse=True)
+            plan = slots.ring.plan.select(tuple(key for key in slots.fields if key in slots.coded))
+            for key, rows in zip(plan.keys, plan.gather_slots(distinct), strict=True):
+                columns[key] = rows[which.reshape(places.shape), *arrays[1:]]
+        return [columns[key] for key in slots.fields]
 
     def _append(self, data: Any, batch_dims: int, expected: Any = None, stamp: bool = False) -> Array:
         """Add rows and return their indices, which must be the `expected` ones. `stamp` puts them in `index` too."""
         slots, samples = self._open or self._made(data, batch_dims)
         columns, count = samples.columns(data, batch_dims, stamp)
+        if slots.coded:  # before the lock
+            columns = slots.store.encode(
+                [key for key in samples.fields if not (stamp and key == INDEX)], columns, count
+            )
 
         def write() -> Array:
             places = slots.next_slots(count)
@@ -401,8 +462,11 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
         return slots.write(write)
 
     def _overwrite(self, index: Any, data: Any) -> None:
+        self._overwrite_leaves(index, leaves_of(data))
+
+    def _overwrite_leaves(self, index: Any, leaves: Mapping[Key, Any]) -> None:
         slots, samples = self._needed()
-        samples.check_known(leaves := leaves_of(data))
+        samples.check_known(leaves)
 
         def write() -> None:
             rows = torch.empty((slots.length, *samples.inner, 0), device="cpu")
@@ -410,13 +474,18 @@ class MemmapDictStorage(TensorStorage):  # type: ignore[misc]
             shape, checked = tuple(places.shape[:-1]), {}
             for key, leaf in leaves.items():
                 field = replace(samples.fields[key], shape=samples.fields[key].shape[self.ndim - 1 :])
-                column: Any = encode(key, field, leaf, shape)
-                checked[key] = to_tensor(column.copy())
-            for key, value in checked.items():
-                to_tensor(slots.ring.store.array(key)[: slots.length])[index] = value
+                column: Any = encode(key, field, value_of(leaf), shape)
+                checked[key] = column.copy() if isinstance(column, np.ndarray) else column
+            if coded := {key: checked.pop(key) for key in leaves if key in slots.coded}:
+                slots.update(*_whole_rows(slots, samples.inner, index, coded))
+            slots.write(in_place, checked)
+
+        def in_place(columns: Mapping[Key, Array]) -> None:
+            for key, column in columns.items():
+                to_tensor(slots.store.array(key)[: slots.length])[index] = to_tensor(column)
             slots.changed()
 
-        slots.write(write)
+        slots.under_lock(write)
 
     def _check_checkpointer(self) -> None:
         given = self.checkpointer

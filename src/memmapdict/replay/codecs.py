@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from memmapdict.compression.coders import coder_of
@@ -12,7 +11,7 @@ from memmapdict.replay import schemas
 from memmapdict.replay.schemas import NEXT_OBS, OBS
 from memmapdict.schema import CodecLike, Field, Key, Schema, with_codecs
 from memmapdict.schema.codec import Codec, as_codec
-from memmapdict.schema.codec_choice import _by_key
+from memmapdict.schema.codec_choice import codecs_by_key
 from memmapdict.schema.keys import as_key, show
 
 #: By leaf or group. The empty key stands for every leaf.
@@ -21,7 +20,7 @@ Choices = Mapping[Key, Codec | None]
 
 def choices_of(codec: CodecLike) -> Choices:
     """Empty if the argument asks for no compression. Raises if it is wrong in any schema, or needs a missing extra."""
-    choices = _by_key(codec, (), ())
+    choices = codecs_by_key(codec)
     for each in filter(None, choices.values()):
         coder_of(each.name).require(Field("uint8", (None, None, 3), codec=each))
     return choices if any(choices.values()) else {}
@@ -51,21 +50,22 @@ def compressed(stored: Schema, codec: CodecLike, steps: bool) -> Schema:
     """The schema of a ring, with the codecs of the argument. That of `steps` has no `next_obs`, which follows `obs`."""
     if codec is None or not steps:
         return with_codecs(stored, codec)
-    before = schemas.with_next_obs(stored)
-    fields = dict(with_codecs(before, codec).fields)
+    return schemas.for_steps(alike_in_next_obs(schemas.with_next_obs(stored), codec))
+
+
+def alike_in_next_obs(schema: Schema, codec: CodecLike) -> Schema:
+    """`with_codecs` for a schema whose `next_obs` is like its `obs`, and is to stay so."""
+    fields = dict(with_codecs(schema, codec).fields)
     for key, field in schemas.under(fields, NEXT_OBS).items():
-        if field == before.fields[key]:
-            fields[key] = replace(field, codec=None)
-    return schemas.for_steps(Schema._of(fields, before.groups, (0,), stored.attrs))
+        fields[key] = fields[OBS, *key[1:]]
+        if field.codec not in (schema.fields[key].codec, fields[key].codec):
+            problem = f"{show(key)} has the codec of {show((OBS, *key[1:]))}, so it cannot be given {field.codec}"
+            raise SchemaError(problem, advice="Give the codec for obs alone.")
+    return Schema._of(fields, schema.groups, schema.batch_size, schema.attrs)
 
 
-def check_same(path: str, stored: Schema, codec: CodecLike, steps: bool) -> None:
-    """Raise if the argument would change how a leaf of this ring is stored."""
-    stored = schemas.shown(stored)
-    try:
-        wanted = compressed(stored, codec, steps)
-    except SchemaError as error:
-        raise SchemaError(f"{path}: {error}") from None
+def check_same(path: str, stored: Schema, wanted: Schema) -> None:
+    """Raise unless the argument, which has made `wanted` of `stored`, has changed nothing."""
     for key, field in wanted.fields.items():
         if (found := stored.fields[key].codec) != field.codec:
             raise ValueError(

@@ -15,11 +15,10 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store import flush_at_exit
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import SchemaError
-from memmapdict.replay import codecs
+from memmapdict.replay import codecs, schemas
 from memmapdict.replay.files import MOST_ENVS, Limit, Settings, create_files, fixed_arrays
 from memmapdict.replay.final_observations import create_tails
 from memmapdict.replay.ring import Ring
-from memmapdict.replay.schemas import check_same
 from memmapdict.schema import CodecLike, Schema
 
 _DEFAULT_ALPHA = 0.6
@@ -73,9 +72,10 @@ def attach(
     if wanted is not None:
         settle_schema(ring, lambda: codecs.with_choices(wanted, stored.choices or {}, episodes))
     if codec is not None and ring.look_for_fields():
-        codecs.check_same(path, ring.store.schema, codec, episodes)
+        shown = schemas.shown(ring.store.schema)
+        codecs.check_same(path, shown, codecs.compressed(shown, codec, episodes))
     if wanted is not None:
-        check_same(path, ring.store.schema, wanted)
+        schemas.check_same(path, ring.store.schema, wanted)
     return ring
 
 
