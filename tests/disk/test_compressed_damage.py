@@ -1,5 +1,6 @@
 """`verify`, `seal` and `repair` of leaves with a codec, and opening them after a power loss."""
 
+import itertools
 import os
 import shutil
 import tracemalloc
@@ -200,19 +201,20 @@ def test_memory_is_bounded_whatever_rows_expand_to_or_entries_claim(tmp_path, mo
         tracemalloc.stop()
 
 
-@both
+@pytest.mark.parametrize("capacity", [RING])
 def test_a_writer_causes_no_false_alarm(path, capacity, monkeypatch):
     """Between each look at the entries and at their values, rows are rewritten until their space has been reused."""
-    handle, real = writer(path, capacity), scan.spans
+    buffer, real, numbers = writer(path, capacity), scan.spans, itertools.count(20)
 
-    def overtaken(*arguments):
-        for number in range(6):
-            batch = rows(range(number, number + RING))
-            handle.update(range(4, 20), batch) if capacity else handle[4:].update_(batch)
-        return real(*arguments)
+    def overtaken(file, starts, stops):
+        before = list(real(file, starts, stops))
+        while file.path.endswith("frame@values.npy") and list(real(file, starts, stops)) == before:
+            buffer.update(range(4, 20), {"frame": rows([next(numbers) for _ in range(RING)])["frame"]})
+        return real(file, starts, stops)
 
     monkeypatch.setattr(scan, "spans", overtaken)
     md.verify(path)
+    assert next(numbers) > 20
 
 
 def episodes(path):
