@@ -31,6 +31,7 @@ def test_info_gives_codecs_and_both_sizes(small):
     assert found["nbytes"] == parsed("info", "plain")["nbytes"] and not found["estimated"]
     assert found["stored_nbytes"] == sum(leaf["stored_nbytes"] for leaf in found["leaves"])
     lines = output("info", small).splitlines()
+    assert lines[2].split().count("png") == 1
     assert lines[0].endswith(f" stored ({found['ratio']:.1f}x)")
     assert (
         lines[3].split()[-5:] == f"zstd:level=5,shuffle=false {x['stored_nbytes']} B stored {x['ratio']:.1f}x".split()
@@ -44,8 +45,7 @@ def test_info_of_a_join_whose_members_differ(small):
 
 
 def test_info_of_a_buffer_counts_its_live_rows():
-    tokens = {"dtype": "int64", "shape": [None], "max_shape": [4]}
-    schema = {"x": {"dtype": "uint8", "shape": [500], "codec": "zstd"}, "tokens": tokens}
+    schema = {"x": {"dtype": "uint8", "shape": [500], "codec": "zstd"}, "tokens": "int64[null]"}
     with md.ReplayBuffer("buffer", 4, schema=schema, backend="numpy") as buffer:
         assert parsed("info", "buffer")["ratio"] is None and "zstd" in output("info", "buffer")
         for _ in range(7):
@@ -68,6 +68,7 @@ def test_the_other_commands_see_no_difference(small):
         for source in (small, "plain"):
             output("preview", source, f"{source}.png", "--overwrite", *options)
         assert Path("small.png").read_bytes() == Path("plain.png").read_bytes()
+    assert "its compressed rows match their checksums" in output("check", small)
     output("merge", small, small, "-o", "twice")
     assert load("twice").schema.fields == load(small).schema.fields
     output("convert", "twice", "large", "--codec", "none")

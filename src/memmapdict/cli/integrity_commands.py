@@ -11,6 +11,7 @@ from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import PATH
 from memmapdict.container.view import tables_of
 from memmapdict.disk.discovery import is_native
+from memmapdict.schema.codec import RAW
 
 sources_argument = click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
 
@@ -55,8 +56,11 @@ def check(sources: tuple[str, ...]) -> None:
     def work(path: str) -> list[str]:
         store = md.open(path, backend="numpy")
         md.verify(store)
-        compared = all(table.checksummed for table in tables_of(store))
-        return ["ok, and its checksums match" if compared else "ok, but it has no checksums to compare"]
+        if all(table.checksummed for table in tables_of(store)):
+            return ["ok, and its checksums match"]
+        if any(field.codec not in (None, RAW) for field in store.schema.fields.values()):
+            return ["ok, and its compressed rows match their checksums; it is not sealed"]
+        return ["ok, but it has no checksums to compare"]
 
     _each(_members(sources), work)
 

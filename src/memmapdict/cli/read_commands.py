@@ -27,7 +27,7 @@ from memmapdict.errors import UnmappableError
 from memmapdict.formats import demonstrations, registry
 from memmapdict.formats.arrangement import chosen_entries
 from memmapdict.formats.entries import Dense, Refused, Varying
-from memmapdict.schema import Field, Key
+from memmapdict.schema import Field, Key, with_codecs
 from memmapdict.schema.dtypes import EXTENDED
 from memmapdict.summary.stats import summarise
 
@@ -76,7 +76,8 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     facts += [f"a ring of capacity {capacity:,}"] if capacity else []
     say(f"{source}: {', '.join(facts)}")
     lines, left = [], iter(sizes.values())
-    for depth, name, kind, _ in display.outline(BatchType(schema.fields, schema.groups), store.batch_size):
+    bare = with_codecs(schema, "none")  # they have a column of their own
+    for depth, name, kind, _ in display.outline(BatchType(bare.fields, bare.groups), store.batch_size):
         lines.append(("  " * depth + name, kind, *(_cells(next(left)) if kind else [""] * 4)))
     terminal.say_table(lines, left=2)
     if episodes:
