@@ -14,10 +14,12 @@ from support import container as c
 from support.choices import (
     INDICES,
     KINDS,
+    STORAGE,
     STORES,
     VIEWS,
     Table,
     any_index,
+    any_slice,
     empty_row,
     gives_a_view,
     new_store,
@@ -226,6 +228,27 @@ def one_key(world, view):
     return True
 
 
+def is_a_copy(leaf):
+    """As one row of a compressed leaf is."""
+    return not (
+        leaf.flags.writeable if isinstance(leaf, np.ndarray) else type(leaf) is md.Leaf or leaf._handout.writable
+    )
+
+
+@WRITES.add
+def into_a_variable_row(world, view):
+    keys = view.keys(lambda kind: None in kind.shape)
+    if not keys or not view.batch or not all(view.batch):
+        return None
+    key, row = world.pick(keys), tuple(int(world.rng.integers(size)) for size in view.batch)
+    kind, ids = Kind(view.kinds[key].dtype), world.cells[view.ids[key][row]]
+    within = (any_slice(world, len(ids)), *world.pick([(), (..., np.s_[::-1])][: ids.ndim]))
+    value = c.random_bits(world.rng, ids[within].shape, kind.numpy)
+    view.handle[key][*row, *within] = value
+    world.put_leaf(kind, ids[within], value)
+    return True
+
+
 @WRITES.add
 def into_a_leaf(world, view):
     """Also through the views of that leaf, and with a value that broadcasts."""
@@ -239,6 +262,11 @@ def into_a_leaf(world, view):
         if isinstance(leaf, torch.Tensor) and kind.dtype not in ("float32", "int64", "bool", "bfloat16", "uint8"):
             break  # torch cannot index every dtype
         value = c.random_bits(world.rng, ids.shape[world.pick([0, 1]) :], kind.numpy)
+        if is_a_copy(leaf):
+            assert world.storage != "as_it_is" or view.ring
+            with pytest.raises((PermissionError, ValueError), match=r"would not reach the store|read-only"):
+                leaf[index] = as_tensor(value) if world.backend == "torch" else value
+            break
         leaf[index] = as_tensor(value) if world.backend == "torch" else value
         world.put_leaf(kind, ids, value)
         if not gives_a_view(index) or not ids.ndim:
@@ -338,13 +366,19 @@ def write_episodes(world, view):
 
 
 def run_case(world):
+    world.storage = world.pick(["as_it_is", "as_it_is", "mixed", *STORAGE])
+    world.log.append(world.storage)
     batch = tuple(world.size() for _ in range(world.pick([1, 1, 1, 2, 2, 3, 0])))
     chain = [new_store(world, random_kinds(world), batch)]
     for _ in range(world.pick([0, 1, 2, 2, 3, 3, 4, 5])):
         if math.prod(chain[-1].batch) < 60 and len(chain[-1].batch) < 5:
             chain.append(VIEWS.run(world, chain[-1]))
     view = chain[-1]
-    writable = world.writable and not any("windows" in (each.assembled or "") for each in chain)
+    writable = world.writable and not view.read_only
+    if any("windows" in (each.assembled or "") for each in chain):
+        assert view.read_only
+    elif view.read_only:  # a join of views that were flattened into rows which lie on no file as arrays
+        assert (world.storage != "as_it_is" or view.ring) and any("flatten_into" in line for line in world.log)
     world.log.append(f"which gives {view.batch} of {view.kinds}")
     for _ in range(3):
         READS.run(world, view)
@@ -374,4 +408,4 @@ def test_against_numpy(backend, limits, monkeypatch):
                 error.add_note("\n  ".join([f"seed {seed}:", *world.log]))
                 raise
         done |= {line.split()[0] for line in world.log}
-    assert {*KINDS, *STORES, *VIEWS, *INDICES, *READS, *WRITES} - done == set(), "these were never chosen"
+    assert {*KINDS, *STORAGE, *STORES, *VIEWS, *INDICES, *READS, *WRITES} - done == set(), "these were never chosen"

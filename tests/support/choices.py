@@ -16,6 +16,7 @@ from support.frozen import EXTENDED, PLAIN
 from support.model import Kind, View
 
 import memmapdict as md
+from memmapdict.schema.image_layout import image_layout
 
 
 class Table(dict):
@@ -43,6 +44,9 @@ KINDS = Table(
     grids=lambda w: Kind(dtype(w), (2, *(w.size() for _ in range(w.pick([1, 2]))))),
     sequences=lambda w: Kind(dtype(w), w.pick([(None,), (None,), (None, 2), (None, 2, 3)])),
     ragged=lambda w: Kind(dtype(w), w.pick([(2, None), (None, None), (None, 0)])),
+    images=lambda w: Kind(
+        *w.pick([("uint8", (2, 3)), ("uint8", (3, 2, 3)), ("bool", (3, 2)), ("uint8", (None, None))])
+    ),
     text=lambda w: Kind(w.pick(["str", "bytes"])),
 )
 
@@ -55,14 +59,35 @@ def random_kinds(world):
     return kinds
 
 
+# Storage. An entry gives the codec of one leaf of a new store, and serves for all the stores of a case.
+
+
+def zstd(world, kind):
+    """Floats have their bytes shuffled unasked."""
+    return "zstd"
+
+
+def png(world, kind):
+    return "png" if image_layout("png", kind.dtype, kind.shape) and 0 not in kind.shape else "zstd"
+
+
+def mixed(world, kind):
+    return world.pick([None, None, png(world, kind), {"name": "zstd", "shuffle": bool(world.chance())}])
+
+
+STORAGE = {"as_it_is": lambda world, kind: None, "zstd": zstd, "png": png, "mixed": mixed}
+
+
 # Stores. An entry writes these rows at the path, and returns a handle on them.
 
 STORES = Table()
 
 
-def spec_of(kinds, bounded=False):
+def spec_of(world, kinds, bounded=False):
     spec = {key: {"dtype": kind.dtype, "shape": list(kind.shape)} for key, kind in kinds.items()}
     for key, kind in kinds.items():
+        if codec := STORAGE[world.storage](world, kind):
+            spec[key]["codec"] = codec
         if bounded and not kind.dense:
             spec[key]["max_shape"] = [16] if kind.text else [3 if size is None else size for size in kind.shape]
     return nested(spec)
@@ -74,7 +99,7 @@ def reopened(world, path, **options):
 
 @STORES.add
 def created(world, path, rows):
-    store = md.create(path, spec_of(rows.kinds), rows.batch, backend=world.backend)
+    store = md.create(path, spec_of(world, rows.kinds), rows.batch, backend=world.backend)
     store[...] = as_batch(world.values(rows))
     return replace(rows, handle=store if world.writable else reopened(world, path))
 
@@ -89,7 +114,7 @@ def grown(world, path, rows):
     """By `append` and `extend`, with reads between, so that plans and views outlive the growth."""
     if not rows.batch:
         return None
-    store, earlier = md.create(path, spec_of(rows.kinds), (0, *rows.batch[1:]), backend=world.backend), []
+    store, earlier = md.create(path, spec_of(world, rows.kinds), (0, *rows.batch[1:]), backend=world.backend), []
     while (length := len(store)) < rows.batch[0]:
         if world.chance():
             store.append(given(world, rows.at(length)))
@@ -106,7 +131,8 @@ def grown(world, path, rows):
 def wrapped_ring(world, path, rows):
     if len(rows.batch) != 1 or not rows.batch[0]:
         return None
-    with md.ReplayBuffer(path, rows.batch[0], spec_of(rows.kinds, True), backend=world.backend) as buffer:
+    spec = spec_of(world, rows.kinds, bounded=world.chance())
+    with md.ReplayBuffer(path, rows.batch[0], spec, backend=world.backend) as buffer:
         for _ in range(world.size()):
             buffer.add(as_batch(world.random(rows.kinds, ())))
         buffer.extend(given(world, rows))
@@ -282,9 +308,11 @@ def flatten_into_row_dims(world, view):
 @VIEWS.add
 def flatten_into_tokens(world, view):
     keys = view.keys(lambda kind: kind.shape[:1] == (None,) and all(kind.shape[1:]))
-    if not keys or view.ring or view.assembled:
+    if not keys or view.assembled:
         return None
-    if world.writable:  # equal lengths, and each leaf written in an order of its own, so that they lie out of step
+    if (
+        world.writable and not view.read_only
+    ):  # equal lengths, and each leaf written in an order of its own, so that they lie out of step
         flat = reshaped(view, view.handle.flatten(), (math.prod(view.batch),))
         lengths = world.rng.integers(4, size=flat.batch)
         for key in keys:
@@ -298,7 +326,7 @@ def flatten_into_tokens(world, view):
     keys = [key for key in keys if list(map(len, rows[key])) == list(map(len, rows[keys[0]]))]
     kinds = {key: replace(view.kinds[key], shape=view.kinds[key].shape[1:]) for key in keys}
     ids = {key: np.concatenate([np.empty((0, *kinds[key].shape), int), *rows[key]]) for key in keys}
-    return View(view.handle.select(*keys).flatten(0, len(view.batch)), (len(ids[keys[0]]),), kinds, ids)
+    return View(view.handle.select(*keys).flatten(0, len(view.batch)), (len(ids[keys[0]]),), kinds, ids, view.ring)
 
 
 def any_lengths(world, total):

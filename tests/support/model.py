@@ -50,7 +50,13 @@ class View:
     @property
     def assembled(self):
         """What its rows are, if they are episodes or windows."""
-        return getattr(self.handle._plan.source, "title", None)
+        title = getattr(self.handle._plan.source, "title", None)
+        return title if title in ("episodes", "windows", "flattened windows") else None
+
+    @property
+    def read_only(self):
+        """Whether it refuses writes, whatever its stores allow."""
+        return self.handle._plan.source.read_only
 
     def at(self, index, handle=None):
         """The rows that NumPy picks with this index on the batch dims."""
@@ -88,6 +94,8 @@ class World:
     backend: str
     rng: np.random.Generator
     writable: bool = True
+    #: The name of its entry in `choices.STORAGE`.
+    storage: str = "as_it_is"
     pools: dict = field(default_factory=dict)
     cells: list = field(default_factory=list)
     #: A view of each whole store, by its path.
