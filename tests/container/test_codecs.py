@@ -1,6 +1,7 @@
 """Compressed leaves in handles and views, where the test against NumPy cannot tell: loss, files, refusals and cost."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -97,6 +98,15 @@ def test_parts_of_a_row_that_a_join_has_twice_are_all_written(tmp_path):
     assert store["x"].tolist() == [[1, 2, 4], [0, 0, 0]]
 
 
+@pytest.mark.parametrize("size", [40, None])
+def test_threads_that_write_other_parts_of_a_row_lose_nothing(tmp_path, size):
+    store = md.create(tmp_path / "store", {"x": {"dtype": "int64", "shape": [size], "codec": "zstd"}}, 1)
+    store[0] = {"x": np.zeros(40, int)}
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda at: store["x"].__setitem__((0, at), at), range(40)))
+    assert store[0]["x"].tolist() == list(range(40))
+
+
 @pytest.mark.parametrize("varies", [False, True])
 def test_a_batch_of_tokens_decodes_each_row_once(tmp_path, decoded, varies):
     rows = [np.arange(8.0).reshape(4, 2) + 10 * row for row in range(5)]
@@ -108,7 +118,7 @@ def test_a_batch_of_tokens_decodes_each_row_once(tmp_path, decoded, varies):
     assert decoded == [2]
     assert [len(steps) for steps in tokens.episodes()["x"]] == [4] * 4
     md.ReplayBuffer(tmp_path / "ring").add({"x": rows[0]})
-    with pytest.raises(IndexError, match="evicted"):
+    with pytest.raises(IndexError, match="overwritten after it was opened"):
         tokens[[0]]
 
 
@@ -141,23 +151,19 @@ def test_episodes_and_windows_have_no_codec_but_their_steps_do(tmp_path):
     assert episodes.subset([1, 0]).flatten(0, 1).encoded("image")[0] == store[3].encoded("image")
 
 
-def test_a_join_of_stores_with_dictionaries_of_their_own(tmp_path):
-    rng, data, stores = np.random.default_rng(0), [], []
-    for number in range(2):
-        data.append(np.tile(rng.integers(0, 256, 1024, np.uint8), (1500, 1)))
-        data[-1][:, :8] = rng.integers(0, 256, (1500, 8))
-        stores.append(md.save(tmp_path / str(number), {"x": data[-1]}, sync=False, codec="zstd"))
-        assert np.load(tmp_path / f"{number}/x@dictionary.npy").size
-    stores.append(md.save(tmp_path / "plain", {"x": data[0][:9]}, sync=False))
-    for count in (2, 3):
-        joined, expected = md.concat(stores[:count]), np.concatenate([*data, data[0][:9]][:count])
-        rows = [-1, 1499, 1500, 0, 2999]
-        joined["x"][rows, 100] = expected[rows, 100] = count
-        joined[1490:1510] = joined[1509:1489:-1]
-        expected[1490:1510] = expected[1509:1489:-1]
-        c.assert_leaf(joined["x"], expected)
-        data = [expected[:1500], expected[1500:3000]]
-        stores[2]["x"] = data[0][:9]
+@pytest.mark.parametrize("codecs", [["zstd", "zstd"], ["zstd", "zstd", None]], ids=["alike", "mixed"])
+def test_a_join_of_stores_with_dictionaries_of_their_own(tmp_path, codecs):
+    rng = np.random.default_rng(0)
+    data = rng.integers(0, 256, (len(codecs), 1, 128), np.uint8).repeat(2000, 1)
+    data[..., :4] = rng.integers(0, 256, (len(codecs), 2000, 4))
+    stores = [md.save(tmp_path / str(n), {"x": data[n]}, sync=False, codec=codec) for n, codec in enumerate(codecs)]
+    first, second = (np.load(store.path / "x@dictionary.npy").tobytes() for store in stores[:2])
+    assert first and second and first != second
+    joined, expected = md.concat(stores)["x"], data.reshape(-1, 128)
+    for leaf in (joined, expected):
+        leaf[[-1, 1999, 2000, 0], 100] = 7
+        leaf[1990:2010] = leaf[2009:1989:-1]
+    c.assert_leaf(joined, expected)
 
 
 def test_encoded_gives_the_files_of_any_view(tmp_path, backend):
@@ -181,7 +187,7 @@ def test_a_copy_has_the_same_files(tmp_path, monkeypatch):
     store = saved(tmp_path / "jpeg", "jpeg")
     files = store.encoded("image").tolist()
     c.lower(monkeypatch, BLOCK_BYTES=1000, BLOCK_ROWS=4)
-    copy = md.save(tmp_path / "copy", md.concat([store[::-1], store]), sync=False)
+    copy = md.save(tmp_path / "copy", md.concat([store[::-1], store]).select("image"), sync=False)
     copy[6:] = copy[:6]
     assert copy.encoded("image").tolist() == files[::-1] * 2
 

@@ -124,6 +124,18 @@ def test_without_a_schema_the_columns_give_it(store, tmp_path):
     assert contents(md.concat(tmp_path / "out", backend="numpy")) == contents(kept)
 
 
+def test_compressed_rows_round_trip(store, tmp_path):
+    kept = store.exclude("wave", "eighth", "boxes", ("obs", "deep", "brain"))
+    packed = md.save(tmp_path / "packed", kept, codec=dict.fromkeys(kept.keys(True, True), "zstd"))
+    tasks = [[*first, *second] for first, second in zip(*[iter(read(MemmapDictSource(packed), 4))] * 2, strict=True)]
+    write(MemmapDictSink(tmp_path / "out", codec={"tokens": "zstd", ("obs", "pixels"): "png"}), tasks)
+    out = md.concat(tmp_path / "out", backend="numpy")
+    assert contents(out) == contents(kept) and out.schema["tokens"].codec.name == "zstd"
+    files = out.encoded(("obs", "pixels")).tolist()
+    write(MemmapDictSink(tmp_path / "files", {"x": "uint8[2, 3]"}, codec="png"), [[pa.table({"x": files})]])
+    assert md.concat(tmp_path / "files").encoded("x").tolist() == files
+
+
 def test_the_source_takes_views_limits_and_a_block_size(store):
     source, context = MemmapDictSource(store.select("id", "obs")[20:2:-2], separator="."), ray.data.DataContext()
     context.target_max_block_size = 1

@@ -32,7 +32,7 @@ from memmapdict.schema.keys import show
 
 
 def leaf_of(plan: LeafPlan, rows: Selection) -> Any:
-    """The real thing where there is one, and else a `Leaf`."""
+    """The real thing where there is one, and else a `Leaf`. A single row is then a copy that refuses writes."""
     if plan.source.assembled and not rows.shape:
         leaf = Leaf(plan, plan.name, rows)
         return leaf_of(steps._plan, steps._rows) if (steps := leaf._as_steps()) is not None else leaf._load_guarded()
@@ -191,15 +191,11 @@ class Leaf(Stored):
             leaf._write(value)
             return
         array = cast(to_numpy(value, self._name), self._field.numpy, self._name).copy()
-        if leaf._coded:
-            check_exact(leaf._plan)
-            (row,) = (whole := leaf._gather_all()).rows()
-            row[tuple(expand(within, row.shape))] = array
-            leaf._plan.scatter(leaf._rows.pick(), [whole])
-            return
         row_map = leaf._plan.row_map
         (table,) = row_map.prepare(row_map.slots_of(leaf._rows.pick()))
-        if location := row_map.locate(leaf._rows):
+        if leaf._coded:
+            table.locked(leaf._rewrite, within, array)
+        elif location := row_map.locate(leaf._rows):
             location.array[tuple(expand(within, location.array.shape))] = array
         table.before_write()
 
@@ -373,6 +369,13 @@ class Leaf(Stored):
             with contextlib.suppress(ValueError):  # `write` says it better
                 value = np.broadcast_to(value, self.shape) if value.ndim else value  # type: ignore[arg-type]
         self._plan.write(self._rows, value)
+
+    def _rewrite(self, within: tuple[Any, ...], part: Array) -> None:
+        """Change a part of the one row of a variable leaf that has a codec."""
+        check_exact(self._plan)
+        (row,) = (whole := self._gather_all()).rows()
+        row[tuple(expand(within, row.shape))] = part
+        self._plan.scatter(self._rows.pick(), [whole])
 
     def _window(self) -> Array | None:
         location = self._plan.row_map.locate(self._rows)

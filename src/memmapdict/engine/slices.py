@@ -127,13 +127,17 @@ class _SliceAssembler(Assembler):
         rows, within, lengths = self._source.find(numbers.ravel())
         for leaf, field, column in zip(self._leaves, self.fields, columns, strict=True):
             new = np.broadcast_to(column, numbers.shape + field.shape).reshape(len(rows), *field.shape)
-            for some, whole, slices, which, places in self._read(leaf, _unaliased(leaf, rows), within, lengths):
-                slices[places] = new[which]
-                leaf.scatter(some, [whole])
+            for table, which, own in _by_table(leaf, rows):  # locked, or a change to another part might be undone
+                table.locked(self._change, leaf, new[which], own, within[which], lengths[which])
 
     def sources_of(self, numbers: Array) -> Iterator[tuple[Plan, Array]]:
         rows = _distinct(self._source.find(numbers.ravel())[0])
         return ((leaf, rows) for leaf in self._leaves)
+
+    def _change(self, leaf: LeafPlan, new: Array, *found: Array) -> None:
+        for some, whole, slices, which, places in self._read(leaf, *found):
+            slices[places] = new[which]
+            leaf.scatter(some, [whole])
 
     def _read(
         self, leaf: LeafPlan, rows: Array, within: Array, lengths: Array
@@ -177,10 +181,11 @@ def _distinct(rows: Array) -> Array:
     return np.unique(rows[np.diff(rows, prepend=-1) != 0])
 
 
-def _unaliased(leaf: LeafPlan, rows: Array) -> Array:
-    """One number for each row, although a join may have it several times. Else one change would undo another."""
+def _by_table(leaf: LeafPlan, rows: Array) -> Iterator[tuple[Table, Any, Array]]:
+    """Each table that some rows lie in, which of them do, and one number for each, however often a join has it."""
     wanted = _distinct(rows)
     addresses = Addresses(leaf.source.segments(leaf.key), leaf.key, leaf.format, 0)
-    slots = addresses.unaliased(leaf.row_map.slots_of(wanted))
+    slots, owners = addresses.unaliased(leaf.row_map.slots_of(wanted)), wanted.searchsorted(rows)
     _, firsts, inverse = np.unique(slots, return_index=True, return_inverse=True)
-    return wanted[firsts][inverse][wanted.searchsorted(rows)]
+    for at, which, _ in addresses.split(slots[owners]):
+        yield addresses.segments[at].table, which, wanted[firsts[inverse[owners[which]]]]

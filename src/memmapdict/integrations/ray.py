@@ -17,7 +17,7 @@ from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.integrations._extras import needing
-from memmapdict.schema import Schema, as_schema
+from memmapdict.schema import CodecLike, Schema, as_schema, with_codecs
 from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import PathLike, absolute
@@ -74,7 +74,7 @@ class MemmapDictSource(Datasource):  # type: ignore[misc]
         self._bytes = store.nbytes
 
     def estimate_inmemory_data_size(self) -> int:
-        """The bytes that the rows take in the store."""
+        """The bytes that the rows take once they are read."""
         return self._bytes
 
     def get_read_tasks(
@@ -119,19 +119,21 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
         path: A new path, or an empty directory.
         schema: The fields, as `md.create` takes them. By default the columns give them.
         separator: Splits the name of a column into a nested key.
+        codec: As for `md.create`. A column of JPEG or PNG files needs a schema that gives the shape of its images.
 
     Raises:
         FileExistsError: Something else is at `path`.
+        SchemaError: The schema is wrong, or a codec does not suit it.
 
     Example:
         >>> from memmapdict.integrations.ray import MemmapDictSink
         >>> sink = MemmapDictSink("shards", {"label": "int64"})  # for dataset.write_datasink(sink)
     """
 
-    def __init__(self, path: PathLike, schema: Any = None, *, separator: str = "/") -> None:
+    def __init__(self, path: PathLike, schema: Any = None, *, separator: str = "/", codec: CodecLike = None) -> None:
         super().__init__()
         self._path, self._separator = os.path.realpath(absolute(path)), _checked(separator)
-        self._schema = None if schema is None else as_schema(schema)
+        self._schema, self._codec = None if schema is None else with_codecs(as_schema(schema), codec), codec
         parent, name = os.path.split(self._path)
         self._stage = os.path.join(parent, f".{name[:40]}.{uuid.uuid4().hex}.partial")
         self._check_free()
@@ -149,9 +151,10 @@ class MemmapDictSink(Datasink):  # type: ignore[misc]
                 if BlockAccessor.for_block(block).num_rows():
                     leaves, fields = to_rows(block, self._separator, self._schema)
                     if store is None:
-                        schema = Schema(fields) if self._schema is None else self._schema
+                        first = fields
+                        schema = with_codecs(Schema(fields), self._codec) if self._schema is None else self._schema
                         store = closing.enter_context(create(f"{self._stage}/{shard.name}", schema, 0, backend="numpy"))
-                    elif self._schema is None and fields != dict(store.schema.fields):
+                    elif fields != first:
                         raise SchemaError(f"{self._path}: the blocks differ in their columns. {_MAKE_ALIKE}")
                     store.extend(leaves)
         return None if store is None else shard
