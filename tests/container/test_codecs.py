@@ -133,7 +133,9 @@ def test_tokens_notice_a_row_of_another_length(tmp_path):
 
 def test_flattened_views_join_with_any_others(tmp_path):
     x = np.arange(12).reshape(3, 4)
-    packed, plain = (md.save(tmp_path / str(codec), {"x": x}, sync=False, codec={"x": codec}) for codec in ("zstd", None))
+    packed, plain = (
+        md.save(tmp_path / str(codec), {"x": x}, sync=False, codec={"x": codec}) for codec in ("zstd", None)
+    )
     joined = md.concat([plain.flatten(0, 1), packed[1:].flatten(0, 1)])
     assert joined[[19, 0, 12]]["x"].tolist() == [11, 0, 4]
     assert [len(steps) for steps in joined.episodes()["x"]] == [4] * 5

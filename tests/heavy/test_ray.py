@@ -132,7 +132,7 @@ def test_compressed_rows_round_trip(store, tmp_path):
     out = md.concat(tmp_path / "out", backend="numpy")
     assert contents(out) == contents(kept) and out.schema["tokens"].codec.name == "zstd"
     files = out.encoded(("obs", "pixels")).tolist()
-    write(MemmapDictSink(tmp_path / "files", {"x": "uint8[2, 3]"}, codec="png"), [[pa.table({"x": files})]])
+    write(MemmapDictSink(tmp_path / "files", {"x": "uint8[2, 3]"}, codec={"x": "png"}), [[pa.table({"x": files})]])
     assert md.concat(tmp_path / "files").encoded("x").tolist() == files
 
 
