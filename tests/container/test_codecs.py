@@ -79,6 +79,8 @@ def test_one_row_is_a_real_array_that_refuses_writes(tmp_path, backend, rows):
         c.assert_leaf(row, rows[1])
         with pytest.raises((PermissionError, ValueError), match=r"Assign to the leaf|read-only"):
             row[0] += 1
+    with pytest.raises(TypeError, match="not one tensor on a file"):
+        store[1].as_tensordict()
 
 
 def test_operators_in_place_reach_the_store(tmp_path, backend):

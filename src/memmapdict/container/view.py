@@ -481,7 +481,7 @@ class View:
             A locked TensorDict, whatever the backend.
 
         Raises:
-            TypeError: A leaf is not one tensor, as when it is text or variable-length, or the rows are a subset.
+            TypeError: A leaf is not one tensor, as when it is text, variable-length or compressed, or in a subset.
 
         Example:
             >>> store = md.save("steps", {"x": [0, 1, 2], "y": [3, 4, 5]})
@@ -491,8 +491,8 @@ class View:
         """
         plan = self._plan.with_backend("torch")
         leaves = [leaf_of(leaf, self._selection) for leaf in plan.leaves]
-        for name, leaf in zip(plan.fields, leaves, strict=True):
-            if isinstance(leaf, Leaf | str | bytes):
+        for name, key, leaf in zip(plan.fields, plan.keys, leaves, strict=True):
+            if isinstance(leaf, Leaf | str | bytes) or plan.source.is_coded(key):
                 raise TypeError(f"{show(name)} is not one tensor on a file. Exclude it, or take a copy with read().")
         return plan.backend.assemble(plan.tree, leaves, self.batch_size).lock_()
 

@@ -26,7 +26,7 @@ from memmapdict.engine.source import Source, Table
 from memmapdict.engine.splice import Spliced
 from memmapdict.engine.stored_rows import stored_fields
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.types import INT64, Array
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
 
@@ -43,7 +43,8 @@ class Sliced(Assembled):
 
     def find(self, numbers: Array) -> tuple[Array, Array, Array]:
         """For each of these flat slices: the number of its row, its position in that, and how many the row has."""
-        return *np.divmod(numbers, self.each), np.broadcast_to(self.each, numbers.shape)
+        rows = numbers // self.each  # several times as fast as divmod
+        return rows, numbers - rows * self.each, np.broadcast_to(self.each, numbers.shape)
 
     def further(self, schema: Schema, each: int) -> Sliced:
         """With each slice cut into that many."""
@@ -120,7 +121,7 @@ class _SliceAssembler(Assembler):
         return columns
 
     def prepare(self, numbers: Array, columns: Sequence[Any] = ()) -> list[Table]:
-        rows = _distinct(self._source.find(numbers.ravel())[0])
+        rows = _distinct(self._source.find(numbers.ravel())[0])[0]
         return [table for leaf in self._leaves for table in leaf.row_map.prepare(leaf.row_map.slots_of(rows))]
 
     def scatter(self, numbers: Array, columns: Sequence[Any]) -> None:
@@ -131,7 +132,7 @@ class _SliceAssembler(Assembler):
                 table.locked(self._change, leaf, new[which], own, within[which], lengths[which])
 
     def sources_of(self, numbers: Array) -> Iterator[tuple[Plan, Array]]:
-        rows = _distinct(self._source.find(numbers.ravel())[0])
+        rows = _distinct(self._source.find(numbers.ravel())[0])[0]
         return ((leaf, rows) for leaf in self._leaves)
 
     def _change(self, leaf: LeafPlan, new: Array, *found: Array) -> None:
@@ -149,11 +150,9 @@ class _SliceAssembler(Assembler):
         """
         field = self._source.schema.fields[leaf.key]
         shape = tuple(size or 0 for size in field.shape)
-        wanted = _distinct(rows)
-        owners, sizes = wanted.searchsorted(rows), np.empty(len(wanted), INT64)
-        sizes[owners] = lengths
-        starts = Runs(sizes).starts
-        places = starts[owners] + within
+        wanted, samples, owners = _distinct(rows)
+        starts = Runs(sizes := lengths[samples]).starts
+        places = starts.take(owners) + within
         blocks = starts[:-1] * (field.fixed_items * field.numpy.itemsize) // BLOCK_BYTES
         bounds = np.append(np.flatnonzero(np.diff(blocks, prepend=-1)), len(wanted))
         parts = Runs(np.diff(bounds)).split(owners) if len(bounds) > 2 else [(0, slice(None), owners)]
@@ -176,16 +175,18 @@ class _SliceAssembler(Assembler):
             )
 
 
-def _distinct(rows: Array) -> Array:
-    """In order. Neighbours lie in one row as a rule, so they are left out before the sorting."""
-    return np.unique(rows[np.diff(rows, prepend=-1) != 0])
+def _distinct(rows: Array) -> tuple[Array, Array, Array]:
+    """`np.unique` with its index and inverse. Neighbours are equal as a rule, so only the first of each run is sorted."""
+    heads = np.flatnonzero(np.concatenate([np.ones(min(len(rows), 1), bool), rows[1:] != rows[:-1]]))
+    wanted, firsts, inverse = np.unique(rows[heads], return_index=True, return_inverse=True)
+    return wanted, heads[firsts], inverse.repeat(np.diff(heads, append=len(rows)))
 
 
 def _by_table(leaf: LeafPlan, rows: Array) -> Iterator[tuple[Table, Any, Array]]:
     """Each table that some rows lie in, which of them do, and one number for each, however often a join has it."""
-    wanted = _distinct(rows)
+    wanted, _, owners = _distinct(rows)
     addresses = Addresses(leaf.source.segments(leaf.key), leaf.key, leaf.format, 0)
-    slots, owners = addresses.unaliased(leaf.row_map.slots_of(wanted)), wanted.searchsorted(rows)
+    slots = addresses.unaliased(leaf.row_map.slots_of(wanted))
     _, firsts, inverse = np.unique(slots, return_index=True, return_inverse=True)
     for at, which, _ in addresses.split(slots[owners]):
         yield addresses.segments[at].table, which, wanted[firsts[inverse[owners[which]]]]
