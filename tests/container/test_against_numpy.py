@@ -31,6 +31,8 @@ from support.disk import without_syncs
 from support.model import Kind, World, as_tensor, for_numpy
 
 import memmapdict as md
+from memmapdict.schema import with_codecs
+from memmapdict.schema.codec import RAW
 
 CASES = 150
 #: With these, a few bytes already take the paths of writes and joins that do not fit in memory.
@@ -171,7 +173,8 @@ def saving(world, view):
             md.save(world.folder / "saved", view.handle, overwrite=True)
         return True
     saved = md.save(world.folder / "saved", view.handle, overwrite=True, sync=False, backend=world.backend)
-    assert (saved.schema, saved.nbytes) == (view.handle.schema, view.handle.nbytes)
+    raw = dict.fromkeys(key for key, field in view.handle.schema.fields.items() if field.codec == RAW)  # only in rings
+    assert (saved.schema, saved.nbytes) == (with_codecs(view.handle.schema, raw), view.handle.nbytes)
     world.check(saved, view)
     return True
 

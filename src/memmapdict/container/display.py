@@ -29,7 +29,7 @@ def human_bytes(count: float) -> str:
 
 def described(field: Field, batch: Shape) -> str:
     """Some rows of a field, such as `uint8[1000, 84, 84] zstd`."""
-    codec = "" if field.codec in (None, RAW) else f" {field.codec.name}"  # type: ignore[union-attr]
+    codec = f" {field.codec.name}" if field.codec and field.codec != RAW else ""
     return f"{Field(field.dtype, batch + field.shape)}{codec}"
 
 

@@ -5,7 +5,6 @@ Whole rows are read, each once, and the slices are taken from those. A write cha
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -159,24 +158,18 @@ class _SliceAssembler(Assembler):
         for block, which, _ in parts if len(rows) else ():
             first, stop = bounds[block : block + 2]
             (whole,) = leaf.gather(some := wanted[first:stop])
-            if type(whole) is Ragged and (whole.counts() != sizes[first:stop] * math.prod(shape)).any():
+            if type(whole) is Ragged and (whole.counts() != sizes[first:stop] * field.fixed_items).any():
                 raise SchemaError(
                     f"a row of {show(leaf.key)} was overwritten after this view was flattened",
                     place=self._source.path or "a join",
                     advice="Call flatten again.",
                 )
-            values = whole.values if type(whole) is Ragged else whole
-            yield (
-                some,
-                whole,
-                values.reshape(starts[stop] - starts[first], *shape),
-                which,
-                places[which] - starts[first],
-            )
+            slices = (whole.values if type(whole) is Ragged else whole).reshape(starts[stop] - starts[first], *shape)
+            yield some, whole, slices, which, places[which] - starts[first]
 
 
 def _distinct(rows: Array) -> tuple[Array, Array, Array]:
-    """`np.unique` with its index and inverse. Neighbours are equal as a rule, so only the first of each run is sorted."""
+    """`np.unique` with its index and inverse. Neighbours are equal as a rule, so just the first of a run is sorted."""
     heads = np.flatnonzero(np.concatenate([np.ones(min(len(rows), 1), bool), rows[1:] != rows[:-1]]))
     wanted, firsts, inverse = np.unique(rows[heads], return_index=True, return_inverse=True)
     return wanted, heads[firsts], inverse.repeat(np.diff(heads, append=len(rows)))
