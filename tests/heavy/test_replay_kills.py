@@ -4,15 +4,18 @@ import itertools
 import mmap
 import os
 import random
+import shutil
 import signal
 import time
 
 import numpy as np
 import pytest
 from support import replay as made
-from support.disk import finish, start
+from support.disk import finish, start, without_syncs
 
 import memmapdict as md
+from memmapdict import system
+from memmapdict.disk import compressor
 from memmapdict.replay import files
 
 KILLS = int(os.environ.get("KILLS", 40))
@@ -43,10 +46,10 @@ def massacre(write, sample, check):
         check(int(done.max()))
 
 
-@pytest.mark.parametrize(("prioritized", "varied"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(("prioritized", "varied"), [(False, False), (True, False), (True, True), (True, "packed")])
 def test_rows(tmp_path, prioritized, varied):
     path = tmp_path / "buffer"
-    learner = made.replay(path, 600, made.VARIED if varied else made.DENSE, prioritized)
+    learner = made.replay(path, 600, made.SCHEMAS[varied], prioritized)
     learner.extend(made.rows(range(600), varied))
 
     def write(writer, life, done):
@@ -75,19 +78,22 @@ def test_rows(tmp_path, prioritized, varied):
     md.verify(path)
 
 
-@pytest.mark.parametrize("prioritized", [False, True])
-def test_steps(tmp_path, prioritized):
+@pytest.mark.parametrize(("prioritized", "codec"), [(False, None), (True, None), (False, "zstd"), (True, "png")])
+def test_steps(tmp_path, prioritized, codec):
+    def counted(n):
+        return made.framed(made.counted(n)) if codec else made.counted(n)
+
     path = tmp_path / "buffer"
-    learner = made.episodes(path, 100, made.STEPS, 2 * WRITERS, prioritized)
+    learner = made.episodes(path, 100, made.framed_steps(codec) if codec else made.STEPS, 2 * WRITERS, prioritized)
     with made.episodes(path) as first:
-        first.extend(made.counted(list(itertools.islice(made.counting(0), 100))), env=0)
+        first.extend(counted(list(itertools.islice(made.counting(0), 100))), env=0)
 
     def write(writer, life, done):
-        buffer, base = made.episodes(path), (life * WRITERS + writer + 1) * 10**8
+        buffer, base = made.episodes(path), (life * WRITERS + writer + 1) * (10**8 + 70)
         single, many = made.counting(base), made.counting(base + 10**7)
         while True:
-            done[writer] = buffer.add(made.counted(next(single)), 2 * writer) + 1
-            done[writer] = buffer.extend(made.counted(list(itertools.islice(many, 13))), 2 * writer + 1).stop
+            done[writer] = buffer.add(counted(next(single)), 2 * writer) + 1
+            done[writer] = buffer.extend(counted(list(itertools.islice(many, 13))), 2 * writer + 1).stop
 
     def check(stop):
         reopened = made.episodes(path)
@@ -102,11 +108,11 @@ def test_steps(tmp_path, prioritized):
     md.verify(path)
 
 
-@pytest.mark.parametrize("varied", [False, True])
+@pytest.mark.parametrize("varied", [False, True, "packed"])
 def test_updates(tmp_path, monkeypatch, varied):
     """Each writer has half of the rows, and gives them all one number at a time."""
     path, half = tmp_path / "buffer", 300
-    learner = made.replay(path, WRITERS * half, made.VARIED if varied else made.DENSE)
+    learner = made.replay(path, WRITERS * half, made.SCHEMAS[varied])
     learner.extend(made.rows([0] * WRITERS * half, varied))
     reader, returned = made.read_only(monkeypatch, path), np.frombuffer(mmap.mmap(-1, 8 * WRITERS), np.int64)
 
@@ -135,6 +141,56 @@ def test_updates(tmp_path, monkeypatch, varied):
 
     massacre(write, sample, check)
     learner.close()
+
+
+@pytest.mark.parametrize("make", [made.replay, made.episodes])
+def test_dictionaries(tmp_path, monkeypatch, make):
+    """Each life has a new buffer. Both writers train a dictionary, and are killed once one starts to store it."""
+    publish, write_bytes, paths = compressor.Compressor._publish, system.write, []
+    latest = np.frombuffer(mmap.mmap(-1, 8 * WRITERS), np.int64)
+
+    def extend(buffer, numbers, count, env):
+        steps = made.framed(made.counted(list(itertools.islice(numbers, count))))
+        return buffer.extend(steps, env) if make is made.episodes else buffer.extend(steps)
+
+    def slowly(*arguments):
+        time.sleep(0.002)
+        write_bytes(*arguments)
+        time.sleep(0.002)
+
+    def write(writer, life, done):
+        def announced(*arguments):
+            done[:] = life + 1
+            with monkeypatch.context() as patch:
+                patch.setattr(system, "write", slowly)
+                publish(*arguments)
+
+        monkeypatch.setattr(compressor.Compressor, "_publish", announced)
+        buffer, numbers = make(paths[-1]), made.counting(writer * 10**6 + life * 70)
+        while True:
+            latest[writer] = extend(buffer, numbers, 9, writer).stop
+
+    def renew():
+        envs = {"envs": WRITERS} if make is made.episodes else {}
+        paths.append(tmp_path / str(len(paths)))
+        make(paths[-1], 60, codec={("obs", "frame"): "zstd"}, **envs).close()
+        latest.fill(0)
+
+    def check(_):
+        buffer = make(paths[-1])
+        assert buffer.row_ids.stop >= latest.max(), "a write that had returned is lost"
+        made.check_counted(buffer[:])
+        md.verify(paths[-1])
+        extend(buffer, made.counting(0), 60, 0)
+        made.check_counted(make(paths[-1])[:])
+        assert len(np.load(paths[-1] / "obs/frame@dictionary.npy"))
+        buffer.close()
+        shutil.rmtree(paths[-1])
+        renew()
+
+    with without_syncs():
+        renew()
+        massacre(write, lambda: time.sleep(0.0005), check)
 
 
 def test_limits(tmp_path):

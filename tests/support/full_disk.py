@@ -10,7 +10,7 @@ import resource
 
 import numpy as np
 import pytest
-from support.disk import FIELDS, finish, load, make, numbers_in, row, rows, start
+from support.disk import FIELDS, finish, load, make, numbers_in, plain, row, rows, start
 
 import memmapdict as md
 
@@ -139,5 +139,38 @@ class FullDiskTests:
             disk.make_room()
             store.close()
             assert md.Schema.from_yaml(path / "schema.yaml").batch_size == (5,)
+
+        assert disk.run(work) == 0
+
+    @pytest.mark.parametrize("codec", [None, "zstd"])
+    @pytest.mark.parametrize("kind", [md.ReplayBuffer, md.EpisodeBuffer])
+    def test_a_ring_whose_heap_cannot_grow_evicts_nothing(self, disk, kind, codec):
+        def work():
+            def step(obs, following):
+                return {"obs": obs, "next_obs": following, "note": obs, "reward": 0, "terminated": 0, "truncated": 0}
+
+            heaped = {key: {"dtype": "bytes", "codec": codec} for key in ("obs", "next_obs", "note")}
+            schema = {**heaped, "reward": "float32", "terminated": "bool", "truncated": "bool"}
+            buffer, large = (
+                kind(disk.path / "buffer", 3, schema, backend="numpy"),
+                np.random.default_rng(0).bytes(90_000),
+            )
+            buffer.extend(step([b"a", b"b", b"c"], [b"b", b"c", b"d"]))
+            before = plain(buffer[:])
+            disk.fill()
+            for write in (step(b"d", large), step(large, b"e")):
+                with no_space():
+                    buffer.add(write)
+            with no_space():
+                buffer.update([1], {"note": large})
+            with no_space():
+                buffer.snapshot(disk.path / "copy")
+            assert plain(buffer[:]) == before
+            buffer.add(step(b"d", b"e"))
+            disk.make_room()
+            buffer.add(step(b"e", large))
+            assert buffer[:]["next_obs"] == [b"d", b"e", large] and not buffer[:]["truncated"].any()
+            buffer.close()
+            md.verify(disk.path / "buffer")
 
         assert disk.run(work) == 0

@@ -20,6 +20,7 @@ from memmapdict import kernels, system
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import names
+from memmapdict.disk.creation import as_stored
 from memmapdict.disk.flush import sync_own_folders
 from memmapdict.disk.heap import Heap
 from memmapdict.disk.leaves import LeafFile, LeafFiles
@@ -117,6 +118,7 @@ def tail_fields(schema: Schema) -> dict[Key, Field]:
 
 def create_tails(directory: str, schema: Schema) -> None:
     """Make a pool of just tail 0, in place of any that a killed writer left before the buffer had a schema."""
+    schema = Schema._of(as_stored(schema.fields, ring=True))
     if os.path.lexists(f"{directory}/{_POOL}"):
         shutil.rmtree(f"{directory}/{_POOL}")
     if os.path.lexists(f"{directory}/{_OWNERS.name}"):
