@@ -6,15 +6,18 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 from support import replay as made
 from support.disk import finish, start, without_syncs
 from support.replay import check_counted, counted, counting, episodes, framed, numbers_in, replay, rows
+from support.torchrl import ours, rl
 from support.tracer import at_line, die, killed
 
 import memmapdict as md
 from memmapdict.compression import images, pixels
 from memmapdict.compression.rows import BadRow
 from memmapdict.disk import heap
+from memmapdict.integrations.torchrl import MemmapDictStorage
 from memmapdict.replay import snapshots
 
 
@@ -156,3 +159,41 @@ def test_disk_use_stays_flat_over_100_wraps_with_sizes_that_drift(tmp_path, make
         sizes.append(size_of(path))
     assert buffer[:]["next_obs"] == seen[1:]
     assert sizes[-1] <= 1.15 * sizes[20] and sizes[-1] <= 1.7 * most * (2 if make is replay else 1.1), (sizes, most)
+
+
+def test_a_torchrl_writer_killed_at_any_line_leaves_all_of_a_write_or_none(path, monkeypatch):
+    """Every other time, it is killed while a checkpoint is being made, after the rows were first copied."""
+
+    def some(start, stop):
+        return {"t": torch.arange(start, stop), "frame": torch.from_numpy(made.frames(np.arange(start, stop) * 97))}
+
+    def stop_of(storage):
+        found = storage[:]
+        stop = int(found["t"].max()) + 1
+        assert found["t"].tolist() == sorted(range(stop - 6, stop), key=lambda t: t % 6)
+        assert np.array_equal(found["frame"].clone(), made.frames(found["t"].numpy() * 97))
+        return stop
+
+    def write(line, rows):
+        writer = ours(path, kind=rl.ReplayBuffer)
+        at_line(line, die, lambda: writer.extend(rows))
+
+    buffer, outcomes = ours(path, 6, kind=rl.ReplayBuffer, codec={"frame": "zstd"}), set()
+    buffer.extend(some(0, 8))
+    copy = snapshots._HeapCopy.copy
+    for line in itertools.count(step=7):
+        before, stopped = stop_of(buffer.storage), []
+
+        def kill(line=line, before=before, stopped=stopped):
+            if not stopped:
+                stopped.append(killed(start(write, line, some(before, before + 4))))
+
+        if line % 2:
+            monkeypatch.setattr(snapshots._HeapCopy, "copy", lambda *arguments, kill=kill: (copy(*arguments), kill()))
+            buffer.storage.dumps(path.parent / "copy")
+            assert stop_of(MemmapDictStorage(path.parent / "copy")) == stop_of(buffer.storage)
+        kill()
+        outcomes.add(stop_of(buffer.storage) - before)
+        if not stopped[0]:
+            break
+    assert outcomes == {0, 4}

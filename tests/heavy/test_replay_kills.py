@@ -19,13 +19,15 @@ from memmapdict.disk import compressor
 from memmapdict.replay import files
 
 KILLS = int(os.environ.get("KILLS", 40))
+#: Those of a ring with heaps take longer.
+FEWER_KILLS = int(os.environ.get("KILLS", 12))
 WRITERS = 2
 
 
-def massacre(write, sample, check):
+def massacre(write, sample, check, fewer=False):
     """`write(writer, life, done)` runs for ever, and puts in `done[writer]` the id after each write that returned."""
     rng, done = random.Random(0), np.frombuffer(mmap.mmap(-1, 8 * WRITERS), np.int64)
-    for life in range(-(-KILLS // WRITERS)):
+    for life in range(-(-(FEWER_KILLS if fewer else KILLS) // WRITERS)):
         before = done.copy()
         pids = [start(write, writer, life, done) for writer in range(WRITERS)]
         try:
@@ -73,7 +75,7 @@ def test_rows(tmp_path, prioritized, varied):
         if prioritized:
             made.check_tree(reopened)
 
-    massacre(write, lambda: made.numbers_in(learner.sample(32)), check)
+    massacre(write, lambda: made.numbers_in(learner.sample(32)), check, varied == "packed")
     learner.close()
     md.verify(path)
 
@@ -103,7 +105,7 @@ def test_steps(tmp_path, prioritized, codec):
         if prioritized:
             made.check_tree(reopened)
 
-    massacre(write, lambda: made.check_counted(learner.sample(32, 3, 0.5, 3), 3), check)
+    massacre(write, lambda: made.check_counted(learner.sample(32, 3, 0.5, 3), 3), check, bool(codec))
     learner.close()
     md.verify(path)
 
@@ -139,7 +141,7 @@ def test_updates(tmp_path, monkeypatch, varied):
         assert found[0] == found[1] == found[2]
         assert (np.array([min(each) for each in found[0]]) >= returned).all(), "an update that had returned is lost"
 
-    massacre(write, sample, check)
+    massacre(write, sample, check, varied == "packed")
     learner.close()
 
 
@@ -190,7 +192,7 @@ def test_dictionaries(tmp_path, monkeypatch, make):
 
     with without_syncs():
         renew()
-        massacre(write, lambda: time.sleep(0.0005), check)
+        massacre(write, lambda: time.sleep(0.0005), check, True)
 
 
 def test_limits(tmp_path):

@@ -164,3 +164,25 @@ def test_a_buffer_of_another_kind_is_refused(tmp_path):
     md.ReplayBuffer(tmp_path / "a", 12, {"x": "int8"}).close()
     with pytest.raises(ValueError, match="not one of Stable-Baselines3's"):
         MemmapDictReplayBuffer(12, VECTOR, spaces.Discrete(2), path=tmp_path / "a").size()
+
+
+@pytest.mark.parametrize(("name", "codec"), [("image", {"obs": "zstd"}), ("dict", {("obs", "a/b"): "zstd"})])
+def test_compressed_observations(tmp_path, name, codec):
+    arguments, rng = (20, *SPACES[name], "cpu", 2), np.random.default_rng(0)
+    ours = MemmapDictReplayBuffer(*arguments, path=tmp_path / "a", codec=codec)
+    theirs = (DictReplayBuffer if name == "dict" else ReplayBuffer)(*arguments)
+    for _ in range(27):
+        step = random_step(*SPACES[name], 2, rng)
+        ours.add(*step)
+        theirs.add(*step)
+    ours.snapshot(tmp_path / "copy")
+    for buffer in (ours, MemmapDictReplayBuffer(*arguments, path=tmp_path / "copy")):
+        assert_same_samples(buffer, theirs)
+    assert {key[0] for key, field in md.open(tmp_path / "a").schema.fields.items() if field.codec} == {
+        "obs",
+        "next_obs",
+    }
+    with pytest.raises(ValueError, match=r"has codec=zstd for .*obs.*, not None"):
+        MemmapDictReplayBuffer(*arguments, path=tmp_path / "a", codec="none").size()
+    with pytest.raises(md.SchemaError, match="no key 'observations'"):
+        MemmapDictReplayBuffer(*arguments, path=tmp_path / "b", codec={"observations": "zstd"})

@@ -130,10 +130,14 @@ def test_transitions_are_those_of_a_buffer_with_no_codec(path, codec, backend):
             for n in range(start + 1, start + 6 - start // 30):
                 buffer.extend({**framed(made.counted([n, n + 100])), "latent": np.zeros((2, 3))})
         buffer.update([20, 35], {"latent": np.eye(3)[:2], "reward": 9})
+
+    def same(left, right):
+        return plain(left) == plain(right) if backend == "numpy" else (left == right).all()
+
     for draw in DRAWS:
         ours, theirs = map(draw, pair)
-        assert type(ours["obs"]["frame"]) is type(theirs["obs"]["frame"]) and plain(ours) == plain(theirs)
-        assert draw(pair[0], out=ours) is ours and plain(ours) == plain(draw(pair[1]))
+        assert type(ours["obs"]["frame"]) is type(theirs["obs"]["frame"]) and same(ours, theirs)
+        assert draw(pair[0], out=ours) is ours and same(ours, draw(pair[1]))
 
 
 def test_a_lossy_next_obs_is_the_next_obs_and_is_encoded_once(path, monkeypatch):
