@@ -174,3 +174,10 @@ def test_a_schema_takes_files_and_arrays_mixed(tmp_path, path, workers):
     rows = [(np.moveaxis(image, 2, 0) if isinstance(image, np.ndarray) else image, label) for image, label in rows]
     store = md.build(path, rows, workers, schema=schema, backend="numpy")
     assert np.array_equal(np.moveaxis(store.read()["image"], 1, 3), [picture(seed) for seed in range(30)])
+
+
+@pytest.mark.parametrize(("name", "option", "small", "large"), [("png", "level", 9, 0), ("jpeg", "quality", 10, 99)])
+def test_an_option_changes_the_size(tmp_path, name, option, small, large):
+    data = {"image": picture(0)[None] // 64 * 64}
+    stores = [saved(tmp_path / str(value), data, codec={"name": name, option: value}) for value in (small, large)]
+    assert len(stores[0].encoded("image")[0]) < len(stores[1].encoded("image")[0])

@@ -56,8 +56,8 @@ def encode(codec: Codec, row: Array, layout: ImageLayout) -> bytes:
         quality = codec.quality or DEFAULT_QUALITY
         subsampling = "Gray" if grey else "420" if quality <= _LAST_SUBSAMPLED_QUALITY else "444"
         return _library("simplejpeg").encode_jpeg(picture, quality, "GRAY" if grey else "RGB", subsampling, False)
-    file = io.BytesIO()
-    _library("PIL.Image").fromarray(picture[..., 0] if grey else picture).save(file, "PNG")
+    file, level = io.BytesIO(), 6 if codec.level is None else codec.level
+    _library("PIL.Image").fromarray(picture[..., 0] if grey else picture).save(file, "PNG", compress_level=level)
     return file.getvalue()
 
 
