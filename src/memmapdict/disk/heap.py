@@ -13,6 +13,7 @@ The lock must be held from `place` until the entries are written.
 from __future__ import annotations
 
 import os
+from typing import cast
 
 import numpy as np
 
@@ -88,9 +89,10 @@ class Heap:
             except OSError as error:
                 if error.errno not in system.NO_SPACE:
                     raise
-        while (starts := self._take(values, counts)) is None:
+        if (starts := self._take(values, counts)) is None:  # what is added lies past the cursor, and holds them all
             self._find_gaps(values := self._resize(table, key, needed + 1), *used)
-        return starts
+            starts = self._take(values, counts)
+        return cast(Array, starts)
 
     def _find_gaps(self, values: Array, starts: Array, stops: Array) -> Array:
         """List all that lies outside these spans, in the order in which the cursor comes to it. Returns the sizes."""
