@@ -52,8 +52,9 @@ def test_a_handle_keeps_its_dictionary_when_the_store_is_replaced(tmp_path):
 def test_a_sealed_store_gets_no_dictionary_from_a_write_that_it_refuses(tmp_path):
     store = md.save(tmp_path / "store", {"obs": frames(2)}, codec="zstd")
     store.seal()
-    with pytest.raises(PermissionError, match="sealed"):
-        store.extend({"obs": frames(200)})
+    for _ in range(20):
+        with pytest.raises(PermissionError, match="sealed"):
+            store.extend({"obs": frames(200)})
     assert not dictionary(tmp_path / "store")
 
 

@@ -29,6 +29,7 @@ def test_writers_that_take_turns_never_overwrite_a_live_row(tmp_path, monkeypatc
     monkeypatch.setattr(heap, "_ENTRIES", 5)
     rng, model = np.random.default_rng(seed), {}
     writers = [ring(tmp_path / "ring", 12) for _ in range(3)]
+    store = md.open(tmp_path / "ring", "r+", backend="numpy")
     for _ in range(400):
         writer, action = writers[rng.integers(3)], rng.random()
         rows = [rng.bytes(int(rng.choice([0, 5, 40, 300]) * rng.random())) for _ in range(rng.choice([1, 1, 1, 3, 20]))]
@@ -39,8 +40,8 @@ def test_writers_that_take_turns_never_overwrite_a_live_row(tmp_path, monkeypatc
             writer.update(ids, {"data": rows})
             model.update(zip(ids.tolist(), rows, strict=True))
         else:
-            with md.open(tmp_path / "ring", "r+", backend="numpy") as store:
-                store[0] = {"data": rows[0]}
+            store.refresh()
+            store[0] = {"data": rows[0]}
             model[writer.row_ids[0]] = rows[0]
         assert_holds(writer, model)
     assert values_bytes(tmp_path / "ring") < 12 * 300 * 2
