@@ -37,8 +37,8 @@ def contents_of(store: MemmapDict, choosing: bool = False) -> Contents:
     if tables and isinstance(table := tables[0], ForeignTable) and ascii(table.schema.attrs) == ascii(schema.attrs):
         # A file's plain values have keys, to be chosen like the others; and fewer arrays may agree on their rows.
         contents.attrs = dict(table.own_attrs)
-        for key, entry in table.plain.items():
-            contents.entries.setdefault(key, entry._replace(shared=entry.shared or bool(batch)))
+        for key, plain in table.plain.items():
+            contents.entries.setdefault(key, plain._replace(shared=plain.shared or bool(batch)))
         if not batch and not table.rows.shape:
             contents.batch_size = table.own_batch_size
     return contents

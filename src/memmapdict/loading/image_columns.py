@@ -42,7 +42,7 @@ def _images_in(feature: Any, key: Key, wants_image: Callable[[Key], bool]) -> An
     if isinstance(feature, dict):
         found = {name: _images_in(inner, (*key, name), wants_image) for name, inner in feature.items()}
         return {name: inner for name, inner in found.items() if inner is not None} or None
-    return feature if "datasets.Image" in lineage(type(feature)) and wants_image(key) else None
+    return feature if "datasets.Image" in lineage(feature.__class__) and wants_image(key) else None
 
 
 def _undecoded(feature: Any, images: Any) -> Any:
