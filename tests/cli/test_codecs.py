@@ -55,6 +55,18 @@ def test_info_of_a_buffer_counts_its_live_rows():
     assert (tokens["codec"], tokens["nbytes"]) == (None, 64)
 
 
+def test_info_of_a_buffer_that_is_being_written(monkeypatch):
+    row = {"x": np.ones(500, np.uint8), "tokens": [1, 2]}
+    schema = {"x": {"dtype": "uint8", "shape": [500], "codec": "zstd"}, "tokens": "int64[null]"}
+    with md.ReplayBuffer("buffer", 4, schema=schema, backend="numpy") as buffer:
+        for _ in range(4):
+            buffer.add(row)
+        still = parsed("info", "buffer")["leaves"][0]
+        monkeypatch.setattr("memmapdict.cli.read_commands.episode_figures", lambda _: (buffer.add(row), None)[1])
+        x, tokens = parsed("info", "buffer")["leaves"]
+    assert x == still | {"estimated": True} and tokens["nbytes"] is None
+
+
 def test_info_estimates_for_a_huge_store():
     md.create("huge", {"x": {"dtype": "uint8", "shape": [240], "codec": "zstd"}}, 10**9, sparse=True, backend="numpy")
     assert output("info", "huge").startswith("huge: batch_size [1000000000], 223.5 GiB, about 22.4 GiB stored (10.0x)")

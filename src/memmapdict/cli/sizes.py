@@ -43,12 +43,22 @@ class Size(NamedTuple):
 
 
 def sizes_of(store: MemmapDict) -> dict[Key, Size]:
+    try:
+        return _measured(store, False)
+    except IndexError:  # a writer has evicted the oldest rows of a ring meanwhile
+        return _measured(store, True)
+
+
+def _measured(store: MemmapDict, newest_only: bool) -> dict[Key, Size]:
     fields, leaves, rows = store.schema.fields, leaves_of(store)[0], math.prod(store.batch_size)
     codecs = _codecs_of(store)
     variable = [key for key, field in fields.items() if field.varying_dims and key not in codecs]
-    skipped = set(variable if rows * len(variable) > _MOST_ENTRIES else ())
+    skipped = set(variable if newest_only or rows * len(variable) > _MOST_ENTRIES else ())
     sample, count = leaves, rows
-    if rows * len(codecs) > _MOST_ENTRIES and rows > _RUNS * _RUN_ROWS:
+    if newest_only:
+        count = min((rows + 1) // 2, _RUNS * _RUN_ROWS)
+        sample = leaves_of(store.flatten()[rows - count :])[0]
+    elif rows * len(codecs) > _MOST_ENTRIES and rows > _RUNS * _RUN_ROWS:
         starts = np.linspace(0, rows - _RUN_ROWS, _RUNS, dtype=np.int64)
         numbers = np.add.outer(starts, np.arange(_RUN_ROWS)).ravel()
         sample, count = leaves_of(store.flatten().subset(numbers))[0], len(numbers)

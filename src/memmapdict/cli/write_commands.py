@@ -17,6 +17,7 @@ from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH
 from memmapdict.cli.sizes import sizes_of, total_text
 from memmapdict.cli.terminal import Note, say
+from memmapdict.container import display
 from memmapdict.container.new_store import handle, save_store
 from memmapdict.disk import scan
 from memmapdict.disk.discovery import is_native
@@ -57,7 +58,9 @@ def _sizes(ctx: click.Context, param: click.Parameter, value: str | None) -> lis
 
 
 def _report(output: str, store: md.MemmapDict) -> None:
-    line = f"{output}: batch_size {list(store.batch_size)}, {total_text(sizes_of(store))}"
+    is_compressed = any(field.codec for field in store.schema.fields.values())
+    size = total_text(sizes_of(store)) if is_compressed else display.human_bytes(store.nbytes)
+    line = f"{output}: batch_size {list(store.batch_size)}, {size}"
     store.close()
     say(line)
 
