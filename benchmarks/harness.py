@@ -83,3 +83,8 @@ def private_bytes(pid: int | str = "self") -> int:
     """Resident memory that is not backed by a file."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon:"))
+
+
+def disk_bytes(folder: Path) -> int:
+    """The blocks that everything under a folder takes."""
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))

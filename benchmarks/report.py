@@ -16,10 +16,15 @@ def duration(seconds: float) -> str:
     return f"{seconds * scale:.3g} {unit}" if seconds * scale < 999.5 else f"{seconds * scale:,.0f} {unit}"
 
 
+def rounded(value: float) -> str:
+    return f"{value:.3g}" if value < 999.5 else f"{value:.0f}"
+
+
 def verdict(target: Target, missed: str) -> str:
-    value = f"{target.value:.3g}" if target.value < 999.5 else f"{target.value:.0f}"
     bound = "at most " if target.at_most else ""
-    return f"{target.label}: {value} (target {bound}{target.goal:g}{'' if target.met else f', {missed}'})"
+    return (
+        f"{target.label}: {rounded(target.value)} (target {bound}{target.goal:g}{'' if target.met else f', {missed}'})"
+    )
 
 
 def as_text(name: str, result: Result) -> str:

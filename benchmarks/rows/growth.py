@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import memmapdict as md
-from benchmarks.harness import Result, Target, compare, private_bytes, row
+from benchmarks.harness import Result, Target, compare, disk_bytes, private_bytes, row
 from benchmarks.workloads import CONTROL, filled, noise, random
 
 Operations = dict[str, Callable[[Any], object]]
@@ -113,6 +113,5 @@ def terabyte(folder: Path) -> Result:
     if not (store[index] == batch).all():
         raise RuntimeError("the rows did not read back")
     result.notes["private memory gained"] = f"{(private_bytes() - before) / 2**20:.1f} MiB"
-    used = sum(path.stat().st_blocks * 512 for path in (folder / "store").iterdir())
-    result.notes["on disk"] = f"{used / 2**20:.0f} MiB of {store.nbytes / 1e12:.1f} TB"
+    result.notes["on disk"] = f"{disk_bytes(folder / 'store') / 2**20:.0f} MiB of {store.nbytes / 1e12:.1f} TB"
     return result
