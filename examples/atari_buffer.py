@@ -1,9 +1,10 @@
 """Fill an EpisodeBuffer from an Atari game, and show what a step takes on disk.
 
-    pip install ale-py gymnasium
+    pip install "memmapdict[zstd]" ale-py gymnasium
     python examples/atari_buffer.py runs/breakout
 
-Each 84x84 frame is stored once. Stacks of four, for `obs` and for `next_obs`, are put together when they are sampled.
+Each 84x84 frame is compressed, exactly, and stored once. Stacks of four, for `obs` and for `next_obs`, are put together
+when they are sampled.
 """
 
 import argparse
@@ -46,7 +47,8 @@ def main():
     parser.add_argument("--game", default="breakout")
     parser.add_argument("--steps", type=int, default=10_000)
     options = parser.parse_args()
-    with md.EpisodeBuffer(options.folder, options.steps, SCHEMA, envs=ENVS, backend="numpy") as buffer:
+    buffer = md.EpisodeBuffer(options.folder, options.steps, SCHEMA, envs=ENVS, codec={"obs": "zstd"}, backend="numpy")
+    with buffer:
         buffer.clear()
         seen = fill(buffer, options.game)
         batch = buffer.sample(1024, n_step=3, frame_stack=STACK)
@@ -55,6 +57,7 @@ def main():
     on_disk = sum(file.stat().st_blocks * 512 for file in options.folder.rglob("*"))
     print(f"{options.steps:,} steps of {options.game}, in which {episodes} games ended")
     print(f"on disk: {on_disk / options.steps:,.0f} bytes a step")
+    print(f"one frame, not compressed: {batch['obs'][0, 0].nbytes:,} bytes")
     print(f"stacked obs and next_obs: {batch['obs'][0].nbytes + batch['next_obs'][0].nbytes:,} bytes a step")
     print(f"{sum(np.array_equal(*pair) for pair in pairs)} of {len(pairs)} sampled stacks are what the agent saw")
 

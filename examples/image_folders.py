@@ -1,29 +1,32 @@
 """Build a store from a folder of images and a folder of masks, of differing sizes, and load it in two ways.
 
-    pip install pillow
+    pip install "memmapdict[jpeg,png]"
     python examples/image_folders.py segments --images photos/ --masks labels/
 
 An image and its mask have the same name before the dot. Without folders, it draws some ellipses to work on.
+JPEG and PNG files are stored as they are, so the store is as large as they are, and has their pixels.
 """
 
 import argparse
+import io
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 import memmapdict as md
 
-#: Optional: without it, the build finds out from the samples that height and width vary.
+#: With these shapes a grey photograph is read as RGB, and a mask with a palette as its class numbers.
 SCHEMA = {"name": "str", "image": "uint8[null, null, 3]", "mask": "uint8[null, null]"}
+CODEC = {"image": "jpeg", "mask": "png"}
 CROP = 64
 IGNORE = 255  # the mask's value where there is only padding
 
 
 class ImageFolders:
-    """Decodes one pair of files for each sample. The build does that once; training then reads plain pixels."""
+    """A sample has the paths of two files. Their bytes go into the store, and are decoded when a batch is read."""
 
     def __init__(self, images, masks):
         self.images, self.masks = pictures(images), pictures(masks)
@@ -36,11 +39,20 @@ class ImageFolders:
 
     def __getitem__(self, index):
         name = self.names[index]
-        with Image.open(self.images[name]) as image, Image.open(self.masks[name]) as mask:
-            if image.size != mask.size:
-                raise ValueError(f"{name!r}: the image is {image.size} and the mask is {mask.size}")
-            # Not converted: the pixels of a mask with a palette are its class numbers.
-            return {"name": name, "image": image.convert("RGB"), "mask": mask.copy()}
+        (image, size), (mask, mask_size) = storable(self.images[name]), storable(self.masks[name])
+        if size != mask_size:
+            raise ValueError(f"{name!r}: the image is {size} and the mask is {mask_size}")
+        return {"name": name, "image": image, "mask": mask}
+
+
+def storable(path):
+    """The path of a JPEG or a PNG, or the bytes of a PNG made from another kind of file; and its upright size."""
+    with Image.open(path) as file:
+        upright = ImageOps.exif_transpose(file)
+        if file.format in ("JPEG", "MPO", "PNG"):
+            return path, upright.size
+    upright.save(png := io.BytesIO(), "PNG")
+    return png.getvalue(), upright.size
 
 
 def pictures(folder):
@@ -92,12 +104,16 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         folders = (options.images, options.masks) if options.images else draw_ellipses(Path(scratch))
+        dataset = ImageFolders(*folders)
+        in_files = sum(path.stat().st_size for path in [*dataset.images.values(), *dataset.masks.values()])
         try:
-            store = md.build(options.store, ImageFolders(*folders), workers=2, schema=SCHEMA)
+            store = md.build(options.store, dataset, workers=2, schema=SCHEMA, codec=CODEC)
         except FileExistsError:
             print(f"{options.store} exists, and is used as it is")
             store = md.open(options.store)
     print(store)
+    on_disk = sum(file.stat().st_blocks * 512 for file in options.store.rglob("*"))
+    print(f"the files: {in_files:,} bytes; the store on disk: {on_disk:,}; decoded: {store.nbytes:,}")
 
     batch = next(iter(md.Loader(store, 4, pad={"image": 0, "mask": IGNORE})))
     print(f"padded to {list(batch['image'].shape)} from {batch['sizes', 'image'].tolist()}")

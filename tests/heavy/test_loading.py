@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import ExifTags, Image
 from support.loading import numbered, run, start
 
 import memmapdict as md
@@ -46,6 +47,34 @@ def test_the_image_folders_example(tmp_path):
     batch = md.open(tmp_path / "store", backend="numpy").read()
     assert [image.shape for image in batch["image"]] == [(*mask.shape, 3) for mask in batch["mask"]]
     assert len({mask.shape for mask in batch["mask"]}) > 100
+
+
+def test_the_image_folders_example_keeps_files_as_they_are(tmp_path):
+    images, masks, rng = tmp_path / "images", tmp_path / "masks", np.random.default_rng(0)
+    images.mkdir()
+    masks.mkdir()
+    pixels, classes = (
+        rng.integers(256, size=(20, 30, 3), dtype=np.uint8),
+        rng.integers(3, size=(20, 30), dtype=np.uint8),
+    )
+    mask, turned = Image.fromarray(classes), Image.Exif()
+    mask.putpalette([0, 0, 0, 255, 0, 0, 0, 255, 0])
+    turned[ExifTags.Base.Orientation] = 6
+    Image.fromarray(pixels).save(images / "bitmap.bmp")
+    Image.fromarray(pixels[..., 0]).save(images / "grey.jpg")
+    Image.fromarray(np.rot90(pixels)).save(images / "turned.jpg", exif=turned)
+    files = sorted(images.iterdir())
+    for file in files:
+        mask.save(masks / f"{file.stem}.png")
+    output = example("image_folders.py", tmp_path / "store", "--images", images, "--masks", masks)
+    assert f"the files: {sum(file.stat().st_size for file in [*files, *masks.iterdir()]):,} bytes" in output
+    assert f"decoded: {3 * (pixels.size + classes.size) + len('bitmapgreyturned'):,}" in output
+    store = md.open(tmp_path / "store", backend="numpy")
+    assert store.encoded("image")[[1, 2]] == [file.read_bytes() for file in files[1:]]
+    batch = store.read()
+    assert np.array_equal(batch["image"][0], pixels)
+    assert [image.shape for image in batch["image"]] == [pixels.shape] * 3
+    assert all(np.array_equal(found, classes) for found in batch["mask"])
 
 
 def test_builds_of_one_path_take_turns(tmp_path):
