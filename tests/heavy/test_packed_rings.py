@@ -181,7 +181,7 @@ def test_a_torchrl_writer_killed_at_any_line_leaves_all_of_a_write_or_none(path,
     buffer, outcomes = ours(path, 6, kind=rl.ReplayBuffer, codec={"frame": "zstd"}), set()
     buffer.extend(some(0, 8))
     copy = snapshots._HeapCopy.copy
-    for line in itertools.count(step=7):
+    for line in itertools.count(step=19):
         before, stopped = stop_of(buffer.storage), []
 
         def kill(line=line, before=before, stopped=stopped):

@@ -79,7 +79,7 @@ class LazyRows(torch.Tensor):
             raise self._only_whole_rows("assigning to a part of a row")
         self._write(torch.from_numpy(self._places(first)), {self._key: value})
 
-    def copy_(self, other: Any, non_blocking: bool = False) -> LazyRows:  # type: ignore[override]
+    def copy_(self, other: Any, non_blocking: bool = False) -> LazyRows:
         self[:] = other
         return self
 

@@ -236,7 +236,7 @@ class StepWriter:
             np.hstack([rows(leaf[which], leaf[2]) for leaf in self._leaves.values()]) for which in (0, 1)
         )
         flags = np.hstack([rows(at, len(bits)) & np.frombuffer(bits, np.uint8) for at, bits in self._flags])
-        return seen, following, flags.any(axis=1)
+        return seen, following, flags.max(axis=1) != 0
 
     def _map_tails(self) -> None:
         """Link into the pool at the size that it has now, with no spare tails."""
