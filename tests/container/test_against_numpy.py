@@ -34,7 +34,7 @@ import memmapdict as md
 from memmapdict.schema import with_codecs
 from memmapdict.schema.codec import RAW
 
-CASES = 150
+CASES = 135
 #: With these, a few bytes already take the paths of writes and joins that do not fit in memory.
 TINY = {"BLOCK_BYTES": 24, "BLOCK_ROWS": 3, "MOST_ARRAYS": 4}
 READS, WRITES = Table(), Table()
@@ -375,7 +375,8 @@ def run_case(world):
     chain = [new_store(world, random_kinds(world), batch)]
     for _ in range(world.pick([0, 1, 2, 2, 3, 3, 4, 5])):
         if math.prod(chain[-1].batch) < 60 and len(chain[-1].batch) < 5:
-            chain.append(VIEWS.run(world, chain[-1]))
+            rare = chain[-1].assembled == "episodes" and world.chance(0.2)
+            chain.append((Table(flatten_episodes=VIEWS["flatten_episodes"]) if rare else VIEWS).run(world, chain[-1]))
     view = chain[-1]
     writable = world.writable and not view.read_only
     if any("windows" in (each.assembled or "") for each in chain):

@@ -196,6 +196,16 @@ def test_a_copy_has_the_same_files(tmp_path, monkeypatch):
     assert copy.encoded("image").tolist() == files[::-1] * 2
 
 
+def test_a_file_can_be_assigned_in_any_way(tmp_path):
+    store = saved(tmp_path / "jpeg", "jpeg")
+    file = store[5].encoded("image")
+    store[0]["image"] = {"bytes": file, "path": None}
+    store.set_at_("image", {"bytes": file, "path": "a.jpg"}, 1)
+    store["image"][2] = store[3]["image"] = file
+    store["image"][4] = {"bytes": file, "path": None}
+    assert store.encoded("image").tolist() == [file] * 6
+
+
 def test_encoded_checks_each_row(tmp_path):
     store = saved(tmp_path / "jpeg", "jpeg")
     np.load(store.path / "image@values.npy", mmap_mode="r+")[-9] ^= 1

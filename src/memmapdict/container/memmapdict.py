@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self
 
+from memmapdict.batch.image_files import join_image_dicts
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, zero
 from memmapdict.container.attrs import Attrs
 from memmapdict.container.new_leaves import add_leaves
@@ -435,4 +436,7 @@ class MemmapDict(View):
         return self._plan.prefix + as_key(key)
 
     def _under(self, name: Key, value: Any) -> tuple[dict[Key, Any], list[Key]]:
-        return leaves_of({name: value}) if holds_keys(value) else ({name: value}, [])
+        if not holds_keys(value):
+            return {name: value}, []
+        (given, groups), fields = leaves_of({name: value}), self._plan.fields
+        return join_image_dicts(given, lambda key: key in fields and fields[key].has_image_codec), groups
