@@ -127,7 +127,8 @@ class ForeignTable(MappedTable):
 
     def _fingerprint(self) -> bytes:
         files = [file[1:] for file in self._files]
-        return hashlib.sha256(ascii((files, self.rows.shape, dict(self.schema.fields))).encode()).digest()
+        text = ascii((files, self.rows.shape, dict(self.schema.fields)))
+        return hashlib.sha256(text.replace(", codec=None)", ")").encode()).digest()  # as in pickles from before codecs
 
 
 def open_foreign(path: str, write: bool = False) -> Source:
