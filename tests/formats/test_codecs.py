@@ -163,22 +163,6 @@ def test_a_bad_image_is_named(files, problem, small_blocks):
     assert os.listdir() == ["files"]
 
 
-def test_a_schema_gives_codecs_and_the_shape_of_images():
-    save("files", {"image": (files := [file_of(frame) for frame in FRAMES]), **DATA})
-    image = {"dtype": "uint8", "shape": [3, None, None], "codec": "jpeg"}
-    store = convert("files", schema={"image": image, "label": {"dtype": "int64", "codec": "zstd", "doc": "class"}})
-    assert codecs(store) == {"image": "jpeg", "label": "zstd"} and store.schema["label"].doc == "class"
-    assert_holds(store, DATA | {"image": [frame.transpose(2, 0, 1) for frame in pixels_of(files)]})
-    for schema, problem in [
-        ({"label": "int8"}, "'label' is int8, and in the source it is int64"),
-        ({"lable": "int64"}, "no leaf 'lable'. Did you mean"),
-        ({"image": image | {"shape": [8, 8, 3]}}, r"'image', row 0: it has shape \[16, 24, 3\]"),
-        ({"tokens": {"dtype": "int64", "shape": [None], "max_shape": [2]}}, "past its max_shape"),
-    ]:
-        with pytest.raises(md.SchemaError, match=problem):
-            convert("files", schema=schema)
-
-
 @pytest.mark.parametrize("as_strings", [False, True])
 def test_aloha_keeps_its_jpegs_without_their_padding(as_strings, small_blocks):
     red = np.broadcast_to(np.uint8([250, 0, 0]), FRAMES[0].shape)

@@ -31,7 +31,7 @@ from memmapdict.formats.demonstrations import Episodes
 from memmapdict.formats.entries import Contents, leading
 from memmapdict.formats.episodes import Episode, add_episodes, end_to_end, hollow, number_from
 from memmapdict.formats.new_codecs import with_own_codecs
-from memmapdict.schema import CodecLike, as_schema
+from memmapdict.schema import CodecLike
 from memmapdict.schema.keys import KeyLike
 from memmapdict.schema.step_keys import EPISODE
 from memmapdict.system.paths import PathLike, absolute
@@ -49,7 +49,6 @@ def convert(
     backend: BackendName = "torch",
     episodes: bool | KeyLike | list[KeyLike] | None = None,
     codec: CodecLike = None,
-    schema: Any = None,
 ) -> MemmapDict:
     """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
@@ -68,8 +67,6 @@ def convert(
         codec: How to compress rows: `"zstd"`, `"jpeg"`, `"png"` or `"none"`, for the leaves that it suits, or a dict of
             them by key or group. A store keeps its codecs where this says nothing. JPEG and PNG files in the source
             are stored as they are by either image codec, and a leaf of their bytes becomes one of images.
-        schema: A `Schema`, a YAML file's path or a dict of fields, which replace those of the same keys. They must
-            have the source's dtypes and shapes, or for image files those of the images.
 
     Returns:
         A writable handle on the new store.
@@ -79,7 +76,7 @@ def convert(
         FileNotFoundError: Nothing is at `source`, and no shards match it.
         KeyError: The source lacks one of `keys`, or what `episodes` names.
         SchemaError: An array has no such `axis`, or the arrays disagree on the number of rows, or the marks of
-            `episodes` are neither flags nor stops that rise, or a leaf does not fit its `codec` or `schema`.
+            `episodes` are neither flags nor stops that rise, or a leaf does not fit its `codec`.
         ImportError: A codec's extra is not installed.
         FileExistsError: Something is at `path` that may not be replaced.
         PermissionError: The store to be replaced is sealed.
@@ -104,7 +101,7 @@ def convert(
         raise ValueError(f"{target} is named as {named.title}, and a store is a directory. {advice}")
     chosen = keys if keys is None or isinstance(keys, str) else list(keys)
     episodes = demonstrations.checked(episodes)
-    output = Output(target, overwrite, codec, None if schema is None else as_schema(schema))
+    output = Output(target, overwrite, codec)
     if paths := shards.episode_files(source) if episodes is True else shards.paths_of(source):
         check_apart(paths, target)
         if episodes is not None and isinstance(source, str | os.PathLike):

@@ -28,11 +28,10 @@ class Output(NamedTuple):
     path: str
     overwrite: bool
     codec: CodecLike = None
-    schema: Schema | None = None
 
     def make(self, own: Schema, parts: Callable[[], Iterable[Part]], nbytes: int, episodic: bool) -> Store:
         """Make a store of the rows of each part, one after another. `own` describes them together."""
-        schema = chosen_schema(own, self.schema, self.codec, parts(), episodic)
+        schema = chosen_schema(own, self.codec, parts(), episodic)
 
         def fill(directory: str) -> None:
             done, inner, files = 0, math.prod((schema.batch_size or ())[1:]), files_of(schema)

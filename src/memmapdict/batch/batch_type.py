@@ -53,7 +53,7 @@ class BatchType:
 
     @lazy
     def _images(self) -> set[Key]:
-        return {name for name, field in self.fields.items() if field.has_image_codec}
+        return {name for name, field in self.fields.items() if field._has_image_codec}
 
     @property
     def _accepted(self) -> Tree | int:

@@ -408,7 +408,7 @@ def encode(key: Key, field: Field, value: Any, batch: Shape) -> Array | Ragged:
 def leading_size(value: Any, field: Field, batch_dims: int) -> int | None:
     """The size of the first dim, if the value has `batch_dims` more dims than a row of the field."""
     value = value.tolist() if is_non_tensor(value) else value
-    file_dims = len(field.shape) if field.has_image_codec else 0
+    file_dims = len(field.shape) if field._has_image_codec else 0
     dims, bare = _depth(value, file_dims)
     wanted = batch_dims + len(field.shape)
     if dims == wanted or (bare and dims < wanted):

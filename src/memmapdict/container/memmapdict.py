@@ -439,4 +439,4 @@ class MemmapDict(View):
         if not holds_keys(value):
             return {name: value}, []
         (given, groups), fields = leaves_of({name: value}), self._plan.fields
-        return join_image_dicts(given, lambda key: key in fields and fields[key].has_image_codec), groups
+        return join_image_dicts(given, lambda key: key in fields and fields[key]._has_image_codec), groups

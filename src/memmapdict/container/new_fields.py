@@ -42,7 +42,7 @@ class ImageKeys:
 
     def __init__(self, codec: CodecLike, schema: Schema | None = None) -> None:
         if schema is not None:
-            codec = {key: field.codec for key, field in schema.fields.items() if field.has_image_codec}
+            codec = {key: field.codec for key, field in schema.fields.items() if field._has_image_codec}
         self._chosen = codecs_by_key(codec)
         self._codec = codec if any(choice and choice.for_images for choice in self._chosen.values()) else None
         self._unchecked = schema is None

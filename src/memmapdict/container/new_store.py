@@ -84,7 +84,7 @@ def warn_of_lost_next_obs(store: MemmapDict, chosen: Container[Key] | None = Non
 
 def rows_as(store: MemmapDict, key: Key, field: Field) -> Iterator[Column]:
     """The rows of a leaf as those of a wider field, in bounded memory. An image keeps its file."""
-    if field.has_image_codec and store.schema.fields[key].has_image_codec:
+    if field._has_image_codec and store.schema.fields[key]._has_image_codec:
         yield from value_for(key, field, store.encoded(key), store.batch_size).stream()
         return
     for block in store.select(key).blocks():

@@ -162,12 +162,13 @@ class CodedRowMap(RowMap):
         # One call for each file, however often it was joined: until the entries are written, a ring's new values are
         # free to the next call.
         files: dict[object, tuple[Any, ...]] = {}
+        which: Any
         for segment, which, _ in self._split(slots):
             key = segment.key(self.keys[leaf])
             files.setdefault((segment.table.file_id, key), (segment.table, key, []))[2].append(which)
         entries = np.empty((slots.size, *storage.slot_shape), INT64)
         for table, key, parts in files.values() if slots.size else ():
-            which: Any = EVERY if len(files) == 1 else np.concatenate(parts)
+            which = EVERY if len(files) == 1 else np.concatenate(parts)
             part = column if which is EVERY else some_rows(self.fields[leaf], column, slots.size, which)
             entries[which] = table.place(key, table.encode([key], [part], len(entries[which]))[0])
         return entries

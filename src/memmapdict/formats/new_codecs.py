@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from memmapdict.errors import SchemaError
 from memmapdict.formats.arrangement import Arrangement, Part
 from memmapdict.formats.encoded_images import holds_files, image_fields
 from memmapdict.schema import CodecLike, Field, Key, Schema, codec_for, with_codecs
 from memmapdict.schema.codec import Codec
-from memmapdict.schema.keys import as_key, is_key, show, suggestion
+from memmapdict.schema.keys import as_key, is_key
 
 
 def with_own_codecs(arranged: Arrangement) -> Arrangement:
@@ -21,9 +20,8 @@ def with_own_codecs(arranged: Arrangement) -> Arrangement:
     return arranged._replace(schema=_with_fields(arranged.schema, own))
 
 
-def chosen_schema(own: Schema, given: Schema | None, codec: CodecLike, parts: Iterable[Part], episodic: bool) -> Schema:
-    """The source's schema with `convert`'s `schema` and `codec`. `parts` is read only for the headers of images."""
-    schema = own if given is None else _overlaid(own, given)
+def chosen_schema(schema: Schema, codec: CodecLike, parts: Iterable[Part], episodic: bool) -> Schema:
+    """The source's schema with `convert`'s `codec`. `parts` is read only for the headers of images."""
     if codec is None:
         return schema
     if isinstance(codec, Mapping):  # the empty key has the codec for all the others
@@ -44,18 +42,6 @@ def chosen_schema(own: Schema, given: Schema | None, codec: CodecLike, parts: It
 
 def _with_fields(schema: Schema, fields: Mapping[Key, Field]) -> Schema:
     return Schema._of({**schema.fields, **fields}, schema.groups, schema.batch_size, schema.attrs) if fields else schema
-
-
-def _overlaid(own: Schema, given: Schema) -> Schema:
-    for key, field in given.fields.items():
-        if (found := own.fields.get(key)) is None:
-            raise SchemaError(f"the source has no leaf {show(key)}", place="schema", advice=suggestion(key, own.fields))
-        is_decoded = holds_files(found) and field.codec is not None and field.codec.for_images
-        if (field.dtype, field.shape) != (found.dtype, found.shape) and not is_decoded:
-            raise SchemaError(f"{show(key)} is {field}, and in the source it is {found}", place="schema")
-    fields = {key: replace(field, file=None, offset=0) for key, field in given.fields.items()}
-    groups = {**own.groups, **{key: doc for key, doc in given.groups.items() if doc}}
-    return Schema._of({**own.fields, **fields}, groups, own.batch_size, {**own.attrs, **given.attrs})
 
 
 def _spelt_out(codec: Mapping[Any, Any], schema: Schema, episodic: bool) -> dict[Any, Any]:

@@ -238,7 +238,7 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None, codec: Codec
             raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
     stored = Plan(draft.store, "numpy").gather(np.zeros(1, np.int64))
     for key, before, after in zip(fields, stored, row, strict=True):
-        if fields[key].has_image_codec:  # its pixels need not be those that it was given
+        if fields[key]._has_image_codec:  # its pixels need not be those that it was given
             before = draft.store.array(key)[:1, CHECKSUM]
             after = draft.store.encode([key], [after], 1)[0].entries[:, CHECKSUM]
         if _contents(before) != _contents(after):

@@ -86,7 +86,7 @@ def widened(key: Key, field: Field, value: Any) -> Field:
     """The least change to an inferred field that makes room for this value, or no change if none would."""
     if field.text:
         return field
-    if field.has_image_codec and is_image_file(value):
+    if field._has_image_codec and is_image_file(value):
         return _widened_image(field, field_of_files(key, value, 0)[0])
     if is_empty(value):
         return replace(field, shape=(None, *field.shape[1:])) if field.shape and field.shape != (0,) else field

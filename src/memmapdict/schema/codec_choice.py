@@ -48,7 +48,7 @@ def with_codecs(schema: Schema, codec: CodecLike) -> Schema:
             choice = chosen[place]
             if place == key or choice is None or _suits(choice, field):
                 fields[key] = dataclasses.replace(field, codec=choice)
-            if fields[key].has_image_codec:
+            if fields[key]._has_image_codec:
                 unused.pop(place, None)
         try:
             check_codec(fields[key])
@@ -123,7 +123,7 @@ def _suits(codec: Codec, field: Field) -> bool:
         return False
     if codec.for_images:
         return _is_picture(codec, field)
-    if field.has_image_codec:  # zstd would make a photograph many times larger.
+    if field._has_image_codec:  # zstd would make a photograph many times larger.
         return False
     largest = field.max_shape or field.stored_shape
     return None in largest or math.prod(size or 0 for size in largest) * field._itemsize >= _LEAST_BYTES

@@ -85,7 +85,7 @@ class Field:
         return math.prod(size for size in self.shape if size is not None)
 
     @property
-    def has_image_codec(self) -> bool:
+    def _has_image_codec(self) -> bool:
         """Whether its rows are stored as JPEG or PNG files."""
         return self.codec is not None and self.codec.for_images
 
