@@ -80,5 +80,6 @@ def check_same_choices(path: str, stored: Choices, given: Choices) -> None:
 
     if given != stored:
         raise ValueError(
-            f"{path} has codec={said(stored)}, not {said(given)}. Leave codec out, or choose another path."
+            f"{path} has codec={said(stored)}, not {said(given)}. Leave codec out; or to change it, remove the buffer, "
+            "which has had no rows."
         )

@@ -31,8 +31,9 @@ _MOST_CUTS = 100
 #: So many rows of a batch for one env are looked at, to tell whether they are that env's consecutive steps.
 _FIRST_LOOK, _SECOND_LOOK = 16, 256
 _NOT_CONSECUTIVE = (
-    "Rows of several envs need `envs` and `env`; an observation that the environment reuses needs a copy; and "
-    "transitions in no order need a ReplayBuffer. To copy another EpisodeBuffer, give extend that buffer itself."
+    "Rows of several envs need `envs` and `env`; an observation that the environment reuses needs a copy; "
+    "compressed images must be both arrays or both files; and transitions in no order need a ReplayBuffer. To copy "
+    "another EpisodeBuffer, give extend that buffer itself."
 )
 #: The columns of some steps, the env of each, and their values in the tree of priorities.
 Block = tuple[Sequence[Column], Array, Array | None]
