@@ -92,6 +92,33 @@ def test_pillow_images_are_encoded(path, write):
     assert codecs(store) == {"image": "png"} and np.array_equal(store["image"], [picture(0), picture(1)])
 
 
+@WRITERS
+def test_pillow_images_are_read_as_their_files_would_be(path, write):
+    images = [Image.fromarray(picture(1)).convert(mode) for mode in ("RGB", "CMYK", "P", "L", "YCbCr", "RGB")]
+    wanted = [np.asarray(image.convert("RGB")) for image in images]
+    images[-1].getexif()[0x0112], wanted[-1] = 3, wanted[-1][::-1, ::-1]
+    assert np.array_equal(write(path, {"image": images}, codec="png")["image"], wanted)
+
+
+@WRITERS
+def test_a_palette_among_jpegs_is_no_mask(path, write):
+    palette = Image.fromarray(picture(1)).convert("P")
+    palette.save(file := io.BytesIO(), "PNG")
+    store = write(path, {"image": [file_of(picture(0, (16, 24))), file.getvalue()]}, codec={"image": "jpeg"})
+    assert np.array_equal(store["image"][1], palette.convert("RGB"))
+
+
+def test_the_default_quality_by_name_keeps_the_files(path):
+    store = saved(path, {"image": (files := [file_of(picture(0))])}, codec="jpeg")
+    copy = saved(path.parent / "copy", store, codec={"image": {"name": "jpeg", "quality": 90}})
+    assert copy.encoded("image").tolist() == files
+
+
+def test_a_missing_image_is_named(path):
+    with pytest.raises(md.SchemaError, match=r"'image': item 1: it is None"):
+        saved(path, {"image": [file_of(picture(0)), None]}, codec={"image": "jpeg"})
+
+
 def test_save_of_files_checks_the_batch_size(path):
     files = [file_of(picture(seed)) for seed in range(4)]
     with pytest.raises(md.SchemaError, match=r"'image' has \[4\] and 'label' has \[3\]"):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.casts import to_numpy
+from memmapdict.compression import pixels
 from memmapdict.compression.image_headers import BadImage, Header, codec_of, read_header
 from memmapdict.errors import BatchDimsError, SchemaError
 from memmapdict.kernels.types import Shape
@@ -25,8 +26,15 @@ _DICT_KEYS = frozenset({"bytes", "path"})
 _HEAD_BYTES = 1 << 16
 
 
+def is_picture(item: Any) -> bool:
+    """Whether this is one of Pillow's images. Those of int32 or float32 are arrays like any other."""
+    return "PIL.Image" in lineage(item.__class__) and item.mode not in ("I", "F")
+
+
 def is_image_file(item: Any) -> bool:
-    """Whether this would be taken for a file, as a row of an image leaf."""
+    """Whether this would be taken for a file, as a row of an image leaf. A picture is read as its file would be."""
+    if is_picture(item):
+        return True
     if isinstance(item, Mapping):
         return bool(item) and item.keys() <= _DICT_KEYS
     return isinstance(item, bytes | bytearray | os.PathLike) or (isinstance(item, memoryview) and item.ndim == 1)
@@ -45,12 +53,12 @@ def listed(value: Any, key: Key = ()) -> Any:
     return value.tolist() if objects or is_non_tensor(value) else value
 
 
-def has_files(value: Any, batch_dims: int, is_file: Callable[[Any], bool] = stands_for_file) -> bool:
+def has_files(value: Any, batch_dims: int) -> bool:
     """Whether a value is a file or has one. It looks one level too deep, so that an error can say so."""
     value = listed(value)
     if isinstance(value, list | tuple):
-        return batch_dims >= 0 and any(has_files(item, batch_dims - 1, is_file) for item in value)
-    return is_file(value)
+        return batch_dims >= 0 and any(has_files(item, batch_dims - 1) for item in value)
+    return stands_for_file(value)
 
 
 def read_file(item: Any, most: int = -1) -> bytes:
@@ -108,7 +116,7 @@ def image_stand_in(key: Key, value: Any, batch_dims: int) -> Any:
 
     If any sizes differ, both vary. Files are read as the arrays among them are, or else so that none loses a channel.
     """
-    if not has_files(value, batch_dims, lambda item: stands_for_file(item) or "PIL.Image" in lineage(item.__class__)):
+    if not has_files(value, batch_dims):
         return value
     batch, items = _batch_and_items(key, value, batch_dims)
     headers: set[Header] = set()
@@ -120,6 +128,8 @@ def image_stand_in(key: Key, value: Any, batch_dims: int) -> Any:
                 headers.add((header := _header_of(item))._replace(height=0, width=0))
                 sides.add((header.height, header.width))
                 continue
+            if item is None:
+                raise BadImage("it is None", advice="Leave that row out, or give it an image.")
             array = to_numpy(item, key)
             dtype = dtype_name(array.dtype)
             if not (layout := image_layout("png", dtype, array.shape)):
@@ -163,6 +173,8 @@ def _batch_and_items(key: Key, value: Any, batch_dims: int) -> tuple[Shape, list
 
 
 def _header_of(item: Any) -> Header:
+    if is_picture(item):
+        return pixels.header_of(pixels.upright(item))
     try:
         return read_header(read_file(item, _HEAD_BYTES))
     except BadImage:
@@ -170,10 +182,11 @@ def _header_of(item: Any) -> Header:
 
 
 def _common_form(headers: set[Header]) -> tuple[str, ImageLayout]:
-    """Palettes give their indices, as masks need, unless others have colour. Among JPEGs, alpha has no channel."""
+    """Palettes give their indices, as masks need, but not among colour or JPEGs. Among JPEGs, alpha has no channel."""
     modes, dtypes = {header.mode for header in headers}, {header.dtype for header in headers}
-    alpha = bool(modes & {"LA", "RGBA"}) and all(header.codec == "png" for header in headers)
-    colour = bool(modes & {"RGB", "RGBA", "CMYK"}) or {"P", "LA"} <= modes
+    jpegs = any(header.codec == "jpeg" for header in headers)
+    alpha = bool(modes & {"LA", "RGBA"}) and not jpegs
+    colour = bool(modes & {"RGB", "RGBA", "CMYK"}) or ("P" in modes and (jpegs or "LA" in modes))
     channels = 1 + 2 * colour + alpha
     if channels > 1:
         return "uint8", ImageLayout(channels, 2)

@@ -13,9 +13,9 @@ from memmapdict.batch.aliasing import may_lie_in, set_aside
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, cast_number, check_storage, is_tensor, to_numpy
 from memmapdict.batch.encoded import Encoded
-from memmapdict.batch.image_files import has_files, listed, naming, read_file, stands_for_file
+from memmapdict.batch.image_files import has_files, is_picture, listed, naming, read_file, stands_for_file
 from memmapdict.batch.ragged import Ragged, row_shape
-from memmapdict.compression import images
+from memmapdict.compression import images, pixels
 from memmapdict.compression.image_headers import BadImage, layout_of
 from memmapdict.compression.rows import BYTES, SIZES
 from memmapdict.errors import SchemaError
@@ -298,7 +298,7 @@ class ImageValue(RaggedValue):
         with naming(self.key, self._name(row), item):
             if not stands_for_file(item):
                 raise BadImage("it is a list of images, where one is needed")
-            return read_file(item)
+            return pixels.row_of(pixels.upright(item), self.field) if is_picture(item) else read_file(item)
 
     def _pack(self, given: list[Any], loaded: list[Any], first: int) -> Encoded:
         try:
@@ -322,7 +322,8 @@ def passes_through(field: Field, value: Any, batch: Shape) -> bool:
         return _batch_of(value) in (batch, ())
     if not theirs.codec or not theirs.codec.for_images or _batch_of(value) not in (batch, ()):
         return False
-    lossless = ours.name == "png" or (theirs.codec.name == "jpeg" and ours.quality in (None, theirs.codec.quality))
+    same_quality = ours.quality in (None, theirs.codec.quality or pixels.DEFAULT_QUALITY)
+    lossless = ours.name == "png" or (theirs.codec.name == "jpeg" and same_quality)
     return lossless and (theirs.dtype, layout_of(theirs)) == (field.dtype, layout_of(field))
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.compression.image_headers import BadImage, Bytes, Header, check_sides
+from memmapdict.compression.image_headers import BadImage, Bytes, Header, check_sides, layout_of, shape_in
 from memmapdict.kernels.types import Array
+from memmapdict.schema import Field
 from memmapdict.schema.codec import Codec
 from memmapdict.schema.image_layout import ImageLayout
 
@@ -88,11 +89,37 @@ def check_decodes(data: Bytes, header: Header, layout: ImageLayout) -> None:
             image.verify()  # the chunks' CRCs, which decoding passes over
     with _opened(data, header) as image:
         image.load()
-        # In a mask, a value that is marked as transparent is a value like any other.
-        has_alpha = header.mode.endswith("A") or (layout.channels == 3 and "transparency" in image.info)
-        opaque = not has_alpha or layout.channels in (2, 4) or image.convert("RGBA").getextrema()[3][0] == 255
-    if not opaque:
-        advice = f"Use png with {layout.channels + 1} channels, or put it on a background and pass the array."
+    _check_opaque(image, header, layout)
+
+
+def upright(image: Any) -> Any:
+    """A copy of one of Pillow's images, turned as its EXIF says, in a mode that a file of ours could have."""
+    image = _library("PIL.ImageOps").exif_transpose(image)
+    known = image.mode in ("1", "P", *_MODES.values()) or image.mode.startswith("I;16")
+    return image if known else image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def header_of(image: Any) -> Header:
+    """That which an `upright` image would have as a PNG."""
+    bits = 1 if image.mode == "1" else 16 if image.mode.startswith("I;16") else 8
+    return Header("png", image.height, image.width, image.mode if bits == 8 else "L", bits, 1)
+
+
+def row_of(image: Any, field: Field) -> Array:
+    """An `upright` image as its file would be read."""
+    header, layout = header_of(image), layout_of(field)
+    row = np.empty(shape_in(header, field.dtype, layout), field.numpy)
+    _check_opaque(image, header, layout)
+    target = _channels_last(row, layout)
+    target[...] = _pixels(image, header, layout.channels, row.dtype == bool).reshape(target.shape)
+    return row
+
+
+def _check_opaque(image: Any, header: Header, layout: ImageLayout) -> None:
+    # In a mask, a value that is marked as transparent is a value like any other.
+    has_alpha = header.mode.endswith("A") or (layout.channels == 3 and "transparency" in image.info)
+    if has_alpha and layout.channels not in (2, 4) and image.convert("RGBA").getextrema()[3][0] < 255:
+        advice = f"Give it png and {layout.channels + 1} channels in a schema, or put the image on a background."
         raise BadImage("it has transparent pixels, and the field has no alpha channel", advice=advice)
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from memmapdict.batch.image_files import has_files, image_stand_in, join_image_dicts, listed
+from memmapdict.batch.image_files import has_files, image_stand_in, is_picture, join_image_dicts, listed
 from memmapdict.batch.values import Stored
 from memmapdict.compression.coders import coder_of
 from memmapdict.compression.image_headers import BadImage, codec_of
@@ -15,7 +15,6 @@ from memmapdict.schema.codec import Codec
 from memmapdict.schema.codec_choice import check_named
 from memmapdict.schema.infer import describe
 from memmapdict.schema.limits import MAX_DIMS
-from memmapdict.schema.series import lineage
 
 #: That of a leaf of files, until `codec=` gives it another. It holds JPEG files too, and later writes to it are exact.
 _FOR_FILES = Codec("png")
@@ -100,7 +99,7 @@ def _starts_with_image(value: Any) -> bool:
         value = value[0]  # type: ignore[index]
     data = value.get("bytes") if isinstance(value, Mapping) else value
     if not isinstance(data, bytes | bytearray):
-        return isinstance(value, os.PathLike) or "PIL.Image" in lineage(value.__class__)
+        return isinstance(value, os.PathLike) or is_picture(value)
     try:
         return bool(codec_of(bytes(data[:16])))
     except BadImage:

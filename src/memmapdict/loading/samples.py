@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
-from memmapdict.batch.image_files import is_image_file, naming, read_file
+from memmapdict.batch.image_files import is_image_file, is_picture, naming, read_file
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import passes_through, value_for
+from memmapdict.compression import pixels
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_fields import ImageKeys, field_of_files
 from memmapdict.errors import SchemaError, inside
@@ -55,8 +56,7 @@ def leaves_of(sample: Any, names: Sequence[str] | None, images: ImageKeys) -> Sa
     if any(isinstance(value, MemmapDict) for value in leaves.values()):  # rows of stores
         leaves = flatten({key: one.read() if isinstance(one, MemmapDict) else one for key, one in leaves.items()})[0]
     return {
-        key: _loaded(value, key) if images(key) and isinstance(value, os.PathLike | dict) else _copied(value, key)
-        for key, value in images.whole(leaves).items()
+        key: _loaded(value, key) if images(key) else _copied(value, key) for key, value in images.whole(leaves).items()
     }
 
 
@@ -194,7 +194,9 @@ def _is_record(sample: Any, names: Sequence[str] | None) -> bool:
     )
 
 
-def _loaded(file: Any, key: Key) -> dict[str, Any]:
+def _loaded(file: Any, key: Key) -> Any:
+    if not isinstance(file, os.PathLike | dict):
+        return pixels.upright(file) if is_picture(file) else _copied(file, key)
     with naming(key, "the value", file):
         return {"bytes": read_file(file), "path": file["path"] if isinstance(file, dict) else os.fspath(file)}
 
@@ -223,6 +225,8 @@ def _copied(value: Any, key: Key) -> Any:
 def _size(value: Any) -> int:
     if isinstance(value, dict):
         return len(value["bytes"])
+    if is_picture(value):
+        return 4 * value.width * value.height
     if isinstance(value, list):
         return len(value) * _size(value[0]) if value else 0
     return value.nbytes if isinstance(value, np.ndarray) else sys.getsizeof(value)

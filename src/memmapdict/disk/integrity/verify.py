@@ -116,8 +116,9 @@ def _bad_rows(store: Store, key: Key) -> list[str]:
         rows = bad // per_row if capacity is None else _ring_rows(store, bad)
         if rows.size:
             found.setdefault(cause, []).extend(runs_of(rows))
+    blamed = {compressed_rows.CHANGED: leaf.values or leaf.rows}  # which is far the larger of the two
     return [
-        f"{store.path}/{leaf.rows.name}: leaf {show(key)} has {cause} in "
+        f"{store.path}/{blamed.get(cause, leaf.rows).name}: leaf {show(key)} has {cause} in "
         + name_rows(sorted(runs, key=lambda run: run.start))
         for cause, runs in found.items()
     ]
