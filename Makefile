@@ -5,6 +5,8 @@ PYTEST = $(BIN)/python -m pytest -q -n 2
 NATIVE_SOURCES = setup.py pyproject.toml $(wildcard src/memmapdict/kernels/csrc/*)
 # LeRobot 0.3.3 writes its format v2.1, and 0.4.4 writes v3.0.
 PEERS = $(patsubst %,.venv-bench/peers/%.done,lerobot-0.3.3 lerobot-0.4.4 robomimic-0.3.0)
+# These fork a writer for each line that it runs.
+EVERY_LINE = kill_at_any_line or killed_at_any_line
 KILLS ?= 1000
 SECONDS ?= 60
 # The tests start many processes, each of which would compile the package again.
@@ -16,12 +18,13 @@ demo: .venv/demo.done .venv/package.done
 	$(BIN)/python examples/demo.py
 
 test: .venv/test.done .venv/package.done
-	MEMMAPDICT_NATIVE=1 $(PYTEST)
+	MEMMAPDICT_NATIVE=1 $(PYTEST) -k "not ($(EVERY_LINE))"
 
 # The first run is on the NumPy kernels, in place of the C extension.
 # TorchRL's prioritized samplers load only with the benchmarks' version of torch, and the peers are installed beside it.
 test-heavy: .venv/heavy.done .venv/package.done $(PEERS)
 	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay
+	MEMMAPDICT_NATIVE=1 $(PYTEST) -k "$(EVERY_LINE)"
 	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy
 	MEMMAPDICT_NATIVE=1 .venv-bench/bin/python -m pytest -q tests/heavy/torchrl_prioritized.py tests/heavy/peer_*.py
 

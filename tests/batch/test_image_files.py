@@ -223,7 +223,7 @@ def test_inference_from_paths(tmp_path, paths):
 
 
 def test_a_path_with_no_codec_is_told_of_one(tmp_path, paths):
-    with pytest.raises(md.SchemaError, match='give the key the codec "jpeg"'):
+    with pytest.raises(md.SchemaError, match='the key has the codec "jpeg"'):
         md.save(tmp_path / "store", {"image": paths})
 
 

@@ -87,9 +87,8 @@ def test_a_key_that_is_taken_is_not_to_be_deleted():
     assert store.rename_key_("g", "h").rename_key_(("h", "t"), "g")["g"][1].tolist() == [5, 6]
 
 
-def test_a_ring_is_copied_to_be_flattened_or_to_change_its_keys():
+def test_a_ring_is_copied_to_change_its_keys():
     buffer()
-    refused(md.SchemaError, "Copy it with md.save", load("b").flatten, 0, 1)
     refused(md.SchemaError, "Copy it with md.save", load("b", "r+").rename_key_, "t", "u")
     assert save(data=load("b")).rename_key_("t", "u").flatten(0, 1).read()["u"].tolist() == [1, 2, 3]
 

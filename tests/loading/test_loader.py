@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import multiprocessing
 import os
@@ -28,6 +29,12 @@ WAYS = pytest.mark.parametrize(
 @pytest.fixture
 def store(tmp_path):
     return numbered(tmp_path / "store", 103)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_garbage():
+    """Or collecting that of earlier tests would close files between two counts."""
+    gc.collect()
 
 
 def running():

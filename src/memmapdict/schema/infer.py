@@ -17,9 +17,7 @@ from memmapdict.schema.tree import is_non_tensor
 
 Shape = tuple[int | None, ...]
 ONE_ROW = "One row has batch_dims=0."
-PATH_ADVICE = (
-    'For that image, make a store in which the key has the codec "jpeg" or "png". For its name, use str(path).'
-)
+PATH_ADVICE = 'For that image, make a store where the key has the codec "jpeg" or "png". For its name, use str(path).'
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _WIDTH = list(_NUMBERS.values())
 #: What to do with some things that are no leaves.
