@@ -115,6 +115,7 @@ def test_image_files_pass_through_every_copy_of_a_store():
     for source, options, expected in [
         ("a", {"codec": "zstd"}, files),
         ("a", {"codec": "png"}, files),
+        ("a", {"codec": {"name": "jpeg", "quality": 90}}, files),
         ("a", {"episodes": "done"}, files),
         (store[::-2], {}, files[::-2]),
         (["a", "b"], {}, files * 2),

@@ -322,9 +322,10 @@ def passes_through(field: Field, value: Any, batch: Shape) -> bool:
         return _batch_of(value) in (batch, ())
     if not theirs.codec or not theirs.codec.for_images or _batch_of(value) not in (batch, ()):
         return False
-    same_quality = ours.quality in (None, theirs.codec.quality or pixels.DEFAULT_QUALITY)
-    lossless = ours.name == "png" or (theirs.codec.name == "jpeg" and same_quality)
-    return lossless and (theirs.dtype, layout_of(theirs)) == (field.dtype, layout_of(field))
+    return pixels.keeps_files(ours, theirs.codec) and (theirs.dtype, layout_of(theirs)) == (
+        field.dtype,
+        layout_of(field),
+    )
 
 
 def holds_keys(value: object) -> bool:

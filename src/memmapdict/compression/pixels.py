@@ -46,6 +46,11 @@ def require(codec: str) -> None:
             raise ImportError(f"the codec {codec} needs {name}: pip install 'memmapdict[{codec}]'")
 
 
+def keeps_files(codec: Codec, source: Codec) -> bool:
+    """Whether a copy with an image codec takes the source's files. Whoever asks for another JPEG wants it smaller."""
+    return codec.name == "png" or (source.name == "jpeg" and codec.quality in (None, source.quality or DEFAULT_QUALITY))
+
+
 def encode(codec: Codec, row: Array, layout: ImageLayout) -> bytes:
     """A row with no elements has no bytes."""
     if not row.size:

@@ -11,7 +11,7 @@ import numpy as np
 
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.image_files import image_stand_in
-from memmapdict.compression import images
+from memmapdict.compression import images, pixels
 from memmapdict.compression.image_headers import BadImage, Header, read_header
 from memmapdict.errors import SchemaError
 from memmapdict.formats.arrangement import Part
@@ -53,9 +53,7 @@ def files_for(path: str, leaf: Dense | Varying, own: Field, field: Field) -> Var
         return None
     if holds_files(own):
         return _as_files(path, leaf)
-    # Whoever asks a store for another JPEG than it has wants it smaller.
-    is_other = leaf.codec and (leaf.codec.name != "jpeg" or field.codec.quality not in (None, leaf.codec.quality))
-    return None if field.codec.name == "jpeg" and is_other else leaf.files
+    return leaf.files if leaf.codec is None or pixels.keeps_files(field.codec, leaf.codec) else None
 
 
 def packed_files(copier: EntryCopier, key: Key, field: Field, files: Varying) -> Iterator[Encoded]:
