@@ -4,13 +4,20 @@ import itertools
 import os
 import random
 import shutil
-import signal
 import struct
-import time
 
 import pytest
 from support.compressed_stores import make, rows, training_after, using_dictionary, writer
-from support.disk import finish, kill_writers, load, lock_is_free, plain, replica, start, stopped_at, without_syncs
+from support.disk import (
+    kill_two,
+    kill_writers,
+    load,
+    lock_is_free,
+    plain,
+    replica,
+    stopped_at,
+    without_syncs,
+)
 
 import memmapdict as md
 
@@ -65,19 +72,11 @@ def test_killed_writers_of_compressed_rows(tmp_path, seed):
         if turn % 4 == 0:
             shutil.rmtree(path, ignore_errors=True)
             kept, _ = check_whole(make(path, 0))
-        reports, pipe = os.pipe()
-        pids = [start(work, pipe, (turn + place) * 1_000_000) for place in range(2)]
-        os.close(pipe)
-        data = os.read(reports, message.size)
-        for pid in pids:
-            time.sleep(chance.random() * 0.03)
-            os.kill(pid, signal.SIGKILL)
-        assert [finish(pid) for pid in pids] == [-signal.SIGKILL] * 2
+        reports = kill_two(work, turn, message, chance, 0.03)
         numbers, overwritten = check_whole(path)
         assert numbers[: len(kept)] == kept
-        with open(reports, "rb") as stream:
-            for first, count, again in message.iter_unpack(data + stream.read()):
-                assert set(range(first, first + count)) <= (overwritten if again else set(numbers))
+        for first, count, again in reports:
+            assert set(range(first, first + count)) <= (overwritten if again else set(numbers))
         kept = numbers
 
 

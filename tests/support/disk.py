@@ -203,6 +203,20 @@ def stopped_at(number, work):
     return status == STOPPED
 
 
+def kill_two(work, turn, message, chance, seconds):
+    """Start `work(pipe, first)` twice, and after a first report kill each within so many seconds. Gives the reports."""
+    reports, pipe = os.pipe()
+    pids = [start(work, pipe, (turn + place) * 1_000_000) for place in range(2)]
+    os.close(pipe)
+    data = os.read(reports, message.size)
+    for pid in pids:
+        time.sleep(chance.random() * seconds)
+        os.kill(pid, signal.SIGKILL)
+    assert [finish(pid) for pid in pids] == [-signal.SIGKILL] * 2
+    with open(reports, "rb") as stream:
+        return list(message.iter_unpack(data + stream.read()))
+
+
 def kill_writers(path, seed, kills):
     """Kill two writers at a time, at random moments, and hold the store to what they had been told.
 
@@ -229,16 +243,7 @@ def kill_writers(path, seed, kills):
                 store.refresh()
 
     for turn in range(0, kills, 2):
-        reports, pipe = os.pipe()
-        pids = [start(writer, pipe, (turn + place) * 1_000_000) for place in range(2)]
-        os.close(pipe)
-        data = os.read(reports, message.size)
-        for pid in pids:
-            time.sleep(chance.random() * 0.015)
-            os.kill(pid, signal.SIGKILL)
-        assert [finish(pid) for pid in pids] == [-signal.SIGKILL] * 2
-        with open(reports, "rb") as stream:
-            batches = {(first, count): done for first, count, done in message.iter_unpack(data + stream.read())}
+        batches = {(first, count): done for first, count, done in kill_two(writer, turn, message, chance, 0.015)}
         assert lock_is_free(path)
         md.verify(path)
         numbers = numbers_in(load(path))

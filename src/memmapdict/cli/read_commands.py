@@ -93,7 +93,7 @@ def _figures(size: Size) -> dict[str, Any]:
 
 
 def _stored_as(size: Size) -> dict[str, Any]:
-    codecs = [codec and {"name": codec.name, **codec.options} for codec in size.codecs or [None]]
+    codecs = [codec and codec.as_dict() for codec in size.codecs or [None]]
     return _figures(size) | {"codec": codecs[0] if len(codecs) == 1 else {"name": "mixed", "members": codecs}}
 
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from memmapdict import kernels, system
 from memmapdict.batch.aliasing import apart
-from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Column
 from memmapdict.disk import names
 from memmapdict.disk.journal import Journal
@@ -133,7 +132,8 @@ class JournaledRing:
         start = self.ring.writable_ids()[1]
         if self.coded:
             pairs = zip(self.fields, self.store.encode(list(self.fields), columns, count), strict=True)
-            columns = [self._place(key, column) if key in self.coded else column for key, column in pairs]
+            kept = np.arange(count)[-self.capacity :]
+            columns = [self.ring.place(key, column, kept) if key in self.coded else column for key, column in pairs]
         if start - self._counts[BASE] + count > self.capacity:
             inodes = self.ring.store.inodes  # the new rows may be views of those that they replace
             columns = [column if type(column) is bytes else as_rows(apart(column, inodes), 1)[0] for column in columns]
@@ -168,12 +168,6 @@ class JournaledRing:
             if (size := file.stat.st_size) < _COUNTER_BYTES:
                 system.write(file, bytes(_COUNTER_BYTES - size), size)
             return map_bytes(file, _COUNTER_BYTES, True).view(np.int64)
-
-    def _place(self, key: Key, rows: Encoded) -> Array:
-        """Store the bytes of those rows that will stay, and return the entries of all."""
-        entries, kept = np.zeros_like(rows.entries), np.arange(len(rows))[-self.capacity :]
-        entries[kept] = self.store.place(key, rows if len(kept) == len(rows) else rows.take(kept))
-        return entries
 
     def _finish(self, start: int, count: int, columns: Sequence[Any]) -> None:
         if self.coded:

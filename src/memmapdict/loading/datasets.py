@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -32,9 +32,14 @@ def as_dataset(dataset: Any) -> Any:
         return _BufferRows(dataset)
     if (features := _features_of(dataset)) is None:
         return dataset
-    if not isinstance(dataset, Sized):
-        return (_typed(sample, features, ()) for sample in dataset)
-    return _TypedRows(dataset, features)
+    return transformed(dataset, _typed, features, ())
+
+
+def transformed(dataset: Any, change: Callable[..., Any], *arguments: Any) -> Any:
+    """The dataset of `change(sample, *arguments)`: by index if this one has a length, and else by iteration."""
+    if isinstance(dataset, Sized):
+        return _ChangedRows(dataset, change, arguments)
+    return (change(sample, *arguments) for sample in dataset)
 
 
 def _check(dataset: Any) -> None:
@@ -87,15 +92,15 @@ class _BufferRows:
         return row
 
 
-class _TypedRows:
-    def __init__(self, dataset: Any, features: Any) -> None:
-        self._dataset, self._features = dataset, features
+class _ChangedRows:
+    def __init__(self, dataset: Any, change: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._dataset, self._change, self._arguments = dataset, change, arguments
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return _typed(self._dataset[index], self._features, ())
+        return self._change(self._dataset[index], *self._arguments)
 
 
 def _features_of(dataset: Any) -> Any:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import io
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from memmapdict.loading.datasets import _features_of, as_dataset
+from memmapdict.loading.datasets import _features_of, as_dataset, transformed
 from memmapdict.schema import Key
 from memmapdict.schema.series import full_name, lineage
 
@@ -22,19 +22,7 @@ def with_image_files(dataset: Any, wants_image: Callable[[Key], bool], names: Se
     key = () if isinstance(features, dict) else tuple((names or ["data"])[:1])
     if (images := _images_in(features, key, wants_image)) is None:
         return samples
-    samples = as_dataset(_recast(dataset, _undecoded(features, images)))
-    return _Rows(samples, images) if isinstance(samples, Sized) else (_files(sample, images) for sample in samples)
-
-
-class _Rows:
-    def __init__(self, samples: Any, images: Any) -> None:
-        self._samples, self._images = samples, images
-
-    def __len__(self) -> int:
-        return len(self._samples)
-
-    def __getitem__(self, index: int) -> Any:
-        return _files(self._samples[index], self._images)
+    return transformed(as_dataset(_recast(dataset, _undecoded(features, images))), _files, images)
 
 
 def _images_in(feature: Any, key: Key, wants_image: Callable[[Key], bool]) -> Any:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from memmapdict.compression.coders import coder_of
+from memmapdict.container.new_fields import require_extras
 from memmapdict.errors import SchemaError
 from memmapdict.replay import schemas
 from memmapdict.replay.schemas import NEXT_OBS, OBS
-from memmapdict.schema import CodecLike, Field, Key, Schema, with_codecs
+from memmapdict.schema import CodecLike, Key, Schema, with_codecs
 from memmapdict.schema.codec import Codec, as_codec
 from memmapdict.schema.codec_choice import codecs_by_key
 from memmapdict.schema.keys import as_key, show
@@ -20,14 +20,13 @@ Choices = Mapping[Key, Codec | None]
 
 def choices_of(codec: CodecLike) -> Choices:
     """Empty if the argument asks for no compression. Raises if it is wrong in any schema, or needs a missing extra."""
+    require_extras(codec)
     choices = codecs_by_key(codec)
-    for each in filter(None, choices.values()):
-        coder_of(each.name).require(Field("uint8", (None, None, 3), codec=each))
     return choices if any(choices.values()) else {}
 
 
 def to_json(choices: Choices) -> list[Any]:
-    return [[key, codec and {"name": codec.name, **codec.options}] for key, codec in choices.items()]
+    return [[key, codec and codec.as_dict()] for key, codec in choices.items()]
 
 
 def from_json(pairs: Any) -> Choices:

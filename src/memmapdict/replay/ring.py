@@ -126,14 +126,22 @@ class Ring:
         return slots % self.capacity if slot + count > self.capacity else slots
 
     def fill(self, start: int, count: int, columns: Sequence[Any]) -> Array:
-        """Inside `write`: claim ids and write their rows, which `commit` then shows. Returns their slots."""
+        """Inside `write`: claim ids and write their encoded rows, which `commit` then shows. Returns their slots."""
         slots = self.slots(start, count)
         if self.plan.coded:  # first, as it may fail for want of space
             kept = np.arange(max(count - self.capacity, 0), count)
-            columns = self._placed(self.plan.keys, columns, count, kept)
+            columns = [self._placed(key, column, kept) for key, column in zip(self.plan.keys, columns, strict=True)]
         self.store.appender().begin(start, count)
         self.plan.scatter_slots(slots, columns)
         return slots
+
+    def place(self, key: Key, rows: Encoded, kept: Array) -> Array:
+        """Under the lock: store the bytes of the `kept` rows, and return the entries of all."""
+        if len(rows) in (1, len(kept)):
+            return self.store.place(key, rows)
+        entries = np.zeros_like(rows.entries)
+        entries[kept] = self.store.place(key, rows.take(kept))
+        return entries
 
     def commit(self, start: int, count: int, priorities: Array | None = None) -> None:
         self.store.appender().commit(start, count, priorities)
@@ -184,7 +192,7 @@ class Ring:
 
     def _update(self, ids: Array, columns: Mapping[Key, Column]) -> None:
         first, stop = self.live()
-        rows, count = ids.argsort(), len(ids)
+        rows = ids.argsort()
         ids = ids[rows]
         if len(ids) and not 0 <= ids[0] <= ids[-1] < stop:
             raise never_had(self.path, ids[0] if ids[0] < 0 else ids[-1])
@@ -195,23 +203,11 @@ class Ring:
                 starts = np.flatnonzero(np.append(True, ~later))
                 ids, rows = ids[starts], np.maximum.reduceat(rows, starts)
             if self.plan.coded:
-                columns = dict(
-                    zip(columns, self._placed(list(columns), list(columns.values()), count, rows), strict=True)
-                )
+                columns = {key: self._placed(key, column, rows) for key, column in columns.items()}
             self.store.update(Update.of(self.plan.fields, self.capacity, ids, columns, rows))
 
-    def _placed(self, keys: Sequence[Key], columns: Sequence[Any], count: int, kept: Array) -> list[Any]:
-        """The columns, with the bytes of those that have a codec stored. Only the `kept` rows have any."""
-        placed = self.store.encode(keys, columns, count)
-        for at, rows in enumerate(placed):
-            if type(rows) is Encoded:
-                if len(rows) in (1, len(kept)):
-                    entries = self.store.place(keys[at], rows)
-                else:
-                    entries = np.zeros_like(rows.entries)
-                    entries[kept] = self.store.place(keys[at], rows.take(kept))
-                placed[at] = Placed(entries)
-        return placed
+    def _placed(self, key: Key, column: Any, kept: Array) -> Any:
+        return Placed(self.place(key, column, kept)) if type(column) is Encoded else column
 
     def _write(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         held = lock.held_here(self.store.lock_path)

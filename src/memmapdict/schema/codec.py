@@ -42,6 +42,10 @@ class Codec:
         """Those that were given."""
         return {name: value for name, value in vars(self).items() if name != "name" and value is not None}
 
+    def as_dict(self) -> dict[str, Any]:
+        """As `as_codec` takes it."""
+        return {"name": self.name, **self.options}
+
     def __str__(self) -> str:
         """As it is written in YAML."""
         options = "".join(f", {name}: {str(value).lower()}" for name, value in self.options.items())
@@ -55,7 +59,7 @@ RAW = Codec("raw")
 def as_codec(node: object) -> Codec | None:
     """A codec from its name, or from a mapping of `name` and options. None and `"none"` stand for no codec."""
     if isinstance(node, Codec):
-        node = {"name": node.name, **node.options}
+        node = node.as_dict()
     if not isinstance(node, Mapping):
         name = _name(node)
         return None if name is None else Codec(name)

@@ -227,7 +227,7 @@ def _spelt(field: Field) -> object:
     """A field's dtype, shape and codec, as they would be typed in Python."""
     if (codec := field.codec) is None:
         return str(field)
-    return {"dtype": str(field), "codec": {"name": codec.name, **codec.options} if codec.options else codec.name}
+    return {"dtype": str(field), "codec": codec.as_dict() if codec.options else codec.name}
 
 
 def _assemble(layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any]) -> Schema:
