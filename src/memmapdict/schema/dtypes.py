@@ -18,8 +18,8 @@ PLAIN = (
 )
 #: Floats that NumPy knows only through ml_dtypes. A `.npy` header calls them `V2` or `V1`.
 EXTENDED = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu")
-#: One string or byte string a row, stored as uint8.
-TEXT = ("str", "bytes")
+#: One string, byte string or JSON value a row, stored as uint8.
+TEXT = ("str", "bytes", "json")
 NAMES = (*PLAIN, *EXTENDED, *TEXT)
 
 # `i8` and `u8` are missing on purpose: they count bytes in NumPy and bits in Rust and safetensors.

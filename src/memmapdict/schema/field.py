@@ -61,7 +61,7 @@ class Field:
 
     @lazy
     def text(self) -> bool:
-        """Whether a row is one `str` or `bytes` value."""
+        """Whether a row is one `str`, `bytes` or JSON value."""
         return self.dtype in TEXT
 
     @lazy

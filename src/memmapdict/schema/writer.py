@@ -26,7 +26,7 @@ _LONG_KEY = 250
 
 
 def version_of(layout: Layout) -> int:
-    return 2 if layout.coded else 1
+    return 2 if layout.coded or any(field.dtype == "json" for field in layout.fields.values()) else 1
 
 
 def write(
