@@ -73,13 +73,15 @@ def save(
     attrs: Mapping[str, Any] | None = None,
     backend: BackendName = "torch",
     codec: CodecLike = None,
+    tied: bool = False,
 ) -> MemmapDict:
     """Write data as a store, all or nothing and in bounded memory, and return it open for writing.
 
     Args:
         path: The store's directory: a new path, or an empty directory.
         data: A dict, TensorDict or `MemmapDict`; or a lone tensor or array, which gets the key `data`. For a
-            pandas DataFrame, give `dict(frame)`.
+            pandas DataFrame, give `dict(frame)`. A dict may be a checkpoint, with int keys, None and lists of
+            anything in it, which `load` gives back as it was.
         batch_size: The leading dims that all leaves share. By default the data's own; for a plain dict, the first
             dim if all leaves agree on it.
         overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
@@ -90,9 +92,11 @@ def save(
         codec: Compress rows: `"zstd"`, `"jpeg"` or `"png"` for the leaves that it suits, or a dict of them by key or
             group. With `"jpeg"` or `"png"`, a `Path` or the `bytes` of an image file is stored as it is. The leaves of
             a store keep their codecs unless this changes them, and `"none"` takes those off.
+        tied: Store tensors that are one in memory once, to be read under each of their keys. If there are any, the
+            store is read-only.
 
     Returns:
-        A writable handle.
+        A writable handle, unless leaves are tied.
 
     Raises:
         SchemaError: A value cannot be stored, or does not have the batch size; or a codec does not fit its leaf.
@@ -107,4 +111,5 @@ def save(
         tensor([4, 7])
     """
     check_backend(backend)
-    return handle(save_store(absolute(path), data, batch_size, overwrite, sync, attrs, codec=codec), backend)
+    store = save_store(absolute(path), data, batch_size, overwrite, sync, attrs, codec=codec, tied=tied)
+    return handle(store, backend)

@@ -31,6 +31,7 @@ def save_store(
     attrs: Mapping[str, Any] | None,
     progress: Callable[[int], object] | None = None,
     codec: CodecLike = None,
+    tied: bool = False,
 ) -> Store:
     """`progress` is told the size of each piece as it is written."""
     if isinstance(data, MemmapDict):
