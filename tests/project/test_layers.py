@@ -20,6 +20,7 @@ LAYERS = [
     {"batch"},
     {"engine"},
     {"disk"},
+    {"tables"},
     {"container"},
     {"replay", "loading", "activations", "formats", "summary"},
     {"api"},
@@ -158,6 +159,6 @@ def test_every_module_has_a_layer():
 
 
 def test_importing_the_package_loads_no_heavy_library():
-    heavy = "{'torch', 'tensordict', 'tqdm', 'click', 'h5py', 'ml_dtypes'}"
+    heavy = "{'torch', 'tensordict', 'tqdm', 'click', 'h5py', 'ml_dtypes', 'pyarrow'}"
     code = f"import sys, memmapdict; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -52,6 +52,9 @@ FOLDER = Format("a folder of .npy files", "folder", writable=True)
 MINARI = Format("a Minari dataset", "minari", (), "it keeps each episode apart")
 LEROBOT = Format("a LeRobot dataset", "lerobot", (), "its rows are in Parquet files and videos")
 ZARR = Format("a Zarr store", "zarr", (".zip",), "Zarr keeps arrays in chunks, as a rule compressed")
+PARQUET = Format("a Parquet table", "parquet", (".parquet", ".pq", ".parq"), "Parquet keeps columns in encoded pages")
+ARROW = Format("an Arrow table", "arrow", (".arrow", ".feather", ".arrows", ".ipc"), "Arrow keeps columns in batches")
+WEBDATASET = Format("a WebDataset shard", "webdataset", (".tar",), "it keeps each sample in files of its own")
 SHARDED = Format("a sharded checkpoint", "weight_index")
 
 _BY_SUFFIX = {suffix: kind for kind in (NPY, NPZ, PT, SAFETENSORS, TENSORDICT, HDF5, MAT5) for suffix in kind.suffixes}
