@@ -18,7 +18,8 @@ from tensordict import TensorDict
 
 import memmapdict as md
 from memmapdict import system
-from memmapdict.loading import draft, sample_writer
+from memmapdict.container import draft
+from memmapdict.loading import sample_writer
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 WAYS = pytest.mark.parametrize("way", [0, 2, "iterable"])

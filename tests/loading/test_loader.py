@@ -130,7 +130,7 @@ def test_pad_is_not_a_switch(tmp_path, pad):
 
 
 def test_a_transform_that_does_not_pickle_is_explained(store, monkeypatch):
-    monkeypatch.setattr("memmapdict.loading.workers.start_method", lambda: "spawn")
+    monkeypatch.setattr("memmapdict.workers.processes.start_method", lambda: "spawn")
     with pytest.raises((AttributeError, pickle.PicklingError), match="Workers start by spawn"):
         list(md.Loader(store, 10, workers=1, transform=lambda batch: batch))
 

@@ -18,7 +18,7 @@ LAYERS = [
     {"kernels"},
     {"compression"},
     {"batch"},
-    {"engine"},
+    {"workers", "engine"},
     {"disk"},
     {"tables"},
     {"container"},

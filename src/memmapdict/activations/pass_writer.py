@@ -13,7 +13,8 @@ from memmapdict.activations.capture import Pass
 from memmapdict.activations.claim import Claim
 from memmapdict.activations.codecs import Codecs
 from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.new_store import handle, rows_as
+from memmapdict.container.new_store import handle
+from memmapdict.container.widening import rows_as
 from memmapdict.disk import state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store, flush_at_exit

@@ -19,7 +19,7 @@ from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import BatchDimsError, SchemaError, reworded, warn
-from memmapdict.schema import CodecLike, Field, Key, Schema, as_batch_size, with_codecs
+from memmapdict.schema import CodecLike, Key, Schema, as_batch_size, with_codecs
 
 
 def save_store(
@@ -81,15 +81,6 @@ def warn_of_lost_next_obs(store: MemmapDict, chosen: Container[Key] | None = Non
                         "episode's last observation. Use the buffer's snapshot(), or for plain rows with next_obs, "
                         "md.build(path, md.EpisodeBuffer(source))."
                     )
-
-
-def rows_as(store: MemmapDict, key: Key, field: Field) -> Iterator[Column]:
-    """The rows of a leaf as those of a wider field, in bounded memory. An image keeps its file."""
-    if field._has_image_codec and store.schema.fields[key]._has_image_codec:
-        yield from value_for(key, field, store.encoded(key), store.batch_size).stream()
-        return
-    for block in store.select(key).blocks():
-        yield from value_for(key, field, block[key], block.batch_size).stream()
 
 
 def handle(store: Store, backend: str) -> MemmapDict:

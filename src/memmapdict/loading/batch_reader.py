@@ -12,7 +12,7 @@ from memmapdict.engine.plan import Plan
 from memmapdict.kernels.types import Array
 from memmapdict.loading.buffers import OutputBuffers
 from memmapdict.loading.shuffle import derive
-from memmapdict.loading.workers import seed_globals
+from memmapdict.workers.processes import seed_globals
 
 
 class Job(NamedTuple):

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib
 import itertools
 import operator
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,8 +14,10 @@ import numpy as np
 
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName, check_backend
+from memmapdict.batch.exact_ints import check_ints
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.compression.rows import CHECKSUM
+from memmapdict.container.draft import Draft
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras
 from memmapdict.container.new_store import handle
@@ -26,7 +26,6 @@ from memmapdict.disk.store_stage import is_store, taken
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError, warn
 from memmapdict.loading import samples
-from memmapdict.loading.draft import Draft
 from memmapdict.loading.feeds import Iterated, feed_of
 from memmapdict.loading.image_columns import with_image_files
 from memmapdict.loading.sample_writer import blaming, wider_fields
@@ -99,7 +98,7 @@ def build(
     with contextlib.closing(Draft(where)) as draft, contextlib.closing(feed):
         _begin(draft, feed, given, names, codec, overwrite)
         total = operator.length_hint(dataset) or None if feed.length is None else feed.length
-        with _bar(total, draft.done, progress) as bar:
+        with draft.bar(total, progress) as bar:
             while not _fill(draft, feed, codec, bar):
                 pass
         if draft.done < draft.store.stop and feed.length is None:
@@ -143,19 +142,7 @@ def _begin(
 
 def _fill(draft: Draft, feed: Iterated, codec: CodecLike, bar: Any) -> bool:
     """Write until the dataset ends, which returns True, or until the fields have had to be widened."""
-    misfit = None
-    with contextlib.closing(feed.fill(draft)) as results:
-        for stop, error, misfit in results:
-            bar.update(stop - draft.done)
-            draft.advance(stop)
-            if error is not None:
-                if stop:
-                    kept = f"{stop:,} samples before it are" if stop > 1 else "sample before it is"
-                    error.add_note(f"The {kept} kept in {draft.path}. Build again to resume.")
-                raise error
-            if misfit is not None:
-                break
-    if misfit is None:
+    if (misfit := draft.follow(feed.fill(draft), bar)) is None:
         return True
     old = draft.store.schema.fields
     with blaming(draft.done):
@@ -208,7 +195,7 @@ def _infer(head: Iterator[Sample], names: list[str] | None, codec: CodecLike) ->
     for index, sample in enumerate(seen):  # a later one may have turned ints into floats
         with blaming(index):
             for key, field in found.items():
-                samples.check_ints(key, field, sample[key])
+                check_ints(key, field, sample[key])
     return with_codecs(Schema._of(found, {}, None, {}), codec)
 
 
@@ -265,11 +252,3 @@ def _check_codecs(draft: Draft, given: Schema | None, codec: CodecLike) -> None:
 
 def _contents(row: Column) -> bytes:
     return row.sizes.tobytes() + row.values.tobytes() if isinstance(row, Ragged) else row.tobytes()
-
-
-def _bar(total: int | None, done: int, shown: bool | None) -> Any:
-    class Bar(importlib.import_module("tqdm").tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # or it leaves a thread behind
-
-    Bar.set_lock(threading.RLock())  # its own lock would fix the start method of multiprocessing
-    return Bar(total=total, initial=done, unit=" samples", disable=None if shown is None else not shown)

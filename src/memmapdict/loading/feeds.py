@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sized
 from typing import Any
 
+from memmapdict.container.draft import Draft, Written
 from memmapdict.loading import sample_writer
-from memmapdict.loading.draft import Draft
-from memmapdict.loading.prefetch import in_order
-from memmapdict.loading.sample_writer import SampleRange, SampleWriter, Written
+from memmapdict.loading.sample_writer import SampleRange, SampleWriter
 from memmapdict.loading.samples import Sample, Take
-from memmapdict.loading.workers import Workers
+from memmapdict.workers.prefetch import in_order
+from memmapdict.workers.processes import Workers
 
 #: The most samples in one job of a worker. A kill loses the jobs under way, about two for each worker.
 _MOST_ROWS = 2048

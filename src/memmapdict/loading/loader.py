@@ -24,10 +24,10 @@ from memmapdict.errors import warn
 from memmapdict.loading.batch_reader import BatchReader, Job
 from memmapdict.loading.buffers import OutputBuffers
 from memmapdict.loading.order import Order, RankShare, cumulative
-from memmapdict.loading.prefetch import in_order, in_order_once_slow
 from memmapdict.loading.shuffle import derive
-from memmapdict.loading.workers import Workers, start_method
 from memmapdict.schema import is_tree
+from memmapdict.workers.prefetch import in_order, in_order_once_slow
+from memmapdict.workers.processes import Workers, start_method
 
 if TYPE_CHECKING:
     from torch.utils.data import Subset

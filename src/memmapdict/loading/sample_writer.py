@@ -10,29 +10,18 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from memmapdict.batch.encoded import Encoded
+from memmapdict.batch.exact_ints import check_ints
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.disk import growth
-from memmapdict.disk.state import OVERWRITTEN
+from memmapdict.container.draft import Written, reopened, write_rows
 from memmapdict.disk.store import Store
-from memmapdict.errors import FormatError, SchemaError, inside
+from memmapdict.errors import SchemaError, inside
 from memmapdict.loading import samples
 from memmapdict.loading.samples import Sample, Take
-from memmapdict.loading.transport import portable
 from memmapdict.schema import Key
+from memmapdict.workers.transport import portable
 
 #: Samples are written once they come to this size or have taken this long, which bounds what a kill loses.
 PIECE_BYTES, PIECE_SECONDS = 1 << 23, 0.25
-
-
-class Written(NamedTuple):
-    """The index after the last sample that was written, and why that one was not, if there is a reason.
-
-    A `misfit` would fit if the inferred fields were wider.
-    """
-
-    stop: int
-    error: BaseException | None = None
-    misfit: Sample | None = None
 
 
 class SampleRange(NamedTuple):
@@ -54,10 +43,7 @@ class SampleWriter:
     def __call__(self, job: int | SampleRange) -> Sample | Written:
         if not isinstance(job, SampleRange):
             return self.sample(job)
-        if self._store is None or self._store.identity.id != job.store_id:
-            self._store = Store(self._path, True, unfinished=True)
-        if self._store.identity.id != job.store_id:
-            raise FormatError(f"{self._path} was replaced while it was being built")
+        self._store = reopened(self._store, self._path, job.store_id)
         written = write(self._store, job.start, map(self.sample, range(job.start, job.stop)), job.inferred)
         return written._replace(error=written.error and portable(written.error))
 
@@ -108,7 +94,7 @@ def write(store: Store, first: int, given: Iterable[Sample], inferred: bool, onc
         except Exception as caught:
             error = caught
         if rows:
-            store.locked(_write, store, first, len(rows), _columns(store, first, rows))
+            write_rows(store, first, len(rows), _columns(store, first, rows))
             first += len(rows)
         if once or not full:
             return Written(first, error, misfit)
@@ -144,7 +130,7 @@ def wider_fields(fields: samples.Fields, sample: Sample) -> samples.Fields:
     wider = {key: samples.widened(key, field, sample[key]) for key, field in fields.items()}
     samples.encode(wider, sample)
     for key, field in wider.items():
-        samples.check_ints(key, field, sample[key])
+        check_ints(key, field, sample[key])
     return wider
 
 
@@ -165,12 +151,3 @@ def _joined(store: Store, key: Key, rows: Sequence[Any]) -> Column:
         values, sizes = [row.values for row in rows], [row.sizes for row in rows]
         return type(rows[0])(rows[0].field, np.concatenate(values), np.concatenate(sizes))
     return np.array(rows, rows[0].dtype)
-
-
-def _write(store: Store, first: int, count: int, columns: list[Column]) -> None:
-    """Under the lock, which also makes sure that the files at the path are still this store's."""
-    store.mark(OVERWRITTEN)
-    if first + count > store.stop:
-        growth.add_rows(store, first + count - store.stop, lambda first: None)
-    for key, column in zip(store.schema.fields, columns, strict=True):
-        store.files[key].write(store.path, first, [column])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
+from memmapdict.batch.exact_ints import rounded_int
 from memmapdict.batch.image_files import is_image_file, is_picture, naming, read_file
 from memmapdict.batch.ragged import Column
 from memmapdict.batch.values import passes_through, value_for
@@ -32,8 +33,6 @@ Take = Callable[[Any], Sample]
 _RECORDS = GROUPS | DATACLASS | NAMED_TUPLE
 _PYTHON = (str, bytes, bool, int, float, complex)
 _FLOATS, _FLOAT64 = {"bfloat16": 16, "float16": 16, "float32": 32, "float64": 64}, np.dtype("float64")
-#: The significant bits of the floats that are inferred most. The others have fewer.
-_PRECISION = {"float32": 24, "complex64": 24, "float64": 53, "complex128": 53}
 
 
 def leaves_of(sample: Any, names: Sequence[str] | None, images: ImageKeys) -> Sample:
@@ -94,7 +93,7 @@ def widened(key: Key, field: Field, value: Any) -> Field:
     if own is None or own.text or len(own.shape) != len(field.shape):
         return field
     double = field.dtype == "int64" and own.dtype == "float64" and isinstance(value, float | list)
-    double |= field.dtype in _FLOATS and _rounded_int(field, value) is not None
+    double |= field.dtype in _FLOATS and rounded_int(field, value) is not None
     dtype = "float64" if double else own.dtype if is_finer(field, own.dtype, value) else field.dtype
     return replace(field, dtype=dtype, shape=field._shared_shape(own))
 
@@ -123,39 +122,10 @@ def rounds(fields: Fields, sample: Sample) -> bool:
     """Whether inferred fields would round some of a sample's numbers."""
     return any(
         is_finer(field, getattr(sample[key], "dtype", _FLOAT64).name, sample[key])
-        or _rounded_int(field, sample[key]) is not None
+        or rounded_int(field, sample[key]) is not None
         for key, field in fields.items()
         if field.numpy.kind not in "biu" and getattr(sample[key], "dtype", object) != field.numpy
     )
-
-
-def check_ints(key: Key, field: Field, value: Any) -> None:
-    """Raise if an inferred field would round one of the value's ints."""
-    if (number := _rounded_int(field, value)) is not None:
-        shown = number if number.bit_length() <= 64 else f"an int of {number.bit_length()} bits"
-        raise SchemaError(
-            f"{show(key)} has both ints and floats, and {field.dtype} cannot represent {shown}",
-            advice="Make them all ints, or all floats, and build with overwrite=True.",
-        )
-
-
-def _rounded_int(field: Field, value: Any) -> int | None:
-    """The first int in a value that a field of floats would change."""
-    if field.numpy.kind in "biu":
-        return None
-    if isinstance(value, list):
-        items = () if set(map(type, value)) <= {float} else value
-        return next(filter(None, (_rounded_int(field, item) for item in items)), None)
-    exact = 2 ** _PRECISION.get(field.dtype, 0)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        large = value[(value > exact) | (value < -exact)].tolist()
-    else:
-        large = [value] if isinstance(value, int) and exact < abs(value) < 2**1023 else []
-    if not large:
-        return None
-    with np.errstate(all="ignore"):
-        stored = np.array(large, np.float64).astype(field.numpy).astype(np.complex128).tolist()
-    return next((number for number, kept in zip(large, stored, strict=True) if number != kept), None)
 
 
 def check_keys(fields: Fields, sample: Sample) -> None:

@@ -20,7 +20,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels import set_threads
-from memmapdict.loading import transport
+from memmapdict.workers import transport
 
 _WATCH_SECONDS = 0.2
 

@@ -5,24 +5,28 @@ Both are in one file in the store. A builder holds its `flock`, and it counts th
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import os
 import struct
+import threading
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from memmapdict import system
+from memmapdict.batch.exact_ints import check_ints
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.container.memmapdict import MemmapDict
-from memmapdict.container.new_store import rows_as
-from memmapdict.disk import names, state
+from memmapdict.container.view import View
+from memmapdict.container.widening import rows_as
+from memmapdict.disk import growth, names, state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store
 from memmapdict.engine.plan import Plan
+from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
-from memmapdict.loading import samples
-from memmapdict.loading.samples import Fields
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.system import lock
 
@@ -33,8 +37,22 @@ _RECORD = struct.Struct("<q?QQ16s")
 _FLUSH_SECONDS = 60.0
 
 
+class Written(NamedTuple):
+    """The index after the last row that was written, and why that one was not, if there is a reason.
+
+    With a `misfit` it would fit if the inferred fields were wider.
+    """
+
+    stop: int
+    error: BaseException | None = None
+    misfit: Any = None
+
+
 class Draft:
     """`length` is None for an iterable, whose store grows. The first `done` rows are complete."""
+
+    #: What messages call a row, and what they say to do after an error.
+    unit, again = "sample", "Build again"
 
     store: Store
     length: int | None
@@ -83,19 +101,41 @@ class Draft:
         self.length, self.inferred = length, inferred
         self._publish(schema, {}, overwrite)
 
-    def check_ints(self, fields: Fields) -> None:
+    def check_ints(self, fields: Mapping[Key, Field]) -> None:
         """Raise if these wider fields would round an int in the complete rows."""
         old, plan = self.store.schema.fields, self._reader()
         for key, field in fields.items():
             for rows in self._rows(plan, key, old[key]) if self.done and old[key].dtype != field.dtype else ():
-                samples.check_ints(key, field, rows.values if isinstance(rows, Ragged) else rows)
+                check_ints(key, field, rows.values if isinstance(rows, Ragged) else rows)
 
-    def widen(self, fields: Fields) -> None:
+    def widen(self, fields: Mapping[Key, Field]) -> None:
         """Replace the store, all or nothing, by one of these fields that has the same complete rows."""
         old, plan = self.store.schema, self._reader()
         contents = {key: self._rows(plan, key, field) for key, field in fields.items() if self.done}
         self._durable = self.done
-        self._publish(Schema._of(fields, old.groups, None, old.attrs), contents, True)
+        self._publish(Schema._of(fields, old.groups, old.batch_size, old.attrs), contents, True)
+
+    def bar(self, total: int | None, shown: bool | None) -> Any:
+        class Bar(importlib.import_module("tqdm").tqdm):  # type: ignore[misc]
+            monitor_interval = 0  # or it leaves a thread behind
+
+        Bar.set_lock(threading.RLock())  # its own lock would fix the start method of multiprocessing
+        return Bar(total=total, initial=self.done, unit=f" {self.unit}s", disable=None if shown is None else not shown)
+
+    def follow(self, results: Generator[Written, None, None], bar: Any) -> Any:
+        """Count the rows as they are written, to their end or to a misfit, which is returned."""
+        with contextlib.closing(results):
+            for stop, error, misfit in results:
+                bar.update(stop - self.done)
+                self.advance(stop)
+                if error is not None:
+                    if stop:
+                        kept = f"{stop:,} {self.unit}s before it are" if stop > 1 else f"{self.unit} before it is"
+                        error.add_note(f"The {kept} kept in {self.path}. {self.again} to resume.")
+                    raise error
+                if misfit is not None:
+                    return misfit
+        return None
 
     def advance(self, done: int) -> None:
         self.done = done
@@ -125,7 +165,7 @@ class Draft:
 
     def _rows(self, plan: Plan, key: Key, field: Field) -> Iterable[Column]:
         """The complete rows of a leaf, as those of this field."""
-        return rows_as(MemmapDict(plan)[: self.done], key, field)
+        return rows_as(View(plan, Selection.run((self.done, *plan.source.rows.shape[1:]))), key, field)
 
     def _unmark(self) -> None:
         self.store.state.store(state.UNFINISHED, 0)
@@ -138,7 +178,8 @@ class Draft:
             self._record()
             system.sync(f"{directory}/{_NAME}")
 
-        schema = schema._with((self.done if self.length is None else self.length,), schema.attrs)
+        length = self.done if self.length is None else self.length
+        schema = schema._with((length, *(schema.batch_size or ())[1:]), schema.attrs)
         self.store = create_store(
             self.path, schema, contents, overwrite=overwrite, sync=True, unfinished=True, finish=take
         )
@@ -156,3 +197,24 @@ class Draft:
             return is_store(self.path) and bool(state.read(self.path).unfinished)
         except FormatError:  # no build can resume it, and `overwrite` may replace it
             return False
+
+
+def reopened(known: Store | None, path: str, store_id: str) -> Store:
+    """For a worker: the draft's store that has this id, which may be the one that it knows."""
+    store = known if known and known.identity.id == store_id else Store(path, True, unfinished=True)
+    if store.identity.id != store_id:
+        raise FormatError(f"{path} was replaced while it was being built")
+    return store
+
+
+def write_rows(store: Store, first: int, count: int, columns: Sequence[Column]) -> None:
+    """Into a draft's store. Taking the lock also makes sure that the files at the path are still its own."""
+
+    def write() -> None:
+        store.mark(state.OVERWRITTEN)
+        if first + count > store.stop:
+            growth.add_rows(store, first + count - store.stop, lambda first: None)
+        for key, column in zip(store.schema.fields, columns, strict=True):
+            store.files[key].write(store.path, first, [column])
+
+    store.locked(write)

@@ -1,0 +1,1 @@
+"""Doing jobs ahead and side by side, in threads and in processes."""
