@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,16 +32,17 @@ def flatten(data: Any) -> tuple[dict[Key, Any], list[Key]]:
     return walk(data, unwrap=True)
 
 
-def walk(data: Any, unwrap: bool, enter: int = GROUPS) -> tuple[dict[Key, Any], list[Key]]:
+def walk(data: Any, unwrap: bool, enter: int = GROUPS, whole: Container[Key] = ()) -> tuple[dict[Key, Any], list[Key]]:
     """`flatten`. Without `unwrap`, non-tensor leaves stay wrapped, and a lazy stack gives only shapes and dtypes.
 
-    A walk that enters sequences names their items by position, and so takes any name as its `str`.
+    A walk that enters sequences names their items by position, and so takes any name as its `str`. What lies at a
+    key in `whole` is a leaf, as it is, whatever its kind.
     """
     if not is_tree(data, enter):
         raise TypeError(f"expected a dict or a TensorDict, found a {type(data).__name__}")
     leaves: dict[Key, Any] = {}
     empty: list[Key] = []
-    if _visit(data, (), leaves, empty, unwrap, enter):
+    if _visit(data, (), leaves, empty, unwrap, enter, whole):
         groups = {key[:depth] for key in (*leaves, *empty) for depth in range(1, len(key))}
         for key in (*groups, *empty):
             if key in leaves:
@@ -94,7 +95,9 @@ def _kind(cls: type) -> int:
     return DATACLASS if dataclasses.is_dataclass(cls) else 0
 
 
-def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwrap: bool, enter: int) -> bool:
+def _visit(
+    node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwrap: bool, enter: int, whole: Container[Key]
+) -> bool:
     """Add what is under `node`. Returns whether it had a name that is no str, without which no keys clash."""
     if len(leaves) + len(empty) > MAX_FIELDS:
         raise SchemaError(f"there are more than {MAX_FIELDS:,} keys, which is the limit")
@@ -112,7 +115,7 @@ def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwra
             raise SchemaError(f"a key is a string or a tuple of strings, found {brief(name)}{place}")
         if len(key) > MAX_DEPTH:
             raise SchemaError(f"{show(key[:1])} contains itself, or is nested past the limit of {MAX_DEPTH} levels")
-        kind = _kind(value.__class__)
+        kind = 0 if key in whole else _kind(value.__class__)
         if not kind & enter:
             if key in leaves:
                 raise SchemaError(f"the key {show(key)} is given twice")
@@ -120,7 +123,7 @@ def _visit(node: Any, path: Key, leaves: dict[Key, Any], empty: list[Key], unwra
                 value = value.tolist() if kind == _NON_TENSOR else items_of_series(value, key)
             leaves[key] = value
         else:
-            paths |= _visit(value, key, leaves, empty, unwrap, enter)
+            paths |= _visit(value, key, leaves, empty, unwrap, enter, whole)
     if path and not found:
         empty.append(path)
     return paths
