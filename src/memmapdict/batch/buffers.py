@@ -11,7 +11,7 @@ import numpy as np
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.casts import check_storage, is_tensor, tensor_to_numpy, to_numpy
-from memmapdict.batch.padding import SIZES, fill_value, sizes_key
+from memmapdict.batch.padding import SIZES, pad_into, sizes_key, squared
 from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.reasons import NeedsChecking
@@ -99,14 +99,14 @@ class Buffers:
     def _put_padded(self, name: Key, rows: Ragged) -> None:
         buffer = (self._given or {})[name]
         room = tuple(buffer.shape)[len(self._batch) :]
-        rows, lead = rows.squared(self._batch, room[0])
+        rows, lead = squared(rows, self._batch, self._pad, room[0])
         needed = lead[len(self._batch) :] + rows.padded_shape()
         if any(size > most for size, most in zip(needed, room, strict=True)):
             problem = f"{show(name)} in {self._called} has rows of {list(room)}, and this batch needs {list(needed)}"
             raise SchemaError(problem)
         if (array := _writable_array(buffer)) is None:
             array = np.empty(self._batch + room, rows.field.numpy)
-        rows.pad_into(array.reshape(len(rows), *array.shape[len(lead) :]), fill_value(self._pad, name, rows.field))
+        pad_into(array.reshape(len(rows), *array.shape[len(lead) :]), rows, self._pad, name)
         self._put(name, array)
         self._put((SIZES, *name), rows.sizes.reshape(*lead, rows.sizes.shape[1]))
 

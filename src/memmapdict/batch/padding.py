@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from memmapdict import kernels
 from memmapdict.batch.casts import cast, cast_number, to_numpy
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.errors import SchemaError
 from memmapdict.kernels import pool
-from memmapdict.kernels.types import Array, Shape
+from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.keys import show
 
 SIZES = "sizes"
+
+
+class Left(NamedTuple):
+    """A `pad` that goes before each row, in every dim that varies."""
+
+    pad: Any
+
+
+def padding_of(pad: Any, padding_side: str) -> Any:
+    """A user's two arguments as one, which is `pad` from here on. Its value is checked against each leaf later."""
+    if padding_side == "right":
+        return pad
+    if padding_side != "left":
+        raise ValueError(f'padding_side must be "right" or "left", not {padding_side!r:.40}')
+    if pad is None:
+        raise ValueError('padding_side="left" needs `pad`, the value to pad with')
+    return Left(pad)
 
 
 def padded(found: Mapping[Key, Column], batch: Shape, pad: Any) -> dict[Key, Column]:
@@ -21,15 +42,37 @@ def padded(found: Mapping[Key, Column], batch: Shape, pad: Any) -> dict[Key, Col
     result = dict(found)
     for name, rows in found.items():
         if isinstance(rows, Ragged) and not rows.field.text:
-            rows, lead = rows.squared(batch)
+            rows, lead = squared(rows, batch, pad)
             room = rows.padded_shape()
             array = result[name] = pool.empty(lead + room, rows.field.numpy)
-            rows.pad_into(array.reshape(len(rows), *room), fill_value(pad, name, rows.field))
+            pad_into(array.reshape(len(rows), *room), rows, pad, name)
             result[sizes_key(name, found)] = rows.sizes.reshape(*lead, rows.sizes.shape[1])
     return result
 
 
-def fill_value(pad: Any, name: Key, field: Field) -> Array:
+def squared(rows: Ragged, batch: Shape, pad: Any, least: int = 0) -> tuple[Ragged, Shape]:
+    """Lists as one more batch dim, filled up with empty rows to at least that size: the rows, and that batch."""
+    if not isinstance(rows.lists, np.ndarray):
+        return rows, batch if rows.lists is None else (*batch, rows.lists)
+    longest = int(rows.lists.max(initial=least))
+    present = np.arange(longest)[:: -1 if type(pad) is Left else 1] < rows.lists[:, None]
+    return rows.spread(present.ravel()), (*batch, longest)
+
+
+def pad_into(out: Array, rows: Ragged, pad: Any, name: Key) -> None:
+    """Put each row in the first corner of its row of `out`, or with `Left` the last. `out` is contiguous."""
+    left = type(pad) is Left
+    out[...] = _fill_value(pad.pad if left else pad, name, rows.field)
+    if rows.field.varying_dims == (0,):  # then the corner is one span
+        layout, places = rows.layout, np.arange(left, len(out) + left, dtype=INT64) * out[:1].nbytes
+        kernels.copy_spans(rows.values, layout.places, layout.counts, out, places - layout.counts if left else places)
+        return
+    for target, row in zip(out, rows.rows(), strict=True):
+        corner = map(slice, map(operator.sub, target.shape, row.shape), target.shape) if left else map(slice, row.shape)
+        target[tuple(corner)] = row
+
+
+def _fill_value(pad: Any, name: Key, field: Field) -> Array:
     """What `pad` asks this variable leaf to be padded with."""
     if isinstance(pad, bool) and field.dtype != "bool":
         raise TypeError(f"pad is the value to pad with, so {pad} would fill {show(name)} with {pad:d}. Give a number.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
+from memmapdict.batch.padding import padding_of
 from memmapdict.container import collate, display
 from memmapdict.container.episodes import episodes_of, windows_of
 from memmapdict.container.leaf import Leaf, encoded_of, leaf_of, nbytes_of
@@ -417,7 +418,7 @@ class View:
         views = (whole[start : start + step] for start in range(0, len(whole), step))
         return _evicting(views) if evict else views
 
-    def read(self, index: Any = ..., out: Any = None, pad: Any = None) -> Any:
+    def read(self, index: Any = ..., out: Any = None, pad: Any = None, *, padding_side: str = "right") -> Any:
         """A copy of the rows at any index.
 
         Args:
@@ -425,6 +426,8 @@ class View:
             out: A batch of the same keys, shapes and dtypes, to fill and return. Variable leaves need `pad` for it.
             pad: A number, or a dict with one for each key, to pad variable leaves with, except text. Their true sizes
                 go under `("sizes", *key)`.
+            padding_side: `"right"` pads after the values of each row, and `"left"` before them, in every dim that
+                varies.
 
         Returns:
             A TensorDict, or nested dicts of arrays with the NumPy backend.
@@ -433,6 +436,7 @@ class View:
             IndexError: The index is out of range, or is not an index.
             KeyError: `out`, or a dict given as `pad`, lacks a key.
             SchemaError: A value in `out` or `pad` does not fit its leaf.
+            ValueError: `padding_side` is neither of the two, or is `"left"` with no `pad`.
 
         Example:
             >>> batch = md.save("texts", {"tokens": [[5, 6], [7], [8, 9, 10]]}).read([0, 1], pad=-1)
@@ -440,6 +444,8 @@ class View:
             ([[5, 6], [7, -1]], [[2], [1]])
         """
         rows = self._selection
+        if padding_side != "right":
+            pad = padding_of(pad, padding_side)
         return self._plan.read(rows.select(index) if type(index) in _RUNS else rows.pick(index), out, pad)
 
     def to(self, device: Any) -> Any:
