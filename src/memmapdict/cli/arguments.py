@@ -19,6 +19,7 @@ from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import Pattern, is_native
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
+from memmapdict.formats import braces
 from memmapdict.formats.registry import is_foreign, members_of
 from memmapdict.schema import CodecLike, Key
 from memmapdict.schema.codec import Codec, as_codec
@@ -38,6 +39,8 @@ overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the o
 
 def members(source: str) -> list[str]:
     """The paths that a source stands for: itself, unless it is a prefix, a glob or a folder of stores."""
+    if listed := braces.expanded(source):
+        return listed
     path = absolute(source)
     if os.path.exists(path) and (not os.path.isdir(path) or is_native(path)):
         return [path]

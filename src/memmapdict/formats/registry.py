@@ -8,7 +8,8 @@ import glob
 import importlib
 import os
 import re
-from collections.abc import Iterator
+import tarfile
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class Format(NamedTuple):
     obstacle: str | None = None
     #: Whether its arrays may be overwritten where they lie, as its own library allows.
     writable: bool = False
+    #: Whether its shards are read as one source, with all of them in `contents.files`, so that they get one schema.
+    serial: bool = False
 
     def load(self) -> ModuleType:
         return importlib.import_module(f"memmapdict.formats.{self.module}")
@@ -54,15 +57,34 @@ LEROBOT = Format("a LeRobot dataset", "lerobot", (), "its rows are in Parquet fi
 ZARR = Format("a Zarr store", "zarr", (".zip",), "Zarr keeps arrays in chunks, as a rule compressed")
 PARQUET = Format("a Parquet table", "parquet", (".parquet", ".pq", ".parq"), "Parquet keeps columns in encoded pages")
 ARROW = Format("an Arrow table", "arrow", (".arrow", ".feather", ".arrows", ".ipc"), "Arrow keeps columns in batches")
-WEBDATASET = Format("a WebDataset shard", "webdataset", (".tar",), "it keeps each sample in files of its own")
+WEBDATASET = Format("a tar archive", "webdataset", (".tar",), "it keeps each sample in files of its own", serial=True)
 SHARDED = Format("a sharded checkpoint", "weight_index")
 
-_BY_SUFFIX = {suffix: kind for kind in (NPY, NPZ, PT, SAFETENSORS, TENSORDICT, HDF5, MAT5) for suffix in kind.suffixes}
+_NAMED = (NPY, NPZ, PT, SAFETENSORS, TENSORDICT, HDF5, MAT5, PARQUET, ARROW)
+_BY_SUFFIX = {suffix: kind for kind in _NAMED for suffix in kind.suffixes}
+#: These say less than a suffix: many a `checkpoint.pth.tar` is a torch.save file.
+_TAR_ENDINGS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+#: Which files of a folder are its data, the lowest first. Tables often lie beside shards, to describe them.
+_RANKS = {WEBDATASET: 1, PARQUET: 2, ARROW: 2}
 #: A pickle of torch's magic number, in any binary protocol.
 _LEGACY = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46|L119547037146038801333356L", re.DOTALL)
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 #: The start of a file of each format, for telling one that is too short from one that is something else.
-_STARTS = (npy.MAGIC, b"PK\x03\x04", _HDF5_MAGIC, b"MATLAB", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46")
+_STARTS = (npy.MAGIC, b"PK\x03\x04", _HDF5_MAGIC, b"MATLAB", b"PAR1", b"ARROW1", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46")
+
+
+class Series(NamedTuple):
+    """Shards of a `serial` format."""
+
+    paths: Sequence[str]
+    kind: Format
+
+
+def series_of(paths: Sequence[str]) -> Series | None:
+    kind = detect(paths[0]) if os.path.isfile(paths[0]) else None
+    if kind and kind.serial and all(not is_native(path) and detect(path) is kind for path in paths[1:]):
+        return Series(paths, kind)
+    return None
 
 
 def by_suffix(path: str) -> Format | None:
@@ -74,7 +96,7 @@ def is_foreign(path: str) -> bool:
     if os.path.isdir(path):
         return _of_directory(path) is not None
     try:
-        return by_suffix(path) is not None or _of_file(path) is not None
+        return by_suffix(path) is not None or path.endswith(_TAR_ENDINGS) or _of_file(path) is not None
     except (FormatError, OSError):
         return False
 
@@ -82,7 +104,7 @@ def is_foreign(path: str) -> bool:
 def members_of(pattern: Pattern) -> list[str]:
     """The paths that a pattern stands for. If it matches only what cannot be read, the error says what that is."""
     try:
-        return find_members(pattern, is_foreign)
+        found = find_members(pattern, is_foreign)
     except FileNotFoundError as error:
         try:
             for path in [pattern.path] * os.path.isdir(pattern.path) + sorted(pattern.matches(), key=natural)[:1]:
@@ -91,6 +113,19 @@ def members_of(pattern: Pattern) -> list[str]:
         except FormatError as cause:
             raise FileNotFoundError(f"{error}. {cause}") from None
         raise
+    if len({os.path.splitext(path)[1] for path in found}) == 1:
+        return found
+    ranks = {path: _rank(path) for path in found}
+    best = min(ranks.values())
+    warn_of_series(pattern.path, (path for path in found if ranks[path] > best), is_foreign)
+    return [path for path in found if ranks[path] == best]
+
+
+def _rank(path: str) -> int:
+    try:
+        return 0 if os.path.isdir(path) else _RANKS.get(by_suffix(path) or _of_file(path) or WEBDATASET, 0)
+    except (FormatError, OSError):
+        return 0
 
 
 def detect(path: str) -> Format:
@@ -103,7 +138,7 @@ def detect(path: str) -> Format:
         raise _unknown_directory(path)
     named, kind = by_suffix(path), _of_file(path)
     if kind is None:
-        raise _unknown_file(path, named)
+        raise _unknown_file(path, named or (WEBDATASET if path.endswith(_TAR_ENDINGS) else None))
     if named and os.path.splitext(path)[1].lower() not in kind.suffixes:
         raise FormatError(
             f"{path} is named as {named.title}, but is {kind.title}. Give it the suffix {kind.suffixes[0]}."
@@ -138,18 +173,18 @@ def _unknown_file(path: str, named: Format | None) -> FormatError:
 
 
 @contextlib.contextmanager
-def reading(path: str, kind: Format) -> Iterator[Contents]:
-    """What lies at a path, with whatever is needed to read it held open."""
-    contents = Contents(path)
+def reading(path: str, kind: Format, others: Sequence[str] = ()) -> Iterator[Contents]:
+    """What lies at a path, and in the `others` of its series, with whatever is needed to read it held open."""
+    contents = Contents(f"{path} (and {len(others):,} more)" if others else path)
     with contents.closing:
         if not os.path.isdir(path):
-            contents.files.append(FileVersion.of(path))
+            contents.files.extend(map(FileVersion.of, (path, *others)))
         elif kind is FOLDER:
-            others = (entry.path for entry in os.scandir(path) if by_suffix(entry.path) not in (None, NPY))
-            warn_of_series(path, others, is_foreign)
+            ignored = (entry.path for entry in os.scandir(path) if by_suffix(entry.path) not in (None, NPY))
+            warn_of_series(path, ignored, is_foreign)
         module = kind.load()
         try:
-            with parsing(path):
+            with parsing(contents.path):
                 module.read(contents)
         except FormatError:
             for file in contents.files[-1:]:
@@ -211,6 +246,12 @@ def _of_file(path: str) -> Format | None:
             return NPY
         if start[:4] in (b"PK\x03\x04", b"PK\x05\x06"):
             return _of_archive(path)
+        if start.startswith(b"PAR1"):
+            return PARQUET
+        if re.match(rb"ARROW1|FEA1|\xff{4}...\0\x10\0\0\0", start, re.DOTALL):
+            return ARROW
+        if file.read(5, 257) == b"ustar" or (re.match(rb"\x1f\x8b|BZh|\xfd7zXZ", start) and _unpacks_to_tar(path)):
+            return WEBDATASET
         if _LEGACY.match(start):
             return LEGACY_PT
         if start.startswith(b"MATLAB") and start[124:] in (b"\0\1IM", b"\1\0MI", b"\0\2IM"):
@@ -221,6 +262,11 @@ def _of_file(path: str) -> Format | None:
         if end[:1] == b"}" and length <= size - 8 and file.read(6, size - 8 - length) == b'{"cls"':
             return CONSOLIDATED
     return SAFETENSORS if re.match(rb'.{4}\0{4}\s*\{\s*["}]', start, re.DOTALL) else None
+
+
+def _unpacks_to_tar(path: str) -> bool:
+    with parsing(path):
+        return tarfile.is_tarfile(path)
 
 
 def _of_archive(path: str) -> Format | None:
