@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict import kernels
+from memmapdict.batch import json_rows
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.errors import FormatError
 from memmapdict.kernels.interface import Tree
@@ -29,7 +30,7 @@ class NumpyBackend:
     tensors = False
 
     def dtype(self, field: Field) -> Any:
-        return {"str": str, "bytes": bytes}.get(field.dtype, field.numpy)
+        return {"str": str, "bytes": bytes, "json": object}.get(field.dtype, field.numpy)
 
     def column(self, column: Column, shape: Shape) -> Any:
         """A leaf of a batch of this shape."""
@@ -49,19 +50,25 @@ class NumpyBackend:
 
 
 def items_of(rows: Ragged) -> list[Any]:
-    """The rows of the batch as arrays, str or bytes, or as lists of those."""
+    """The rows of the batch as arrays, str, bytes or JSON values, or as lists of those."""
     if rows.lists is not None:
         return rows.listed(items_of(rows.in_lists(None)))
     if not rows.field.text:
         return rows.rows()
-    data, offsets = rows.values.tobytes(), rows.layout.offsets.tolist()
+    dtype, data, offsets = rows.field.dtype, rows.values.tobytes(), rows.layout.offsets.tolist()
+    # The offsets of ASCII's bytes are those of its characters, so it is decoded in one piece.
+    whole = data.decode() if dtype != "bytes" and data.isascii() else data
+    items: list[Any] = [whole[start:stop] for start, stop in itertools.pairwise(offsets)]
+    if dtype == "bytes" or (dtype == "str" and whole is not data):
+        return items
+    found: list[Any] = []
     try:
-        # The offsets of ASCII's bytes are those of its characters, so it is decoded in one piece.
-        whole = data.decode() if rows.field.dtype == "str" and data.isascii() else data
-        items: list[Any] = [whole[start:stop] for start, stop in itertools.pairwise(offsets)]
-        return [item.decode() for item in items] if rows.field.dtype == "str" and whole is data else items
-    except UnicodeDecodeError as error:
-        raise FormatError(f"a str leaf is damaged: {error.object!r:.60} is not UTF-8") from None
+        found.extend(map(json_rows.load if dtype == "json" else bytes.decode, items))
+    except json_rows.DAMAGE:
+        bad = data[offsets[len(found)] : offsets[len(found) + 1]]
+        place = (rows.origin and rows.origin(bad)) or f"a {dtype} leaf"
+        raise FormatError(f"{place} is damaged: {bad!r:.60} is not {'JSON' if dtype == 'json' else 'UTF-8'}") from None
+    return found
 
 
 def in_lists(items: list[Any], shape: Shape) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict import kernels
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.types import INT64, Array, Shape
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.lazy import lazy
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
@@ -54,6 +54,11 @@ class Ragged:
     sizes: Array
     #: For a `ListField`, these are its items: how many of them each row of the batch has, or that all have.
     lists: Array | int | None = None
+    #: For JSON that was read from a table: names the row that has these bytes, should they prove to be damaged.
+    origin: Callable[[bytes], str] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "origin": None}
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -93,13 +98,13 @@ class Ragged:
         counts = self._bounds[chosen + 1] - starts
         values = np.empty(int(counts.sum()), self.values.dtype)
         kernels.copy_spans(self.values, starts * size, counts * size, values, (counts.cumsum() - counts) * size)
-        return type(self)(self.field, values, self.sizes[chosen])
+        return type(self)(self.field, values, self.sizes[chosen], None, self.origin)
 
     def spread(self, present: Array) -> Ragged:
         """These rows where a flat mask is true, and empty ones elsewhere."""
         sizes = np.zeros((len(present), self.sizes.shape[1]), INT64)
         sizes[present] = self.sizes
-        return Ragged(self.field, self.values, sizes)
+        return Ragged(self.field, self.values, sizes, None, self.origin)
 
     def emptied(self, mask: Array) -> Ragged:
         """A copy in which the rows are empty where a mask is true."""
@@ -107,7 +112,7 @@ class Ragged:
         return self.take(np.flatnonzero(kept)).spread(kept)
 
     def in_lists(self, lengths: Array | int | None) -> Ragged:
-        return Ragged(self.field, self.values, self.sizes, lengths)
+        return Ragged(self.field, self.values, self.sizes, lengths, self.origin)
 
     def listed(self, items: list[Any]) -> list[Any]:
         """From something for each of these rows, something for each row of the batch."""
@@ -116,13 +121,6 @@ class Ragged:
         even = isinstance(self.lists, int)
         stops = range(self.lists, len(items) + 1, self.lists) if even else np.cumsum(self.lists).tolist()
         return [items[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
-
-    def squared(self, batch: Shape, least: int = 0) -> tuple[Ragged, Shape]:
-        """Lists as one more batch dim, filled up with empty rows to at least that size: the rows, and that batch."""
-        if not isinstance(self.lists, np.ndarray):
-            return self, batch if self.lists is None else (*batch, self.lists)
-        longest = int(self.lists.max(initial=least))
-        return self.spread((np.arange(longest) < self.lists[:, None]).ravel()), (*batch, longest)
 
     def blocks(self, count: int, most_rows: int, most_bytes: int) -> Iterator[tuple[slice, Ragged]]:
         """As the value of `count` rows, in parts of bounded size: which of those rows, and their value."""
@@ -143,16 +141,6 @@ class Ragged:
         """The smallest row shape that holds every row."""
         one = len(self.field.varying_dims) == 1
         return row_shape(self.field, [self.layout.longest] if one else self.sizes.max(axis=0, initial=0).tolist())
-
-    def pad_into(self, out: Array, fill: Array) -> None:
-        """Put each row in the leading corner of its row of `out`, which is contiguous, and `fill` elsewhere."""
-        out[...] = fill
-        if self.field.varying_dims == (0,):  # then the corner is one span
-            places = np.arange(len(out), dtype=INT64) * out[:1].nbytes
-            kernels.copy_spans(self.values, self.layout.places, self.layout.counts, out, places)
-            return
-        for target, row in zip(out, self.rows(), strict=True):
-            target[tuple(map(slice, row.shape))] = row
 
 
 #: The rows of one leaf of a batch.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from memmapdict.batch import json_rows
 from memmapdict.batch.aliasing import may_lie_in, set_aside
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.casts import cast, cast_number, check_storage, is_tensor, to_numpy
@@ -18,13 +19,14 @@ from memmapdict.batch.ragged import Ragged, row_shape
 from memmapdict.compression import images, pixels
 from memmapdict.compression.image_headers import BadImage, layout_of
 from memmapdict.compression.rows import BYTES, SIZES
-from memmapdict.errors import SchemaError
+from memmapdict.errors import SchemaError, reworded
 from memmapdict.kernels.types import INT64, Array, Shape
-from memmapdict.schema import Field, Key, flatten, is_tree
+from memmapdict.schema import Field, Key, is_tree
 from memmapdict.schema.field import LISTS_ADVICE, LISTS_PROBLEM, ListField
+from memmapdict.schema.infer import JSON_ADVICE
 from memmapdict.schema.keys import show
 from memmapdict.schema.series import is_series, items_of_series, lineage
-from memmapdict.schema.tree import is_non_tensor
+from memmapdict.schema.tree import is_non_tensor, walk
 from memmapdict.system.memory_map import address_of
 
 #: In one block, however small they are: each is several Python objects for a while.
@@ -228,7 +230,8 @@ class RaggedValue:
                 return item.encode()
             except UnicodeEncodeError as error:
                 raise SchemaError(f"{show(self.key)}: item {row} is not valid Unicode: {error.reason}") from None
-        raise SchemaError(f"{show(self.key)} holds {self.field.dtype}, and {self._name(row)} is {item!r:.40}")
+        problem = f"{show(self.key)} holds {self.field.dtype}, and {self._name(row)} is {item!r:.40}"
+        raise SchemaError(problem, advice=JSON_ADVICE if item is None else "")
 
     def _array(self, item: Any, row: int) -> Array:
         shape = self.field.shape
@@ -240,6 +243,36 @@ class RaggedValue:
         ):
             raise SchemaError(f"{show(self.key)} is {self.field}, and {self._name(row)} has shape {list(array.shape)}")
         return cast(array, self.field.numpy, self.key)
+
+
+class JsonValue(RaggedValue):
+    """A value for some rows of a json leaf. Lists and arrays are rows as deep as the batch dims go, and then values."""
+
+    def __init__(self, key: Key, field: Field, value: Any, batch: Shape) -> None:
+        super().__init__(key, field, None, batch)
+        if isinstance(value, Stored) and value._field.dtype == "json" and value.shape == batch == _batch_of(value):
+            self._stored = value
+            return
+        self._items = [value.tolist() if isinstance(value, Stored) else value]
+        if batch and json_rows.rows_in(value) is not None:
+            for size in batch:
+                self._items = [item for rows in self._items for item in self._exactly(size, rows)]
+
+    def _exactly(self, size: int, value: Any) -> Any:
+        rows = json_rows.rows_in(value)
+        if rows is None or len(rows) != size:
+            found = "is one item" if rows is None else f"has {len(rows):,} rows"
+            raise SchemaError(
+                f"{show(self.key)}: the value {found} where {size:,} rows are needed",
+                advice="To give every row the same list, repeat it for each.",
+            )
+        return rows
+
+    def _text(self, item: Any, row: int) -> bytes:
+        try:
+            return json_rows.dump(item)
+        except SchemaError as error:
+            raise reworded(error, place=f"{show(self.key)}: {self._name(row)}") from None
 
 
 class ImageValue(RaggedValue):
@@ -332,13 +365,21 @@ def holds_keys(value: object) -> bool:
     return is_tree(value) or hasattr(value, "_lazy_leaves")
 
 
-def leaves_of(batch: Any) -> tuple[dict[Key, Any], list[Key]]:
-    """The leaves and the empty groups of a dict, a TensorDict or a store, or of any nesting of them."""
+def json_keys(fields: Mapping[Key, Field]) -> frozenset[Key]:
+    """The keys at which a dict is a value, and no group."""
+    return frozenset(key for key, field in fields.items() if field.dtype == "json")
+
+
+def leaves_of(batch: Any, whole: Container[Key] = ()) -> tuple[dict[Key, Any], list[Key]]:
+    """The leaves and the empty groups of a dict, a TensorDict or a store, or of any nesting of them.
+
+    `whole` has the `json_keys` of the fields that they are for.
+    """
     if hasattr(type(batch), "_lazy_leaves"):
         return batch._lazy_leaves()
     if not is_tree(batch):
         raise TypeError(f"a batch is a dict, a TensorDict or a MemmapDict, not {type(batch).__name__}")
-    leaves, groups = flatten(batch)
+    leaves, groups = walk(batch, True, whole=whole)
     for key in [key for key, value in leaves.items() if hasattr(type(value), "_lazy_leaves")]:
         inner, empty = leaves.pop(key)._lazy_leaves()
         leaves.update({key + name: leaf for name, leaf in inner.items()})
@@ -369,12 +410,13 @@ def with_dtype(key: Key, value: Any) -> Any:
 def zero(field: Field) -> Any:
     """The row that a new store has."""
     if field.text:
-        return "" if field.dtype == "str" else b""
+        return {"str": "", "bytes": b"", "json": None}[field.dtype]
     return np.zeros([size or 0 for size in field.shape] if field.varying_dims else (), field.numpy)
 
 
 def is_scalar(value: Any) -> bool:
-    return isinstance(value, int | float | complex | str | bytes) or getattr(value, "ndim", None) == 0
+    """Whether it can only be one value for all rows. A dict and None are those of a json leaf."""
+    return isinstance(value, int | float | complex | str | bytes | dict | None) or getattr(value, "ndim", None) == 0
 
 
 def steps_in_lists(key: Key, value: Any, batch: Shape) -> tuple[list[Any], Array]:
@@ -391,6 +433,8 @@ def steps_in_lists(key: Key, value: Any, batch: Shape) -> tuple[list[Any], Array
 def value_for(key: Key, field: Field, value: Any, batch: Shape) -> Value:
     if field.codec and passes_through(field, value, batch):
         return ImageValue(key, field, value, batch)
+    if field.dtype == "json":
+        return JsonValue(key, field, value, batch)
     return (RaggedValue if field.varying_dims else DenseValue)(key, field, value, batch)
 
 
@@ -409,6 +453,8 @@ def encode(key: Key, field: Field, value: Any, batch: Shape) -> Array | Ragged:
 
 def leading_size(value: Any, field: Field, batch_dims: int) -> int | None:
     """The size of the first dim, if the value has `batch_dims` more dims than a row of the field."""
+    if field.dtype == "json":
+        return None if (rows := json_rows.rows_in(value)) is None else len(rows)
     value = value.tolist() if is_non_tensor(value) else value
     file_dims = len(field.shape) if field._has_image_codec else 0
     dims, bare = _depth(value, file_dims)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from memmapdict.batch import json_rows
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS
 from memmapdict.batch.numpy_backend import in_lists, items_of
 from memmapdict.batch.ragged import Ragged
@@ -103,8 +104,39 @@ def packed(values: Dense, starts: Array, shapes: Array, varying: Sequence[int] |
     return Varying((len(table),), field, blocks, values.nbytes, (values, table), values.obstacle)
 
 
+def json_as_text(entry: Varying) -> Varying:
+    """For a format that has text and no JSON: a json entry as str. Any other is returned. `refitted` undoes it."""
+    if entry.field.dtype != "json":
+        return entry
+
+    def items(scratch: Scratch) -> Iterator[bytes]:
+        return (row.tobytes() or b"null" for block in entry.blocks(scratch) for row in block.rows())
+
+    return of_items(entry.lead, Field("str"), items, entry.nbytes)
+
+
+def _text_as_json(entry: Entry) -> Entry:
+    if isinstance(entry, Plain):
+        texts = np.array(entry.value, object)
+        if all(isinstance(text, str) for text in texts.flat):
+            entry = of_items(texts.shape, Field("str"), lambda _: texts.flat, sum(map(len, texts.flat)))
+    if not isinstance(entry, Varying) or entry.field.dtype != "str":
+        return entry
+
+    def items(scratch: Scratch) -> Iterator[bytes]:
+        for row, text in enumerate(text for block in entry.blocks(scratch) for text in items_of(block)):
+            try:
+                yield json_rows.dump(json_rows.load(text))
+            except json_rows.DAMAGE:
+                raise ValueError(f"row {row:,} of a json leaf is not JSON: {text!r:.60}") from None
+
+    return of_items(entry.lead, Field("json"), items, entry.nbytes, entry.obstacle)
+
+
 def refitted(entry: Entry, known: Field) -> Entry:
-    """A packed entry with the varying dims of `known`, if its items fit that. Their sizes may happen to agree."""
+    """An entry as `known` says it was: json, or with dims that vary, though the sizes of its items happen to agree."""
+    if known.dtype == "json":
+        return _text_as_json(entry)
     if not isinstance(entry, Varying) or not entry.packed or entry.field.text or not known.varying_dims:
         return entry
     (values, table), own = entry.packed, entry.field

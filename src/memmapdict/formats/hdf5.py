@@ -14,7 +14,7 @@ from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.formats import notes, npy
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.derived_entries import of_items
+from memmapdict.formats.derived_entries import json_as_text, of_items
 from memmapdict.formats.entries import Box, Contents, Dense, Entry, Plain, Refused, Varying, as_shape, is_number
 from memmapdict.formats.entry_copier import EntryCopier, items_in_order, read_by_chunks
 from memmapdict.kernels.types import Array, Shape
@@ -225,7 +225,7 @@ def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
                 for box, block in copier.tiles(leaf):
                     dataset[box] = block
             elif leaf is not None:
-                _write_varying(group, key, leaf, copier)
+                _write_varying(group, key, json_as_text(leaf), copier)
         own = {name: value for name, value in schema.attrs.items() if _is_attribute(name, value)}
         file.attrs.update(own)
         if note := notes.write_note(schema, own):

@@ -108,7 +108,7 @@ class Writer:
             )
         refused = hdf5.check(Arrangement(self.steps.schema, {}, {}))
         for key, field in self.fields.items():
-            if field.dtype == "bytes" or field.numpy.kind == "c":
+            if field.dtype in ("bytes", "json") or field.numpy.kind == "c":
                 refused[key] = f"is {field.dtype}"
             elif field.varying_dims and not field.text:
                 refused[key] = "varies in size"

@@ -13,6 +13,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, npy
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import STEP, Archive
+from memmapdict.formats.derived_entries import json_as_text
 from memmapdict.formats.entries import Contents, Dense, Refused, Varying
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.schema import Key
@@ -60,7 +61,7 @@ def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
                     for piece in copier.stream(leaf):
                         member.write(piece.data)
                 else:
-                    _write_texts(member, key, leaf, copier)
+                    _write_texts(member, key, json_as_text(leaf), copier)
         note = (notes.write_note(arranged.schema) or "").encode()
         if len(note) <= _MOST_COMMENT_BYTES and b"PK\x05\x06" not in note:
             archive.comment = note

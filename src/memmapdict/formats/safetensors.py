@@ -65,7 +65,7 @@ def check(arranged: Arrangement) -> dict[Key, str]:
     _, refused = notes.flat_names(arranged.schema, ".")
     for key, field in arranged.schema.fields.items():
         if field.varying_dims:
-            refused[key] = "is text" if field.text else "varies in size"
+            refused[key] = "is json" if field.dtype == "json" else "is text" if field.text else "varies in size"
         elif field.dtype not in _CODES:
             refused[key] = f"is {field.dtype}"
         elif key == (_METADATA,):

@@ -20,7 +20,7 @@ from memmapdict.errors import FormatError
 from memmapdict.formats import notes
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import STEP, Archive, Blob, FileVersion, Scratch
-from memmapdict.formats.derived_entries import add_stacked, packed, repeated
+from memmapdict.formats.derived_entries import add_stacked, json_as_text, packed, repeated
 from memmapdict.formats.entries import (
     LOAD_IT,
     Contents,
@@ -256,7 +256,7 @@ def _write_leaf(leaf: Dense | Varying, stem: str, copier: EntryCopier) -> dict[s
     if field.text:
         os.mkdir(stem)
         with open(f"{stem}/{META}", "x", encoding="ascii") as meta:
-            return {"type": _write_texts(leaf, meta, copier)}
+            return {"type": _write_texts(json_as_text(leaf), meta, copier)}
     with open(f"{stem}.memmap", "xb") as values, open(f"{stem}.shape.memmap", "xb") as table:
         for block in copier.blocks(leaf):
             shapes = np.tile(np.array([size or 0 for size in field.shape], INT64), (len(block), 1))

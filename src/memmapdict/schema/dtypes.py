@@ -99,6 +99,8 @@ def _name(dtype: object) -> str:
         return _from_spelling(dtype)
     if isinstance(dtype, type) and dtype in (bool, int, float, complex, str, bytes):
         return _from_spelling(dtype.__name__)
+    if dtype is object:  # that of a json `Leaf`
+        return "json"
     if isinstance(dtype, type) and dtype in _ABSTRACT:  # NumPy 1 would pick one of the kind
         advice = "Name one, such as float32 or int64."
         raise SchemaError(f"np.{dtype.__name__} stands for several dtypes", advice=advice)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.errors import BatchDimsError, SchemaError
+from memmapdict.errors import BatchDimsError, SchemaError, reworded
 from memmapdict.schema.dtypes import TEXT, dtype_name
 from memmapdict.schema.field import Field
 from memmapdict.schema.limits import MAX_DIMS
@@ -18,7 +18,9 @@ from memmapdict.schema.tree import is_non_tensor
 Shape = tuple[int | None, ...]
 ONE_ROW = "One row has batch_dims=0."
 PATH_ADVICE = 'For that image, make a store where the key has the codec "jpeg" or "png". For its name, use str(path).'
+JSON_ADVICE = "For any JSON value a row, give the key the dtype json in a schema."
 _NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
 _WIDTH = list(_NUMBERS.values())
 #: What to do with some things that are no leaves.
 _ADVICE = {
@@ -56,6 +58,55 @@ def describe(value: Any, batch_dims: int) -> tuple[Field, tuple[int, ...]]:
     return Field(form.dtype, row), tuple(size for size in batch if size is not None)
 
 
+def describe_or_json(value: Any, batch_dims: int) -> tuple[Field, tuple[int, ...]]:
+    """As `describe`, but plain JSON that no array could hold is json: lists of texts, records, or None among values.
+
+    Numbers among texts, uneven depths, and a None for the whole leaf are slips as a rule, and stay errors.
+    """
+    try:
+        return describe(value, batch_dims)
+    except SchemaError as error:
+        listed = is_non_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "OUT")
+        batch, rows = _rows(value.tolist() if listed else value, batch_dims)
+        kinds = json_kinds(rows)
+        if batch is not None and object not in kinds and value is not None:
+            odd = kinds & {dict, type(None)} or (list in kinds and kinds - {list} == {str})
+            if odd or (is_non_tensor(value) and kinds):  # the latter is how a batch has a json leaf
+                return Field("json"), batch
+        if isinstance(error, BatchDimsError) or error.advice or object in kinds:
+            raise
+        raise reworded(error, advice=JSON_ADVICE) from None
+
+
+def json_kinds(values: Iterable[Any], depth: int = 0) -> set[type]:
+    """The types in some values, at any depth. `object` stands for all that is not plain JSON, such as an array."""
+    kinds: set[type] = set()
+    for value in values:
+        if type(value) in JSON_SCALARS:
+            kinds.add(type(value))
+        elif isinstance(value, list | tuple | dict) and depth < MAX_DIMS:
+            inner = json_kinds(value.values() if isinstance(value, dict) else value, depth + 1)
+            kinds |= inner | {dict if isinstance(value, dict) else list}
+        elif isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.kind in "biufU":
+            kinds.add(type(value.item()))
+        else:
+            kinds.add(str if isinstance(value, str) else object)
+        if object in kinds:
+            break
+    return kinds
+
+
+def _rows(value: Any, batch_dims: int) -> tuple[tuple[int, ...] | None, list[Any]]:
+    """The batch size of nested lists, or None if they have none, and their rows."""
+    batch, rows = [], [value]
+    for _ in range(batch_dims):
+        if not all(isinstance(row, list | tuple) for row in rows) or len(set(map(len, rows))) != 1:
+            return None, rows
+        batch.append(len(rows[0]))
+        rows = [item for row in rows for item in row]
+    return tuple(batch), rows
+
+
 def _form(value: Any, depth: int) -> _Form:
     if depth > MAX_DIMS:
         raise SchemaError(f"it contains itself, or is past the limit of {MAX_DIMS} dims")
@@ -82,6 +133,8 @@ def _form(value: Any, depth: int) -> _Form:
             return _Form(name, (), True, value if isinstance(value, int) and _is_long(value) else 0)
     found = "None" if value is None else f"a {type(value).__name__}"
     advice = next((_ADVICE[kind] for kind in _ADVICE if kind in lineage(value.__class__)), None)
+    if value is None or isinstance(value, dict):
+        raise SchemaError(f"{found} can be stored only in a json leaf", advice=JSON_ADVICE)
     raise SchemaError(f"{found} cannot be stored", advice=advice or "A leaf holds arrays, numbers, str or bytes.")
 
 
