@@ -223,9 +223,7 @@ def test_a_resume_from_every_place(store, set_epoch):
         assert list(train(loader, number)) == steps[place + 1 :]
 
 
-@pytest.mark.parametrize(
-    "other", [{"batch_size": 9}, {"shuffle": False}, {"rank": 0, "world_size": 2}, {"weights": [1] * 103}, {"block": 2}]
-)
+@pytest.mark.parametrize("other", [{"batch_size": 9}, {"shuffle": False}, {"weights": [1] * 103}, {"block": 2}])
 def test_a_state_of_another_loader_is_refused(store, other):
     state = md.Loader(store, 10, True).state_dict()
     with pytest.raises(ValueError, match=f"saved with {list(other)[-1]}="):

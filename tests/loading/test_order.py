@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.loading import flat
 
-from memmapdict.loading.order import MIXED_BLOCKS, Order, RankShare, cumulative
+from memmapdict.loading.order import MIXED_BLOCKS, RankShare, Shuffle, cumulative, order_of
 from memmapdict.loading.shuffle import derive, permute
 
 
@@ -23,7 +23,7 @@ def check_even(counts, expected=None):
 
 def epoch(length, batch_size, world_size=1, drop_last=False, key=1, shuffle=True, block=None, bounds=None):
     shares = [RankShare(length, batch_size, drop_last, rank, world_size) for rank in range(world_size)]
-    orders = [Order(share, key, shuffle, block, bounds) for share in shares]
+    orders = [order_of(share, Shuffle(key, shuffle, block, bounds)) for share in shares]
     return [[order.rows(batch).tolist() for batch in range(shares[0].batches)] for order in orders]
 
 
@@ -97,7 +97,8 @@ def test_any_batch_can_be_worked_out_alone(block):
     whole = epoch(70_001, 300, 2, block=block)
     assert sorted(flat(flat(whole))) == list(range(70_001))
     for batch in (116, 0, 55):
-        assert Order(RankShare(70_001, 300, False, 1, 2), 1, True, block, None).rows(batch).tolist() == whole[1][batch]
+        order = order_of(RankShare(70_001, 300, False, 1, 2), Shuffle(1, True, block, None))
+        assert order.rows(batch).tolist() == whole[1][batch]
 
 
 def test_a_block_shuffle_reads_few_runs_and_mixes_them():
@@ -112,7 +113,7 @@ def test_a_block_shuffle_reads_few_runs_and_mixes_them():
 @pytest.mark.parametrize("first", [0, 17])
 def test_the_disk_is_asked_for_every_row_before_it_is_read(block, first):
     share = RankShare(1003, 10, False, 1, 2)
-    order, asked = Order(share, 1, True, block, None), []
+    order, asked = order_of(share, Shuffle(1, True, block, None)), []
     for batch in range(first, share.batches):
         assert batch == first or set(order.rows(batch).tolist()) <= set(asked)
         asked += order.wanted_soon(batch, 1, batch == first).tolist()

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
-import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
 
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.devices import DeviceCopier, checked_device
+from memmapdict.batch.padding import padding_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import warn
 from memmapdict.loading.batch_reader import BatchReader, Job
+from memmapdict.loading.buckets import Bucketing, BucketOrder, Buckets, Lengths
 from memmapdict.loading.buffers import OutputBuffers
-from memmapdict.loading.order import Order, RankShare, cumulative
+from memmapdict.loading.order import Order, Progress, RankShare, Shuffle, cumulative, order_of
+from memmapdict.loading.ranks import checked_ranks, group_ranks
 from memmapdict.loading.shuffle import derive
 from memmapdict.schema import is_tree
+from memmapdict.schema.keys import as_key, is_key
 from memmapdict.workers.prefetch import in_order, in_order_once_slow
 from memmapdict.workers.processes import Workers, start_method
 
@@ -34,6 +38,7 @@ if TYPE_CHECKING:
 
 #: Yields batches, and returns True at the end of its epoch.
 _Loop = Generator[Any, None, bool]
+_PLACE_KEYS = "seed", "epoch", "batch", "world_size"
 
 
 @dataclass
@@ -44,6 +49,22 @@ class _Place:
     batch: int = 0
     #: Whether a loop has taken this place, so that the next must start another epoch.
     taken: bool = False
+    #: The number of ranks that `batch` counts for, once there is a batch to count.
+    world_size: int | None = None
+    #: What other numbers of ranks had of this epoch before that.
+    earlier: tuple[Progress, ...] = ()
+
+    def on(self, world_size: int) -> _Place:
+        """The same place, for this number of ranks."""
+        if self.batch and self.world_size and self.world_size != world_size:
+            return _Place(self.epoch, 0, False, world_size, (*self.earlier, Progress(self.world_size, self.batch)))
+        return _Place(self.epoch, self.batch, False, world_size, self.earlier)
+
+
+class _Sampler(NamedTuple):
+    """Where Lightning looks for `set_epoch`."""
+
+    set_epoch: Callable[[int], None]
 
 
 class Loader:
@@ -51,38 +72,52 @@ class Loader:
 
     Args:
         store: Any `MemmapDict`, or a part that torch's `random_split` made of one.
-        batch_size: The rows in a batch.
+        batch_size: The rows in a batch. With `max_tokens` it is the most, and may be `None`.
         shuffle: A new order each epoch, which depends on `seed` and the epoch alone.
-        seed: By default 0 with several ranks, and otherwise random.
-        drop_last: Yield full batches only.
+        seed: By default 0 with several ranks. On one it is random, or under Lightning that of `seed_everything`, or 0.
+        drop_last: Yield full batches only. With `max_tokens`, drop the batches that some ranks would have more.
         prefetch: How many batches are made ahead, in threads; with `workers`, how many by each.
         transform: `transform(batch)` gives what is yielded. If it has an `rng` parameter, that gets a NumPy generator.
         device: Where batches go after the transform.
         buffers: Batches of the caller's own, to be filled in turn. Each is valid until the next batch is asked for.
-        rank: By default that of `torch.distributed`. Ranks get disjoint rows, and equally many batches.
+        rank: By default that of `torch.distributed`, which may start later than the loader is made. Ranks get disjoint
+            rows, and equally many batches.
         world_size: The number of ranks, likewise.
         workers: Processes that read and transform, in place of threads.
         pad: As in `MemmapDict.read`.
         weights: One for each row. An epoch is then `len(store)` draws with replacement.
         block: Shuffle runs of this many consecutive rows and mix a few runs at a time, for disks that seek slowly.
+        bucket: The key of a leaf whose rows vary in length. Rows of like length then come together, each once an epoch.
+            Without `shuffle`, the shortest come first.
+        max_tokens: With `bucket`, the most that a batch's rows times its longest length may be.
+        padding_side: As in `MemmapDict.read`.
 
     Raises:
         TypeError: `store` is not a `MemmapDict`, or another argument is of the wrong type.
-        ValueError: The store has no batch dim, or the arguments are out of range or do not go together.
+        ValueError: The store has no batch dim, the arguments are out of range or do not go together, or a row is
+            longer than `max_tokens`.
+        KeyError: The store has no key `bucket`.
         SchemaError: The buffers do not fit the batches.
 
     Example:
         >>> store = md.save("numbers", {"n": torch.arange(5)})
         >>> [batch["n"].tolist() for batch in md.Loader(store, 2)]
         [[0, 1], [2, 3], [4]]
+        >>> texts = md.save("texts", {"tokens": [[1, 2, 3], [4], [5, 6, 7, 8], [9, 10]]})
+        >>> [batch["tokens"].tolist() for batch in md.Loader(texts, None, bucket="tokens", max_tokens=4, pad=0)]
+        [[[4, 0], [9, 10]], [[1, 2, 3]], [[5, 6, 7, 8]]]
     """
 
     __module__ = "memmapdict"
+    # A pickle of an earlier release has none of these.
+    _follows_group = _default_seed = False
+    _bucketing: Bucketing | None = None
+    _buckets: Buckets | None = None
 
     def __init__(
         self,
         store: MemmapDict | Subset[Any],
-        batch_size: int,
+        batch_size: int | None,
         shuffle: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
@@ -97,6 +132,9 @@ class Loader:
         pad: Any = None,
         weights: Any = None,
         block: int | None = None,
+        bucket: str | tuple[str, ...] | None = None,
+        max_tokens: int | None = None,
+        padding_side: Literal["right", "left"] = "right",
     ) -> None:
         store = _as_store(store)
         if not store.batch_size:
@@ -105,14 +143,16 @@ class Loader:
             raise TypeError(f"transform must be callable, not a {type(transform).__name__}")
         if block is not None and (weights is not None or not shuffle):
             raise ValueError("block is a way to shuffle: it needs shuffle=True, and does not go with weights")
-        plan = store._plan
+        _check_bucket(bucket, max_tokens, batch_size, weights, block, buffers)
+        plan, pad = store._plan, padding_of(pad, padding_side)
         self._store, self._transform, self._pad = store, transform, pad
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._batch_size = check_int("batch_size", batch_size, 1)
+        self._batch_size = 0 if batch_size is None else check_int("batch_size", batch_size, 1)
         self._prefetch = check_int("prefetch", prefetch, 0)
         self._workers = check_int("workers", workers, 0)
         self._block = None if block is None else check_int("block", block, 1)
-        self._rank, self._world_size = _ranks(rank, world_size)
+        self._rank, self._world_size = checked_ranks(rank, world_size)
+        self._follows_group, self._default_seed = rank is None and world_size is None, seed is None
         self._bounds = None if weights is None else cumulative(weights, len(store))
         self._weights_digest = None if self._bounds is None else xxhash.xxh3_64_hexdigest(self._bounds.data)
         self._device = checked_device(device, plan.backend_name)
@@ -129,29 +169,28 @@ class Loader:
         self._seed = check_int("seed", seed, -math.inf, math.inf)
         self._place = _Place(0)
         self._loop: weakref.ref[_Loop] | None = None
+        if bucket is not None:
+            most = None if max_tokens is None else check_int("max_tokens", max_tokens, 1)
+            self._bucketing = Bucketing(as_key(bucket), self._batch_size or None, most, self._shuffle, self._drop_last)
+            self._current_buckets(plan, store._selection)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loop": None}
+        return {**self.__dict__, "_loop": None, "_buckets": None}
 
     def __len__(self) -> int:
         """The batches in a whole epoch, on each rank."""
-        return self._share().batches
+        self._find_ranks()
+        if buckets := self._current_buckets(self._store._plan, self._store._selection):
+            return buckets.batches(self._world_size)
+        return self._share(len(self._store), self._rank, self._world_size).batches
 
     def __iter__(self) -> Iterator[Any]:
-        """Start the next epoch, or go on from a place that was loaded."""
-        share = self._share()
-        if self._bounds is not None and len(self._bounds) != share.length:
-            raise ValueError(f"the store has {share.length:,} rows by now, and there are {len(self._bounds):,} weights")
-        if share.left_out and not self._drop_last:
-            warn(
-                f"{share.length:,} rows do not make equally many batches of {self._batch_size} for {self._world_size} "
-                f"ranks, so each epoch leaves out {share.left_out}. Pass drop_last=True to accept that."
-            )
+        """A loop over the next epoch, or on from a place that was loaded. Which, is settled at its first batch."""
+        length = len(self._store)
+        if self._bounds is not None and len(self._bounds) != length:
+            raise ValueError(f"the store has {length:,} rows by now, and there are {len(self._bounds):,} weights")
         copier = None if self._device is None else DeviceCopier(self._device)
-        if self._place.taken:
-            self._place = _Place(self._place.epoch + 1)
-        self._place.taken = True
-        loop = self._epoch(share, self._place, self._seed, self._store._plan, self._store._selection, copier)
+        loop = self._epoch(self._store._plan, self._store._selection, copier)
         if self._slots:
             if earlier := self._loop and self._loop():
                 earlier.close()
@@ -160,7 +199,12 @@ class Loader:
         return loop
 
     def __repr__(self) -> str:
-        return f"Loader(batch_size={self._batch_size}, epoch={self._place.epoch}, batch={self._place.batch})"
+        return f"Loader(batch_size={self._batch_size or None}, epoch={self._place.epoch}, batch={self._place.batch})"
+
+    @property
+    def sampler(self) -> _Sampler:
+        """What Lightning tells the epoch to, by `sampler.set_epoch(epoch)`. Your own code calls `set_epoch`."""
+        return _Sampler(self._set_trainers_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A place within that epoch that was just loaded is kept.
@@ -194,10 +238,16 @@ class Loader:
             >>> loader.state_dict()["batch"]
             1
         """
-        return {"seed": self._seed, "epoch": self._place.epoch, "batch": self._place.batch, **self._settings()}
+        self._find_ranks()
+        place = self._place
+        state = {"seed": self._seed, "epoch": place.epoch, "batch": place.batch, **self._settings()}
+        state["world_size"] = place.world_size or self._world_size
+        return {**state, "earlier": [*map(list, place.earlier)]} if place.earlier else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved place, with the saved seed.
+
+        On another number of ranks, the rows that the epoch has left are shared out anew.
 
         Args:
             state: What `state_dict` returned.
@@ -213,42 +263,86 @@ class Loader:
             >>> [batch["n"].tolist() for batch in resumed]
             [[2, 3], [4, 5]]
         """
-        settings = self._settings()
-        if not isinstance(state, Mapping) or set(state) != {"seed", "epoch", "batch", *settings}:
+        settings = {"bucket": None, "max_tokens": None, **self._settings()}
+        if not _is_state(state, settings):
             raise ValueError(f"this is not what Loader.state_dict() returns: {state!r:.80}")
         for name, value in settings.items():
-            if state[name] != value:
+            if state.get(name) != value:
                 raise ValueError(
-                    f"the state was saved with {name}={state[name]!r}, and this loader has {name}={value!r}, so its "
-                    "batches are other ones. To start an epoch afresh, call set_epoch instead."
+                    f"the state was saved with {name}={state.get(name)!r}, and this loader has {name}={value!r}, so "
+                    "its batches are other ones. To start an epoch afresh, call set_epoch instead."
                 )
-        place = _Place(check_int("epoch", state["epoch"], 0), check_int("batch", state["batch"], 0))
-        if place.batch > len(self):
-            raise ValueError(f"the state is at batch {place.batch:,}, and an epoch has {len(self):,}")
-        self._seed, self._place = check_int("seed", state["seed"], -math.inf, math.inf), place
+        seed, epoch = check_int("seed", state["seed"], -math.inf, math.inf), check_int("epoch", state["epoch"], 0)
+        turns = [
+            Progress(check_int("world_size", ranks, 1), check_int("batch", done, 0))
+            for ranks, done in [*state.get("earlier", ()), (state["world_size"], state["batch"])]
+        ]
+        for turn, (ranks, done) in enumerate(turns):
+            place = _Place(epoch, done, False, ranks, tuple(turns[:turn]))
+            if done > (batches := self._order(place, seed, len(self._store), 0).batches):
+                raise ValueError(f"the state is at batch {done:,}, and its epoch has {batches:,}")
+        self._seed, self._default_seed, self._place = seed, False, place
 
     def _settings(self) -> dict[str, Any]:
-        return {
+        settings = {
             "length": len(self._store),
-            "batch_size": self._batch_size,
+            "batch_size": self._batch_size or None,
             "shuffle": self._shuffle,
             "drop_last": self._drop_last,
-            "world_size": self._world_size,
             "block": self._block,
             "weights": self._weights_digest,
         }
+        if buckets := self._current_buckets(self._store._plan, self._store._selection):
+            settings.update(bucket=f"lengths {buckets.digest}", max_tokens=buckets.asked.max_tokens)
+        return settings
 
-    def _share(self) -> RankShare:
-        return RankShare(len(self._store), self._batch_size, self._drop_last, self._rank, self._world_size)
+    def _find_ranks(self) -> None:
+        """A process group may start after the loader was made. Its ranks must then agree on a seed."""
+        if self._follows_group and (found := group_ranks()):
+            self._rank, self._world_size = found
+        if self._default_seed and self._world_size > 1:
+            self._seed = 0
 
-    def _epoch(
-        self, share: RankShare, place: _Place, seed: int, plan: Plan, rows: Selection, copier: DeviceCopier | None
-    ) -> _Loop:
-        key = derive(seed, place.epoch)
-        order = Order(share, key, self._shuffle, self._block, self._bounds)
-        reader = BatchReader(plan, self._pad, self._transform, self._slots, derive(key, "rank", self._rank))
+    def _set_trainers_epoch(self, epoch: int) -> None:
+        """Lightning gives no state back after an epoch's end, so the default seed must be one that a new run finds."""
+        if self._default_seed:
+            self._seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
+        self._find_ranks()
+        self.set_epoch(epoch)
+
+    def _current_buckets(self, plan: Plan, rows: Selection, recheck: bool = False) -> Buckets | None:
+        """Sorted anew if the number of rows has changed; with `recheck`, if any length has."""
+        if self._bucketing and (recheck or not self._buckets or self._buckets.length != rows.shape[0]):
+            lengths = Lengths(plan, rows, self._bucketing)
+            if not self._buckets or self._buckets.digest != lengths.digest:
+                self._buckets = Buckets(lengths, self._bucketing)
+        return self._buckets
+
+    def _share(self, length: int, rank: int, world_size: int) -> RankShare:
+        return RankShare(length, self._batch_size, self._drop_last, rank, world_size)
+
+    def _order(self, place: _Place, seed: int, length: int, rank: int) -> Order | BucketOrder:
+        key, world_size = derive(seed, place.epoch), place.world_size or self._world_size
+        if self._buckets:
+            return BucketOrder(self._buckets, key, rank, world_size, place.earlier)
+        how = Shuffle(key, self._shuffle, self._block, self._bounds)
+        return order_of(self._share(length, rank, world_size), how, place.earlier)
+
+    def _epoch(self, plan: Plan, rows: Selection, copier: DeviceCopier | None) -> _Loop:
+        self._find_ranks()
+        self._current_buckets(plan, rows, recheck=True)
+        place = (_Place(self._place.epoch + 1) if self._place.taken else self._place).on(self._world_size)
+        order = self._order(place, self._seed, rows.shape[0], self._rank)
+        if order.left_out and not self._drop_last:
+            warn(
+                f"the rows do not make equally many batches for {self._world_size} ranks, so this epoch leaves out "
+                f"{order.left_out:,}. Pass drop_last=True to accept that."
+            )
+        self._place, place.taken = place, True
+        key = derive(derive(self._seed, place.epoch), "rank", self._rank, *itertools.chain(*place.earlier))
+        reader = BatchReader(plan, self._pad, self._transform, self._slots, key)
         threads, ahead = self._concurrency()
-        jobs = _jobs(order, rows, range(place.batch, share.batches), max(threads, 1))
+        jobs = _jobs(order, rows, range(place.batch, order.batches), max(threads, 1))
         with contextlib.ExitStack() as stack:
             load: Callable[[Job], Any] = reader.load
             interrupt = None
@@ -268,7 +362,8 @@ class Loader:
             for batch in stack.enter_context(contextlib.closing(batches)):
                 place.batch += 1
                 yield copier.receive(batch) if copier else batch
-        place.epoch, place.batch, place.taken = place.epoch + 1, 0, False
+        if self._place is place:
+            self._place = _Place(place.epoch + 1)
         return True
 
     def _concurrency(self) -> tuple[int, int]:
@@ -298,7 +393,30 @@ def _as_store(given: Any) -> MemmapDict:
     raise TypeError(f"a Loader reads a MemmapDict, not a {type(given).__name__}. {hint}")
 
 
-def _jobs(order: Order, rows: Selection, batches: range, lead: int) -> Iterator[Job]:
+def _is_state(state: Any, settings: Iterable[str]) -> bool:
+    optional = {"bucket", "max_tokens", "earlier"}
+    if not isinstance(state, Mapping) or {*state, *optional} != {*settings, *optional, *_PLACE_KEYS}:
+        return False
+    earlier = state.get("earlier", [])
+    return isinstance(earlier, Sequence) and all(isinstance(turn, Sequence) and len(turn) == 2 for turn in earlier)
+
+
+def _check_bucket(bucket: Any, max_tokens: Any, batch_size: Any, weights: Any, block: Any, buffers: Any) -> None:
+    if bucket is not None and not is_key(bucket):
+        raise TypeError(f"bucket must be the key of a leaf whose rows vary in length, not {bucket!r:.40}")
+    if bucket is None and max_tokens is not None:
+        raise ValueError("max_tokens needs bucket, the key of the leaf that has the tokens")
+    if batch_size is None and max_tokens is None:
+        raise TypeError("batch_size must be an int. It may be None only with bucket and max_tokens.")
+    if bucket is not None and weights is not None:
+        raise ValueError("bucket gives each row once, so it does not go with weights. Repeat rows with store.subset.")
+    if bucket is not None and block is not None:
+        raise ValueError("bucket takes a batch's rows from all over the store, so it does not go with block")
+    if batch_size is None and buffers is not None:
+        raise ValueError("buffers have a fixed number of rows. Give that as batch_size, beside max_tokens.")
+
+
+def _jobs(order: Order | BucketOrder, rows: Selection, batches: range, lead: int) -> Iterator[Job]:
     numbers: Callable[[Any], Any] = rows.take if len(rows.shape) == 1 else rows.select
     for batch in batches:
         yield Job(batch, numbers(order.rows(batch)), numbers(order.wanted_soon(batch, lead, batch == batches.start)))
@@ -308,23 +426,6 @@ def _unless_closed(loop: _Loop) -> Iterator[Any]:
     """A loop that a later one has closed must not look as if its epoch were over."""
     if not (yield from loop):
         raise RuntimeError("a later loop over this Loader has taken its buffers")
-
-
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if world_size is not None:
-        world_size = check_int("world_size", world_size, 1)
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        world_size = world_size or distributed.get_world_size()
-        if rank is None and world_size == distributed.get_world_size():
-            rank = distributed.get_rank()
-    if rank is None and world_size in (None, 1):
-        return 0, 1
-    if rank is None or world_size is None:
-        raise ValueError("give both rank and world_size, or neither to use those of torch.distributed")
-    if check_int("rank", rank, 0) >= world_size:
-        raise ValueError(f"rank must be less than world_size, {world_size}, not {rank}")
-    return operator.index(rank), world_size
 
 
 def _fresh_seed(plan: Plan) -> int:

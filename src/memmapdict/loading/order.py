@@ -1,13 +1,17 @@
 """Which rows make up each batch of an epoch. Nothing here touches data.
 
-An epoch is one sequence of rows, the same on every rank, and each rank has a consecutive *share* of it.
+An epoch is one sequence of rows, the same on every rank, and each rank has a consecutive *share* of it. When the
+number of ranks changes within an epoch, what is left of the shares is laid end to end, and is shared out in turn.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +23,15 @@ from memmapdict.loading.shuffle import derive, permute, uniform
 MIXED_BLOCKS = 32
 #: Rows are worked out this many at a time, which spreads the cost of NumPy's calls and still fits the cache.
 _AT_ONCE = 16384
+#: Gives the rows between two positions.
+_Rows = Callable[[int, int], Array]
+
+
+class Progress(NamedTuple):
+    """How many batches of an epoch each of so many ranks had."""
+
+    world_size: int
+    batches: int
 
 
 @dataclass(frozen=True)
@@ -56,18 +69,15 @@ class RankShare:
 
 
 class Order:
-    """The batches of one epoch on one rank. `bounds` are cumulative weights."""
+    """The batches of one epoch on one rank: its rows as they are `drawn`, and then `mixed` a `window` at a time."""
 
-    def __init__(self, share: RankShare, key: int, shuffle: bool, block: int | None, bounds: Array | None) -> None:
-        self._key, self._shuffle, self._block, self._bounds = key, shuffle, block, bounds
-        self._length, self._first, self._size = share.length, share.first, share.size
-        self._batch_size, self._batches = share.batch_size, share.batches
-        self._window = block * MIXED_BLOCKS if block else 0
-        self._drawn = _Remembered(self._draw, self._size)
-        self._mixed = _Remembered(self._mix, self._size) if block else self._drawn
+    def __init__(self, share: RankShare, drawn: _Rows, mixed: _Rows, window: int) -> None:
+        self._drawn, self._mixed, self._window = drawn, mixed, window
+        self._size, self._batch_size = share.size, share.batch_size
+        self.batches, self.left_out = share.batches, share.left_out
 
     def rows(self, batch: int) -> Array:
-        return self._mixed.take(self._start(batch), self._start(batch + 1))
+        return self._mixed(self._start(batch), self._start(batch + 1))
 
     def wanted_soon(self, batch: int, ahead: int, fresh: bool) -> Array:
         """The rows to ask the disk for at this batch: those `ahead` batches on, and if `fresh` those between too.
@@ -78,12 +88,70 @@ class Order:
         start = self._start(batch)
         stop = min(self._start(batch + 1) + lead, self._size)
         if fresh:
-            return self._drawn.take(start - start % self._window if self._window else self._start(batch + 1), stop)
-        return self._drawn.take(min(start + lead, stop), stop)
+            return self._drawn(start - start % self._window if self._window else self._start(batch + 1), stop)
+        return self._drawn(min(start + lead, stop), stop)
 
     def _start(self, batch: int) -> int:
         """A rank that has one row fewer than others keeps one back, if its last batch would be empty."""
-        return min(batch * self._batch_size, self._size - (self._batches - batch))
+        return min(batch * self._batch_size, self._size - (self.batches - batch))
+
+
+class Shuffle(NamedTuple):
+    """How an epoch's rows are drawn. `bounds` are cumulative weights."""
+
+    key: int
+    shuffle: bool
+    block: int | None
+    bounds: Array | None
+
+
+def order_of(share: RankShare, how: Shuffle, earlier: Sequence[Progress] = ()) -> Order:
+    """A rank's order, of the rows that are left after what other numbers of ranks had `earlier`."""
+    rest: _Rest | None = None
+    length = share.length
+    for ranks, done in earlier:
+        shares = [replace(share, length=length, rank=rank, world_size=ranks) for rank in range(ranks)]
+        rest = _Rest([rest.order(own) if rest else _Draw(own, how).order() for own in shares], done)
+        length = rest.length
+    return rest.order(replace(share, length=length)) if rest else _Draw(share, how).order()
+
+
+class _Rest:
+    """What all ranks have left after `done` batches, end to end. Nothing, if that was their last batch."""
+
+    def __init__(self, orders: list[Order], done: int) -> None:
+        self._orders = orders
+        self._ends = [
+            *itertools.accumulate(own._size - own._start(done) if done < own.batches else 0 for own in orders)
+        ]
+        self.length = self._ends[-1]
+
+    def order(self, share: RankShare) -> Order:
+        drawn = functools.partial(self._take, [own._drawn for own in self._orders], share.first)
+        mixed = functools.partial(self._take, [own._mixed for own in self._orders], share.first)
+        return Order(share, drawn, mixed, self._orders[0]._window)
+
+    def _take(self, sources: list[_Rows], first: int, start: int, stop: int) -> Array:
+        start, stop, parts = first + start, first + stop, [np.empty(0, INT64)]
+        while start < stop:
+            rank = bisect.bisect(self._ends, start)
+            end, shift = min(stop, self._ends[rank]), self._orders[rank]._size - self._ends[rank]
+            parts.append(sources[rank](start + shift, end + shift))
+            start = end
+        return np.concatenate(parts)
+
+
+class _Draw:
+    """The rows at the positions of one rank's share of a whole epoch."""
+
+    def __init__(self, share: RankShare, how: Shuffle) -> None:
+        self._key, self._shuffle, self._block, self._bounds = how
+        self._share, self._length, self._first, self._size = share, share.length, share.first, share.size
+        self._window = how.block * MIXED_BLOCKS if how.block else 0
+
+    def order(self) -> Order:
+        drawn = Remembered(self._draw, self._size).take
+        return Order(self._share, drawn, Remembered(self._mix, self._size).take if self._block else drawn, self._window)
 
     def _draw(self, positions: Array) -> Array:
         positions = positions + self._first
@@ -108,7 +176,7 @@ class Order:
         return self._draw(positions)
 
 
-class _Remembered:
+class Remembered:
     """Remembers a function's values over the stretch of positions that is being asked for."""
 
     def __init__(self, function: Callable[[Array], Array], size: int) -> None:

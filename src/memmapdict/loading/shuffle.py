@@ -6,6 +6,8 @@ Saved loader states depend on every constant here, and on none of NumPy's genera
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -32,28 +34,46 @@ def permute(key: int, length: int, positions: Array) -> Array:
     """What a random permutation of `range(length)` has at these positions."""
     if length <= _SORTED:
         return _hashed(key, np.arange(length, dtype=_U64)).argsort().astype(INT64, copy=False)[positions]
-    keys = [derive(key, number) for number in range(_ROUNDS)]
-    found = _feistel(keys, length, positions.astype(_U64))
-    outside = np.flatnonzero(found >= length)
-    while outside.size:  # the network permutes a few more numbers than `length`: follow the cycle until it is back
-        found[outside] = again = _feistel(keys, length, found[outside])
-        outside = outside[again >= length]
+    keys, bits = [derive(key, number) for number in range(_ROUNDS)], (length.bit_length() + 1) // 2
+    grid = _U64(bits), _U64(-(-length >> bits))
+    return _walk(lambda _, numbers: _feistel(keys, *grid, numbers), lambda _: length, positions)
+
+
+def permute_runs(key: int, bounds: Array, positions: Array) -> Array:
+    """What a permutation has at these positions, which shuffles each run between two `bounds` on its own."""
+    runs = bounds.searchsorted(positions, side="right") - 1
+    starts = bounds[runs]
+    lengths = (bounds[runs + 1] - starts).astype(_U64)
+    bits = ((np.frexp(lengths)[1] + 1) // 2).astype(_U64)
+    heights, own = ((lengths - _U64(1)) >> bits) + _U64(1), _hashed(key, runs.astype(_U64))
+
+    def step(at: Any, numbers: Array) -> Array:
+        return _feistel([own[at] ^ _U64(derive(number)) for number in range(_ROUNDS)], bits[at], heights[at], numbers)
+
+    return starts + _walk(step, lengths.__getitem__, positions - starts)
+
+
+def _walk(step: Callable[[Any, Array], Array], length: Callable[[Any], Any], positions: Array) -> Array:
+    """`step` permutes a few more numbers than `length`: follow its cycle until it is back. Both are told for which."""
+    found = step(..., positions.astype(_U64))
+    outside = np.flatnonzero(found >= length(...))
+    while outside.size:
+        found[outside] = again = step(outside, found[outside])
+        outside = outside[again >= length(outside)]
     return found.view(INT64)
 
 
-def _feistel(keys: list[int], length: int, numbers: Array) -> Array:
-    """A permutation of a near-square grid that just covers `length`."""
-    bits = (length.bit_length() + 1) // 2
-    height = _U64(-(-length >> bits))
-    row, column = numbers >> _U64(bits), numbers & _U64((1 << bits) - 1)
+def _feistel(keys: list[Any], bits: Any, height: Any, numbers: Array) -> Array:
+    """A permutation of a grid of `height` rows and `2**bits` columns, which is near square and just covers a length."""
+    row, column = numbers >> bits, numbers & ((_U64(1) << bits) - _U64(1))
     for first, second in zip(keys[::2], keys[1::2], strict=True):
-        column ^= _hashed(first, row) >> _U64(64 - bits)
+        column ^= _hashed(first, row) >> (_U64(64) - bits)
         row += (_hashed(second, column) >> _U64(32)) * height >> _U64(32)
         row = np.minimum(row, row - height)  # modulo `height`, as a difference below zero wraps round
-    return row << _U64(bits) | column
+    return row << bits | column
 
 
-def _hashed(key: int, numbers: Array) -> Array:
+def _hashed(key: Any, numbers: Array) -> Array:
     """The outputs of SplitMix64 at these steps."""
     mixed = numbers * _GOLDEN
     mixed += _U64(key)
