@@ -62,9 +62,10 @@ class _Place:
 
 
 class _Sampler(NamedTuple):
-    """Where Lightning looks for `set_epoch`."""
+    """Where Lightning looks for `set_epoch`, and its DeepSpeed strategy for the batch size."""
 
     set_epoch: Callable[[int], None]
+    batch_size: int
 
 
 class Loader:
@@ -204,7 +205,10 @@ class Loader:
     @property
     def sampler(self) -> _Sampler:
         """What Lightning tells the epoch to, by `sampler.set_epoch(epoch)`. Your own code calls `set_epoch`."""
-        return _Sampler(self._set_trainers_epoch)
+        return _Sampler(self._set_trainers_epoch, self._batch_size or 1)
+
+    #: Lightning expects this of whatever has a `sampler`.
+    batch_sampler = sampler
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A place within that epoch that was just loaded is kept.
