@@ -11,7 +11,7 @@ from memmapdict.batch.backends import get_backend
 from memmapdict.batch.image_files import join_image_dicts
 from memmapdict.batch.numpy_backend import NumpyBackend, tree_of
 from memmapdict.batch.padding import SIZES, padded
-from memmapdict.batch.values import encode, holds_keys, leading_size, leaves_of, passes_through, value_for
+from memmapdict.batch.values import encode, holds_keys, json_keys, leading_size, leaves_of, passes_through, value_for
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.interface import BatchFormat, Tree
 from memmapdict.kernels.reasons import NeedsChecking
@@ -52,6 +52,10 @@ class BatchType:
         return kernels.BatchFormat(leaves, self._accepted if self.dense else None)
 
     @lazy
+    def json_keys(self) -> frozenset[Key]:
+        return json_keys(self.fields)
+
+    @lazy
     def _images(self) -> set[Key]:
         return {name for name, field in self.fields.items() if field._has_image_codec}
 
@@ -90,7 +94,7 @@ class BatchType:
 
     def leaves_of(self, batch: Any, every: bool) -> dict[Key, Any]:
         """The values of a batch by name. Raises if a name is not a leaf's; with `every`, also if a leaf is left out."""
-        given = leaves_of(batch)[0]
+        given = leaves_of(batch, self.json_keys)[0]
         if given.keys() == self.fields.keys():
             return given
         if self._images:
@@ -98,7 +102,8 @@ class BatchType:
         self.check_unpadded(given)
         while tuples := [name for name, value in given.items() if type(value) is tuple and self._numbered(name)]:
             for name in tuples:  # a value of Gymnasium's Tuple space
-                given |= leaves_of({(*name, str(at)): member for at, member in enumerate(given.pop(name))})[0]
+                members = {(*name, str(at)): member for at, member in enumerate(given.pop(name))}
+                given |= leaves_of(members, self.json_keys)[0]
         for name in given:
             if name in self.groups:
                 raise SchemaError(f"{show(name)} is a group, so its value must be a dict or a TensorDict")

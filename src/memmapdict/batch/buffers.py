@@ -61,7 +61,7 @@ class Buffers:
             raise TypeError(f"out must be a TensorDict or a dict of tensors or arrays, not {type(out).__name__}")
         if hasattr(out, "tensordicts"):
             raise TypeError("out is a lazy stack, whose leaves are copies. Use out.contiguous().")
-        given, wanted = walk(out, unwrap=False)[0], dict(fields)
+        given, wanted = walk(out, False, whole=self._type.json_keys)[0], dict(fields)
         for name, field in fields.items():
             if field.varying_dims and not field.text:
                 if self._pad is None:

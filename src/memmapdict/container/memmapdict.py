@@ -438,5 +438,5 @@ class MemmapDict(View):
     def _under(self, name: Key, value: Any) -> tuple[dict[Key, Any], list[Key]]:
         if not holds_keys(value):
             return {name: value}, []
-        (given, groups), fields = leaves_of({name: value}), self._plan.fields
+        (given, groups), fields = leaves_of({name: value}, self._plan.json_keys), self._plan.fields
         return join_image_dicts(given, lambda key: key in fields and fields[key]._has_image_codec), groups

@@ -498,7 +498,7 @@ class View:
         plan = self._plan.with_backend("torch")
         leaves = [leaf_of(leaf, self._selection) for leaf in plan.leaves]
         for name, key, leaf in zip(plan.fields, plan.keys, leaves, strict=True):
-            if isinstance(leaf, Leaf | str | bytes) or plan.source.is_coded(key):
+            if isinstance(leaf, Leaf) or plan.fields[name].text or plan.source.is_coded(key):
                 raise TypeError(f"{show(name)} is not one tensor on a file. Exclude it, or take a copy with read().")
         return plan.backend.assemble(plan.tree, leaves, self.batch_size).lock_()
 
