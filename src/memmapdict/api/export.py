@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Literal
+from typing import Literal, get_args
 
 from memmapdict import system
 from memmapdict.api.sources import Keys, arranged_for_copy, check_unchanged, progress_bar, reading
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import is_native
 from memmapdict.errors import SchemaError
-from memmapdict.formats import minari, registry
+from memmapdict.formats import minari, registry, zarr_tree
 from memmapdict.formats.arrangement import enumerated
 from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.replay.episodes import EpisodeBuffer
@@ -18,11 +18,8 @@ from memmapdict.schema.field import LISTS_ADVICE
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.system.publish import publish
 
-ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5", "minari"]
-EXPORTS = {
-    kind.module: kind
-    for kind in (registry.TENSORDICT, registry.SAFETENSORS, registry.NPZ, registry.HDF5, registry.MINARI)
-}
+ExportFormat = Literal["tensordict", "safetensors", "npz", "hdf5", "minari", "parquet", "arrow", "zarr"]
+EXPORTS: dict[str, registry.Format] = {name: getattr(registry, name.upper()) for name in get_args(ExportFormat)}
 
 
 def export(
@@ -34,20 +31,25 @@ def export(
 ) -> None:
     """Write a store in another format, all or nothing and in bounded memory.
 
+    Parquet and Arrow get a row for each element of the batch. Groups are structs, the masks in `is_null` are nulls,
+    times and categories have their own types, and class names and images are those of Hugging Face's `datasets`.
+
     Minari takes episodes with the keys `obs`, `next_obs`, `action`, `reward`, `terminated` and `truncated`. Other keys
     go to its infos. The first and the third are needed; a warning says what stands in for any other that is missing.
 
     Args:
         store_or_path: A store, a view, a join, or any one file or directory that `convert` reads. For Minari: a view
             of episodes, an `EpisodeBuffer`, or a store whose `episodes()` needs no argument.
-        path: The file to make, or for tensordict and Minari the directory.
-        format: `"tensordict"`, `"safetensors"`, `"npz"`, `"hdf5"` or `"minari"`. By default the suffix tells:
-            `.safetensors`, `.npz`, `.h5` or `.hdf5`, and `.tdz` or none for tensordict's archive or directory.
+        path: The file to make, or for tensordict, Zarr and Minari the directory.
+        format: `"tensordict"`, `"safetensors"`, `"npz"`, `"hdf5"`, `"parquet"`, `"arrow"`, `"zarr"` or `"minari"`. By
+            default the suffix tells: `.safetensors`, `.npz`, `.h5` or `.hdf5`, `.parquet`, `.arrow` or `.feather`,
+            `.zarr`, and `.tdz` or none for tensordict's archive or directory.
         overwrite: Replace a file at `path`, or a directory that holds only that format, with its modes kept.
 
     Raises:
         SchemaError: The format cannot hold some leaves, which are named.
         FormatError: The source is damaged, or has entries that cannot be stored.
+        ImportError: The format's extra is not installed.
         FileExistsError: Something is at `path` that may not be replaced.
         ValueError: The format is unknown, or the suffix names another. For Minari, also: an episode is empty, or
             a step's `next_obs` is not the next step's `obs`.
@@ -80,7 +82,8 @@ def export_keys(
         arranged = arranged_for_copy(contents, keys, None, advice)
         if refused := module.check(arranged):
             raise SchemaError(f"{kind.module} cannot hold all the leaves: {enumerated(refused)}. Export the others.")
-        directory = kind if kind is registry.TENSORDICT and registry.by_suffix(target) is not kind else None
+        is_file = registry.by_suffix(target) is kind or kind not in (registry.TENSORDICT, registry.ZARR)
+        directory = None if is_file else kind
 
         def write(draft: str) -> None:
             with (
@@ -117,6 +120,7 @@ def _check_free(path: str, directory: registry.Format | None, overwrite: bool) -
     kind, is_replaceable = {
         None: ("file", os.path.isfile),
         registry.TENSORDICT: ("tensordict directory", _is_only_tensordict),
+        registry.ZARR: ("Zarr folder and nothing else", zarr_tree.is_only_zarr),
         registry.MINARI: ("Minari dataset and nothing else", minari.is_only_dataset),
     }[directory]
     if not is_replaceable(path):
@@ -140,12 +144,16 @@ def _is_only_tensordict(path: str) -> bool:
 def _export_format(path: str, name: str | None) -> registry.Format:
     named, suffix = registry.by_suffix(path), os.path.splitext(path)[1]
     choices = ", ".join(map(repr, EXPORTS))
+    if name is None and suffix.lower() == ".zarr":  # which `by_suffix` does not know, since a store may be named so
+        return registry.ZARR
     if name is None:
         if suffix and named not in EXPORTS.values():
             raise ValueError(f"the suffix {suffix!r} names no format that can be written. The formats are {choices}.")
         return named or registry.TENSORDICT
     if name not in EXPORTS:
         raise ValueError(f"format must be one of {choices}, not {name!r}")
+    if name == "zarr" and suffix.lower() == ".zip":
+        raise ValueError("Zarr is written as a folder, not as a zip archive. Leave the suffix '.zip' out.")
     if named not in (None, EXPORTS[name]):
         raise ValueError(f"the format is {name!r}, but the suffix {suffix!r} names another")
     return EXPORTS[name]

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import operator
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from memmapdict.errors import FormatError, warn
-from memmapdict.formats import npy
+from memmapdict.formats import npy, zarr_export, zarr_times
+from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.derived_entries import of_items
-from memmapdict.formats.entries import Box, Contents, Dense, Entry, Refused, as_shape, is_number
-from memmapdict.formats.entry_copier import items_in_order, read_by_chunks
+from memmapdict.formats.derived_entries import computed, of_items
+from memmapdict.formats.entries import Box, Contents, Dense, Refused, as_shape, is_number
+from memmapdict.formats.entry_copier import EntryCopier, items_in_order, read_by_chunks
 from memmapdict.formats.zarr_tree import MARKS, Tree
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key
@@ -31,6 +34,9 @@ except ImportError as error:
 
 #: How many chunks one call may read. zarr has a task for each, however small it is.
 _MOST_CHUNKS = 1024
+_Times = dict[Key, np.dtype[Any]]
+
+check = zarr_export.check
 
 
 class _Chunks(WrapperStore):  # type: ignore[type-arg, misc, unused-ignore]
@@ -57,7 +63,10 @@ def read(contents: Contents) -> None:
         store: Any = LocalStore(contents.path, read_only=True)
     else:
         store = contents.closing.enter_context(sync(ZipStore.open(contents.path, mode="r")))
-    _add_node(contents, Tree(contents), store, ())
+    times: _Times = {}
+    _add_node(contents, Tree(contents), store, (), times)
+    zarr_times.add_times(contents, times)
+    zarr_export.restore(contents)
     videos = os.path.join(os.path.dirname(contents.path), "videos")
     if os.path.basename(contents.path) == "replay_buffer.zarr" and os.path.isdir(videos):
         warn(
@@ -67,7 +76,11 @@ def read(contents: Contents) -> None:
         )
 
 
-def _add_node(contents: Contents, tree: Tree, store: Any, key: Key) -> None:
+def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
+    zarr_export.write_into(zarr.create_group(LocalStore(path), zarr_format=3), arranged, copier)
+
+
+def _add_node(contents: Contents, tree: Tree, store: Any, key: Key, times: _Times) -> None:
     meta = tree.json(key, "zarr.json") or tree.json(key, ".zarray") or tree.json(key, ".zgroup")
     if meta is None:
         if not key:
@@ -78,11 +91,11 @@ def _add_node(contents: Contents, tree: Tree, store: Any, key: Key) -> None:
     new = meta.get("zarr_format") == 3
     contents.add_attributes(key, dict(meta.get("attributes") or {}) if new else tree.json(key, ".zattrs") or {})
     if "shape" in meta:
-        contents.add(key, _array(contents.path, tree, store, key, meta))
+        _add_array(contents, tree, store, key, meta, times)
         return
     contents.add_group(key)
     for name in tree.folders(key):
-        _add_node(contents, tree, store, (*key, name))
+        _add_node(contents, tree, store, (*key, name), times)
 
 
 def _codecs(meta: Any) -> list[str]:
@@ -97,8 +110,18 @@ def _codecs(meta: Any) -> list[str]:
     return names
 
 
-def _array(path: str, tree: Tree, store: Any, key: Key, meta: dict[str, Any]) -> Entry:
+def _add_array(contents: Contents, tree: Tree, store: Any, key: Key, meta: dict[str, Any], times: _Times) -> None:
     codecs = _codecs(meta)
+    chunks = _Chunks(store, blosc=codecs[-1:] == ["blosc"] and "sharding_indexed" not in codecs)
+    if isinstance(array := _opened(chunks, tree.place(key), meta["zarr_format"], codecs), Refused):
+        contents.add(key, array)
+        return
+    read = _reader(f"{contents.path}: {show(key or ('data',))}", array, chunks)
+    source = Dense(as_shape(array.shape), "uint8", read, (), array.chunks)
+    _add_values(contents, key, source, array.dtype, "vlen-bytes" in codecs, times)
+
+
+def _opened(chunks: _Chunks, place: str, version: Any, codecs: list[str]) -> Any:
     if "pickle" in codecs:
         return Refused("holds pickled Python objects, which are never loaded")
     for codec in codecs:
@@ -107,23 +130,29 @@ def _array(path: str, tree: Tree, store: Any, key: Key, meta: dict[str, Any]) ->
                 importlib.import_module("imagecodecs.numcodecs").register_codecs([codec], verbose=False)
             except ImportError:
                 return Refused(f"needs the codec {codec!r:.80} (pip install imagecodecs)")
-    chunks = _Chunks(store, blosc=codecs[-1:] == ["blosc"] and "sharding_indexed" not in codecs)
     try:
-        array = zarr.open_array(chunks, path=tree.place(key), mode="r", zarr_format=meta["zarr_format"])
+        return zarr.open_array(chunks, path=place, mode="r", zarr_format=version)
     except (LookupError, TypeError, ValueError) as error:
         return Refused(f"cannot be opened by zarr ({printable(str(error)[:200])})")
-    shape, dtype = as_shape(array.shape), array.dtype
-    read = _reader(f"{path}: {show(key or ('data',))}", array, chunks)
-    if is_number(dtype):
-        return Dense(shape, dtype.name, read, (), array.chunks)
-    if dtype.kind not in "USTO":
-        return npy.refusal(dtype)
-    field = Field("bytes" if dtype.kind == "S" or "vlen-bytes" in codecs else "str")
 
-    def items(_: Scratch) -> Iterator[Any]:
-        return items_in_order(Dense(shape, "uint8", read))
 
-    return of_items(shape, field, items, array.size * dtype.itemsize)
+def _add_values(contents: Contents, key: Key, source: Dense, dtype: Any, are_bytes: bool, times: _Times) -> None:
+    """`source` reads arrays of `dtype`, whatever it says itself. Of records, each field is a leaf."""
+    if dtype.names:
+        contents.enter(key)
+        for name in dtype.names:
+            part = computed(source, operator.itemgetter(name), "uint8", "is a field of records")
+            _add_values(contents, (*key, name), part, dtype[name], are_bytes, times)
+    elif is_number(dtype):
+        contents.add(key, replace(source, dtype=dtype.name))
+    elif dtype.kind in "Mm" and (usual := zarr_times.usual_dtype(dtype)):
+        contents.add(key, computed(source, lambda block: block.astype(usual).view(np.int64), "int64", "holds times"))
+        times[key or ("data",)] = usual
+    elif dtype.kind in "USTO":
+        field, size = Field("bytes" if dtype.kind == "S" or are_bytes else "str"), source.nbytes * dtype.itemsize
+        contents.add(key, of_items(source.shape, field, lambda _: items_in_order(source), size))
+    else:
+        contents.add(key, npy.refusal(dtype))
 
 
 def _reader(place: str, array: Any, chunks: _Chunks) -> Callable[[Box, Scratch], Array]:

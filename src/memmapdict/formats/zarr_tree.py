@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,13 @@ def root_of(members: Iterable[str]) -> str | None:
     marked = {folder for folder, _, name in (member.rpartition("/") for member in members) if name in MARKS}
     root = min(marked, key=len, default=None)
     return root if root == "" or all(f"{folder}/".startswith(f"{root}/") for folder in marked) else None
+
+
+def is_only_zarr(path: str) -> bool:
+    """Whether replacing this folder would lose nothing but metadata and chunks."""
+    names = (name for _, _, files in os.walk(path) for name in files)
+    is_marked = any(os.path.isfile(f"{path}/{name}") for name in MARKS)
+    return is_marked and all(name in MARKS or re.fullmatch(r"\.zattrs|\.zmetadata|c?[0-9.]*", name) for name in names)
 
 
 class Tree:
