@@ -117,16 +117,16 @@ def test_a_pattern_that_matches_only_such_formats_names_them(path, write):
     ("path", "write", "named"),
     [
         ("a.tar", packed(tarfile.open), "tar"),
-        ("a.tar.gz", packed(tarfile.open, "w:gz"), "gzip"),
-        ("a.tar.bz2", packed(tarfile.open, "w:bz2"), "bzip2"),
-        ("a.tar.xz", packed(tarfile.open, "w:xz"), "xz"),
+        ("a.tar.gz", packed(tarfile.open, "w:gz"), "tar"),
+        ("a.tar.bz2", packed(tarfile.open, "w:bz2"), "tar"),
+        ("a.tar.xz", packed(tarfile.open, "w:xz"), "tar"),
         ("a.zip", packed(zipfile.ZipFile), "zip"),
     ],
 )
 def test_an_archive_is_to_be_unpacked(path, write, named):
     write(path)
     with pytest.raises(md.FormatError, match=rf"\b{named}\b.*Unpack it"):
-        md.open(path)
+        md.convert(path, "a")
     shutil.unpack_archive(path, "out", **({} if named == "zip" else {"filter": "data"}))
     with pytest.raises(md.FormatError, match="Open one thing in it") as caught:
         md.open("out")

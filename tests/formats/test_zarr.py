@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 import imagecodecs.numcodecs
+import ml_dtypes
 import numcodecs
 import numpy as np
 import pytest
 import zarr
 from support.cli import load, output
 from support.formats import assert_holds
+from support.images import jpeg
 
 import memmapdict as md
 
@@ -124,7 +126,7 @@ def test_a_chunk_that_is_cut_or_absent(options):
     [
         ({"compressor": {"id": "pickle"}}, "pickled Python objects, which are never loaded"),
         ({"compressor": {"id": "nothing"}}, "cannot be opened by zarr .*nothing"),
-        ({"dtype": "<M8[s]", "fill_value": 0}, "has the dtype datetime64"),
+        ({"dtype": "<m8[M]", "fill_value": 0}, "has the dtype timedelta64"),
     ],
 )
 def test_an_array_that_cannot_be_read_is_named(change, message):
@@ -152,3 +154,56 @@ def test_the_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "memmapdict.formats.zarr", raising=False)
     with pytest.raises(ImportError, match=r"pip install 'memmapdict\[zarr\]'"):
         convert("a.zarr")
+
+
+@pytest.mark.filterwarnings("ignore:The data type .* does not have a Zarr V3 specification")
+@pytest.mark.parametrize("version", [2, 3])
+def test_times_records_and_fixed_text(version):
+    root = zarr.open_group("a.zarr", zarr_format=version)
+    root.create_array("at", data=np.array(["2024-01-02T03", "NaT"], "M8[h]"), attributes={"by": "me"})
+    root.create_array("day", data=np.array(["1970-02", "1971-01"], "M8[M]"))
+    root.create_array("took", data=np.array([5, 6], ">m8[ms]"))
+    root.create_array("pair", data=np.array([(1, "é"), (2, "")], [("n", "i2"), ("name", "U3")]))
+    with pytest.warns(UserWarning, match="NaT in 'at'"):
+        store = convert("a.zarr")
+    times = {"at": np.array([1704164400, 0]), "day": np.array([31, 365]), "took": np.array([5, 6])}
+    pair = {"n": np.array([1, 2], "i2"), "name": ["é", ""]}
+    assert_holds(store, {**times, "pair": pair, "is_null": {"at": np.array([False, True])}})
+    assert store.attrs == {
+        "/at": {"by": "me", "type": "timestamp", "unit": "s"},
+        "/day": {"type": "date", "unit": "D"},
+        "/took": {"type": "duration", "unit": "ms"},
+    }
+    md.export(store, "b.zarr")
+    for name in times:
+        assert np.array_equal(zarr.open_array(f"b.zarr/{name}")[:], root[name][:], equal_nan=True)
+    assert md.convert("b.zarr", "back").schema == store.schema
+
+
+@pytest.mark.filterwarnings("ignore:The data type .* does not have a Zarr V3 specification")
+def test_zarr_reads_an_export():
+    files, tokens = [jpeg(seed=seed) for seed in range(2)], [np.arange(3), np.arange(1)]
+    data = {"obs": {"x": X[:2], "image": files}, "tokens": tokens, "text": ["é", ""], "meta": [{"a": 1}, None]}
+    fields = {"obs": {"x": "bfloat16[3, 4]", "image": "uint8[20, 28, 3]"}, "tokens": "int16[null]"}
+    schema = md.Schema(fields | {"text": "str", "meta": "json"}, attrs={"fps": 10, "/obs/x": {"unit": "m"}})
+    md.create("a", schema, 0, codec={("obs", "image"): "jpeg"}).extend(data)
+    output("export", "a", "a.zarr")
+    root = zarr.open_group("a.zarr", mode="r")
+    assert root.attrs["fps"] == 10 and root["obs/x"].attrs["unit"] == "m"
+    assert np.array_equal(root["obs/x"][:], X[:2].astype(ml_dtypes.bfloat16))
+    found = [root[name][:].tolist() for name in ("obs/image", "text", "meta", "tokens/values", "tokens/offsets")]
+    assert found == [files, ["é", ""], ['{"a":1}', "null"], [0, 1, 2, 0], [0, 3, 4]]
+    zarr.open_array("a.zarr/obs/x", mode="r+")[0] = 1.001
+    with pytest.raises(md.FormatError, match="exported from bfloat16, and now has values that this cannot hold"):
+        convert("a.zarr")
+
+
+def test_an_export_replaces_only_zarr():
+    store = md.save("a", {"x": X})
+    for _ in range(2):
+        md.export(store, "a.zarr", overwrite=True)
+    Path("a.zarr/notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="not a Zarr folder and nothing else"):
+        md.export(store, "a.zarr", overwrite=True)
+    with pytest.raises(md.SchemaError, match=r"each of '\.\.', 'a/b' has a name"):
+        md.export(md.save("b", {"..": X, "a/b": X}), "b.zarr")

@@ -108,6 +108,8 @@ def convert(
             paths = shards.without_strays(source, paths)
         if episodes is not None and len(paths) == 1:
             source = paths[0]
+        elif episodes is not True and (series := registry.series_of(paths)):
+            source = series  # type: ignore[assignment]
         elif episodes is not None and _lie_apart(paths[0], episodes):
             return handle(_convert_episodes(paths, output, chosen, axis, episodes), backend)
         elif episodes is not None or axis is not None or not all(map(is_native, paths)):

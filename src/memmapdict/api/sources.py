@@ -39,6 +39,9 @@ def reading(source: object, keys: Keys) -> Iterator[Contents]:
         if EPISODE in chosen:
             warn_of_fused_episodes(source._plan, source._selection)
         yield contents
+    elif isinstance(source, registry.Series):
+        with registry.reading(source.paths[0], source.kind, source.paths[1:]) as contents:
+            yield contents
     elif not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"the source is a path or a store, not a {type(source).__name__}. Join several stores with md.concat, "

@@ -13,7 +13,7 @@ from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Segment, Source, Table
 from memmapdict.errors import SchemaError, warn
-from memmapdict.formats import registry
+from memmapdict.formats import braces, registry
 from memmapdict.formats.arrangement import listing
 from memmapdict.schema import Key, Schema
 from memmapdict.system.paths import PathLike, absolute
@@ -35,6 +35,8 @@ def paths_of(source: object) -> list[str]:
         return [absolute(one) for one in source]
     if not isinstance(source, str | os.PathLike):
         return []
+    if listed := braces.expanded(source):
+        return listed
     path, pattern = absolute(source), Pattern.of(source)
     if os.path.exists(path) and (not os.path.isdir(path) or is_native(path) or registry.is_foreign(path)):
         return []
