@@ -250,7 +250,9 @@ def _of_file(path: str) -> Format | None:
             return PARQUET
         if re.match(rb"ARROW1|FEA1|\xff{4}...\0\x10\0\0\0", start, re.DOTALL):
             return ARROW
-        if file.read(5, 257) == b"ustar" or (re.match(rb"\x1f\x8b|BZh|\xfd7zXZ", start) and _unpacks_to_tar(path)):
+        is_empty_tar = path.endswith(".tar") and size == tarfile.RECORDSIZE and not any(file.read(size))
+        is_tar = is_empty_tar or file.read(5, 257) == b"ustar"
+        if is_tar or (re.match(rb"\x1f\x8b|BZh|\xfd7zXZ", start) and _unpacks_to_tar(path)):
             return WEBDATASET
         if _LEGACY.match(start):
             return LEGACY_PT

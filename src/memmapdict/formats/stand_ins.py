@@ -7,12 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from memmapdict.batch import json_rows
-from memmapdict.batch.numpy_backend import items_of
 from memmapdict.batch.ragged import Ragged
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.derived_entries import computed, of_items
+from memmapdict.formats.derived_entries import computed, refitted
 from memmapdict.formats.entries import Dense, Entry, Varying
 from memmapdict.formats.streamed_entries import of_image_files
 from memmapdict.kernels.types import Array
@@ -39,17 +37,12 @@ def restored(path: str, key: Key, entry: Entry, field: Field) -> Entry:
     if isinstance(entry, Varying) and dtype == "bytes" and field._has_image_codec:
         return of_image_files(path, key, field, entry)
     if isinstance(entry, Varying) and (dtype, field.dtype) == ("str", "json"):
-        entry, dtype = _as_json(entry), "json"
+        entry, dtype = refitted(entry, field), "json"
     elif (dtype == "float32" and field.dtype in EXTENDED) or (dtype, field.dtype) == ("int64", "int32"):
         entry, dtype = _converted(entry, field.dtype, lambda values: _narrowed(key, values, field)), field.dtype
-    return replace(entry, codec=field.codec) if dtype == field.dtype and not field._has_image_codec else entry
-
-
-def _as_json(texts: Varying) -> Varying:
-    def items(scratch: Scratch) -> Iterator[bytes]:
-        return (json_rows.dump(json_rows.load(text)) for block in texts.blocks(scratch) for text in items_of(block))
-
-    return of_items(texts.lead, Field("json"), items, texts.nbytes)
+    if isinstance(entry, Dense | Varying) and dtype == field.dtype and not field._has_image_codec:
+        return replace(entry, codec=field.codec)
+    return entry
 
 
 def _narrowed(key: Key, values: Array, field: Field) -> Array:

@@ -19,7 +19,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.formats import notes, zarr_times
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Scratch
-from memmapdict.formats.derived_entries import packed
+from memmapdict.formats.derived_entries import json_as_text, packed
 from memmapdict.formats.entries import Contents, Dense, Varying
 from memmapdict.formats.entry_copier import EntryCopier, tile_for
 from memmapdict.formats.stand_ins import restored, schema_to_note
@@ -104,9 +104,8 @@ def _write_texts(group: Any, name: str, leaf: Varying, copier: EntryCopier) -> A
     dtype, count = "variable_length_bytes" if leaf.field.dtype == "bytes" else "string", math.prod(leaf.lead)
     array = _new_array(group, name, leaf.lead, dtype, 16 + leaf.nbytes // (count or 1))
     done = 0
-    for block in copier.blocks(leaf):
-        texts = items_of(block if dtype != "string" else Ragged(Field("str"), block.values, block.sizes))
-        items = np.array([text or "null" for text in texts] if leaf.field.dtype == "json" else texts, object)
+    for block in copier.blocks(json_as_text(leaf)):
+        items = np.array(items_of(block), object)
         for box, part in _placed(leaf.lead, done, items):
             array[box or ...] = part
         done += len(items)
