@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memmapdict.cli.arguments import find_keys, spelt
+from memmapdict.cli.boxes import Boxes, BoxKeys
+from memmapdict.cli.classes import Names, listed, numbered
 from memmapdict.cli.terminal import escaped
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.kernels.types import Array
@@ -29,8 +32,8 @@ class Keys(NamedTuple):
     mask: Key | None
     labels: list[Key]
     channels_first: bool
-    #: The names of integer labels.
-    classes: list[Any]
+    names: Names
+    boxes: BoxKeys | None = None
 
 
 class Tile(NamedTuple):
@@ -39,6 +42,8 @@ class Tile(NamedTuple):
     #: Whole numbers, `[H, W]`, with 0 for the background.
     mask: Array | None
     captions: list[str]
+    #: By their corners, as fractions of `pixels`.
+    boxes: Boxes | None
 
 
 def choose_keys(
@@ -46,18 +51,12 @@ def choose_keys(
 ) -> Keys:
     fields = store.schema.fields
 
-    def leaf(text: str) -> Key:
-        key = find_keys(store, text)[0]
-        if key not in fields:
-            raise KeyError(f"{text!r} is a group. Choose one of its leaves.")
-        return key
-
     def rank(key: Key) -> tuple[bool, bool, bool]:
         return bool(_MASK.search(spelt(key))), not _IMAGE.search(spelt(key)), fields[key].dtype != "uint8"
 
-    mask_key = None if mask is None else leaf(mask)
+    mask_key = None if mask is None else find_leaf(store, mask)
     likely = (key for key in images_in(store) if key != mask_key)
-    image_key = min(likely, key=rank, default=None) if image is None else leaf(image)
+    image_key = min(likely, key=rank, default=None) if image is None else find_leaf(store, image)
     if image_key is None:
         raise ValueError(
             "no leaf looks like images, with rows of [H, W], [C, H, W] or [H, W, C]. Name one with --image."
@@ -71,12 +70,15 @@ def choose_keys(
     elif not _is_mask(fields[mask_key]):
         raise ValueError(f"a row of {mask!r} is {fields[mask_key]}, and a mask is [H, W], [1, H, W] or [H, W, 1]")
     found = [key for key, field in fields.items() if len(field.shape) < 2 and _LABEL.search(spelt(key))]
-    classes = store.schema.attrs.get("classes")
-    return camera_keys(store, image_key, layout)._replace(
-        mask=mask_key,
-        labels=[leaf(text) for text in labels] or found[:3],
-        classes=classes if isinstance(classes, list) else [],
-    )
+    label_keys = [find_leaf(store, text) for text in labels] or found[:3]
+    return camera_keys(store, image_key, layout)._replace(mask=mask_key, labels=label_keys)
+
+
+def find_leaf(store: MemmapDict, text: str) -> Key:
+    key = find_keys(store, text)[0]
+    if key not in store.schema.fields:
+        raise KeyError(f"{text!r} is a group. Choose one of its leaves.")
+    return key
 
 
 def images_in(store: MemmapDict) -> list[Key]:
@@ -86,7 +88,7 @@ def images_in(store: MemmapDict) -> list[Key]:
 
 def camera_keys(store: MemmapDict, key: Key, layout: str | None) -> Keys:
     """For these images alone."""
-    return Keys(key, None, [], layout == "chw" if layout else _channels_first(store.schema.fields[key]), [])
+    return Keys(key, None, [], layout == "chw" if layout else _channels_first(store.schema.fields[key]), {})
 
 
 def _is_image(field: Field) -> bool:
@@ -115,15 +117,24 @@ def _channels_first(field: Field) -> bool:
 
 def tile_of(row: MemmapDict, position: str, keys: Keys, size: int) -> Tile:
     """Large images are thinned first, to no less than four times `size`."""
-    image = np.asarray(row[keys.image])
-    image = image[..., None] if image.ndim == 2 else np.moveaxis(image, 0, 2) if keys.channels_first else image
-    mask = None
+    image, mask, boxes = image_of(row, keys), None, None
     if keys.mask is not None:
         mask = np.asarray(row[keys.mask])
         mask = _classes(_thinned(mask if mask.ndim == 2 else mask[0] if len(mask) == 1 else mask[..., 0], size))
     captions = [f"row {position}", *(_caption(key, row, keys) for key in keys.labels)]
-    pixels = _pixels(_thinned(image, size)[..., :_MOST_CHANNELS], keys.channels_first)
-    return Tile(pixels, mask, [escaped(caption) for caption in captions])
+    thinned = _thinned(image, size)
+    pixels = _pixels(thinned[..., :_MOST_CHANNELS], keys.channels_first)
+    if keys.boxes is not None and pixels.size:
+        numbers, classes = keys.boxes.read(row)
+        first_frame = np.divide(thinned.shape[1::-1] * 2, pixels.shape[1::-1] * 2)  # of several side by side
+        boxes = Boxes(keys.boxes.corners(numbers, *image.shape[1::-1]).clip(0, 1) * first_frame, classes)
+    return Tile(pixels, mask, [escaped(caption) for caption in captions], boxes)
+
+
+def image_of(row: MemmapDict, keys: Keys) -> Array:
+    """As `[H, W, C]`."""
+    image = np.asarray(row[keys.image])
+    return image[..., None] if image.ndim == 2 else np.moveaxis(image, 0, 2) if keys.channels_first else image
 
 
 def _thinned(image: Array, size: int) -> Array:
@@ -171,16 +182,19 @@ def _classes(mask: Array) -> Array:
 
 def _caption(key: Key, row: MemmapDict, keys: Keys) -> str:
     field = row.schema.fields[key]
-    if key == keys.labels[0] and not field.shape and not field.text:
-        number = np.asarray(row[key]).item()
-        if type(number) is int and 0 <= number < len(keys.classes):
-            return f"{number}: {keys.classes[number]}"[:200]
+    if names := keys.names.get(key):
+        numbers = np.asarray(row[key]).flat[:32].tolist()
+        if key == keys.labels[0] and not field.shape and 0 <= numbers[0] < len(names):
+            return numbered(numbers[0], names)
+        return f"{key[-1]}: {listed(numbers, names)}"
     return caption_of(row, key) if field.text else f"{key[-1]}: {caption_of(row, key)}"
 
 
 def caption_of(row: MemmapDict, key: Key) -> str:
     """The start of a value, as text."""
     value, field = row[key], row.schema.fields[key]
+    if field.dtype == "json" and not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)[:200]
     if field.text:
         return value[:200] if isinstance(value, str) else repr(value[:200])
     array = np.asarray(value).flat[:32]

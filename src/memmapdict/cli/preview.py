@@ -13,13 +13,18 @@ import numpy as np
 
 from memmapdict.cli import arguments
 from memmapdict.cli.arguments import PATH, RowList, spelt
+from memmapdict.cli.boxes import FORMATS, BoxKeys, box_keys, find_boxes, with_format
+from memmapdict.cli.classes import class_names
 from memmapdict.cli.curves import outline_of, without_next
 from memmapdict.cli.episodes import open_steps, steps_of_episode
-from memmapdict.cli.pictures import camera_keys, choose_keys, images_in, tile_of
+from memmapdict.cli.pictures import Keys, camera_keys, choose_keys, find_leaf, image_of, images_in, tile_of
 from memmapdict.cli.terminal import Note, counted, say
 from memmapdict.container.memmapdict import MemmapDict
+from memmapdict.schema import Key
 
 _MOST_TILES = 1024
+#: The format of boxes is guessed from so many of the images that have some.
+_JUDGED = 64
 #: The frames of a strip, and the most steps that are all shown.
 _FRAMES, _FEW_STEPS = 8, 12
 
@@ -32,6 +37,8 @@ _FRAMES, _FEW_STEPS = 8, 12
 @arguments.keys_option
 @click.option("--image", metavar="KEY", help="The images.  [default: found by name and shape]")
 @click.option("--mask", metavar="KEY", help="Masks, drawn over a copy of each image.  [default: found likewise]")
+@click.option("--boxes", metavar="KEY", help="Bounding boxes, drawn on each image.  [default: found likewise]")
+@click.option("--box-format", type=click.Choice(list(FORMATS), case_sensitive=False), help="[default: guessed]")
 @click.option("--label", "labels", multiple=True, metavar="KEY", help="Captions. Repeatable.  [default: found by name]")
 @click.option("--layout", type=click.Choice(["chw", "hwc"], case_sensitive=False), help="Where the channels are.")
 @click.option("--size", type=click.IntRange(16, 2048), default=128, show_default=True, help="Pixels for an image.")
@@ -45,19 +52,22 @@ def preview(
     episode: int | None,
     keys: tuple[str, ...],
     mask: str | None,
+    boxes: str | None,
+    box_format: str | None,
     labels: tuple[str, ...],
     stack: bool,
     overwrite: bool,
     **look: Any,
 ) -> None:
-    """Draw images with their masks and labels, or one episode, in a PNG file."""
-    if episode is not None and (rows or mask or labels):
-        raise click.UsageError("--episode does not go with --rows, --mask or --label. Choose its leaves with --key")
+    """Draw images with their masks, boxes and labels, or one episode, in a PNG file."""
+    if episode is not None and (rows or mask or boxes or box_format or labels):
+        problem = "--episode does not go with --rows, --mask, --boxes, --box-format or --label"
+        raise click.UsageError(f"{problem}. Choose its leaves with --key")
     sheet = _drawing("sheet")
     sheet.check_output(output, overwrite)
     if episode is None:
-        store = arguments.open_source(source, stack, keys)
-        image, shown = _draw_rows(store, rows or [slice(32)], mask, labels, **look)
+        whole = arguments.open_source(source, stack)
+        image, shown = _draw_rows(whole, keys, rows or [slice(32)], mask, boxes, box_format, labels, **look)
     else:
         image, shown = _draw_episode(open_steps(source, stack), episode, keys, **look)
     sheet.save(image, output, overwrite)
@@ -73,26 +83,48 @@ def _drawing(module: str) -> ModuleType:
 
 def _draw_rows(
     store: MemmapDict,
+    selected: tuple[str, ...],
     rows: list[int | slice],
     mask: str | None,
+    boxes: str | None,
+    box_format: str | None,
     labels: tuple[str, ...],
     image: str | None,
     layout: str | None,
     size: int,
     columns: int | None,
 ) -> tuple[Any, str]:
-    flat = store.flatten()
+    flat = arguments.select_keys(store, selected).flatten()
     chosen = arguments.ranges(rows, len(flat))
     count = sum(map(len, chosen))
     if not 0 < count <= _MOST_TILES:
         raise ValueError(f"a sheet takes 1 to {_MOST_TILES:,} rows, and {count:,} of {len(flat):,} are chosen")
     keys = choose_keys(flat, image, mask, labels, layout)
-    grid = _drawing("sheet").Sheet(count, columns, size, keys.mask is not None, 1 + len(keys.labels))
-    for number in itertools.chain.from_iterable(chosen):
+    keys = keys._replace(names=class_names(store.schema, next(iter(keys.labels), None)))
+    numbers = list(itertools.chain.from_iterable(chosen))
+    shown = [flat[number] for number in numbers]
+    keys = keys._replace(boxes=_choose_boxes(shown, keys, boxes, box_format, keys.labels if labels else []))
+    grid = _drawing("sheet").Sheet(count, columns, size, keys)
+    for number, row in zip(numbers, shown, strict=True):
         position = ", ".join(map(str, np.unravel_index(number, store.batch_size or (1,))))
-        grid.add(tile_of(flat[number], position, keys, size))
-    drawn = [spelt(key) for key in (keys.image, keys.mask, *keys.labels) if key]
-    return grid.image, f"{counted(count, 'row')} of {', '.join(drawn)}"
+        grid.add(tile_of(row, position, keys, size))
+    others = dict.fromkeys([keys.boxes and keys.boxes.classes, *keys.labels])
+    drawn = [spelt(key) for key in (keys.image, keys.mask) if key] + [str(keys.boxes)] * bool(keys.boxes)
+    drawn += [spelt(key) for key in others if key]
+    return grid.with_legend(), f"{counted(count, 'row')} of {', '.join(drawn)}"
+
+
+def _choose_boxes(
+    rows: list[MemmapDict], keys: Keys, boxes: str | None, box_format: str | None, labels: list[Key]
+) -> BoxKeys | None:
+    key = find_boxes(rows, [keys.image, keys.mask]) if boxes is None else find_leaf(rows[0], boxes)
+    if key is None:
+        if box_format:
+            raise ValueError("no leaf looks like boxes, with rows of [N, 4]. Name one with --boxes.")
+        return None
+    found = box_keys(rows, key, labels, keys.names)
+    sized: Any = ((own, *image_of(row, keys).shape[1::-1]) for row in rows if len(own := found.read(row).numbers))
+    return with_format(found, rows[0].schema, box_format, list(itertools.islice(sized, _JUDGED)))
 
 
 def _draw_episode(

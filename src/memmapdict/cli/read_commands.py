@@ -6,6 +6,7 @@ import itertools
 import math
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -15,6 +16,7 @@ from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.values import leaves_of
 from memmapdict.cli import arguments, terminal
 from memmapdict.cli.arguments import RowList, spelt
+from memmapdict.cli.classes import Names, class_names, listed
 from memmapdict.cli.episodes import episode_figures, episode_line
 from memmapdict.cli.sizes import Size, sizes_of, total_of, total_text
 from memmapdict.cli.terminal import counted, say
@@ -29,6 +31,7 @@ from memmapdict.formats.arrangement import chosen_entries
 from memmapdict.formats.entries import Dense, Refused, Varying
 from memmapdict.schema import Field, Key, with_codecs
 from memmapdict.schema.dtypes import EXTENDED
+from memmapdict.schema.meaning import attr_name, classes_of
 from memmapdict.summary.stats import summarise
 
 
@@ -82,9 +85,15 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     terminal.say_table(lines, left=2)
     if episodes:
         say(episode_line(episodes))
-    if schema.attrs:
+    attrs = dict(schema.attrs)
+    for key in schema.fields if attrs else ():
+        if (names := classes_of(attrs, key)) is not None:
+            say(f"classes of {spelt(key)} ({len(names):,}): {_cut(listed(range(len(names))[:200], names))}")
+            if len(attrs[attr_name(key)]) == 1:
+                del attrs[attr_name(key)]
+    if attrs:
         say("attrs:")
-    for name, value in schema.attrs.items():
+    for name, value in attrs.items():
         say(f"  {name}: {_cut(repr(value))}")
 
 
@@ -138,9 +147,10 @@ def _cut(text: str) -> str:
 @arguments.stack_option
 def show(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], full: bool, stack: bool) -> None:
     """Print some rows."""
-    store = arguments.open_source(source, stack, keys)
+    whole = arguments.open_source(source, stack)
+    store, names = arguments.select_keys(whole, keys), class_names(whole.schema)
     if rows is None and not store.batch_size:
-        _show_row(store, full)
+        _show_row(store, full, names)
         return
     arguments.require_rows(store)
     chosen = arguments.ranges(rows or [slice(5)], len(store))
@@ -148,24 +158,25 @@ def show(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], ful
         warnings.warn(f"nothing to show: {source} has {counted(len(store), 'row')}", terminal.Note, stacklevel=1)
     for number in itertools.chain.from_iterable(chosen):
         say(f"row {number}")
-        _show_row(store[number], full)
+        _show_row(store[number], full, names)
 
 
-def _show_row(row: MemmapDict, full: bool) -> None:
+def _show_row(row: MemmapDict, full: bool, names: Names) -> None:
     for key, field in row.schema.fields.items():
         value = row[key]
         if field.varying_dims and row.batch_size:  # several items, each of its own size
             for index in itertools.islice(np.ndindex(row.batch_size), None if full else 6):
-                _show_value(f"  {spelt(key)}{list(index)}:", field, value[index], full)
+                _show_value(f"  {spelt(key)}{list(index)}:", field, value[index], full, names.get(key, ()))
             if not full and math.prod(row.batch_size) > 6:
                 say(f"  ... {math.prod(row.batch_size) - 6:,} more")
         else:
-            _show_value(f"  {spelt(key)}:", field, value, full)
+            _show_value(f"  {spelt(key)}:", field, value, full, names.get(key, ()))
 
 
-def _show_value(head: str, field: Field, value: Any, full: bool) -> None:
+def _show_value(head: str, field: Field, value: Any, full: bool, names: Sequence[Any]) -> None:
     if field.text:
-        say(f"{head} {value!r}" if full else f"{head} {_cut(repr(value[:201]))}")
+        start = value[:201] if isinstance(value, str | bytes) else value
+        say(f"{head} {value!r}" if full else f"{head} {_cut(repr(start))}")
         return
     shape, edge = tuple(value.shape), 3 if len(value.shape) < 3 else 2
     summarised = not full and math.prod(shape) > 64
@@ -183,6 +194,9 @@ def _show_value(head: str, field: Field, value: Any, full: bool) -> None:
             edgeitems=edge,
         )
     lines = [line for line in text.splitlines() if line]
+    if len(shape) <= 1 and not summarised and names and any(0 <= number < len(names) for number in array.flat):
+        named = listed(array.ravel().tolist(), names)
+        lines[-1] += f" ({named if full else _cut(named)})"
     head = f"{head} {Field(field.dtype, shape)}" if shape else head
     for line in [f"{head} {lines[0]}"] if len(lines) == 1 else [head, *(f"    {line}" for line in lines)]:
         say(line)
