@@ -328,7 +328,8 @@ def its_own_rows(world, view):
     for target, source in world.some([*pairs, (np.s_[::2], last)]):
         world.log.append(f"[{target!r}] = [{source!r}]")
         value = view.handle[source] if gives_a_view(source) else view.handle.subset(source)
-        view.handle[target] = world.pick([value, value.to_dict()])
+        unclear = source is last and view.keys(lambda kind: kind.dtype == "json")  # a bare list would be the rows
+        view.handle[target] = value if unclear else world.pick([value, value.to_dict()])
         world.put(view.at(target), world.values(view.at(source)))
         world.check(view.handle.read(), view)
     return True

@@ -48,6 +48,7 @@ KINDS = Table(
         *w.pick([("uint8", (2, 3)), ("uint8", (3, 2, 3)), ("bool", (3, 2)), ("uint8", (None, None))])
     ),
     text=lambda w: Kind(w.pick(["str", "bytes"])),
+    json=lambda w: Kind("json"),
 )
 
 
@@ -427,7 +428,8 @@ def windows(world, view):
 def empty_row(kind):
     """In an array of one object."""
     row = np.empty((), object)
-    row[()] = {"str": "", "bytes": b""}[kind.dtype] if kind.text else np.empty([n or 0 for n in kind.shape], kind.numpy)
+    texts = {"str": "", "bytes": b"", "json": None}
+    row[()] = texts[kind.dtype] if kind.text else np.empty([size or 0 for size in kind.shape], kind.numpy)
     return row
 
 

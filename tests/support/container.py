@@ -77,14 +77,22 @@ def random_bits(rng, shape, dtype):
     return raw.view(dtype).reshape(shape)
 
 
+def random_text(rng, dtype, lists):
+    """One row. Without `lists` it is no list, and so can stand for many rows."""
+    text = "".join("a\0é😀"[letter] for letter in rng.integers(0, 4, rng.integers(4)))
+    if dtype != "json":
+        return text if dtype == "str" else text.encode("utf-16")
+    values = [None, text[:1], len(text), True, 0.5, {}, {text[:1]: []}, *([[], [1, 2], [[None], {}]] if lists else [])]
+    return values[rng.integers(len(values))]
+
+
 def random_leaf(rng, field, batch):
     if not field.varying_dims:
         return random_bits(rng, batch + field.shape, field.numpy)
     leaf = np.empty(batch, object)
     for place in np.ndindex(*batch):
         if field.text:
-            text = "".join("a\0é😀"[letter] for letter in rng.integers(0, 4, rng.integers(4)))
-            leaf[place] = text if field.dtype == "str" else text.encode("utf-16")
+            leaf[place] = random_text(rng, field.dtype, lists=bool(batch))
         else:
             shape = tuple(int(rng.integers(4)) if size is None else size for size in field.shape)
             leaf[place] = random_bits(rng, shape, field.numpy)
@@ -124,7 +132,7 @@ def _plain(value):
     if is_tensor(value):
         return list(value.unbind() if len(value.offsets()) > 1 else ()) if value.is_nested else tensor_to_numpy(value)
     if isinstance(value, md.Leaf):
-        return value.tolist() if None in value.shape or value.dtype in (str, bytes) else np.asarray(value)
+        return value.tolist() if None in value.shape or value.dtype in (str, bytes, object) else np.asarray(value)
     return value
 
 
@@ -137,8 +145,8 @@ def assert_leaf(found, expected):
         assert isinstance(found, list)
         for ours, theirs in zip(found, expected, strict=True):
             assert_leaf(ours, theirs)
-    elif isinstance(expected, str | bytes):
-        assert found == expected
+    elif not isinstance(expected, np.ndarray | np.generic):
+        assert (type(found), found) == (type(expected), expected)
     else:
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         assert found.tobytes() == expected.tobytes(), (found, expected)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 import torch
-from support.container import assert_holds, random_bits
+from support.container import assert_holds, random_bits, random_text
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Kind:
 
     @property
     def text(self):
-        return self.dtype in ("str", "bytes")
+        return self.dtype in ("str", "bytes", "json")
 
     @property
     def dense(self):
@@ -126,8 +126,7 @@ class World:
         leaf = np.empty(batch, object)
         for place in np.ndindex(*batch):
             if kind.text:
-                text = "".join(self.pick("a\0é😀") for _ in range(self.rng.integers(4)))
-                leaf[place] = text if kind.dtype == "str" else text.encode("utf-16")
+                leaf[place] = random_text(self.rng, kind.dtype, lists=bool(batch))
             else:
                 shape = tuple(int(self.rng.integers(4)) if size is None else size for size in kind.shape)
                 leaf[place] = random_bits(self.rng, shape, kind.numpy)

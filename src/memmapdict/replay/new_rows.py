@@ -41,7 +41,7 @@ class NewRows(BatchType):
         try:
             return super().leaves_of(batch, every)
         except KeyError:
-            given = leaves_of(batch)[0]
+            given = leaves_of(batch, self.json_keys)[0]
             if sampled := [key for key in (ROW_ID, WEIGHT, DISCOUNT) if key in given and key not in self.fields]:
                 deleted = ", ".join(f"batch[{show(key)}]" for key in sampled)
                 raise self.missing(sampled[0], f"Sampling adds it, so drop it first: del {deleted}") from None
