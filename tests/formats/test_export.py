@@ -127,8 +127,8 @@ def test_only_a_like_thing_is_replaced():
 
 def test_the_format_must_be_clear():
     store = md.save("a", X)
-    for path, name in (("out.pt", None), ("out.csv", None), ("out", "zarr"), ("out.npz", "hdf5")):
-        with pytest.raises(ValueError, match="format"):
+    for path, name in (("out.pt", None), ("out.csv", None), ("out", "csv"), ("out.zip", "zarr"), ("out.npz", "hdf5")):
+        with pytest.raises(ValueError, match=r"format|folder"):
             md.export(store, path, format=name)
     md.export(store, "out.bin", format="safetensors")
     assert_holds(md.open("out.bin"), {"data": X})

@@ -68,8 +68,16 @@ def test_shards_become_one_store_however_they_are_named(ending, small_blocks):
     Path("in/shard-008.parquet").write_bytes(b"PAR1")
     store = convert(f"in/shard-{{008..010}}{ending}")
     assert {key[0]: str(field) for key, field in store.schema.fields.items()} == {
-        "__key__": "str", "cls": "int64", "jpg": "uint8[null, null, 3]", "json": "json", "npy": "float32[2, 3]",
-        "seg.png": "uint8[4, 6]", "tokens.npy": "int16[null]", "txt": "str", "txt.gz": "str", "wav": "bytes",
+        "__key__": "str",
+        "cls": "int64",
+        "jpg": "uint8[null, null, 3]",
+        "json": "json",
+        "npy": "float32[2, 3]",
+        "seg.png": "uint8[4, 6]",
+        "tokens.npy": "int16[null]",
+        "txt": "str",
+        "txt.gz": "str",
+        "wav": "bytes",
     }
     for key in samples[0]:
         found = list(store.encoded(key)[:]) if key.endswith("g") else listed(store, key)
@@ -99,7 +107,7 @@ def test_samples_that_lack_a_member():
     assert masks == {**{key: [False, True] for key in ("cls", "jpg", "npy", "tokens.npy", "wav")}, "id": [True, False]}
     found = [listed(store, key)[1] for key in ("cls", "json", "tokens.npy", "txt", "wav")]
     assert found == [-1, None, [0, 0], None, b""] and listed(store, "txt")[0] == "éé"
-    assert np.isnan(store["npy"][1]).all() and list(store.encoded("jpg")[:]) == [whole["jpg"], b""]
+    assert np.isnan(store["npy"][1]).all() and store.encoded("jpg")[0] == whole["jpg"] and not store[1]["jpg"].any()
 
 
 class Trap:
@@ -139,18 +147,18 @@ def test_odd_names_links_and_the_files_of_macos(format):
     Path("secret").write_bytes(b"5")
     long = "../" + "x" * 200
     files = {
-        "./a": (tarfile.DIRTYPE, ""), "./a/._0.cls": b"\0\5", "./a/0.CLS": b"7\n", "./a/.DS_Store": b"",
-
-            "__meta__/1.cls": b"",
-            "a/1.cls": (tarfile.LNKTYPE, "./a/0.CLS"),
-            "a/2.cls": (tarfile.SYMTYPE, f"../{long}.cls")
-        ,
-
-            f"{long}.cls": b"8",
-            "3.cls": (tarfile.SYMTYPE, os.path.abspath("secret")),
-            "4.cls": (tarfile.SYMTYPE, "4.cls")
-        ,
-        "README": b"", "\udcff.cls": b"9",
+        "./a": (tarfile.DIRTYPE, ""),
+        "./a/._0.cls": b"\0\5",
+        "./a/0.CLS": b"7\n",
+        "./a/.DS_Store": b"",
+        "__meta__/1.cls": b"",
+        "a/1.cls": (tarfile.LNKTYPE, "./a/0.CLS"),
+        "a/2.cls": (tarfile.SYMTYPE, f"../{long}.cls"),
+        f"{long}.cls": b"8",
+        "3.cls": (tarfile.SYMTYPE, os.path.abspath("secret")),
+        "4.cls": (tarfile.SYMTYPE, "4.cls"),
+        "README": b"",
+        "\udcff.cls": b"9",
     }
     with pytest.warns(UserWarning, match=r"are left out \(3, such as '3.cls'\)"):
         store = convert(tar("a.tar", files, format=format))
