@@ -11,7 +11,7 @@ from memmapdict.batch.ragged import Column
 from memmapdict.compression.coders import coder_of
 from memmapdict.disk import names, state
 from memmapdict.disk.flush import sync_folders
-from memmapdict.disk.leaves import files_of
+from memmapdict.disk.leaves import own_files
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import publish_store
 from memmapdict.engine.storage import values_in_ring
@@ -31,15 +31,18 @@ def create_store(
     capacity: int | None = None,
     unfinished: bool = False,
     finish: Callable[[str], None] | None = None,
+    tied: Mapping[Key, Key] | None = None,
+    structure: str | None = None,
 ) -> Store:
     """Publish a store at the absolute `path`, and return it open for writing.
 
     `schema` has a batch size, and `contents` the pieces of the leaves that are not to be zeros. With `capacity` it is
     an empty ring. `finish` is given the complete directory just before it appears, to add files of its own.
+    `tied` has the owner of each leaf that is to have no files, and `structure` is for `load`.
     """
     if (fields := as_stored(schema.fields, capacity is not None)) is not schema.fields:
         schema = Schema._of(fields, schema.groups, schema.batch_size, schema.attrs)
-    identity = StoreIdentity(os.urandom(16).hex(), capacity=capacity, sparse=sparse)
+    identity = StoreIdentity(os.urandom(16).hex(), 0, capacity, sparse, tuple((tied or {}).items()), structure)
     length = schema.batch_size[0] if schema.batch_size else 1
     counters = state.Snapshot(
         bytes.fromhex(identity.id),
@@ -51,7 +54,7 @@ def create_store(
         unsynced=int(not sync),
         unfinished=int(unfinished),
     )
-    files = files_of(schema)
+    files = own_files(schema, identity)
     values = {key: values_in_ring(field, capacity) if capacity else 0 for key, field in schema.fields.items()}
     sizes = [leaf.rows.size(0 if sparse else counters.reserved) for leaf in files.values()]
     sizes += [leaf.values.size(0 if sparse else values[key]) for key, leaf in files.items() if leaf.values]

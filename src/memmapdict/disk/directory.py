@@ -10,7 +10,7 @@ from typing import NamedTuple
 from memmapdict import system
 from memmapdict.disk import contents, names, state
 from memmapdict.disk.holes import missing_bytes
-from memmapdict.disk.leaves import KEEP_WHOLE, LeafFiles, files_of, folders_of
+from memmapdict.disk.leaves import KEEP_WHOLE, LeafFiles, files_of, folders_of, with_ties
 from memmapdict.disk.links import check_inside
 from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded
@@ -107,7 +107,7 @@ def _version(directory: str) -> tuple[int, int] | None:
 def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Directory:
     counters = state.read(directory)
     check_agreement(directory, schema, identity, counters)
-    files = files_of(schema)
+    files = with_ties(files_of(schema), identity.tied) if identity.tied else files_of(schema)
     for folder in folders_of(files.values()):
         if os.path.islink(f"{directory}/{folder}"):
             check_inside(directory, folder)

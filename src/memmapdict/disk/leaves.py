@@ -17,7 +17,7 @@ from memmapdict.disk.links import open_inside
 from memmapdict.engine.storage import Spans, storage_of
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array, Shape
-from memmapdict.schema import Schema
+from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 
@@ -207,6 +207,17 @@ def files_of(schema: Schema) -> Mapping[Key, LeafFiles]:
         files = {key: LeafFiles.of(key, field, batch_size) for key, field in schema.fields.items()}
         found = _recent[kind] = (schema.fields, files)
     return found[1]
+
+
+def with_ties(files: Mapping[Key, LeafFiles], tied: Iterable[tuple[Key, Key]]) -> Mapping[Key, LeafFiles]:
+    """What each leaf is read from: a tied one has the files of its owner."""
+    return {**files, **{key: files[owner] for key, owner in tied}}
+
+
+def own_files(schema: Schema, identity: StoreIdentity) -> Mapping[Key, LeafFiles]:
+    """The files of every leaf that is not tied to another."""
+    files, tied = files_of(schema), dict(identity.tied)
+    return {key: leaf for key, leaf in files.items() if key not in tied} if tied else files
 
 
 def folders_of(files: Iterable[LeafFiles]) -> list[str]:

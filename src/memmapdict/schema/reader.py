@@ -19,6 +19,7 @@ from memmapdict.schema.limits import MAX_FILE_BYTES
 from memmapdict.schema.nodes import LineError, brief, check_options, fault, is_null, on_line, within
 from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
+from memmapdict.schema.structure import STRUCTURE
 from memmapdict.schema.writer import END, VERSION, fields_section, version_of
 
 _OPTIONS = ("format", "batch_size", "attrs", "fields", "store", "$schema")
@@ -132,18 +133,19 @@ def _document(root: object, layout: Layout | None) -> Parts:
     check_options(options, _OPTIONS, "A field goes under `fields:`, indented, and your own data under `attrs:`.")
     if "fields" not in root:
         raise fault(root, "a schema needs `fields:`")
-    identity = None
-    if "store" in root:
-        try:
-            identity = parse_identity(root["store"])
-        except SchemaError as error:
-            raise within(error, root["store"], "store") from None
     sizes = root.get("batch_size")
     batch_size = None if is_null(sizes) else as_batch_size(sizes)
     layout = layout or parse_fields(root["fields"])
-    if identity is not None and version < version_of(layout):
-        advice = "A codec cannot be added by editing. To make new stores from this file, remove its `store:` line."
-        raise fault(root.get("format", root), f"a store of the format memmapdict/{version} has no codecs", advice)
+    identity = None
+    if "store" in root:
+        try:
+            identity = parse_identity(root["store"], layout.fields, root.get(STRUCTURE))
+        except SchemaError as error:
+            raise within(error, root["store"], "store") from None
+    if identity is not None and version < version_of(layout, identity):
+        what = "codecs" if layout.coded else "tied leaves" if identity.tied else "json leaves"
+        advice = "None can be added by editing. To make new stores from this file, remove its `store:` line."
+        raise fault(root.get("format", root), f"a store of the format memmapdict/{version} has no {what}", advice)
     try:
         layout.check_batch(batch_size)
     except SchemaError as error:

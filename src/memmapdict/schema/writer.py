@@ -11,6 +11,7 @@ from memmapdict.schema.identity import StoreIdentity
 from memmapdict.schema.keys import nest
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_FILE_BYTES, MAX_NODES
+from memmapdict.schema.structure import STRUCTURE
 
 #: The newest format. A schema is written in the oldest that can hold it, so that older releases read what they can.
 VERSION = 2
@@ -25,22 +26,26 @@ _NOT_FINITE = {"nan": ".nan", "inf": ".inf", "-inf": "-.inf"}
 _LONG_KEY = 250
 
 
-def version_of(layout: Layout) -> int:
-    return 2 if layout.coded or any(field.dtype == "json" for field in layout.fields.values()) else 1
+def version_of(layout: Layout, identity: StoreIdentity | None) -> int:
+    tied = identity is not None and identity.tied
+    return 2 if tied or layout.coded or any(field.dtype == "json" for field in layout.fields.values()) else 1
 
 
 def write(
     layout: Layout, batch_size: tuple[int, ...] | None, attrs: dict[str, Any], identity: StoreIdentity | None
 ) -> str:
-    lines = [f"format: memmapdict/{version_of(layout)}"]
+    lines = [f"format: memmapdict/{version_of(layout, identity)}"]
     if identity is not None:
         ring = "" if identity.capacity is None else f", capacity: {identity.capacity}"
         sparse = ", sparse: true" if identity.sparse else ""
-        lines.append(f'store: {{id: "{identity.id}", generation: {identity.generation}{ring}{sparse}}}')
+        tied = f", tied: {flow(identity.tied)}" if identity.tied else ""
+        lines.append(f'store: {{id: "{identity.id}", generation: {identity.generation}{ring}{sparse}{tied}}}')
     if batch_size is not None:
         lines.append(f"batch_size: {flow(batch_size)}")
     if attrs:
         lines.append(f"attrs: {flow(attrs)}")
+    if identity is not None and identity.structure is not None:
+        lines.append(f"{STRUCTURE}: {_quoted_json(identity.structure)}")
     text = "\n".join(lines) + "\n" + fields_section(layout) + (END if identity is not None else "")
     # Never write what the reader would refuse. A value takes at least two bytes, and a comma or a colon goes with it.
     if len(text) > MAX_NODES and (len(text.encode()) > MAX_FILE_BYTES or _most_values(text) > MAX_NODES):
@@ -121,6 +126,11 @@ def _quoted(text: str) -> str:
     if text.isprintable() and '"' not in text and "\\" not in text:
         return f'"{text}"'
     return '"' + "".join(map(_escape, text)) + '"'
+
+
+def _quoted_json(text: str) -> str:
+    """In single quotes, its own need no escapes."""
+    return "'" + text.replace("'", "''") + "'" if text.isascii() and text.isprintable() else _quoted(text)
 
 
 def _escape(character: str) -> str:

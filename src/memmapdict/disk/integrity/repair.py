@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Container
 from dataclasses import replace
 
 from memmapdict import system
@@ -14,7 +15,7 @@ from memmapdict.disk.integrity.repair_plan import Rebuild, RepairPlan
 from memmapdict.disk.leaves import files_of, grow
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError
-from memmapdict.schema import Schema
+from memmapdict.schema import Key, Schema
 from memmapdict.system import lock
 
 
@@ -64,7 +65,8 @@ def _repair(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
     for bad in plan.bad_slots:
         bad_slots.mend(path, bad, plan.identity.capacity is not None)
     generation = max(plan.identity.generation, plan.counters.generation if plan.counters else 0) + 1
-    replace_schema(path, _schema(plan), replace(plan.identity, generation=generation))
+    tied = tuple((key, owner) for key, owner in plan.identity.tied if owner in plan.files)
+    replace_schema(path, _schema(plan, dict(tied)), replace(plan.identity, generation=generation, tied=tied))
     # A new file, so that every handle on the old one is stale.
     replace_file(path, names.STATE, _counters(plan)._replace(generation=generation).pack())
     for name in [checksums.NAME, *(file.name for key in plan.dropped for file in files_of(plan.schema)[key])]:
@@ -92,11 +94,11 @@ def _write_headers(plan: RepairPlan) -> None:
     sync_folders(plan.path, plan.files)
 
 
-def _schema(plan: RepairPlan) -> Schema:
+def _schema(plan: RepairPlan, tied: Container[Key]) -> Schema:
     batch_size = plan.schema.batch_size
     if batch_size:
         batch_size = (max(plan.length - plan.evicted, 0), *batch_size[1:])
-    fields = {key: plan.schema.fields[key] for key in plan.files}
+    fields = {key: field for key, field in plan.schema.fields.items() if key in plan.files or key in tied}
     return Schema._of(fields, plan.schema.groups, batch_size, plan.schema.attrs)
 
 

@@ -18,7 +18,7 @@ from memmapdict.disk.directory import check_agreement, read_own_schema
 from memmapdict.disk.integrity import bad_slots
 from memmapdict.disk.integrity.bad_slots import BadSlots
 from memmapdict.disk.integrity.verify import changed_companions, changed_rows
-from memmapdict.disk.leaves import LeafFile, files_of, folders_of
+from memmapdict.disk.leaves import LeafFile, folders_of, own_files
 from memmapdict.disk.links import check_inside
 from memmapdict.engine.storage import values_per_slot
 from memmapdict.errors import FormatError
@@ -44,7 +44,7 @@ class RepairPlan:
         self.path = path
         self.notes: list[str] = []
         self.schema, self.identity = read_own_schema(path)
-        self.files = dict(files_of(self.schema))
+        self.files = dict(own_files(self.schema, self.identity))
         self.per_row = math.prod((self.schema.batch_size or ())[1:])
         for folder in folders_of(self.files.values()):
             check_inside(path, folder)
@@ -263,6 +263,11 @@ class RepairPlan:
         for key in [key for key in self.files if key in empty or key not in rows]:
             cause = "had no whole row" if key in empty else "was missing"
             self.notes.append(f"Dropped leaf {show(key)}, whose file {cause}.")
+            self.notes += [
+                f"Dropped leaf {show(other)}, which was tied to it."
+                for other, owner in self.identity.tied
+                if owner == key
+            ]
             self.dropped.append(key)
             del self.files[key]
 

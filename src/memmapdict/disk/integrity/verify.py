@@ -10,7 +10,7 @@ import numpy as np
 from memmapdict.disk import checksums, compressed_rows, contents, names, scan, state
 from memmapdict.disk.contents import name_rows, runs_of
 from memmapdict.disk.integrity.bad_slots import find_in_tails
-from memmapdict.disk.leaves import LeafFile, LeafFiles
+from memmapdict.disk.leaves import LeafFile, LeafFiles, own_files
 from memmapdict.disk.store import Store
 from memmapdict.kernels.types import Array
 from memmapdict.schema.field import Field
@@ -24,7 +24,8 @@ def findings(store: Store) -> Iterator[str]:
     counters = state.read(store.path)
     if counters.sealed:
         yield from _against_checksums(store, counters)
-    scanned = [key for key, field in store.schema.fields.items() if store.files[key].values or field.dtype == "bool"]
+    own = own_files(store.schema, store.identity)
+    scanned = [key for key, leaf in own.items() if leaf.values or store.schema.fields[key].dtype == "bool"]
     sizes = {key: store.files[key].rows.row_bytes * (store.stop - store.first) for key in scanned}
     with scan.progress("checking rows", sum(sizes.values())) as advance:
         for key in scanned:
@@ -59,7 +60,8 @@ def _against_checksums(store: Store, counters: state.Snapshot) -> Iterator[str]:
     if sealed.schema != checksums.schema_digest(store.path):
         yield f"{store.path}/{names.SCHEMA} has changed since the store was sealed"
     yield from changed_companions(store.path, sealed)
-    files = [(leaf, file) for leaf in store.files.values() for file in leaf if file.name in sealed.files]
+    own = own_files(store.schema, store.identity)
+    files = [(leaf, file) for leaf in own.values() for file in leaf if file.name in sealed.files]
     slots = min(store.stop, store.capacity or store.stop)
     with scan.progress("verifying", sum(sealed.files[f.name].rows * f.row_bytes for _, f in files)) as advance:
         for leaf, file in files:
