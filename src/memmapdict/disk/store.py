@@ -122,7 +122,7 @@ class Store(CodedTable):
 
     @property
     def writable(self) -> bool:  # type: ignore[override]
-        return self.read_write and not (self._state or self.state).words[SEALED]
+        return self.read_write and not self.identity.tied and not (self._state or self.state).words[SEALED]
 
     @property
     def checksummed(self) -> bool:  # type: ignore[override]
@@ -253,6 +253,8 @@ class Store(CodedTable):
         if not self.read_write:
             if self.capacity and (links.is_cached(self.path) or not os.access(f"{self.path}/{names.STATE}", os.W_OK)):
                 raise PermissionError(f"{self.path} cannot be written. Write to a copy, from the buffer's snapshot().")
+            if self.identity.tied:
+                raise self._tied()
             raise PermissionError(f'{self.path} is open read-only. Open it with mode="r+" to write.')
         counters = self._state or self.state
         try:
@@ -279,6 +281,8 @@ class Store(CodedTable):
         self._unclean = None
 
     def check_unsealed(self) -> None:
+        if self.identity.tied:
+            raise self._tied()
         if self.state.words[SEALED]:
             raise PermissionError(f"{self.path} is sealed. Call unseal() to write to it.")
 
@@ -492,6 +496,12 @@ class Store(CodedTable):
 
     def _replaced(self) -> FormatError:
         return FormatError(f"{self.path} was replaced, moved or removed after it was opened. Open it again.")
+
+    def _tied(self) -> PermissionError:
+        return PermissionError(
+            f"{self.path} has tied leaves, so it is read-only. To write, copy it: md.save(new_path, store). "
+            'To seal or unseal it, open it with mode="r+".'
+        )
 
     def _leaf_gone(self, key: Key) -> FormatError:
         problem = f"leaf {show(key)} was removed, renamed or replaced after this handle was opened"
