@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from memmapdict.activations.steps import save_step
     from memmapdict.api.convert import convert
     from memmapdict.api.export import export
+    from memmapdict.api.load import load
     from memmapdict.api.verify import repair, verify
     from memmapdict.loading.builder import build
     from memmapdict.loading.loader import Loader
@@ -35,6 +36,7 @@ _MODULES = {
     "build": "loading.builder",
     "convert": "api.convert",
     "export": "api.export",
+    "load": "api.load",
     "offload": "activations.offloader",
     "record": "activations.recorder",
     "repair": "api.verify",
@@ -58,6 +60,7 @@ __all__ = [
     "create",
     "export",
     "get_threads",
+    "load",
     "native",
     "offload",
     "open",

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from memmapdict.api.open import open as open_store
+from memmapdict.container.checkpoint.restore import check_notes
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.disk import contents, names, scan, store_stage
@@ -118,6 +119,7 @@ def _reopened(table: Table) -> Table:
 def _findings(table: Table) -> Iterator[str]:
     if isinstance(table, Store):
         yield from findings(table)
+        check_notes(table)
         if table.capacity is not None:
             yield from buffer_findings(table.path, table.schema, table.capacity)
         return

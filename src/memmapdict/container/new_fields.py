@@ -47,6 +47,11 @@ class ImageKeys:
         self._unchecked = schema is None
         self._wanted: dict[Key, bool] = {}
 
+    @property
+    def asked(self) -> bool:
+        """Whether an image codec is asked for any key."""
+        return self._codec is not None
+
     def __call__(self, key: Key) -> bool:
         """Whether an image codec is asked for this key, by name or among others."""
         if key not in self._wanted:

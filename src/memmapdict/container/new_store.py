@@ -12,6 +12,9 @@ from memmapdict.batch.image_files import stands_for_file
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
 from memmapdict.compression.rows import SIZES
+from memmapdict.container.checkpoint.notes import group_notes, is_table, leaf_notes, split
+from memmapdict.container.checkpoint.restore import warn_of_lost_values
+from memmapdict.container.checkpoint.ties import owners_of
 from memmapdict.container.episodes import warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras, with_own_codecs
@@ -20,6 +23,7 @@ from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import BatchDimsError, SchemaError, reworded, warn
 from memmapdict.schema import CodecLike, Key, Schema, as_batch_size, with_codecs
+from memmapdict.schema.structure import Notes, dump_notes
 
 
 def save_store(
@@ -38,11 +42,34 @@ def save_store(
         warn_of_lost_attrs(data, attrs or ())
         warn_of_lost_next_obs(data)
         warn_of_fused_episodes(data._plan, data._selection)
-    leaves, groups = leaves_of(data if holds_keys(data) else {"data": data})
     require_extras(codec)
+    sizes = None if batch_size is None else as_batch_size(batch_size)
+    try:
+        return _save_leaves(path, data, None, sizes, overwrite, sync, attrs, progress, codec, tied)
+    except SchemaError as error:
+        if sizes or hasattr(data, "batch_size") or ImageKeys(codec).asked:
+            raise
+        if sizes is None and is_table(data, error):
+            raise reworded(error, advice=f"{error.advice} For a checkpoint, pass batch_size=().".lstrip()) from None
+    return _save_leaves(path, *split(data), (), overwrite, sync, attrs, progress, codec, tied)
+
+
+def _save_leaves(
+    path: str,
+    data: Any,
+    notes: Notes | None,
+    sizes: tuple[int, ...] | None,
+    overwrite: bool,
+    sync: bool,
+    attrs: Mapping[str, Any] | None,
+    progress: Callable[[int], object] | None,
+    codec: CodecLike,
+    tied: bool,
+) -> Store:
+    """Every item of `data` is a leaf or a group. `notes` are those of its groups, if it stands for other data."""
+    leaves, groups = leaves_of(data if holds_keys(data) else {"data": data})
     images = ImageKeys(codec)
     leaves = {key: with_dtype(key, value) for key, value in images.whole(leaves).items()}
-    sizes = None if batch_size is None else as_batch_size(batch_size)
     try:
         files = [key for key, value in leaves.items() if images.are_files(key, value)]
         schema = (
@@ -52,7 +79,14 @@ def save_store(
         raise reworded(error, advice="Every leaf must start with the batch size.") from None
     schema = with_codecs(with_own_codecs(schema, leaves), codec)
     schema = schema._with(schema.batch_size or (), {**schema.attrs, **(attrs or {})})
-    values = {key: value_for(key, field, leaves[key], schema.batch_size or ()) for key, field in schema.fields.items()}
+    owners = owners_of(leaves, schema.fields) if tied else {}
+    fields = {key: field for key, field in schema.fields.items() if key not in owners}
+    values = {key: value_for(key, field, leaves[key], schema.batch_size or ()) for key, field in fields.items()}
+    for key, value in values.items():
+        if isinstance(leaves[key], int):  # which may be too large: better found before the rest is written
+            value.check()
+    notes = group_notes(data, schema, bool(groups)) if notes is None else notes
+    notes = notes | leaf_notes({key: value for key, value in leaves.items() if key not in files}, schema)
 
     def pieces(key: Key) -> Iterator[Column]:
         for piece in values[key].stream():
@@ -60,11 +94,15 @@ def save_store(
             if progress:
                 progress(_raw_bytes(piece))
 
-    return create_store(path, schema, {key: pieces(key) for key in values}, overwrite=overwrite, sync=sync)
+    contents = {key: pieces(key) for key in values}
+    return create_store(
+        path, schema, contents, overwrite=overwrite, sync=sync, tied=owners, structure=dump_notes(notes)
+    )
 
 
 def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
     """A foreign file's attrs may be data: a list with an item for each row that no leaf can hold."""
+    warn_of_lost_values(store)
     if lost := [repr(name) for name in store._plan.source.odd_attrs() if name not in given]:
         warn(f"the members differ in the attrs {', '.join(lost[:8])}. The copy has only those of the first.")
 

@@ -100,6 +100,18 @@ class PrivateViews:
         return emptied
 
 
+def own_copy(view: Array) -> Array:
+    """What a copy would be, on a private mapping of its own if there can be one. It outlasts the file's name."""
+    shared = MemoryMap.of_array(view)
+    if shared is None or crowded() or min(view.strides, default=0) < 0:
+        return view.copy()
+    first = shared.offset + address_of(view) - shared.address
+    start = first - first % system.PAGE
+    with shared.reopen() as file:
+        memory = np.asarray(MemoryMap(file, start, first - start + span_of(view), writable=True, private=True))
+    return np.ndarray(view.shape, view.dtype, memory, first - start, view.strides)
+
+
 class _Common:
     """A private mapping that lasts as long as its views, and the bytes that they were given."""
 

@@ -1,0 +1,1 @@
+"""Nested Python data as leaves and notes, for `save`; and back, for `load`."""
