@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from memmapdict import system
+from memmapdict.batch import json_rows
 from memmapdict.compression.coders import coder_of
 from memmapdict.compression.rows import BYTES, CHECKSUM, SIZES, START, BadRow, Coder, Decoding, checksum
 from memmapdict.compression.zstd import Dictionary
@@ -124,9 +125,11 @@ def _decodes(field: Field, dictionary: Dictionary | None, coder: Coder, rows: It
         sizes = _decoded_bytes(field, entries)
         out = np.empty(sizes.sum(), np.uint8)
         coder.decode([decoding._replace(out=out)])
-        if field.dtype == "str":
+        if field.dtype in ("str", "json"):
             for size, stop in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True):
-                str(out.data[stop - size : stop], "utf-8")
-    except (BadRow, UnicodeDecodeError):
+                text = str(out.data[stop - size : stop], "utf-8")
+                if field.dtype == "json":
+                    json_rows.load(text)
+    except (BadRow, *json_rows.DAMAGE):
         return False
     return True

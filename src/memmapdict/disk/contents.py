@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from memmapdict import system
+from memmapdict.batch import json_rows
 from memmapdict.compression.rows import BYTES, CHECKSUM, SIZES
 from memmapdict.compression.zstd import Dictionary
 from memmapdict.disk import compressed_rows, scan
@@ -22,6 +23,7 @@ from memmapdict.schema.field import Field
 #: Entries are checked this many at a time.
 _ENTRIES = 1 << 14
 OUTSIDE, NOT_TEXT, NOT_BOOL = "an entry that points outside the values", "text that is not UTF-8", "a bool above 1"
+NOT_JSON = "bytes that are not JSON"
 
 
 def faults(
@@ -58,8 +60,8 @@ def faults(
                 dictionary = dictionary or compressed_rows.dictionary_in(directory, leaf.dictionary)
                 damaged = compressed_rows.faults(field, values_file(), entries[which], dictionary, decode)
                 found += [(cause, which[bad]) for cause, bad in damaged]
-            elif field.dtype in ("str", "bool") and which.size:
-                cause, is_sound = (NOT_TEXT, _is_text) if field.dtype == "str" else (NOT_BOOL, _is_bool)
+            elif field.dtype in _CHECKS and which.size:
+                cause, is_sound = _CHECKS[field.dtype]
                 rows = scan.spans(values_file(), starts[which].astype(np.int64), stops[which].astype(np.int64))
                 found.append((cause, which[~np.fromiter(map(is_sound, rows), bool, len(which))]))
             if any(bad.size for _, bad in found):
@@ -152,6 +154,17 @@ def _is_text(row: bytes | Iterable[bytes]) -> bool:
 
 def _is_bool(row: bytes | Iterable[bytes]) -> bool:
     return not any(piece.translate(None, b"\0\1") for piece in ([row] if isinstance(row, bytes) else row))
+
+
+def _is_json(row: bytes | Iterable[bytes]) -> bool:
+    try:
+        json_rows.load(row if isinstance(row, bytes) else b"".join(row))
+    except json_rows.DAMAGE:
+        return False
+    return True
+
+
+_CHECKS = {"str": (NOT_TEXT, _is_text), "json": (NOT_JSON, _is_json), "bool": (NOT_BOOL, _is_bool)}
 
 
 def name_rows(runs: Iterable[range]) -> str:

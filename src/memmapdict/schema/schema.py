@@ -14,7 +14,7 @@ from memmapdict.schema import reader, writer
 from memmapdict.schema.attrs import plain_attrs, same_attrs
 from memmapdict.schema.field import LISTS_ADVICE, LISTS_PROBLEM, Field, ListField
 from memmapdict.schema.identity import StoreIdentity
-from memmapdict.schema.infer import ONE_ROW, describe
+from memmapdict.schema.infer import ONE_ROW, describe_or_json
 from memmapdict.schema.keys import Key, KeyLike, as_key, is_key, show, suggestion
 from memmapdict.schema.layout import Layout
 from memmapdict.schema.limits import MAX_DIMS
@@ -141,7 +141,7 @@ class Schema:
         for key, value in leaves.items():
             try:
                 if (inner := _schema_of(value)) is None:
-                    fields[key], batch = describe(value, batch_dims)
+                    fields[key], batch = describe_or_json(value, batch_dims)
                 else:
                     batch = inner._batch_size or ()
                     if len(batch) != batch_dims:
