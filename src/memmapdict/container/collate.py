@@ -3,48 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from memmapdict.container.members import member_of
+from memmapdict.container.rows import Row, RowList, indices_of
 from memmapdict.engine.join import join
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
-from memmapdict.schema.keys import is_key
-
-
-class RowList(Sequence[Any]):
-    """Some rows of a store, which become views only if someone looks at them one by one."""
-
-    def __init__(self, store: Any, indices: Sequence[int]) -> None:
-        self.store, self.indices = store, indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, position: Any) -> Any:
-        if isinstance(position, slice):
-            return RowList(self.store, self.indices[position])
-        if is_key(position):
-            raise TypeError("a collate_fn gets a sequence of rows. For a batch, give DataLoader no collate_fn.")
-        return self.store[int(self.indices[position])]
-
-    def __add__(self, other: Sequence[Any]) -> list[Any]:
-        return [*self, *other]
-
-    def sort(self, *, key: Callable[[Any], Any], reverse: bool = False) -> None:
-        """As a list's, which a `collate_fn` often calls."""
-        self.indices = sorted(self.indices, key=lambda index: key(self.store[int(index)]), reverse=reverse)
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} rows of {self.store.path or 'a join'}, not yet collated>"
 
 
 def rows_of(store: Any, indices: Sequence[int]) -> Sequence[Any]:
     """Under a torch whose default collate function cannot be taught, plain dicts, which it gathers one by one."""
-    if register(type(store)) or "torch.utils.data" not in sys.modules:
+    if register(Row) or "torch.utils.data" not in sys.modules:
         return RowList(store, indices)
     return [row.to_dict() for row in RowList(store, indices)]
 
@@ -58,10 +31,12 @@ def register(row_type: type) -> bool:
 
 
 def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:
-    if isinstance(rows, RowList):
-        return rows.store[np.asarray(rows.indices)]
-    if any(type(row) is not type(rows[0]) for row in rows):  # a store beside another kind of dataset
-        plain = [row.to_dict() if type(row) is type(rows[0]) else row for row in rows]
+    if (indices := indices_of(rows)) is not None:
+        return rows[0]._picked.store[np.asarray(indices)]
+    handle = rows[0].__class__
+    if any(row._differs() if type(row) is Row else type(row) is not handle for row in rows):
+        # Rows that were changed, or a store beside another kind of dataset.
+        plain = [row.to_dict() if isinstance(row, handle) else row for row in rows]
         return sys.modules["torch.utils.data"].default_collate(plain)
     # Single views, as ConcatDataset gives, and maybe of several stores.
     positions: dict[Plan, list[int]] = {}

@@ -47,6 +47,17 @@ def leaf_of(plan: LeafPlan, rows: Selection) -> Any:
     return leaf._load() if location and location.in_values else leaf
 
 
+def private_leaf_of(plan: LeafPlan, rows: Selection) -> Any:
+    """`leaf_of`, but no write reaches the store: arrays and tensors are copy-on-write, and a `Leaf` refuses."""
+    leaf = _ReadOnlyLeaf(plan, plan.name, rows)
+    if not rows.shape and (steps := leaf._as_steps()) is not None:
+        return private_leaf_of(steps._plan, steps._rows)
+    location = None if plan.field.text else plan.row_map.locate(rows)
+    if location is not None and location.array.flags.aligned:
+        return plan.backend.column(map_for_user(location, writable=False).array, ())
+    return leaf if rows.shape else leaf._load()
+
+
 def encoded_of(plan: Plan, name: Key, rows: Selection) -> Any:
     """What `MemmapDict.encoded` gives."""
     if not isinstance(leaf := plan.child(name), LeafPlan):
@@ -126,6 +137,7 @@ class Leaf(Stored):
     __slots__ = ("__weakref__", "_field", "_name", "_plan", "_rows")  # setting `requires_grad` must not seem to work
     __hash__ = object.__hash__
     __array_priority__ = 1
+    _view_of = staticmethod(leaf_of)
 
     def __init__(self, plan: Plan, name: Key, rows: Selection) -> None:
         self._plan, self._name, self._rows = plan.leaf(name), name, rows
@@ -135,7 +147,7 @@ class Leaf(Stored):
         if in_torch_save():  # which writes the data, as it does for a leaf that is a tensor
             loaded = self._in_torch()._load()
             return loaded.__reduce_ex__(protocol) if is_tensor(loaded) else (operator.getitem, ([self.tolist()], 0))
-        return Leaf, (self._plan, self._name, self._rows)
+        return type(self), (self._plan, self._name, self._rows)
 
     def __deepcopy__(self, memo: Any) -> Any:
         """The values, as for a leaf that is a tensor: changing the copy must not change the store."""
@@ -153,7 +165,7 @@ class Leaf(Stored):
 
     @property
     def dtype(self) -> Any:
-        """The backend's dtype; `str` or `bytes` for text."""
+        """The backend's dtype; `str` or `bytes` for text, and `object` for JSON."""
         return self._plan.backend.dtype(self._field)
 
     def __len__(self) -> int:
@@ -174,7 +186,7 @@ class Leaf(Stored):
         leaf, index, within = self._split(index)
         rows = leaf._rows.select(index)
         if isinstance(rows, Selection):
-            found = leaf_of(leaf._plan, rows)
+            found = self._view_of(leaf._plan, rows)
         else:
             found = _wrap(leaf._plan, leaf._plan.gather(rows, None, leaf._plan.backend.tensors)[0], rows.shape)
         if within and isinstance(found, list):
@@ -415,6 +427,19 @@ class Leaf(Stored):
 
     def _inodes(self) -> Iterable[int]:
         return self._plan.source.inodes()
+
+
+class _ReadOnlyLeaf(Leaf):
+    __slots__ = ()
+    _view_of = staticmethod(private_leaf_of)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._write(value)
+
+    def _write(self, value: Any) -> None:
+        raise PermissionError(
+            f"a collate_fn may not write to {self!r}, which lies in the store. Change a copy: leaf.tolist()."
+        )
 
 
 #: Methods of an array that change it, or that give memory which a write would seem to reach the leaf through.

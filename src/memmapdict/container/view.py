@@ -15,6 +15,7 @@ from memmapdict.container import collate, display
 from memmapdict.container.episodes import episodes_of, windows_of
 from memmapdict.container.leaf import Leaf, encoded_of, leaf_of, nbytes_of
 from memmapdict.container.members import stack_siblings
+from memmapdict.container.rows import asked_by_transformers
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
@@ -127,7 +128,7 @@ class View:
             return type(self)(plan, found)
         return leaf_of(child, rows) if type(child) is LeafPlan else type(self)(child, self._rows)
 
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Self]:
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         """For torch's DataLoader."""
         return collate.rows_of(self, indices)
 
@@ -510,6 +511,14 @@ class View:
     __hash__ = object.__hash__
 
     if not TYPE_CHECKING:
+
+        @property
+        def __class__(self) -> type:
+            """To Hugging Face's code alone, one row is a dict: `Trainer` measures and filters no other kind.
+
+            torch would copy any mapping and update the copy, which for a view is the store.
+            """
+            return dict if self._rows and not self._rows.shape and asked_by_transformers() else type(self)
 
         def __getattr__(self, name: str) -> Any:
             if name == "numpy":  # tensordict asks for this before it would keep a handle as an opaque object

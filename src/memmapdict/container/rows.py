@@ -1,0 +1,297 @@
+"""The rows that a `collate_fn` gets: to all appearances a list of dicts, of which nothing is made until it is used."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import UserList
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from memmapdict.batch.casts import is_tensor, to_numpy
+from memmapdict.container.leaf import Leaf, nbytes_of, private_leaf_of
+from memmapdict.lazy import lazy
+from memmapdict.schema.field import ListField
+from memmapdict.schema.keys import as_key, is_key
+
+#: Larger rows are mapped and not copied, since a `collate_fn` may want only a part of each.
+_MOST_COPIED = 1 << 18
+#: What a view can tell without its values.
+_DESCRIBING = {"attrs", "batch_size", "nbytes", "path", "paths", "schema", "shape", "_last_plan", "_rows", "_selection"}
+#: What reads all the values of a view.
+_READING = {"read", "to", "_lazy_leaves", "_plan"}
+
+
+class _Unread:
+    """Holds the place of a value in a `Row`."""
+
+
+class Picked:
+    """The rows of a store at some indices. A leaf is gathered for all of them when the first is asked for it."""
+
+    def __init__(self, store: Any, indices: Sequence[int]) -> None:
+        self.store, self.indices = store, indices
+        self._columns: dict[str, Picked | list[Any] | None] = {}
+
+    @lazy
+    def unread(self) -> dict[str, Any]:
+        return dict.fromkeys(self.store._plan.tree, _Unread)
+
+    @lazy
+    def stored(self) -> Picked:
+        """The same rows again, which no user gets to change."""
+        return Picked(self.store, self.indices)
+
+    def view(self, position: int) -> Any:
+        return self.store[int(self.indices[position])]
+
+    def value(self, name: str, position: int) -> Any:
+        """A leaf or a group of one row. No write to it reaches the store."""
+        if name not in self._columns:
+            self._columns[name] = self._column(name)
+        column = self._columns[name]
+        if column is None:
+            return private_leaf_of(self.store._plan.leaf((name,)), self.view(position)._selection)
+        return Row(column, position) if isinstance(column, Picked) else column[position]
+
+    def _column(self, name: str) -> Picked | list[Any] | None:
+        plan = self.store._plan
+        if not plan.is_leaf((name,)):
+            return Picked(self.store[name], self.indices)
+        field = plan.fields[name,]
+        if isinstance(field, ListField) or (field.varying_dims and len(self.store.batch_size) > 1):
+            return None
+        leaf = Leaf(plan, (name,), self.store._selection.view(np.asarray(self.indices)))
+        if nbytes_of(leaf) > _MOST_COPIED * len(leaf):
+            return None
+        if field.varying_dims:
+            return leaf.tolist()
+        array, wrap = np.asarray(leaf), plan.backend.column
+        return [wrap(array[position, ...], ()) for position in range(len(array))]
+
+
+class Row(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
+    """A dict of one row's values, which are the user's to change. It also passes for the `MemmapDict` of that row.
+
+    It is a real dict, since Hugging Face's `Trainer` drops unused columns from nothing else.
+    """
+
+    def __init__(self, picked: Picked, position: int) -> None:
+        dict.__init__(self, picked.unread)
+        self._picked, self._position, self._assigned = picked, position, False
+
+    @classmethod
+    def of(cls, view: Any) -> Row:
+        return cls(Picked(view[None], [0]), 0)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._picked.store)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not str and not dict.__contains__(self, index if is_key(index) else None):
+            return self._nested(as_key(index)) if is_key(index) else self._indexed(index)
+        value = dict.__getitem__(self, index)
+        if value is _Unread:
+            dict.__setitem__(self, index, value := self._picked.value(index, self._position))
+        if type(value) is np.ndarray and not value.ndim and asked_by_transformers():
+            return value[()]  # it would take a label that is an array for a float
+        return value
+
+    def __missing__(self, name: str) -> Any:
+        raise self._picked.store._plan.missing((name,), "The row no longer has it." * (name in self._picked.unread))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        *groups, name = as_key(key)
+        if groups:
+            self.setdefault(tuple(groups), {})[name] = value
+        else:
+            dict.__setitem__(self, name, value)
+            self._assigned = True
+
+    def __delitem__(self, key: Any) -> None:
+        *groups, name = as_key(key)
+        if groups:
+            del self[tuple(groups)][name]
+        else:
+            dict.__delitem__(self, name)
+            self._assigned = True
+
+    def __contains__(self, key: object) -> bool:
+        if type(key) is str or not is_key(key):
+            return type(key) is str and dict.__contains__(self, key)
+        *groups, name = as_key(key)
+        group = self.get(tuple(groups)) if groups else self
+        return isinstance(group, dict) and dict.__contains__(group, name)
+
+    def __len__(self) -> int:
+        """Where the row has batch dims, this and iteration go along the first of them, as for any view."""
+        return sizes[0] if (sizes := self._picked.store.batch_size[1:]) else dict.__len__(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._indexed, range(len(self))) if self._picked.store.batch_size[1:] else dict.__iter__(self)
+
+    def keys(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
+        if not (include_nested or leaves_only):
+            return dict.keys(self)
+        found: list[Any] = []
+        for name, value in dict.items(self):
+            if not (type(value) is Row or (value is _Unread and self._picked.store._plan.is_group((name,)))):
+                found.append(name)
+                continue
+            found += [name] * (not leaves_only)
+            found += [(name, *as_key(key)) for key in (self[name].keys(True, leaves_only) if include_nested else ())]
+        return dict.fromkeys(found).keys()
+
+    def values(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
+        return self._loaded(include_nested, leaves_only).values()
+
+    def items(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
+        return self._loaded(include_nested, leaves_only).items()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value.to_dict() if type(value) is Row else value for name, value in self.items()}
+
+    def copy(self) -> Row:
+        twin = Row(self._picked, self._position)
+        dict.clear(twin)
+        dict.update(twin, dict.items(self))
+        twin._assigned = self._assigned
+        return twin
+
+    __copy__ = copy
+
+    def __ior__(self, other: Any) -> Any:
+        self.update(other)
+        return self
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __ne__ = object.__ne__
+
+    def __repr__(self) -> str:
+        return repr(self._loaded())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (dict, (self.to_dict(),)) if self._differs() else (Row.of, (self._picked.view(self._position),))
+
+    def __getattr__(self, name: str) -> Any:
+        view = self._picked.view(self._position)
+        found = getattr(view, name)
+        if name in _DESCRIBING:
+            return found
+        self._check_unchanged(name in _READING)
+        if name in ("select", "exclude"):
+            return lambda *keys, **options: Row.of(found(*keys, **options))
+        if name.endswith("_") and not name.startswith("_"):  # it writes to the store, so what was read is out of date
+            Row.__init__(self, Picked(view[None], [0]), 0)
+        return found
+
+    def _lazy_leaves(self) -> Any:
+        return self.__getattr__("_lazy_leaves")()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rows = [item for arg in args for item in (arg if type(arg) in (list, tuple) else [arg]) if type(item) is Row]
+        return rows[0].__class__.__torch_function__(func, types, args, kwargs) if rows else NotImplemented
+
+    def _loaded(self, include_nested: bool = False, leaves_only: bool = False) -> dict[Any, Any]:
+        keys = list(self.keys(include_nested, leaves_only))
+        return dict(zip(keys, map(self.__getitem__, keys), strict=True))
+
+    def _nested(self, key: tuple[str, ...]) -> Any:
+        if key not in self:
+            raise self._picked.store._plan.missing(key)
+        return functools.reduce(lambda group, name: group[name], key, self)
+
+    def _indexed(self, index: Any) -> Any:
+        self._check_unchanged(False)
+        found = self._picked.view(self._position)[index]
+        return Row.of(found) if type(found) is self.__class__ else found
+
+    def _check_unchanged(self, in_place_too: bool) -> None:
+        if self._differs() if in_place_too else self._was_assigned():
+            raise TypeError("this row was changed, so it is no longer a view of the store. Go on with row.to_dict().")
+
+    def _was_assigned(self) -> bool:
+        return self._assigned or any(value._was_assigned() for value in dict.values(self) if type(value) is Row)
+
+    def _differs(self) -> bool:
+        """Whether it has other keys or values than the store."""
+        picked = self._picked
+        return dict.keys(self) != picked.unread.keys() or any(
+            value is not _Unread and not _same(value, picked.stored.value(name, self._position))
+            for name, value in dict.items(self)
+        )
+
+
+class RowList(UserList[Any]):
+    """Some rows of a store. It passes for a list, since a tokenizer pads nothing else."""
+
+    def __init__(self, store: Any, indices: Sequence[int]) -> None:
+        self._picked = Picked(store, indices)
+
+    @lazy
+    def _first(self) -> Row:
+        """torch looks at this one to choose how to collate."""
+        return Row(self._picked, 0)
+
+    @lazy
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return [Row(self._picked, at) if at else self._first for at in range(len(self._picked.indices))]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return list
+
+    def __len__(self) -> int:
+        return len(self.data if "data" in vars(self) else self._picked.indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.data)
+
+    def __getitem__(self, position: Any) -> Any:
+        if position == 0 and "data" not in vars(self) and len(self._picked.indices):
+            return self._first
+        if is_key(position):
+            raise TypeError("a collate_fn gets a list of rows. For a batch, give DataLoader no collate_fn.")
+        return self.data[position]
+
+    def __copy__(self) -> list[Any]:
+        return list(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        picked = self._picked
+        return (RowList, (picked.store, picked.indices)) if indices_of(self) is picked.indices else (list, (self.data,))
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} rows of {self._picked.store.path or 'a join'}, not yet collated>"
+
+
+def indices_of(rows: Any) -> Sequence[int] | None:
+    """Where these rows lie in the first one's store, if all were picked together and none was changed."""
+    if type(rows) is RowList and "data" not in vars(rows):
+        return None if "_first" in vars(rows) and rows._first._differs() else rows._picked.indices
+    if not all(type(row) is Row and row._picked is rows[0]._picked and not row._differs() for row in rows):
+        return None
+    return [row._picked.indices[row._position] for row in rows]
+
+
+def asked_by_transformers() -> bool:
+    """Whether the nearest caller outside this folder is code of Hugging Face's, be it through `isinstance`."""
+    frame: Any = sys._getframe(1)
+    while frame and (module := f"{frame.f_globals.get('__name__')}.").startswith(("memmapdict.container.", "abc.")):
+        frame = frame.f_back
+    return module.startswith("transformers.")
+
+
+def _same(value: Any, stored: Any) -> bool:
+    if type(stored) is Row:
+        return type(value) is Row and not value._differs()
+    if type(value) is not type(stored) or isinstance(value, Leaf):
+        return type(value) is type(stored) and value._is_at(stored._plan, stored._rows)
+    if not (is_tensor(value) or isinstance(value, np.ndarray)):
+        return bool(value == stored)
+    one, other = to_numpy(value, ()), to_numpy(stored, ())
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and one.tobytes() == other.tobytes()
