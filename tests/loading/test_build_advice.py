@@ -1,7 +1,5 @@
 """Each piece of advice from `build` is followed, and gives the rows that were meant."""
 
-import json
-
 import pytest
 from support import container as c
 from support.disk import without_syncs
@@ -17,7 +15,7 @@ AGAIN = {"overwrite": True}
     [
         ([], "needs a schema", [], {"schema": {"x": "int8"}}),
         ([[]], "Pass a schema", [[]], {"schema": {"x": "int8[null]"}}),
-        ([["a", "b"]], "json.dumps", [json.dumps(["a", "b"])], {}),
+        ([[1, "b"]], "the dtype json", ["b"], {"schema": {"x": "json"}}),
         ([STAMP] * 20 + [NAN], "all ints, or all floats, and build with overwrite=True", [STAMP] * 20 + [-1], AGAIN),
         ([NAN] * 20 + [STAMP], "all ints, or all floats, and build with overwrite=True", [-1] * 20 + [STAMP], AGAIN),
         ([STAMP] * 20 + [0.5], "all floats", [float(STAMP)] * 20 + [0.5], AGAIN),
