@@ -65,7 +65,7 @@ def export(
 
 
 def export_keys(
-    store_or_path: PathLike | MemmapDict | EpisodeBuffer,
+    store_or_path: PathLike | MemmapDict | EpisodeBuffer | registry.Series,
     path: PathLike,
     keys: Keys,
     format: str | None,

@@ -21,7 +21,7 @@ from memmapdict.container import display
 from memmapdict.container.new_store import handle, save_store
 from memmapdict.disk import scan
 from memmapdict.disk.discovery import is_native
-from memmapdict.formats.registry import is_foreign
+from memmapdict.formats.registry import is_foreign, series_of
 from memmapdict.formats.shards import without_strays
 from memmapdict.system.paths import absolute
 
@@ -110,7 +110,7 @@ def create(schema: str, output: str, batch_size: list[int] | None, sparse: bool,
 )
 @arguments.overwrite_option
 def convert(file: str, output: str, keys: tuple[str, ...], episodes: Any, **options: Any) -> None:
-    """Copy a .pt, .npz, HDF5 or other file into a store, or compress a store."""
+    """Copy Parquet, HDF5, .pt, tar or other files into a store, or compress one."""
     paths = [file] if os.path.exists(file) and is_foreign(file) else arguments.members(file)
     if list(map(absolute, paths)) != [absolute(file)]:
         check_apart(paths, output)
@@ -139,7 +139,9 @@ def export(source: str, output: str, kind: Any, keys: tuple[str, ...], stack: bo
     """Copy a store into another library's format."""
     paths = arguments.members(source)
     check_apart(paths, output)
-    if len(paths) == 1 and not stack and not (keys and is_native(paths[0])):  # it need not be one that can be mapped
+    if not stack and (series := series_of(paths)):
+        export_keys(series, output, keys or None, kind, overwrite)
+    elif len(paths) == 1 and not stack and not (keys and is_native(paths[0])):  # it need not be one that can be mapped
         export_keys(paths[0], output, keys or None, kind, overwrite)
     else:
         store = arguments.open_paths(paths, stack, ())
@@ -162,6 +164,8 @@ def merge(sources: tuple[str, ...], output: str, keys: tuple[str, ...], stack: b
         joined = arguments.open_paths(paths, stack, keys)
         with scan.progress("merging", joined.nbytes) as advance:
             store = save_store(absolute(output), joined, None, overwrite, True, None, advance)
+    elif not stack and series_of(paths):
+        store = md.convert(paths, output, keys=keys or None, overwrite=overwrite, backend="numpy")
     else:  # they need not be ones that can be mapped
         store = convert_shards(paths, Output(absolute(output), overwrite), keys or None, None, stack)
     _report(output, handle(store, "numpy"))
