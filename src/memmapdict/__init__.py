@@ -6,6 +6,7 @@ import typing as _typing
 from memmapdict import _old_pickles  # noqa: F401
 from memmapdict.api.create import create, save
 from memmapdict.api.open import concat, open, stack
+from memmapdict.api.open import zip as zip
 from memmapdict.container.leaf import Leaf
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.errors import FormatError, SchemaError
@@ -45,6 +46,7 @@ _MODULES = {
     "verify": "api.verify",
 }
 
+#: `zip` is public too. Listing it would have `from memmapdict import *` hide the built-in.
 __all__ = [
     "EpisodeBuffer",
     "FormatError",
@@ -84,4 +86,4 @@ if not _typing.TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
+    return sorted({*__all__, "zip", *(name for name in globals() if name.startswith("__"))})

@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 
 import click
-from support.api import public_members, returned_types
+from support.api import PUBLIC, public_members, returned_types
 
 import memmapdict as md
 from memmapdict import cli
@@ -26,7 +26,7 @@ def members(name, kind):
 
 
 def library():
-    for name in md.__all__:
+    for name in PUBLIC:
         value = getattr(md, name)
         if not inspect.isclass(value):
             yield f"md.{name}{signature(value) if callable(value) else ''}"

@@ -3,13 +3,13 @@
 import inspect
 
 import pytest
-from support.api import returned_types
+from support.api import PUBLIC, returned_types
 from support.docstrings import HEAVY, PACKAGE, callables, classes_in, examples, faults, run_example
 from support.torchrl import MemmapDictStorage
 
 import memmapdict as md
 
-EXPORTED = {f"md.{name}": getattr(md, name) for name in md.__all__}
+EXPORTED = {f"md.{name}": getattr(md, name) for name in PUBLIC}
 PUBLIC = callables(EXPORTED | returned_types() | classes_in(inspect.getmodule(MemmapDictStorage)))
 #: The library makes these, so their constructors' arguments are not public.
 RETURNED = {"md.MemmapDict", "md.Leaf", *returned_types()}

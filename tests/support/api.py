@@ -6,6 +6,8 @@ import sys
 
 import memmapdict as md
 
+PUBLIC = sorted([*md.__all__, "zip"])
+
 
 def is_ours(value):
     return getattr(value, "__module__", "").partition(".")[0] == "memmapdict"
@@ -29,7 +31,7 @@ def function_of(member):
 
 def returned_types():
     """Our classes that the public calls are annotated to return, and those that theirs return, by name."""
-    exported = [getattr(md, name) for name in md.__all__]
+    exported = [getattr(md, name) for name in PUBLIC]
     waiting, found = list(exported), {}
     for value in waiting:
         if inspect.isclass(value):

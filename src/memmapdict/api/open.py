@@ -1,10 +1,11 @@
-"""`open`, `stack` and `concat`: from paths, in whatever format, to handles."""
+"""`open`, `stack`, `concat` and `zip`: from paths, in whatever format, to handles."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from memmapdict import system
@@ -21,6 +22,7 @@ from memmapdict.disk.store import Store
 from memmapdict.engine.join import Joined, Member, join
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Source
+from memmapdict.engine.zipped import zipped
 from memmapdict.errors import FormatError, UnmappableError, reworded
 from memmapdict.schema import as_schema
 from memmapdict.system.paths import PathLike, absolute
@@ -128,6 +130,42 @@ def concat(source: Members, mode: Mode = "r", *, backend: BackendName | None = N
     return _join(source, None, mode, backend, io)
 
 
+def zip(
+    *stores: PathLike | MemmapDict, mode: Mode = "r", backend: BackendName | None = None, io: Io = "mmap"
+) -> MemmapDict:
+    """Put the keys of several stores side by side, over the same rows. Nothing is copied.
+
+    Groups of one name are merged. Episodes end where they do in the first store.
+
+    Args:
+        *stores: Paths and handles of one batch size. A handle may be any view or join.
+        mode: `"r"` or `"r+"`, for the paths. A handle keeps its own.
+        backend: `"torch"` or `"numpy"`. By default that of the first handle, or else torch.
+        io: `"mmap"` or `"pread"`, as in `open`, for the paths. A handle keeps its own.
+
+    Returns:
+        One handle on all the keys.
+
+    Raises:
+        FileNotFoundError: Nothing is at a path.
+        SchemaError: The stores differ in their batch size, or two have the same key.
+        FormatError: A store is damaged.
+
+    Example:
+        >>> md.save("images", {"image": np.zeros((3, 8, 8))}).close()
+        >>> md.save("labels", {"label": [7, 0, 4]}).close()
+        >>> batch = md.zip("images", "labels")[[2, 0]]
+        >>> batch["image"].shape, batch["label"].tolist()
+        (torch.Size([2, 8, 8]), [4, 7])
+    """
+    write = _writes(mode)
+    if backend is not None:
+        check_backend(backend)
+    listed = stores[0] if len(stores) == 1 and isinstance(stores[0], list | tuple) else stores  # as `concat` takes them
+    members, name = _members(listed, write, backend, lambda path: _whole(path, _read_by(io, open_table(path, write))))
+    return MemmapDict(Plan(zipped(members), name))
+
+
 def _mapped(source: Source) -> list[MappedTable]:
     return [table for table in source.tables() if isinstance(table, MappedTable)]
 
@@ -194,15 +232,7 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
     if backend is not None:
         check_backend(backend)
 
-    def opened(path: str) -> Member:
-        try:
-            table = _read_by(io, open_table(path, write))
-        except UnmappableError as error:
-            command = f"memmapdict merge SOURCE... -o STORE{' --stack' * (dim is not None)}"
-            route = f"`{command}`{', or md.convert(source, store_path)' * (dim is None)}"
-            raise reworded(error, advice=f"Copy them all into one store with {route}.") from None
-        return Member(path, table, table.schema, None, table.rows, True)
-
+    opened = functools.partial(_opened, write=write, io=io, dim=dim)
     if isinstance(source, str | os.PathLike):
         pattern = Pattern.of(source)
 
@@ -216,8 +246,30 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
         raise TypeError("give a list of stores to join, not one store")
     if isinstance(source, set | frozenset):
         raise TypeError("a set has no order. Give a list of the stores to join.")
+    members, backend = _members(source, write, backend, opened)
+    return MemmapDict(Plan(join(members, dim), backend))
+
+
+def _opened(path: str, write: bool, io: str, dim: int | None) -> Member:
+    try:
+        table = _read_by(io, open_table(path, write))
+    except UnmappableError as error:
+        command = f"memmapdict merge SOURCE... -o STORE{' --stack' * (dim is not None)}"
+        route = f"`{command}`{', or md.convert(source, store_path)' * (dim is None)}"
+        raise reworded(error, advice=f"Copy them all into one store with {route}.") from None
+    return _whole(path, table)
+
+
+def _whole(path: str, table: Source) -> Member:
+    return Member(path, table, table.schema, None, table.rows, True)
+
+
+def _members(
+    items: Iterable[PathLike | MemmapDict], write: bool, backend: str | None, opened: Callable[[str], Member]
+) -> tuple[list[Member], str]:
+    """Also returns the backend: the one that is given, or else that of the first handle."""
     members = []
-    for position, item in enumerate(source):
+    for position, item in enumerate(items):
         if isinstance(item, MemmapDict):
             name = f"member {position} ({item.path or 'a join'})"
             if write and not all(table.writable for table in tables_of(item)):
@@ -228,4 +280,4 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
             members.append(opened(absolute(item)))
     if not members:
         raise ValueError("there are no stores to join: the list is empty")
-    return MemmapDict(Plan(join(members, dim), backend or "torch"))
+    return members, backend or "torch"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import os
 import struct
 import threading
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 from memmapdict import system
 from memmapdict.batch.exact_ints import check_ints
 from memmapdict.batch.ragged import Column, Ragged
+from memmapdict.compression.rows import CHECKSUM
 from memmapdict.container.view import View
 from memmapdict.container.widening import rows_as
 from memmapdict.disk import growth, names, state
@@ -98,8 +100,20 @@ class Draft:
         )
 
     def create(self, schema: Schema, length: int | None, inferred: bool, overwrite: bool) -> None:
-        self.length, self.inferred = length, inferred
+        self.length, self.inferred, self.done, self._durable = length, inferred, 0, 0
         self._publish(schema, {}, overwrite)
+
+    def changed_key(self, columns: Sequence[Column], count: int) -> Key | None:
+        """A leaf whose first `count` rows are not those in these columns."""
+        store, shape = self.store, (count, *self.store.rows.shape[1:])
+        stored = Plan(store, "numpy").gather(Selection.run(shape).pick())
+        for (key, field), before, after in zip(store.schema.fields.items(), stored, columns, strict=True):
+            if field._has_image_codec:  # its pixels need not be those that it was given
+                before = store.array(key)[: math.prod(shape), CHECKSUM]
+                after = store.encode([key], [after], math.prod(shape))[0].entries[:, CHECKSUM]
+            if _contents(before) != _contents(after):
+                return key
+        return None
 
     def check_ints(self, fields: Mapping[Key, Field]) -> None:
         """Raise if these wider fields would round an int in the complete rows."""
@@ -199,14 +213,6 @@ class Draft:
             return False
 
 
-def reopened(known: Store | None, path: str, store_id: str) -> Store:
-    """For a worker: the draft's store that has this id, which may be the one that it knows."""
-    store = known if known and known.identity.id == store_id else Store(path, True, unfinished=True)
-    if store.identity.id != store_id:
-        raise FormatError(f"{path} was replaced while it was being built")
-    return store
-
-
 def write_rows(store: Store, first: int, count: int, columns: Sequence[Column]) -> None:
     """Into a draft's store. Taking the lock also makes sure that the files at the path are still its own."""
 
@@ -218,3 +224,7 @@ def write_rows(store: Store, first: int, count: int, columns: Sequence[Column]) 
             store.files[key].write(store.path, first, [column])
 
     store.locked(write)
+
+
+def _contents(column: Column) -> bytes:
+    return column.sizes.tobytes() + column.values.tobytes() if isinstance(column, Ragged) else column.tobytes()

@@ -25,6 +25,7 @@ from memmapdict.engine.source import Source
 from memmapdict.engine.splice import Spliced
 from memmapdict.engine.timeline import Timeline
 from memmapdict.engine.windows import Windows
+from memmapdict.engine.zipped import ZippedRows
 from memmapdict.errors import SchemaError, warn
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema.keys import as_key, is_key, show
@@ -46,6 +47,7 @@ def lengths_of(view: View) -> Array | None:
 def episodes_of(plan: Plan, rows: Selection, by: Any, ends: Any) -> Episodes:
     if isinstance(plan.source, Episodes):
         raise TypeError("these are episodes already. For their steps, call flatten(0, 1).")
+    _check_no_zipped_episodes(plan.source)
     if by is not None and ends is not None:
         raise TypeError("give `by` or `ends`, not both")
     unasked = by is None and ends is None
@@ -71,6 +73,7 @@ def episodes_of(plan: Plan, rows: Selection, by: Any, ends: Any) -> Episodes:
 
 
 def windows_of(plan: Plan, rows: Selection, offsets: Any, stride: Any, edge: Any) -> Windows:
+    _check_no_zipped_episodes(plan.source)
     if isinstance(source := plan.source, Episodes):
         steps = source.inner.child(plan.prefix) if plan.prefix else source.inner
         steps = steps if plan.chosen is None else steps.select(tuple(plan.fields))
@@ -104,6 +107,11 @@ def warn_of_fused_episodes(plan: Plan, rows: Selection) -> None:
                 'one. To number them apart there: copy["episode"] = np.repeat(range(len(lengths)), lengths), with '
                 'lengths = [len(steps) for steps in source.episodes()["episode"]].'
             )
+
+
+def _check_no_zipped_episodes(source: Source) -> None:
+    if isinstance(source, ZippedRows) and source.has_episodes:
+        raise TypeError("these rows are episodes, zipped with rows that have not their steps. Zip the steps first.")
 
 
 def _are_saved_episodes(plan: Plan) -> bool:
@@ -212,7 +220,9 @@ def _edges_at(ends: Any, rows: Selection) -> Array:
 
 def _in_buffer_order(plan: Plan, steps: Selection) -> tuple[Selection, Array]:
     """The steps of each of an `EpisodeBuffer`'s episodes together, as its envs take turns; and their edges."""
-    source, key, numbers = plan.source, next(iter(plan.keys), ()), steps.pick()
+    source, numbers = plan.source, steps.pick()
+    in_buffers = (key for key in source.schema.fields if any(part.table.observations for part in source.segments(key)))
+    key = next(in_buffers, ())
     segments, slots = source.segments(key), source.slots_of(key, numbers)
     labels = np.zeros((2, len(numbers)), INT64)
     for at, which, positions in Runs([segment.length for segment in segments]).split(slots):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self, cast
 
 from memmapdict.batch.image_files import join_image_dicts
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, zero
 from memmapdict.container.attrs import Attrs
+from memmapdict.container.batch_function import BatchFunction
+from memmapdict.container.mapper import Mapper
 from memmapdict.container.new_leaves import add_leaves
 from memmapdict.container.view import Closed, View, tables_of
 from memmapdict.disk import changes, growth
 from memmapdict.disk.integrity import seal
 from memmapdict.disk.store import Store
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Table
-from memmapdict.schema import Key
+from memmapdict.schema import CodecLike, Key
 from memmapdict.schema.keys import KeyLike, as_key, is_key, show
+from memmapdict.system.paths import PathLike, absolute
 
 _ONLY_WHOLE = "only through a whole store, not through a view or a join."
 
@@ -286,6 +290,65 @@ class MemmapDict(View):
             [7, 7, 7]
         """
         growth.append(self._growable(), self._plan, rows, True)
+
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        path: PathLike | None = None,
+        batch_size: int | None = None,
+        workers: int = 0,
+        *,
+        pad: Any = None,
+        schema: Any = None,
+        codec: CodecLike = None,
+        overwrite: bool = False,
+        progress: bool | None = None,
+    ) -> Self:
+        """Compute new keys from each batch, and add them to the store or make a store of them.
+
+        No one sees them until they are complete. The same call resumes a map that was stopped, if its first batch
+        comes out as it did before.
+
+        Args:
+            fn: Takes a batch, which is a copy, and returns a dict or a TensorDict with a value for each of its rows.
+            path: The directory of a new store that gets just the new keys. Without it they are added to this one.
+            batch_size: The rows in each batch. By default 1,000, or fewer if they are large.
+            workers: Processes that read batches and call `fn`. With 0, the calling process does.
+            pad: Pad the variable leaves of each batch with this, as `read` does.
+            schema: The fields of the new keys. Without it they are inferred, and the dims in which rows differ vary.
+            codec: Compress the new leaves, as in `md.save`.
+            overwrite: Replace the store at `path`, and start anew where a map was stopped.
+            progress: Whether to show a bar. By default, only on a terminal.
+
+        Returns:
+            A writable handle on the whole store that has the new keys.
+
+        Raises:
+            SchemaError: A result does not fit, or has a key that the store has; or the unfinished store at `path` is
+                from another function.
+            TypeError: `fn` returns no dict; or there is no `path`, and this is a join or a view of some rows.
+            FileExistsError: A finished store, or something else, is at `path`.
+            PermissionError: There is no `path`, and the handle is read-only or the store is sealed.
+
+        Example:
+            >>> store = md.save("words", {"text": ["a", "be", "sea"]})
+            >>> store.map(lambda batch: {"ids": [list(text.encode()) for text in batch["text"]]})["ids"][1]
+            tensor([ 98, 101])
+            >>> store[1:].map(lambda batch: {"size": [len(text) for text in batch["text"]]}, "sizes")["size"].tolist()
+            [2, 3]
+        """
+        if path is None:
+            if not isinstance(self._last_plan.source, Store) or self._rows is not None:
+                raise TypeError("map adds keys only to a whole store in memmapdict's own format. Give it a path.")
+            self.refresh()  # a new leaf needs every row
+        plan = self._plan
+        mapper = Mapper(BatchFunction(self, fn, pad, schema, codec), batch_size, workers, overwrite, progress)
+        if path is not None:
+            store = mapper.to_path(absolute(path))
+            store.map_all()
+            return type(self)(Plan(store, plan.backend_name))
+        mapper.into(cast(Store, plan.source), plan.prefix)
+        return self if plan.whole else type(self)(Plan(plan.source, plan.backend_name))
 
     def refresh(self) -> Self:
         """Take in the rows, keys, attrs and members that others have added. A view of some rows keeps to those.

@@ -21,7 +21,7 @@ from memmapdict.disk import names
 from memmapdict.disk.creation import as_stored
 from memmapdict.disk.directory import read_own_schema
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
-from memmapdict.disk.leaves import LeafFiles, files_of, folders_of
+from memmapdict.disk.leaves import LeafFiles, files_of, folders_of, grow
 from memmapdict.disk.links import check_inside
 from memmapdict.disk.state import COMMITTED, GENERATION, RESERVED
 from memmapdict.disk.store import Store
@@ -29,7 +29,7 @@ from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
-from memmapdict.schema.keys import Key
+from memmapdict.schema.keys import Key, show
 from memmapdict.system.publish import copy_permissions
 
 Groups = Mapping[Key, str | None]
@@ -41,16 +41,46 @@ def add_leaves(
     """`contents` has the pieces of each new leaf, for so many `rows`."""
 
     def make(files: Mapping[Key, LeafFiles]) -> None:
-        length, reserved = store.state.words[COMMITTED], store.state.words[RESERVED]
-        if length != rows:
-            raise SchemaError(f"{store.path} has {length:,} rows by now, not {rows:,}. Call refresh() first.")
-        needed = sum(leaf.rows.size(length if store.sparse else reserved) for leaf in files.values())
+        reserved = _reserved_for(store, rows)
+        needed = sum(leaf.rows.size(rows if store.sparse else reserved) for leaf in files.values())
         with system.needing_space(store.path, needed):
             for key, leaf in files.items():
-                _create(store, leaf, length, reserved)
+                _create(store, leaf, rows, reserved)
                 leaf.write(store.path, 0, contents[key])
 
     _change(store, {**store.schema.fields, **as_stored(fields, False)}, {**store.schema.groups, **groups}, make)
+
+
+def take_leaves(store: Store, other: Store, prefix: Key, if_taken: str) -> None:
+    """Add the leaves of another store, which is about to be removed, under `prefix`. No data is copied."""
+    fields = {prefix + key: field for key, field in other.schema.fields.items()}
+    check_free(store, fields, if_taken)
+
+    def make(files: Mapping[Key, LeafFiles]) -> None:
+        reserved = _reserved_for(store, other.stop)
+        for key, leaf in files.items():
+            _link_leaf(other, key[len(prefix) :], store, leaf)
+            with leaf.rows.open(store.path, os.O_RDWR) as file:
+                grow(file, leaf.rows.size(other.stop), leaf.rows.size(reserved), store.sparse)
+            for own in leaf:
+                copy_permissions(store.state.path, f"{store.path}/{own.name}")
+
+    groups = {prefix + key: doc for key, doc in other.schema.groups.items()}
+    _change(store, {**store.schema.fields, **fields}, {**groups, **store.schema.groups}, make)
+
+
+def check_free(store: Store, keys: Iterable[Key], advice: str) -> None:
+    """Raise unless new leaves can have these keys."""
+    for key in keys:
+        above = (key[:depth] for depth in range(1, len(key) + 1) if key[:depth] in store.schema.fields)
+        if taken := key if key in store.schema.groups else next(above, None):
+            raise SchemaError(f"{store.path} has the key {show(taken)} already", advice=advice)
+
+
+def check_changeable(store: Store) -> None:
+    store.check_unsealed()
+    if store.capacity is not None and store.files:
+        raise SchemaError(f"{store.path} is a ring buffer, whose keys are fixed. Copy it with md.save to change them.")
 
 
 def set_ring_fields(store: Store, schema: Schema) -> None:
@@ -83,8 +113,7 @@ def rename(store: Store, old: Key, new: Key) -> None:
 
     def make(files: Mapping[Key, LeafFiles]) -> None:
         for key, leaf in files.items():
-            for source, target in zip(store.files[old + key[len(new) :]], leaf, strict=True):
-                _link(f"{store.path}/{source.name}", f"{store.path}/{target.name}")
+            _link_leaf(store, old + key[len(new) :], store, leaf)
 
     fields = {moved(key): field for key, field in store.schema.fields.items()}
     _change(store, fields, {moved(key): doc for key, doc in store.schema.groups.items()}, make)
@@ -108,9 +137,7 @@ def change_attrs(store: Store, change: Callable[[dict[str, Any]], object]) -> No
 def _change(
     store: Store, fields: Mapping[Key, Field], groups: Groups, make: Callable[[Mapping[Key, LeafFiles]], None]
 ) -> None:
-    store.check_unsealed()
-    if store.capacity is not None and store.files:
-        raise SchemaError(f"{store.path} is a ring buffer, whose keys are fixed. Copy it with md.save to change them.")
+    check_changeable(store)
     store.accept_unclean_shutdown()
     current, identity = read_own_schema(store.path)
     schema = Schema._of(fields, groups, current.batch_size, current.attrs)
@@ -147,6 +174,13 @@ def _change(
     store.map_all()
 
 
+def _reserved_for(store: Store, rows: int) -> int:
+    """The rows that a new leaf needs room for. Raises unless the store has as many as the leaf."""
+    if (length := store.state.words[COMMITTED]) != rows:
+        raise SchemaError(f"{store.path} has {length:,} rows by now, not {rows:,}. Call refresh() first.")
+    return store.state.words[RESERVED]
+
+
 def _create(store: Store, leaf: LeafFiles, rows: int, reserved: int, values: int = 0) -> None:
     """Whoever may not read the store, or may write it, finds the new leaf the same."""
     leaf.create(store.path, rows, reserved, store.sparse, values)
@@ -172,6 +206,11 @@ def _clear_up(directory: str) -> None:
             while name := os.path.dirname(name):
                 os.rmdir(f"{directory}/{name}")
     os.unlink(f"{directory}/{names.PENDING}")
+
+
+def _link_leaf(source: Store, key: Key, store: Store, leaf: LeafFiles) -> None:
+    for old, new in zip(source.files[key], leaf, strict=True):
+        _link(f"{source.path}/{old.name}", f"{store.path}/{new.name}")
 
 
 def _link(source: str, target: str) -> None:

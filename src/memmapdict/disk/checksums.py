@@ -94,6 +94,7 @@ def companions(directory: str) -> dict[str, int]:
     """The size of each file that a feature keeps in a folder of its own, such as a buffer's priorities. Not locks."""
     found = {}
     folders = [entry.name for entry in os.scandir(directory) if entry.name.startswith(names.OWN) and entry.is_dir()]
+    folders = [folder for folder in folders if folder != names.MAP]  # a draft, which may be thrown away
     for folder in folders:
         for entry in os.scandir(f"{directory}/{folder}"):
             if _OUR_NAME.fullmatch(entry.name):

@@ -14,6 +14,8 @@ OWN = "@"
 PENDING = f"{OWN}pending"
 #: Says how far `md.build` has got, until it finishes.
 BUILD = f"{OWN}build"
+#: Holds the draft of the leaves that `map` is adding.
+MAP = f"{OWN}map"
 #: A buffer's own files; and among them, the leaves of the last observations of its episodes.
 REPLAY = f"{OWN}replay"
 TAILS = f"{REPLAY}/tails"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -204,6 +204,9 @@ class FlatDense(_Derived):
             Segment(_Reshaped(table, self._dims, self.count), rename, start * self.count, length * self.count)
             for table, rename, start, length in self._source.segments(key)
         ]
+
+    def row_map_of(self, key: Key) -> Hashable | None:
+        return self._source.row_map_of(key)
 
     def slots_of(self, key: Key, numbers: Array) -> Array:
         outer, inner = np.divmod(numbers, self.count)

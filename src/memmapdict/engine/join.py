@@ -17,6 +17,7 @@ from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Segment, Source, Table
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import INT64, Array
+from memmapdict.lazy import lazy
 from memmapdict.schema import Schema
 from memmapdict.schema.keys import Key, show
 
@@ -114,7 +115,7 @@ class Joined(Source):
         self._runs = Runs([member.rows.size for member in members])
         self._plain = np.array([member.source.rows_are_slots and member.rows.consecutive for member in members])
         self.one_row_map = all(member.source.one_row_map for member in members)
-        self.rows_are_slots = self.one_row_map and bool(self._plain.all())
+        self.rows_are_slots = bool(self._plain.all())
         self.evicts_rows = any(member.source.evicts_rows for member in members)
         self._layouts: dict[object, tuple[list[Segment], Array]] = {}
 
@@ -126,6 +127,15 @@ class Joined(Source):
 
     def tables(self) -> Iterable[Table]:
         return (table for source in self._sources for table in source.tables())
+
+    def row_map_of(self, key: Key) -> Hashable:
+        if self.one_row_map:
+            return ()
+        return tuple(member.source.row_map_of(member.key(key)) for member in self._distinct)
+
+    @lazy
+    def _distinct(self) -> list[Member]:
+        return list({member.whole_source: member for member in self._members}.values())
 
     def slots_of(self, key: Key, numbers: Array) -> Array:
         if self.rows_are_slots:
@@ -160,14 +170,7 @@ class Joined(Source):
         return Joined(members, self._dim, self._find)
 
     def odd_attrs(self) -> list[str]:
-        """The names of the attrs in which some member differs from the first, whose attrs are the join's."""
-        first, odd = self.schema.attrs, dict[str, None]()
-        for member in self._members:
-            own = member.schema.attrs
-            odd |= {name: None for name in own if ascii(own[name]) != ascii(first.get(name, ...))}
-        for source in self._sources:
-            odd |= dict.fromkeys(source.odd_attrs())
-        return list(odd)
+        return odd_attrs(self.schema, self._members)
 
     def _layout(self, key: Key) -> tuple[list[Segment], Array]:
         """The segments, and the first slot of each member. Worked out once, since tables may grow."""
@@ -198,6 +201,17 @@ class Joined(Source):
                 segments.append(segment)
                 total += segment.length
         return segments, np.array(firsts, INT64)
+
+
+def odd_attrs(schema: Schema, members: Sequence[Member]) -> list[str]:
+    """The names of the attrs in which some member differs from `schema`, which is that of the whole."""
+    kept, odd = schema.attrs, dict[str, None]()
+    for member in members:
+        own = member.schema.attrs
+        odd |= {name: None for name in own if ascii(own[name]) != ascii(kept.get(name, ...))}
+    for source in dict.fromkeys(member.source for member in members):
+        odd |= dict.fromkeys(source.odd_attrs())
+    return list(odd)
 
 
 def _cut(segments: Sequence[Segment], bounds: list[int], start: int, count: int) -> list[Segment]:
@@ -254,7 +268,7 @@ def _end_to_end(members: list[Member]) -> Selection:
         if not member.rows.shape:
             raise SchemaError(f"{member.name} has no batch dim to join along. Use md.stack.")
         if member.rows.shape[1:] != first.rows.shape[1:]:
-            raise SchemaError(f"{_sizes(member, first)}. Only the first batch dim may differ.")
+            raise SchemaError(f"{unequal_sizes(member, first)}. Only the first batch dim may differ.")
     return Selection.run((sum(member.rows.shape[0] for member in members), *first.rows.shape[1:]))
 
 
@@ -263,7 +277,7 @@ def _side_by_side(members: list[Member], dim: int) -> Selection:
     for member in members:
         if member.rows.shape != first.rows.shape:
             advice = "Stacking needs equal batch sizes; md.concat takes any lengths."
-            raise SchemaError(_sizes(member, first), advice=advice)
+            raise SchemaError(unequal_sizes(member, first), advice=advice)
     inner = Selection.run(first.rows.shape)
     dims = len(inner.shape) + 1
     if not hasattr(dim, "__index__"):
@@ -275,5 +289,5 @@ def _side_by_side(members: list[Member], dim: int) -> Selection:
     return Selection(shape, (*inner.strides[:dim], inner.size, *inner.strides[dim:]), 0, None)
 
 
-def _sizes(member: Member, first: Member) -> str:
+def unequal_sizes(member: Member, first: Member) -> str:
     return f"{member.name} has batch size {list(member.rows.shape)}, but {first.name} has {list(first.rows.shape)}"

@@ -31,7 +31,7 @@ class Segment(NamedTuple):
     length: int
 
     def key(self, key: Key) -> Key:
-        return key if self.rename is None else self.rename[key]
+        return key if self.rename is None else self.rename.get(key, key)
 
 
 class Source(ABC):

@@ -31,16 +31,19 @@ class Timeline(NamedTuple):
     @classmethod
     def joined(cls, members: Sequence[Member], timelines: Sequence[Timeline]) -> Timeline:
         """One timeline after another, each with the keys of its member."""
-        parts = []
-        for member, (plan, steps, _, _) in zip(members, timelines, strict=True):
-            names = {key: member.key(key) for key in member.schema.fields if member.key(key) in plan.fields}
-            schema = Schema._of({key: plan.fields[name] for key, name in names.items()}, {}, None, plan.seen.attrs)
-            rename = {key: plan.prefix + name for key, name in names.items()}
-            parts.append(Member(member.name, plan.source, schema, rename, steps, False))
+        parts = [own.as_member(member) for member, own in zip(members, timelines, strict=True)]
         source, firsts = join(parts, None), Runs([part.rows.size for part in parts]).starts
         starts = np.concatenate([own.starts + first for own, first in zip(timelines, firsts, strict=False)])
         lengths = np.concatenate([own.lengths for own in timelines])
         return cls(Plan(source, timelines[0].plan.backend_name), source.rows, starts, lengths)
+
+    def as_member(self, member: Member) -> Member:
+        """Its steps, with the keys of a member whose rows are made of them."""
+        plan = self.plan
+        names = {key: member.key(key) for key in member.schema.fields if member.key(key) in plan.fields}
+        schema = Schema._of({key: plan.fields[name] for key, name in names.items()}, {}, None, plan.seen.attrs)
+        rename = {key: plan.prefix + name for key, name in names.items()}
+        return Member(member.name, plan.source, schema, rename, self.steps, False)
 
     def take(self, episodes: Array) -> Timeline:
         return self._replace(starts=self.starts[episodes.ravel()], lengths=self.lengths[episodes.ravel()])

@@ -12,9 +12,9 @@ import numpy as np
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.exact_ints import check_ints
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.container.draft import Written, reopened, write_rows
+from memmapdict.container.draft import Written, write_rows
 from memmapdict.disk.store import Store
-from memmapdict.errors import SchemaError, inside
+from memmapdict.errors import FormatError, SchemaError, inside
 from memmapdict.loading import samples
 from memmapdict.loading.samples import Sample, Take
 from memmapdict.schema import Key
@@ -43,7 +43,10 @@ class SampleWriter:
     def __call__(self, job: int | SampleRange) -> Sample | Written:
         if not isinstance(job, SampleRange):
             return self.sample(job)
-        self._store = reopened(self._store, self._path, job.store_id)
+        if self._store is None or self._store.identity.id != job.store_id:
+            self._store = Store(self._path, True, unfinished=True)
+        if self._store.identity.id != job.store_id:
+            raise FormatError(f"{self._path} was replaced while it was being built")
         written = write(self._store, job.start, map(self.sample, range(job.start, job.stop)), job.inferred)
         return written._replace(error=written.error and portable(written.error))
 
