@@ -53,8 +53,9 @@ def convert(
     """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
     Args:
-        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5, Zarr or MATLAB; a store or a
-            view; or shards to join end to end, as a list of paths, or a prefix, a folder or a glob in natural order.
+        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5, Zarr, Parquet, Arrow or MATLAB;
+            a store or a view; or shards to join end to end, as a list of paths, or a prefix, a folder or a glob in
+            natural order.
         path: The new store's directory.
         keys: The leaves and groups to take, as keys or as paths such as "a/b". By default, all.
         axis: The axis that holds the rows: one for all the keys, or a dict by key, with 0 for those left out.
@@ -108,7 +109,9 @@ def convert(
             paths = shards.without_strays(source, paths)
         if episodes is not None and len(paths) == 1:
             source = paths[0]
-        elif episodes is not True and (series := registry.series_of(paths)):
+        elif (series := registry.series_of(paths)) and (episodes is not True or series.kind in registry.TABLES):
+            if episodes is None:
+                demonstrations.warn_of_episode_files(paths)
             source = series  # type: ignore[assignment]
         elif episodes is not None and _lie_apart(paths[0], episodes):
             return handle(_convert_episodes(paths, output, chosen, axis, episodes), backend)
@@ -152,6 +155,9 @@ def convert_shards(
     paths: Sequence[str], output: Output, keys: Keys, axis: Axis, stack: bool, episodes: Episodes = None
 ) -> Store:
     """Copy sources into one store. One is open at a time: each is looked at, and then opened again to be copied."""
+    if not stack and (series := registry.series_of(paths)):
+        with _arranged(series, keys, axis, episodes) as (contents, arranged):
+            return output.make(arranged.schema, lambda: [(contents, arranged)], arranged.nbytes, contents.episodic)
     schemas, nbytes, episodic = [], 0, False
     for path in paths:
         with _arranged(path, keys, axis, episodes) as (contents, arranged):

@@ -40,7 +40,7 @@ def reading(source: object, keys: Keys) -> Iterator[Contents]:
             warn_of_fused_episodes(source._plan, source._selection)
         yield contents
     elif isinstance(source, registry.Series):
-        with registry.reading(source.paths[0], source.kind, source.paths[1:]) as contents:
+        with registry.reading(source.paths[0], source.kind, source.paths[1:], keys) as contents:
             yield contents
     elif not isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -51,7 +51,7 @@ def reading(source: object, keys: Keys) -> Iterator[Contents]:
         with open_store(path, backend="numpy") as store, reading(store, keys) as contents:
             yield contents
     else:
-        with registry.reading(path, registry.detect(path)) as contents:
+        with registry.reading(path, registry.detect(path), keys=keys) as contents:
             yield contents
 
 

@@ -20,6 +20,7 @@ from memmapdict.schema import Field, Key, Schema, plain_attrs
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import KeyLike, as_key, show, suggestion
 from memmapdict.schema.limits import MAX_ATTRS
+from memmapdict.schema.meaning import IS_NULL
 from memmapdict.schema.step_keys import EPISODE
 
 Axis = int | Mapping[Any, int] | None
@@ -102,6 +103,9 @@ def chosen_entries(
         chosen = dict.fromkeys(as_key(key) if as_key(key) == besides else find_key(contents, key) for key in given)
         if contents.episodic:
             chosen[EPISODE] = None
+        if contents.masked:
+            masks = (key for key in entries if key[0] == IS_NULL and _nearest(key[1:], chosen))
+            chosen |= dict.fromkeys(masks)
         entries = {key: entry for key, entry in entries.items() if _nearest(key, chosen)}
         parents = {key[:depth] for key in chosen for depth in range(1, len(key))}
         groups = {key: doc for key, doc in groups.items() if key in parents or _nearest(key, chosen)}

@@ -13,7 +13,7 @@ from memmapdict.formats.arrangement import FLAGS, Axis, Keys, axis_first, chosen
 from memmapdict.formats.derived_entries import permuted
 from memmapdict.formats.encoded_images import unpadded
 from memmapdict.formats.entries import Contents, Dense, Entry, Varying, leading
-from memmapdict.formats.episode_marks import advice_on_mark, marked_steps
+from memmapdict.formats.episode_marks import advice_on_mark, marked_steps, steps_by_file
 from memmapdict.formats.episodes import ATTRS, Episode, add_episodes, steps_in
 from memmapdict.formats.minari_folder import dataset_around
 from memmapdict.schema import Key
@@ -47,6 +47,8 @@ def steps_of(source: Contents, episodes: Episodes, keys: Keys, axis: Axis) -> Co
     """One source as steps, of the chosen keys only."""
     if source.episodic:
         raise ValueError(f"{source.path} says where its episodes are. Leave `episodes` out.")
+    if episodes is True and source.lengths and axis is None:
+        return steps_by_file(source, keys)
     if not lie_apart(source, episodes):
         marks: Any = [episodes] if isinstance(episodes, str) else episodes
         return marked_steps(source, marks, keys, axis)

@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from memmapdict.batch.encoded import Encoded
-from memmapdict.batch.image_files import image_stand_in
 from memmapdict.compression import images, pixels
-from memmapdict.compression.image_headers import BadImage, Header, read_header
+from memmapdict.compression.image_headers import BadImage
 from memmapdict.errors import SchemaError
 from memmapdict.formats.arrangement import Part
 from memmapdict.formats.blobs import Scratch
@@ -22,8 +20,8 @@ from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key
 from memmapdict.schema.codec import Codec
-from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import show
+from memmapdict.tables.image_survey import ImageSurvey
 
 _JPEG_END = b"\xff\xd9"
 
@@ -53,7 +51,8 @@ def files_for(path: str, leaf: Dense | Varying, own: Field, field: Field) -> Var
         return None
     if holds_files(own):
         return _as_files(path, leaf)
-    return leaf.files if leaf.codec is None or pixels.keeps_files(field.codec, leaf.codec) else None
+    is_original = leaf.codec is None or (leaf.files and leaf.files.original)
+    return leaf.files if is_original or pixels.keeps_files(field.codec, leaf.codec or field.codec) else None
 
 
 def packed_files(copier: EntryCopier, key: Key, field: Field, files: Varying) -> Iterator[Encoded]:
@@ -73,7 +72,7 @@ def image_fields(wanted: Mapping[Key, Codec], named: Container[Key], parts: Iter
 
     A leaf that starts with something else is left out, unless it is `named`.
     """
-    surveys = {key: _Survey() for key in wanted}
+    surveys = {key: ImageSurvey() for key in wanted}
     for contents, arranged in parts if surveys else ():
         for key, survey in list(surveys.items()):
             blocks = EntryCopier(contents.path, None).blocks(_as_files(contents.path, arranged.leaves[key]))
@@ -89,29 +88,6 @@ def image_fields(wanted: Mapping[Key, Codec], named: Container[Key], parts: Iter
         if not surveys:
             break
     return {key: survey.field(key, wanted[key]) for key, survey in surveys.items() if survey.examples}
-
-
-class _Survey:
-    """A few of a leaf's files, which differ in every way that all of them do."""
-
-    def __init__(self) -> None:
-        self.examples: dict[Any, bytes] = {}
-        self._first: Header | None = None
-        self._has_empty = False
-
-    def add(self, data: memoryview) -> None:
-        if not data:
-            self._has_empty = True
-            return
-        header = read_header(data)
-        first = self._first = self._first or header
-        kind = (header.codec, header.mode, header.bits, (header.height, header.width) == (first.height, first.width))
-        if kind not in self.examples:
-            self.examples[kind] = bytes(data)
-
-    def field(self, key: Key, codec: Codec) -> Field:
-        field, _ = describe(image_stand_in(key, list(self.examples.values()), 1), 1)
-        return Field(field.dtype, (None, None, *field.shape[2:]) if self._has_empty else field.shape, codec=codec)
 
 
 def _as_files(path: str, leaf: Dense | Varying) -> Varying:

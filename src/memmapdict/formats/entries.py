@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field, Key
 from memmapdict.schema.codec import Codec
 from memmapdict.schema.dtypes import EXTENDED, PLAIN, numpy_dtype
-from memmapdict.schema.keys import show
+from memmapdict.schema.keys import KeyLike, show
 from memmapdict.schema.limits import MAX_BYTES, MAX_DEPTH, MAX_DIMS, MAX_FIELDS
 
 #: A slice for every dim, each with a start and a stop.
@@ -88,6 +88,8 @@ class Varying:
     #: As for `Dense`.
     codec: Codec | None = None
     files: Varying | None = None
+    #: Of such files: whether they are a dataset's own and not a store's, so that no image codec encodes them again.
+    original: bool = False
 
 
 class Plain(NamedTuple):
@@ -146,6 +148,14 @@ class Contents:
     episodic: bool = False
     #: The names that top keys have here, by those that the format gives them.
     renamed: dict[str, str] = field(default_factory=dict)
+    #: What is to be read: the path, or all those of a series.
+    sources: Sequence[str] = ()
+    #: The keys that will be chosen, if that is known. A reader need not look closely at the others.
+    wanted: Sequence[KeyLike] | str | None = None
+    #: Whether `("is_null", *key)` has the nulls of a key, and so is taken with it.
+    masked: bool = False
+    #: Where the rows are those of `files` end to end: how many each has.
+    lengths: Sequence[int] = ()
 
     def add(self, key: Key, entry: Entry) -> None:
         key = key or ("data",)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import difflib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,9 +15,11 @@ from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.formats.arrangement import (
     Axis,
     Keys,
+    _chosen_attrs,
     axis_first,
     chosen_entries,
     find_key,
+    listing,
     passing,
     put_in_attrs,
     some_of,
@@ -80,6 +83,24 @@ def marked_steps(source: Contents, marks: Sequence[KeyLike], keys: Keys, axis: A
     kept = {key[:depth] for key in contents.entries for depth in range(len(key))}
     contents.groups = {key: doc for key, doc in groups.items() if key in kept}
     contents.attr_owners = {name: key for name, key in source.attr_owners.items() if key not in (*chosen, *groups)}
+    return contents
+
+
+def steps_by_file(source: Contents, keys: Keys) -> Contents:
+    """The chosen keys of a table as steps, with each of its files as one episode."""
+    chosen, groups = chosen_entries(source, keys, besides=EPISODE)
+    folder = os.path.commonpath([os.path.dirname(file.path) for file in source.files])
+    files = [(os.path.relpath(file.path, folder), n) for file, n in zip(source.files, source.lengths, strict=True)]
+    if not any(source.lengths):
+        raise FormatError(f"{source.path} has no episode with a step in it")
+    if empty := [name for name, length in files if not length]:
+        warn(f"{source.path}: episodes with no steps are left out: {listing(empty)}", UserWarning)
+    attrs = _chosen_attrs(source, [*chosen, *groups]) | {ATTRS: {"source": [name for name, n in files if n]}}
+    contents = replace(source, entries={}, groups=groups, attrs=attrs, attr_owners={}, episodic=True)
+    own = renamed_own_key(source.path, chosen) if any(key[:1] == EPISODE for key in chosen) else ""
+    for key, entry in chosen.items():
+        contents.add((own, *key[1:]) if key[:1] == EPISODE else key, entry)
+    contents.add(EPISODE, numbered(np.cumsum([length for _, length in files if length])))
     return contents
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.compression.image_headers import BadImage, read_header
 from memmapdict.errors import FormatError
-from memmapdict.formats.blobs import STEP, FileVersion, Scratch, parsing
+from memmapdict.formats.blobs import FileVersion, Scratch
 from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import Box, Dense, Entry, Refused, Varying
 from memmapdict.kernels.types import Array, Shape
@@ -22,8 +23,9 @@ from memmapdict.schema import Field
 
 try:
     import pyarrow as pa
-    import pyarrow.parquet as pq
     from PIL import Image
+
+    from memmapdict.formats.table_files import open_parquet
 except ImportError as error:
     raise ImportError("LeRobot datasets need pyarrow and Pillow: pip install 'memmapdict[lerobot]'") from error
 
@@ -32,16 +34,9 @@ Blocks = Generator[Array, None, None]
 _MOST_ROWS = 1 << 14
 
 
-@contextlib.contextmanager
-def parquet(path: str) -> Iterator[Any]:
-    """A Parquet file that is read a piece at a time. What goes wrong with it is a `FormatError`."""
-    with parsing(path), pa.OSFile(path) as file:
-        if file.read(4) == b"PAR1" and file.read_at(4, file.size() - 4) != b"PAR1":
-            raise FormatError(
-                f"{path} has no Parquet footer",
-                advice="Was the copy interrupted, or did the recording end without finalize()?",
-            )
-        yield pq.ParquetFile(file, buffer_size=STEP, pre_buffer=False)
+parquet = functools.partial(
+    open_parquet, advice="Was the copy interrupted, or did the recording end without finalize()?"
+)
 
 
 def streamed(shape: Shape, dtype: str, blocks: Callable[[], Blocks], closing: contextlib.ExitStack) -> Dense:

@@ -12,15 +12,6 @@ from memmapdict.errors import FormatError
 _UNPACK = "Unpack it, and open what it holds."
 
 
-def _saved(data: str) -> str:
-    return f"To make a store of it: md.save(store_path, {data})"
-
-
-def _table(reader: str) -> str:
-    """Not through pandas, which would make floats of ints that have a null among them, and leave out the index."""
-    return _saved(f"dict(zip((table := pyarrow.{reader}).column_names, table.columns))")
-
-
 def _built(data: str) -> str:
     return f"To make a store of it: md.build(store_path, {data})"
 
@@ -29,9 +20,6 @@ _LFS = (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch t
 #: By how a file starts: what it is, and what to do. The first that matches counts.
 _FILES = (
     _LFS,
-    (rb"PAR1", "a Parquet file", _table("parquet.read_table(path)")),
-    (rb"ARROW1|FEA1", "an Arrow (Feather) file", _table("feather.read_table(path)")),
-    (rb"\xff{4}...\0\x10\0\0\0", "an Arrow stream", _table("ipc.open_stream(path).read_all()")),
     (rb".{257}ustar", "a tar archive", "Unpack it, and open what it holds or give its samples to md.build()."),
     (rb"PK\x03\x04", "a zip archive of other files than arrays", _UNPACK),
     (rb"\x1f\x8b\x08", "compressed with gzip", _UNPACK),
@@ -55,8 +43,7 @@ _FILES = (
     (
         rb"(?=.*[\n,])([\t\r\n -~]|[\xc2-\xf4]([\x80-\xbf]+|\Z))+\Z|\xff\xfe([ -~]\0){4}",  # UTF-8, or UTF-16
         "not a store, but text",
-        "If it is CSV with a header line: "
-        "md.save(store_path, dict(pandas.read_csv(path, dtype_backend='numpy_nullable')))",
+        "If it is CSV with a header line: md.save(store_path, pandas.read_csv(path, dtype_backend='numpy_nullable'))",
     ),
 )
 
@@ -75,15 +62,14 @@ def refuse_pointer(path: str) -> None:
 
 
 def _of_directory(path: str) -> tuple[str, str] | None:
-    names = set(os.listdir(path))
-    if names >= {"dataset_info.json", "state.json"}:
-        return "a Hugging Face dataset, in Arrow files", _built("datasets.load_from_disk(path)")
-    if _is_minari_data(path) or _is_minari_data(f"{path}/data"):
+    if is_laid_out_as_minari(path):
         what = "laid out as a Minari dataset, but has no metadata.json that counts its episodes"
         return what, "Was its writing or its copy interrupted? If an old Minari wrote it, download it again."
-    if any(name.endswith(".parquet") for name in names):
-        return "a folder of Parquet files", _table("parquet.read_table(path)")
     return None
+
+
+def is_laid_out_as_minari(path: str) -> bool:
+    return _is_minari_data(path) or _is_minari_data(f"{path}/data")
 
 
 def _is_minari_data(path: str) -> bool:

@@ -17,10 +17,11 @@ from memmapdict import system
 from memmapdict.disk import names, npy
 from memmapdict.disk.discovery import Pattern, find_members, is_native, warn_of_series
 from memmapdict.errors import FormatError
-from memmapdict.formats import folder, lookalikes, zarr_tree
+from memmapdict.formats import folder, lookalikes, table_folder, zarr_tree
 from memmapdict.formats.blobs import FileVersion, open_zip, parsing
 from memmapdict.formats.entries import Contents
-from memmapdict.schema.keys import natural
+from memmapdict.formats.table_folder import ARROW_SUFFIXES, PARQUET_SUFFIXES
+from memmapdict.schema.keys import KeyLike, natural
 
 
 class Format(NamedTuple):
@@ -55,8 +56,9 @@ FOLDER = Format("a folder of .npy files", "folder", writable=True)
 MINARI = Format("a Minari dataset", "minari", (), "it keeps each episode apart")
 LEROBOT = Format("a LeRobot dataset", "lerobot", (), "its rows are in Parquet files and videos")
 ZARR = Format("a Zarr store", "zarr", (".zip",), "Zarr keeps arrays in chunks, as a rule compressed")
-PARQUET = Format("a Parquet table", "parquet", (".parquet", ".pq", ".parq"), "Parquet keeps columns in encoded pages")
-ARROW = Format("an Arrow table", "arrow", (".arrow", ".feather", ".arrows", ".ipc"), "Arrow keeps columns in batches")
+PARQUET = Format("a Parquet table", "parquet", PARQUET_SUFFIXES, "Parquet keeps columns in encoded pages", serial=True)
+ARROW = Format("an Arrow table", "arrow", ARROW_SUFFIXES, "Arrow keeps columns in batches", serial=True)
+TABLES = (PARQUET, ARROW)
 WEBDATASET = Format("a tar archive", "webdataset", (".tar",), "it keeps each sample in files of its own", serial=True)
 SHARDED = Format("a sharded checkpoint", "weight_index")
 
@@ -81,8 +83,9 @@ class Series(NamedTuple):
 
 
 def series_of(paths: Sequence[str]) -> Series | None:
-    kind = detect(paths[0]) if os.path.isfile(paths[0]) else None
-    if kind and kind.serial and all(not is_native(path) and detect(path) is kind for path in paths[1:]):
+    kind = detect(paths[0]) if not is_native(paths[0]) and is_foreign(paths[0]) else None
+    alike = TABLES if kind in TABLES else (kind,)
+    if kind and kind.serial and all(not is_native(path) and detect(path) in alike for path in paths[1:]):
         return Series(paths, kind)
     return None
 
@@ -123,7 +126,8 @@ def members_of(pattern: Pattern) -> list[str]:
 
 def _rank(path: str) -> int:
     try:
-        return 0 if os.path.isdir(path) else _RANKS.get(by_suffix(path) or _of_file(path) or WEBDATASET, 0)
+        kind = _of_directory(path) if os.path.isdir(path) else by_suffix(path) or _of_file(path) or WEBDATASET
+        return _RANKS.get(kind, 0) if kind and not is_native(path) else 0
     except (FormatError, OSError):
         return 0
 
@@ -173,12 +177,14 @@ def _unknown_file(path: str, named: Format | None) -> FormatError:
 
 
 @contextlib.contextmanager
-def reading(path: str, kind: Format, others: Sequence[str] = ()) -> Iterator[Contents]:
+def reading(
+    path: str, kind: Format, others: Sequence[str] = (), keys: Sequence[KeyLike] | str | None = None
+) -> Iterator[Contents]:
     """What lies at a path, and in the `others` of its series, with whatever is needed to read it held open."""
-    contents = Contents(f"{path} (and {len(others):,} more)" if others else path)
+    contents = Contents(f"{path} (and {len(others):,} more)" if others else path, sources=(path, *others), wanted=keys)
     with contents.closing:
-        if not os.path.isdir(path):
-            contents.files.extend(map(FileVersion.of, (path, *others)))
+        if not any(map(os.path.isdir, contents.sources)):
+            contents.files.extend(map(FileVersion.of, contents.sources))
         elif kind is FOLDER:
             ignored = (entry.path for entry in os.scandir(path) if by_suffix(entry.path) not in (None, NPY))
             warn_of_series(path, ignored, is_foreign)
@@ -211,7 +217,28 @@ def _of_directory(path: str) -> Format | None:
         return TENSORDICT
     if folder.indexes_in(path):
         return SHARDED
-    return FOLDER if folder.has_arrays(path) else None
+    return FOLDER if folder.has_arrays(path) else _of_table_folder(path)
+
+
+def _of_table_folder(path: str) -> Format | None:
+    """Tables that lie beside stores or other data only describe those. A dataset's own are part of that."""
+    if table_folder.is_saved_dataset(path):
+        return ARROW
+    if lookalikes.is_laid_out_as_minari(path):
+        return None
+    with contextlib.suppress(OSError), os.scandir(path) as entries:
+        if any(map(_is_other_data, entries)) or not (first := table_folder.first_file(path)):
+            return None
+        if (top := f"{path}/{os.path.relpath(first, path).partition('/')[0]}") != first:
+            return kind if (kind := _of_directory(top)) in TABLES else None
+        return ARROW if by_suffix(first) is ARROW else PARQUET
+    return None
+
+
+def _is_other_data(entry: os.DirEntry[str]) -> bool:
+    if entry.is_dir():
+        return is_native(entry.path) or any(os.path.isfile(f"{entry.path}/{name}") for name in zarr_tree.MARKS)
+    return by_suffix(entry.name) not in (None, *TABLES) or entry.name.endswith(_TAR_ENDINGS)
 
 
 def _is_lerobot(path: str) -> bool:

@@ -16,6 +16,8 @@ from memmapdict.errors import SchemaError, warn
 from memmapdict.formats import braces, registry
 from memmapdict.formats.arrangement import listing
 from memmapdict.schema import Key, Schema
+from memmapdict.schema.keys import show
+from memmapdict.schema.meaning import classes_of
 from memmapdict.system.paths import PathLike, absolute
 
 
@@ -115,5 +117,9 @@ def joined(paths: Sequence[str], schemas: Sequence[Schema], stack: bool) -> Join
     for path, schema in zip(paths, schemas, strict=True):
         if not (stack or schema.batch_size):
             raise SchemaError(f"{path} has no rows to join: its arrays share no first dim. Choose keys that do.")
+        for key in schema.fields.keys() & schemas[0].fields.keys():
+            if classes_of(schema.attrs, key) != classes_of(schemas[0].attrs, key):
+                problem = f"the numbers in {show(key)} stand for other classes in {path} than in {paths[0]}"
+                raise SchemaError(problem, advice="Convert tables of one kind end to end, which renumbers them.")
         members.append(Member(path, _Unread(), schema, None, Selection.run(schema.batch_size or ()), False))
     return Joined(members, 0 if stack else None)
