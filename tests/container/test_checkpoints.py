@@ -94,7 +94,8 @@ NESTINGS = [
     [W, W[:1]],
     [np.float32(1), np.float32(2)],
     np.array([np.zeros(1), np.ones(2)], object),
-    [{"betas": (0.9, 0.99), "lr": np.float64(0.1)}],
+    [{"betas": (0.9, 0.99), "lr": np.float32(0.1)}, {"n": np.array(3, "int8"), "none": None}],
+    [["a"], ("b", "c")],
     [{1: 2}],
     {1: W, "1": W + 1, None: 0, 2.5: [W], (1, "a"): W, b"k": W, np.int64(7): W},
     {"empty": {}, "b": W, ("a", "b"): W, "a": {"c": 1}},
@@ -319,7 +320,7 @@ class Run:
 
     def step(self):
         self.batches = self.batches or iter(self.loader)
-        x = next(self.batches)["x"] + self.buffer.sample(4)["x"] + random.gauss(0, 1) + np.random.randn()  # noqa: NPY002
+        x = next(self.batches)["x"] + self.buffer.sample(4)["x"] + random.gauss(0, 1) + np.random.randn()
         self.optimizer.zero_grad()
         self.scaler.scale(self.model(x).square().mean()).backward()
         self.scaler.step(self.optimizer)
@@ -327,7 +328,7 @@ class Run:
         self.steps.step()
 
     def state(self):
-        generators = [torch.get_rng_state(), np.random.get_state(), random.getstate()]  # noqa: NPY002
+        generators = [torch.get_rng_state(), np.random.get_state(), random.getstate()]
         state = {name: part.state_dict() for name, part in self.parts.items()}
         return state | {"rng": generators, "pcg": np.random.default_rng(0).bit_generator.state}
 

@@ -51,7 +51,8 @@ def test_a_model_comes_back_tied(path):
     }
     md.save(path, state, tied=True)
     assert files(path) == ["model/0.weight.npy", "model/1.bias.npy"]
-    assert exactly(found := md.load(path)) == exactly(state)
+    found = md.load(path)
+    assert exactly(found) == exactly(state)
     found["model"]["0.weight"].zero_(), found["array"].fill(0)
     assert not found["listed"][1].any() and not found["model"]["1.bias"].any()
 
@@ -61,8 +62,18 @@ Z = torch.tensor([1j, 2])
 
 @pytest.mark.parametrize(
     ("one", "other"),
-    [(W, W.clone()), (W, W.T), (W, W[:8]), (W[:8], W[1:9]), (W, W.view(-1)), (W, W.view(torch.int32)), (Z, Z.conj())]
-    + [(W[:0], W[:0]), (W.numpy(), W.numpy()[:, ::-1]), (3, 3)],
+    [
+        (W, W.clone()),
+        (W, W.T),
+        (W, W[:8]),
+        (W[:8], W[1:9]),
+        (W, W.view(-1)),
+        (W, W.view(torch.int32)),
+        (Z, Z.conj()),
+        (W[:0], W[:0]),
+        (W.numpy(), W.numpy()[:, ::-1]),
+        (3, 3),
+    ],
 )
 def test_what_only_overlaps_or_is_equal_is_not_tied(path, one, other):
     store = md.save(path, {"one": one, "other": other}, tied=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import checkpoints, frozen
 from support.compressed_stores import using_dictionary
 from support.frozen import ATTRS, DATA, POWERS, ZSTD, images, line, packed, record, seen, step, transition
 
@@ -168,3 +169,15 @@ def test_compressed_episodes(compressed, codec):
         rows = buffer[:]
     for key in ("obs", "next_obs", "terminated"):
         assert np.array_equal(rows[key], [seen(number)[key] for number in range(7, 15)])
+
+
+def test_a_sealed_checkpoint_with_tied_leaves(compressed):
+    state = md.load(compressed("checkpoint"))
+    assert checkpoints.exactly(state) == checkpoints.exactly(frozen.checkpoint())
+    assert state["model"]["head.weight"] is state["model"]["embed.weight"]
+
+
+def test_json_leaves(compressed):
+    with md.open(compressed("json"), "r+", backend="numpy") as store:
+        store.extend({"plain": frozen.JSON, "packed": frozen.JSON})
+        assert repr(store.read()) == repr({"plain": frozen.JSON * 2, "packed": frozen.JSON * 2})

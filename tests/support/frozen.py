@@ -1,7 +1,9 @@
 """What the frozen stores hold. `python -m support.frozen 2 FOLDER` writes those of format 2, once and for all."""
 
+import collections
 import hashlib
 import io
+import math
 import sys
 from pathlib import Path
 from unittest import mock
@@ -56,6 +58,7 @@ ZSTD = {
     "grid": [np.arange(row * 4, dtype="int16").reshape(row, 4) * 300 for row in range(3)],
     "caption": DATA["varied"]["caption"],
 }
+JSON = [None, {"a": [1, None, {"b": True}]}, ["é", "🙂"], math.nan, "", 2**70]
 
 
 def images():
@@ -195,6 +198,38 @@ def write_compressed(folder):
                 buffer.add(seen(number), env=number % 2)
 
 
+def checkpoint():
+    """It has every kind that a note can name."""
+    import torch
+
+    weight = torch.tensor(POWERS, dtype=torch.bfloat16)
+    model = collections.OrderedDict([("embed.weight", weight), ("bias", torch.ones(2)), ("head.weight", weight)])
+    model._metadata = collections.OrderedDict({"": {"version": 1}})
+    plain = [None, True, 2**70, 0.1, math.inf, 1j, "é'", "\ud800", b"\xff", bytearray(b"a"), range(1, 7, 2), (), {}]
+    return {
+        "model": model,
+        "state": {0: {"step": torch.tensor(3.0)}, "0": POWERS},
+        "plain": [*plain, collections.Counter({30: 2}), torch.Size([2]), np.float32(0.5), np.array(["a", "bc"])],
+        "learned": (torch.nn.Parameter(torch.ones(1)), torch.nn.Parameter(torch.ones(1), False), None),
+        "alpha": torch.ones(1, requires_grad=True),
+        "rows": np.array([np.ones(1), np.ones(2)], object),
+        "betas": (0.9, 1),
+        "epoch": 3,
+        "best": np.float16(0.5),
+        "name": "run",
+    }
+
+
+def write_checkpoint(folder):
+    md.save(folder / "checkpoint", checkpoint(), tied=True).seal()
+
+
+def write_json(folder):
+    schema = {"plain": "json", "packed": {"dtype": "json", "codec": "zstd"}}
+    with md.create(folder / "json", schema) as store:
+        store.extend({"plain": JSON, "packed": JSON})
+
+
 if __name__ == "__main__":
-    for writer in {"1": (write, write_buffers), "2": (write_compressed,)}[sys.argv[1]]:
+    for writer in {"1": (write, write_buffers), "2": (write_compressed, write_checkpoint, write_json)}[sys.argv[1]]:
         writer(Path(sys.argv[2]))

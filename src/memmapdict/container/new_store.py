@@ -12,7 +12,7 @@ from memmapdict.batch.image_files import stands_for_file
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
 from memmapdict.compression.rows import SIZES
-from memmapdict.container.checkpoint.notes import group_notes, is_table, leaf_notes, split
+from memmapdict.container.checkpoint.notes import as_array, group_notes, is_table, leaf_notes, split
 from memmapdict.container.checkpoint.restore import warn_of_lost_values
 from memmapdict.container.checkpoint.ties import owners_of
 from memmapdict.container.episodes import warn_of_fused_episodes
@@ -81,12 +81,13 @@ def _save_leaves(
     schema = schema._with(schema.batch_size or (), {**schema.attrs, **(attrs or {})})
     owners = owners_of(leaves, schema.fields) if tied else {}
     fields = {key: field for key, field in schema.fields.items() if key not in owners}
+    notes = group_notes(data, schema, bool(groups)) if notes is None else notes
+    notes = notes | leaf_notes({key: value for key, value in leaves.items() if key not in files}, schema)
+    leaves = {key: as_array(leaves[key], field, notes.get(key)) for key, field in fields.items()}
     values = {key: value_for(key, field, leaves[key], schema.batch_size or ()) for key, field in fields.items()}
     for key, value in values.items():
         if isinstance(leaves[key], int):  # which may be too large: better found before the rest is written
             value.check()
-    notes = group_notes(data, schema, bool(groups)) if notes is None else notes
-    notes = notes | leaf_notes({key: value for key, value in leaves.items() if key not in files}, schema)
 
     def pieces(key: Key) -> Iterator[Column]:
         for piece in values[key].stream():

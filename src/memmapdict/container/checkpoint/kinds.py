@@ -14,6 +14,7 @@ import numpy as np
 
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.casts import is_tensor
+from memmapdict.schema.dtypes import PLAIN
 from memmapdict.schema.series import full_name
 
 #: For each depth of a value: the kind of all that is there, or of each in turn.
@@ -59,7 +60,7 @@ SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "objects": _object_array,
 }
 _CONTAINERS = {*SEQUENCES, *MAPPINGS}
-_PLAIN = {*_NUMBERS, "plain", "list", "dict"}
+_AS_IN_JSON = {*_NUMBERS, "plain", "list", "dict"}
 
 
 def kind_of(value: Any) -> str:
@@ -79,9 +80,10 @@ def _kind_of_class(cls: type) -> str | None:
     return next((kind for kind, base in _BY_CLASS.items() if issubclass(cls, base)), None)
 
 
-def levels_of(value: Any) -> Levels:
+def levels_of(value: Any, in_json: bool) -> Levels:
     """The kinds in a value that a leaf has taken. As a rule, no Python runs for each item."""
     levels: Levels = []
+    named = _with_dtype if in_json else kind_of
 
     def at(depth: int) -> Iterable[Any]:
         if not depth:
@@ -94,17 +96,27 @@ def levels_of(value: Any) -> Levels:
     while True:
         depth = len(levels)
         found = {_kind_of_class(cls) for cls in set(map(type, at(depth)))}
-        kinds = set(map(kind_of, at(depth))) if None in found else set(filter(None, found))
+        kinds = (
+            set(map(named, at(depth))) if None in found or (in_json and "scalar" in found) else set(filter(None, found))
+        )
         if len(kinds) == 1:
             levels += kinds
-        elif len(each := list(map(kind_of, itertools.islice(at(depth), MOST_MIXED + 1)))) <= MOST_MIXED:
+        elif len(each := list(map(named, itertools.islice(at(depth), MOST_MIXED + 1)))) <= MOST_MIXED:
             levels += [each] if each else []
         else:
-            levels.append("plain" if kinds <= _PLAIN else next((kind for kind in _WIDEST if kind in kinds), TENSOR))
+            levels.append(
+                "plain" if kinds <= _AS_IN_JSON else next((kind for kind in _WIDEST if kind in kinds), TENSOR)
+            )
             if levels[-1] not in SEQUENCES or not kinds <= SEQUENCES.keys():
                 return levels
         if kinds.isdisjoint(_CONTAINERS):
             return levels
+
+
+def _with_dtype(value: Any) -> str:
+    """JSON does not keep that of NumPy's numbers."""
+    kind = kind_of(value)
+    return f"{kind} {value.dtype.name}" if kind in ("scalar", "array") and value.dtype.name in PLAIN else kind
 
 
 def _members(value: Any) -> Iterable[Any]:
@@ -114,7 +126,12 @@ def _members(value: Any) -> Iterable[Any]:
 
 def is_plain(levels: Levels) -> bool:
     """Whether a json leaf gives all of it back without a note."""
-    return all(_PLAIN.issuperset([level] if isinstance(level, str) else level) for level in levels)
+    return all(_AS_IN_JSON.issuperset([level] if isinstance(level, str) else level) for level in levels)
+
+
+def are_numbers(levels: Levels) -> bool:
+    """Whether a value is lists of Python's own numbers, all of one kind."""
+    return levels[-1] in tuple(_NUMBERS) and len(levels) > 1 and all(kind in ("list", "tuple") for kind in levels[:-1])
 
 
 def as_given(data: Any, levels: Levels, backend: str) -> Any:
@@ -144,10 +161,13 @@ def _in_python(data: Any) -> Any:
 def _single(item: Any, kind: str, backend: str) -> Any:
     if kind in _TENSORS:
         return _tensor(item, kind, backend)
+    kind, _, dtype = kind.partition(" ")
     if kind in ("array", "scalar"):
         try:
-            array = np.asarray(item)
-        except ValueError:  # rows of several sizes
+            array = np.asarray(item, dtype if dtype in PLAIN else None)
+        except (ValueError, TypeError, OverflowError):  # rows of several sizes, or another JSON value by now
+            return item
+        if dtype and array.tolist() != item and item == item:
             return item
         return array[()] if kind == "scalar" else array
     item = _in_python(item)

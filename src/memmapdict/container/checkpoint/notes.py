@@ -11,11 +11,11 @@ import numpy as np
 from memmapdict.batch.casts import is_tensor
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
 from memmapdict.container.checkpoint import values
-from memmapdict.container.checkpoint.kinds import SEQUENCES, TENSOR, is_plain, kind_of, levels_of
+from memmapdict.container.checkpoint.kinds import SEQUENCES, TENSOR, are_numbers, is_plain, kind_of, levels_of
 from memmapdict.container.checkpoint.ties import LONG_LIST
 from memmapdict.container.checkpoint.values import AT, NotPlain
 from memmapdict.errors import BatchDimsError, SchemaError, inside, warn
-from memmapdict.schema import Key, Schema
+from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import as_key, is_key, show
 from memmapdict.schema.limits import MAX_DEPTH
@@ -34,10 +34,18 @@ def leaf_notes(leaves: Mapping[Key, Any], schema: Schema) -> Notes:
     notes = {}
     for key, value in leaves.items():
         if (kind := kind_of(value)) != TENSOR:
-            levels = [kind] if kind == "array" else levels_of(value)
+            levels = [kind] if kind == "array" else levels_of(value, schema.fields[key].dtype == "json")
             if not (schema.fields[key].text and is_plain(levels)):
                 notes[key] = [LEAF, *levels]
     return notes
+
+
+def as_array(value: Any, field: Field, note: list[Any] | None) -> Any:
+    """Lists whose note shows only Python's numbers need no second look at each item, which pays for the first."""
+    if note and not field.varying_dims and are_numbers(note[1:]):
+        with contextlib.suppress(OverflowError):
+            return np.array(value, field.numpy)
+    return value
 
 
 def group_notes(data: Any, schema: Schema, has_empty: bool) -> Notes:
