@@ -18,7 +18,6 @@ from memmapdict.disk import npy
 from memmapdict.errors import warn
 from memmapdict.formats.blobs import Scratch
 from memmapdict.formats.derived_entries import of_items
-from memmapdict.formats.encoded_images import _Survey
 from memmapdict.formats.entries import Contents, Dense, Varying, is_number
 from memmapdict.formats.streamed_entries import of_blocks, of_image_files
 from memmapdict.formats.tar_files import Archives, Place
@@ -26,6 +25,7 @@ from memmapdict.schema import Field, Key
 from memmapdict.schema.codec import Codec
 from memmapdict.schema.keys import printable, show
 from memmapdict.schema.meaning import IS_NULL
+from memmapdict.tables.image_survey import ImageSurvey
 
 _SUFFIXES = {
     "int": "cls cls2 class count index inx id",
@@ -60,7 +60,7 @@ class Column:
         self._contents, self._archives = contents, archives
         self._places = contents.closing.enter_context(spool())
         self._nbytes, self._misfit = 0, ""
-        self._images, self._codec = _Survey(), "png"
+        self._images, self._codec = ImageSurvey(), "png"
         self._field: Field | None = None
 
     def add(self, row: int, name: str, place: Place) -> None:
