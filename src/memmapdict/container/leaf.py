@@ -168,6 +168,25 @@ class Leaf(Stored):
         """The backend's dtype; `str` or `bytes` for text, and `object` for JSON."""
         return self._plan.backend.dtype(self._field)
 
+    @property
+    def sizes(self) -> Any:
+        """Each row's size in the dims that vary, as int64 `[*batch, dims that vary]`. No values are read.
+
+        The size of a text is its bytes. Where a row is a list, as in an episode of a variable leaf, the sizes of its
+        items are the largest among them.
+
+        Example:
+            >>> md.save("texts", {"tokens": [[5, 6], [7], [8, 9, 10]]})["tokens"].sizes.tolist()
+            [[2], [1], [3]]
+        """
+        field, batch = self._field, self._rows.shape
+        dims = field.shape.count(None) + field.text
+        sizes = np.empty((*batch, dims), np.int64)
+        for piece in pieces(batch, BLOCK_ROWS) if sizes.size else ():
+            numbers = self._rows.pick(piece)
+            sizes[piece] = self._plan.sizes(numbers.ravel()).reshape(*numbers.shape, dims)
+        return self._plan.backend.column(sizes, batch)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a leaf with no dims has no length")

@@ -30,6 +30,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
+from memmapdict.schema.structure import rekeyed
 from memmapdict.system.publish import copy_permissions
 
 Groups = Mapping[Key, str | None]
@@ -116,7 +117,7 @@ def rename(store: Store, old: Key, new: Key) -> None:
             _link_leaf(store, old + key[len(new) :], store, leaf)
 
     fields = {moved(key): field for key, field in store.schema.fields.items()}
-    _change(store, fields, {moved(key): doc for key, doc in store.schema.groups.items()}, make)
+    _change(store, fields, {moved(key): doc for key, doc in store.schema.groups.items()}, make, moved)
 
 
 def change_attrs(store: Store, change: Callable[[dict[str, Any]], object]) -> None:
@@ -135,13 +136,18 @@ def change_attrs(store: Store, change: Callable[[dict[str, Any]], object]) -> No
 
 
 def _change(
-    store: Store, fields: Mapping[Key, Field], groups: Groups, make: Callable[[Mapping[Key, LeafFiles]], None]
+    store: Store,
+    fields: Mapping[Key, Field],
+    groups: Groups,
+    make: Callable[[Mapping[Key, LeafFiles]], None],
+    moved: Callable[[Key], Key] = lambda key: key,
 ) -> None:
     check_changeable(store)
     store.accept_unclean_shutdown()
     current, identity = read_own_schema(store.path)
     schema = Schema._of(fields, groups, current.batch_size, current.attrs)
-    identity = replace(identity, generation=identity.generation + 1)
+    structure = rekeyed(identity.structure, store.path, current, moved, schema)
+    identity = replace(identity, generation=identity.generation + 1, structure=structure)
     files = files_of(schema)
     new = {key: leaf for key, leaf in files.items() if key not in store.files}
     gone = [file.name for key, leaf in store.files.items() if key not in files for file in leaf]

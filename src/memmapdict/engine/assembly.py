@@ -62,7 +62,7 @@ class Assembled(Source):
 class Assembler(ABC):
     """Stands in for the `RowMap` of some leaves of an assembled source. Its slots are the row numbers.
 
-    One that can have variable leaves also has `RowMap.counts`.
+    One that can have variable leaves also has `RowMap.sizes` and `RowMap.counts`.
     """
 
     def __init__(self, fields: Mapping[Key, Field]) -> None:

@@ -12,7 +12,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.batch.values import RaggedValue, is_scalar, steps_in_lists
 from memmapdict.engine.assembly import Assembled, Assembler
 from memmapdict.engine.join import Joined, Member, join
-from memmapdict.engine.plan import Plan
+from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
@@ -117,11 +117,25 @@ class _EpisodeAssembler(Assembler):
         steps = self._timeline.take(numbers).end_to_end()
         return ((self._plan, steps.pick(piece)) for piece in pieces(steps.shape, BLOCK_ROWS))
 
-    def counts(self, numbers: Array) -> Array:
+    def sizes(self, numbers: Array) -> Array:
         lengths = self._timeline.lengths[numbers]
+        if not isinstance(field := self.fields[0], ListField):
+            return lengths[:, None]
+        largest = np.zeros((len(numbers), len(field.item.varying_dims)), INT64)
+        for owners, leaf, steps in self._steps(numbers):
+            np.maximum.at(largest, owners, leaf.sizes(steps))
+        return np.column_stack([lengths, largest])
+
+    def counts(self, numbers: Array) -> Array:
         if not isinstance(self.fields[0], ListField):
-            return lengths * self.fields[0].fixed_items
-        counts, runs, done = np.zeros(len(numbers), INT64), Runs(lengths), 0
-        for plan, steps in self.sources_of(numbers):
-            np.add.at(counts, runs.find(np.arange(done, done := done + len(steps)))[0], plan.leaves[0].counts(steps))
+            return self._timeline.lengths[numbers] * self.fields[0].fixed_items
+        counts = np.zeros(len(numbers), INT64)
+        for owners, leaf, steps in self._steps(numbers):
+            np.add.at(counts, owners, leaf.counts(steps))
         return counts
+
+    def _steps(self, numbers: Array) -> Iterator[tuple[Array, LeafPlan, Array]]:
+        """Blocks of these episodes' steps: which of the episodes each is in, the first leaf, and its row numbers."""
+        runs, done = Runs(self._timeline.lengths[numbers]), 0
+        for plan, steps in self.sources_of(numbers):
+            yield runs.find(np.arange(done, done := done + len(steps)))[0], plan.leaves[0], steps

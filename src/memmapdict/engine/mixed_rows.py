@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.casts import to_numpy
-from memmapdict.batch.ragged import Ragged
+from memmapdict.batch.ragged import Ragged, element_counts
 from memmapdict.engine.coded_rows import CodedRowMap, Decodings, decoded, some_rows
 from memmapdict.engine.row_map import RowMap
 from memmapdict.engine.runs import Runs
@@ -74,11 +74,14 @@ class MixedRowMap:
                 rows[which] = row_map.gather(own)[0]
         return [column]
 
-    def counts(self, slots: Array) -> Array:
-        counts = np.empty(slots.size, INT64)
+    def sizes(self, slots: Array) -> Array:
+        sizes = np.empty((slots.size, len(self.fields[0].varying_dims)), INT64)
         for row_map, which, own in self.split(slots):
-            counts[which] = row_map.counts(own)
-        return counts
+            sizes[which] = row_map.sizes(own)
+        return sizes
+
+    def counts(self, slots: Array) -> Array:
+        return element_counts(self.fields[0], self.sizes(slots))
 
     def prefetch(self, slots: Array) -> None:
         for row_map, _, own in self.split(slots):
@@ -117,4 +120,5 @@ class MixedRowMap:
         values = np.concatenate([np.empty(0, field.numpy), *(rows.values for rows in found)])
         sizes = np.concatenate([np.empty((0, len(field.varying_dims)), INT64), *(rows.sizes for rows in found)])
         order = np.concatenate([np.empty(0, INT64), *(which for _, which, _ in parts)]).argsort()
-        return Ragged(field, values, sizes).take(order)
+        origin = next((rows.origin for rows in found if rows.origin), None)
+        return Ragged(field, values, sizes, None, origin).take(order)

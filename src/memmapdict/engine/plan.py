@@ -337,6 +337,13 @@ class LeafPlan(Plan):
     def with_backend(self, backend: str) -> LeafPlan:
         return self if backend == self.backend_name else LeafPlan(self.source, backend, self.key, self.name, self.field)
 
+    def sizes(self, numbers: Array) -> Array:
+        """`[rows, dims that vary]`, for these flat rows of a variable leaf. A list has those of its largest items."""
+        sizes = self.row_map.sizes(self.row_map.slots_of(numbers))
+        if self.source.evicts_rows:
+            self._check_live(numbers)
+        return sizes
+
     def counts(self, numbers: Array) -> Array:
         """The elements in each of these flat rows of a variable leaf."""
         return self.row_map.counts(self.row_map.slots_of(numbers))

@@ -84,6 +84,8 @@ class RowMap:
                 flat, entries = slots.ravel(), columns[leaf].reshape(-1, *storage.slot_shape)
                 check = functools.partial(self._check_entries, leaf, flat, entries)
                 columns[leaf] = storage.read(entries, functools.partial(self._copy_values, at, flat, check), check)
+                if storage.field.dtype == "json":
+                    columns[leaf].origin = functools.partial(self._name_row, leaf, flat)
             if version == Table.version:
                 return columns
         except (FormatError, KeyError, _Outdated):
@@ -95,9 +97,13 @@ class RowMap:
     #: What a subclass that goes on from `gather` calls.
     _gather = gather
 
+    def sizes(self, slots: Array) -> Array:
+        """`[slots, dims that vary]`, for these flat slots of the first leaf, which is a variable one."""
+        return self._spans[0].sizes(self.gather(slots, decode=False)[0])
+
     def counts(self, slots: Array) -> Array:
-        """The elements in each of these flat slots of the first leaf, which is a variable one."""
-        return element_counts(self.fields[0], self._spans[0].sizes(self.gather(slots, decode=False)[0]))
+        """The elements in each of them."""
+        return element_counts(self.fields[0], self.sizes(slots))
 
     def prefetch(self, slots: Array) -> None:
         """Start reading these rows from disk, if they seem to be there and not in memory."""
@@ -319,6 +325,15 @@ class RowMap:
     def _check_entries(self, leaf: int, slots: Array, entries: Array) -> None:
         for segment, which, own in self._split(slots):
             check_entries(segment.table, segment.key(self.keys[leaf]), own, entries[which])
+
+    def _name_row(self, leaf: int, slots: Array, data: bytes) -> str:
+        """For a message: the first of these slots whose values are these bytes."""
+        for at, row in enumerate(self.gather(slots)[leaf].rows()):
+            if row.tobytes() == data:
+                ((segment, _, own),) = self._split(slots[at : at + 1])
+                table, key = segment.table, segment.key(self.keys[leaf])
+                return f"{table.path}: {table.name_row(int(own[0]))} of {show(key)}"
+        return show(self.keys[leaf])
 
     def _entries(self, leaf: int, storage: Spans, slots: Array, column: Any) -> Array:
         """Store the values of a column, and return the entries for these slots."""

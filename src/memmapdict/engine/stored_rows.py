@@ -84,6 +84,9 @@ class _FileAssembler(Assembler):
     def sources_of(self, numbers: Array) -> Iterator[tuple[Plan, Array]]:
         yield self._leaf, numbers
 
+    def sizes(self, numbers: Array) -> Array:
+        return self.counts(numbers)[:, None]
+
     def counts(self, numbers: Array) -> Array:
         return stored_sizes(self._leaf, numbers)
 

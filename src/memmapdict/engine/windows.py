@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.engine.assembly import Assembled, Assembler
 from memmapdict.engine.join import Member
 from memmapdict.engine.offsets import Offsets
-from memmapdict.engine.plan import Plan
+from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.timeline import Timeline
 from memmapdict.errors import SchemaError
@@ -116,14 +116,21 @@ class _WindowAssembler(Assembler):
             found = self._windows.anchors.find(numbers.ravel()[first : first + self._block])
             yield from ((part.plan, self._around(found, part.offsets)[0]) for part in self._parts if part.leaves)
 
+    def sizes(self, numbers: Array) -> Array:
+        return self._over_steps(numbers, LeafPlan.sizes, np.maximum)
+
     def counts(self, numbers: Array) -> Array:
-        counts, (part,) = np.empty(len(numbers), INT64), self._parts
-        for first in range(0, len(numbers), self._block):
-            block = slice(first, first + self._block)
-            steps, beyond = self._around(self._windows.anchors.find(numbers[block]), part.offsets)
-            own = part.plan.leaves[0].counts(steps.ravel()) * ~(beyond.ravel() & self._windows.offsets.filled)
-            counts[block] = own.reshape(len(steps), -1).sum(axis=1)
-        return counts
+        return self._over_steps(numbers, LeafPlan.counts, np.add)
+
+    def _over_steps(self, numbers: Array, measure: Callable[[LeafPlan, Array], Array], combine: np.ufunc) -> Array:
+        """A measure of the steps of each window, combined. A step that is filled in is empty."""
+        found, (part,) = [], self._parts
+        for first in range(0, len(numbers) or 1, self._block):
+            steps, beyond = self._around(self._windows.anchors.find(numbers[first : first + self._block]), part.offsets)
+            own = measure(part.plan.leaves[0], steps.ravel())
+            own[beyond.ravel() & self._windows.offsets.filled] = 0
+            found.append(combine.reduce(own.reshape(len(steps), part.offsets.size, *own.shape[1:]), axis=1))
+        return np.concatenate(found)
 
     def _around(self, found: Array, offsets: Array) -> tuple[Array, Array]:
         """The row numbers of the steps of some windows, and which of those stand in for a step beyond an edge."""
