@@ -466,6 +466,23 @@ def concat(world, view):
 
 
 @VIEWS.add
+def zipped(world, view):
+    """Some of its keys beside the others, which come in another order of rows, or from another store."""
+    ours = world.some(view.keys())
+    theirs = [key for key in view.kinds if key not in ours]
+    if not theirs or (view.assembled != "episodes" and view.handle._plan.source.assembled):
+        return None
+    other = view.only(theirs, view.handle.select(*theirs))
+    if not view.assembled and world.chance():
+        other = new_store(world, other.kinds, view.batch)
+    if not view.assembled and view.batch and world.chance():
+        other = other.at(np.s_[::-1], other.handle[::-1])
+    handle = md.zip(view.handle.select(*ours), other.handle)
+    first = view.only(ours)
+    return View(handle, view.batch, first.kinds | other.kinds, first.ids | other.ids, view.ring or other.ring)
+
+
+@VIEWS.add
 def stack_keys(world, view):
     keys = [key for number in (1, 2, 10) for key in view.kinds if f"layer_{number}" in key and key[0] != "is_pad"]
     if not keys or view.assembled not in (None, "episodes"):  # siblings may have offsets of their own

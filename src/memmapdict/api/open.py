@@ -23,8 +23,9 @@ from memmapdict.engine.join import Joined, Member, join
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Source
 from memmapdict.engine.zipped import zipped
-from memmapdict.errors import FormatError, UnmappableError, reworded
+from memmapdict.errors import FormatError, UnmappableError, reworded, warn
 from memmapdict.schema import as_schema
+from memmapdict.schema.meaning import meanings
 from memmapdict.system.paths import PathLike, absolute
 
 Mode = Literal["r", "r+"]
@@ -241,13 +242,27 @@ def _join(source: Members, dim: int | None, mode: str, backend: str | None, io: 
             paths = _members_of(pattern)
             return [by_path[path].refreshed() if path in by_path else opened(path) for path in paths]
 
-        return MemmapDict(Plan(Joined(find([]), dim, find), backend or "torch"))
+        return MemmapDict(Plan(Joined(_alike(find([])), dim, find), backend or "torch"))
     if isinstance(source, MemmapDict):
         raise TypeError("give a list of stores to join, not one store")
     if isinstance(source, set | frozenset):
         raise TypeError("a set has no order. Give a list of the stores to join.")
     members, backend = _members(source, write, backend, opened)
-    return MemmapDict(Plan(join(members, dim), backend))
+    return MemmapDict(Plan(join(_alike(members), dim), backend))
+
+
+def _alike(members: list[Member]) -> list[Member]:
+    """Warns if equal numbers stand for other classes, or are in other units, from one member to the next."""
+    for name, first in meanings(members[0].schema._attrs).items():
+        for member in members[1:]:
+            own = member.schema._attrs.get(name)
+            if isinstance(own, dict) and any(own.get(part) != first.get(part) for part in ("classes", "unit")):
+                warn(
+                    f"the numbers of {name[1:]!r} do not mean the same in {members[0].name} and {member.name}: compare "
+                    f"their attrs[{name!r}]. Tables that go to md.convert together get the same classes and units."
+                )
+                break
+    return members
 
 
 def _opened(path: str, write: bool, io: str, dim: int | None) -> Member:

@@ -10,7 +10,7 @@ import numpy as np
 
 from memmapdict.batch.exact_ints import check_ints
 from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
+from memmapdict.batch.values import holds_keys, json_keys, leaves_of, value_for, with_dtype
 from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras
 from memmapdict.container.view import View
 from memmapdict.container.widening import wider_field
@@ -72,7 +72,8 @@ class BatchFunction:
     def _checked(self, job: Job, returned: Any) -> Result:
         batch = (job.stop - job.start, *self.view.batch_size[1:])
         known = job.known if self.schema is None else dict(self.schema.fields)
-        values = {key: with_dtype(key, value) for key, value in self._images.whole(leaves_of(returned)[0]).items()}
+        given = leaves_of(returned, json_keys(known or {}))[0]
+        values = {key: with_dtype(key, value) for key, value in self._images.whole(given).items()}
         _check_keys(values, known)
         for key, value in values.items():
             _check_rows(key, value, batch[0])

@@ -30,6 +30,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
+from memmapdict.schema.meaning import with_meanings_moved
 from memmapdict.schema.structure import rekeyed
 from memmapdict.system.publish import copy_permissions
 
@@ -145,7 +146,9 @@ def _change(
     check_changeable(store)
     store.accept_unclean_shutdown()
     current, identity = read_own_schema(store.path)
-    schema = Schema._of(fields, groups, current.batch_size, current.attrs)
+    moves = {key: moved(key) for key in (*current.fields, *current.groups)}
+    kept = {old: new if new in fields or new in groups else None for old, new in moves.items()}
+    schema = Schema._of(fields, groups, current.batch_size, with_meanings_moved(current.attrs, kept))
     structure = rekeyed(identity.structure, store.path, current, moved, schema)
     identity = replace(identity, generation=identity.generation + 1, structure=structure)
     files = files_of(schema)

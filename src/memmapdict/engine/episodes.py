@@ -31,7 +31,7 @@ class Episodes(Assembled):
     def __init__(self, timeline: Timeline) -> None:
         plan = timeline.plan
         fields = {key: over_time(field, None, key) for key, field in plan.fields.items()}
-        super().__init__(plan, Schema._of(fields, plan.groups, None, plan.seen.attrs), len(timeline.starts))
+        super().__init__(plan, Schema._of(fields, plan.groups, None, plan.attrs), len(timeline.starts))
         self.timeline, self.read_only = timeline, plan.source.read_only
 
     @classmethod

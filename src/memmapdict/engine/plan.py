@@ -33,6 +33,7 @@ from memmapdict.kernels.types import Array, Shape
 from memmapdict.lazy import lazy
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
+from memmapdict.schema.meaning import meanings, with_meanings_moved
 
 P = TypeVar("P", bound="Plan")
 _MOST_CHILDREN = 1024
@@ -197,7 +198,18 @@ class Plan(BatchType):
     @lazy
     def schema(self) -> Schema:
         """Its batch size is not the handle's."""
-        return self.seen if self.whole else Schema._of(self.fields, self.groups, None, self.seen.attrs)
+        if self.whole:
+            return self.seen
+        return Schema._of(self.fields, self.groups, None, self.attrs)
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """Those that describe a leaf go by its name here, and are left out with it."""
+        if self.whole or not meanings(self.seen._attrs):
+            return self.seen.attrs
+        names = {self.prefix + name: name for name in (*self.fields, *self.groups)}
+        moves = {key: names.get(key) for key in (*self.seen.fields, *self.seen.groups)}
+        return with_meanings_moved(self.seen.attrs, moves)
 
     @lazy
     def row_maps(self) -> list[tuple[Hashable, list[int], RowMap]]:

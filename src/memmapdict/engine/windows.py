@@ -34,7 +34,7 @@ class Windows(Assembled):
         self.first, unused = (offsets.before, offsets.before + offsets.after) if offsets.edge is None else (0, 0)
         self.anchors = Runs(-(np.minimum(unused - timeline.lengths, 0) // stride))
         plan = timeline.plan
-        super().__init__(plan, Schema._of(offsets.fields, plan.groups, None, plan.seen.attrs), self.anchors.total)
+        super().__init__(plan, Schema._of(offsets.fields, plan.groups, None, plan.attrs), self.anchors.total)
 
     @classmethod
     def joined(cls, members: Sequence[Member]) -> Windows:

@@ -159,6 +159,9 @@ class _MemberAssembler(Assembler):
     def counts(self, numbers: Array) -> Array:
         return self._plan.leaves[0].counts(self._own(numbers))
 
+    def sizes(self, numbers: Array) -> Array:
+        return self._plan.leaves[0].sizes(self._own(numbers))
+
     def _own(self, numbers: Array) -> Array:
         return self._rows.take(numbers.ravel()).reshape(numbers.shape)
 
