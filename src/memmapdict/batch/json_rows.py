@@ -78,7 +78,7 @@ def _python(value: Any) -> Any:
     """What stands for a value of another library, or of a subclass such as an enum's."""
     for kind, exact in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
         if isinstance(value, kind):
-            return exact(value)  # type: ignore[operator]
+            return exact(value)  # type: ignore[arg-type]
     if is_non_tensor(value):
         return value.tolist()
     if is_series(value.__class__):

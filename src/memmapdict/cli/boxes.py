@@ -132,7 +132,8 @@ def _holds_boxes(field: Field) -> bool:
 
 def _boxes_in(row: MemmapDict, key: Key) -> Boxes:
     """A json row is a list of boxes, or of records with a box and perhaps a class, or a record of such lists."""
-    value, classes = row[key], None
+    value: Any = row[key]
+    classes = None
     if isinstance(value, dict):
         value, classes = _member(value, _BOXES, list) or [], _member(value, _CLASSES, list)
     elif value is None or isinstance(value, list):
