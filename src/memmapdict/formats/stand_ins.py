@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from memmapdict.batch.ragged import Ragged
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Scratch
@@ -17,7 +15,7 @@ from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.codec import Codec
 from memmapdict.schema.dtypes import EXTENDED
-from memmapdict.schema.keys import show
+from memmapdict.tables.wider_dtypes import narrowed
 
 
 def schema_to_note(arranged: Arrangement) -> Schema:
@@ -39,18 +37,10 @@ def restored(path: str, key: Key, entry: Entry, field: Field) -> Entry:
     if isinstance(entry, Varying) and (dtype, field.dtype) == ("str", "json"):
         entry, dtype = refitted(entry, field), "json"
     elif (dtype == "float32" and field.dtype in EXTENDED) or (dtype, field.dtype) == ("int64", "int32"):
-        entry, dtype = _converted(entry, field.dtype, lambda values: _narrowed(key, values, field)), field.dtype
+        entry, dtype = _converted(entry, field.dtype, lambda values: narrowed(key, values, field)), field.dtype
     if isinstance(entry, Dense | Varying) and dtype == field.dtype and not field._has_image_codec:
         return replace(entry, codec=field.codec)
     return entry
-
-
-def _narrowed(key: Key, values: Array, field: Field) -> Array:
-    with np.errstate(all="ignore"):
-        narrow = values.astype(field.numpy)
-    if not np.array_equal(narrow.astype(values.dtype), values, equal_nan=True):
-        raise ValueError(f"{show(key)} was exported from {field.dtype}, and now has values that this cannot hold")
-    return narrow
 
 
 def _converted(entry: Dense | Varying, dtype: str, function: Callable[[Array], Array]) -> Dense | Varying:
