@@ -83,7 +83,7 @@ def of_blocks(lead: Shape, field: Field, blocks: Blocks, nbytes: int) -> Dense |
             rows[done:stop], done = values if stop - done == len(block) else values[wanted[done:stop] - first], stop
         if cursor.position < math.prod(lead):  # else its last block is let go
             cursors.append(cursor)
-        return rows.reshape(*numbers.shape, *row)[..., *box[len(lead) :]]
+        return rows.reshape((*numbers.shape, *row))[..., *box[len(lead) :]]
 
     return Dense((*lead, *row), field.dtype, read, (), (*[1] * len(lead), *row))
 

@@ -8,6 +8,7 @@ import struct
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -128,7 +129,9 @@ class Column:
             return leaf(field, np.full([size or 0 for size in field.shape], blank, field.numpy))
         if self.kind == "image" and self._images.examples:
             field = self._images.field(self.key, Codec(self._codec))
-            return of_image_files(self._contents.path, self.key, field, leaf(Field("bytes"), b""))
+            return of_image_files(
+                self._contents.path, self.key, field, replace(leaf(Field("bytes"), b""), original=True)
+            )
         return leaf(Field("json" if self.kind == "json" else "bytes"), b"")
 
     def _read_places(self, rows: int) -> Iterator[Place]:

@@ -208,13 +208,15 @@ class Survey:
             del self.leaves[key]
             self.unfit[key] = Unfit(f"has nulls, and a column has the name {IS_NULL!r} of their mask", "Rename that.")
             return
+        self._put_mask(key, nulls, find)
 
+    def _put_mask(self, key: Key, nulls: int, find: Callable[[Any], Any]) -> None:
         def convert(array: Any) -> Ragged:
             return Ragged(_MASK, np.asarray(find(array), bool), np.empty((len(array), 0), INT64))
 
         self._masks[IS_NULL, *key] = ColumnLeaf(key, _MASK, convert, self.table.rows)
         self.nulls[key] = nulls
-        self._nullable.add(key)
+        self._nullable.update([key] * bool(nulls))
 
 
 def _all_null(array: Any, kind: Any) -> Array:
