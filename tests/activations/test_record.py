@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.activations import WIDTH, Model, tokens
+from support.activations import WIDTH, Calls, Model, tokens
 from torch import nn
 
 import memmapdict as md
@@ -21,19 +21,6 @@ from memmapdict.system import lock
 
 BLOCKS = ["transformer.h.*"]
 FIRST = "transformer.h.0"
-
-
-class Calls(nn.Module):
-    """A model that is `function(self, x)`, with the given children."""
-
-    def __init__(self, function, **children):
-        super().__init__()
-        self.function = function
-        for name, child in children.items():
-            self.add_module(name, child)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def hooks(model):

@@ -37,5 +37,24 @@ class Model(nn.Module):
         return states[1:]
 
 
+class Calls(nn.Module):
+    """A model that is `function(self, x)`, with the given children."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def state_of(model):
+    """The attributes, hooks and frozen parameters, which a recording must leave as they were."""
+    modules = [(set(vars(each)), list(each._forward_hooks), list(each._forward_pre_hooks)) for each in model.modules()]
+    return modules, [parameter.requires_grad for parameter in model.parameters()]
+
+
 def tokens(rows, length, seed=0):
     return torch.randint(50, (rows, length), generator=torch.Generator().manual_seed(seed))

@@ -39,11 +39,12 @@ def shapes_in(value: Any) -> list[Shape]:
     return []
 
 
-def warn_if_not_batch_first(rows: Pass, sizes: list[int], sequence_first: set[Key]) -> bool:
-    """Returns whether it warned. `sizes` are the first dims of the model's inputs, the first of which is the batch.
+def warn_if_not_batch_first(rows: Pass, sequence_first: set[Key]) -> bool:
+    """Returns whether it warned. The batch is the first dim of the model's first input.
 
     A transform that changes the first dim is trusted, as is a first dim of `batch * position`.
     """
+    sizes = rows.input_sizes
     for key, shapes in rows.ran.items():
         for shape in shapes:
             if shape[0] != rows.count:
@@ -62,8 +63,9 @@ def warn_if_not_batch_first(rows: Pass, sizes: list[int], sequence_first: set[Ke
     return False
 
 
-def warn_unless_counted(rows: Pass, sizes: list[int]) -> None:
+def warn_unless_counted(rows: Pass) -> None:
     """A module that sees `[batch * position, width]` makes a row of each token, and a resume by rows skips data."""
+    sizes = rows.input_sizes
     if sizes and rows.count not in sizes:
         warn(
             f"this pass made {rows.count:,} rows of an input whose first dim is {sizes[0]:,}, so len(recorder) may not "

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +41,11 @@ class Pass:
         self.count = self.nbytes = 0
         #: The modules' keys that were seen, each with the shapes of its tensors before any transform.
         self.ran: dict[Key, list[tuple[int, ...]]] = {}
+        #: The first dims of the model's arguments.
+        self.input_sizes: list[int] = []
         self.mask = mask
+        #: The leaves that never had padding, and so suit a store whether or not it masks them.
+        self.unpadded: frozenset[Key] = frozenset()
         self._events: dict[Any, Any] = {}
 
     def add(self, key: Key, tensor: torch.Tensor, dtype: torch.dtype | None = None, extra: bool = False) -> None:
@@ -79,6 +86,33 @@ class Pass:
             else:
                 self.add(key, to_tensor(np.array(to_numpy(value, key), field.numpy)), extra=True)
 
+    def add_singles(self, singles: Sequence[Pass]) -> None:
+        """Add the leaves of passes that each had one sample."""
+        for single in singles:
+            single.wait()
+            if single.count != 1:
+                raise SchemaError(
+                    f"{show(next(iter(single.fields)))} has {single.count:,} rows for one sequence. {_FIX}"
+                )
+            if odd := _kinds(single) ^ _kinds(singles[0]):
+                raise SchemaError(f"the sequences differ in whether they have {show(min(odd)[0])}, or in its type")
+        for key in singles[0].fields:
+            field = functools.reduce(
+                lambda ours, theirs: replace(ours, shape=ours._shared_shape(theirs)),
+                (single.fields[key] for single in singles),
+            )
+            rows = [single.values[key][0] for single in singles]
+            self._put(key, field, rows if field.varying_dims else np.stack(rows))
+        self.unpadded = frozenset(singles[0].fields)
+
+    def repeat(self, times: int) -> None:
+        """Each row so far, that many times in a row."""
+        self.wait()
+        for key, rows in self.values.items():
+            dense = isinstance(rows, np.ndarray)
+            self.values[key] = rows.repeat(times, 0) if dense else [row for row in rows for _ in range(times)]
+        self.count, self.nbytes = self.count * times, self.nbytes * times
+
     def wait(self) -> None:
         """Until the copies from devices have arrived."""
         for stream, event in self._events.items():
@@ -117,6 +151,28 @@ class Pass:
         stream = current_stream(tensor.device)
         self._events[stream] = stream.record_event()
         return tensor_to_numpy(pinned)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """From what a module gives to leaves: the `transform` and the `dtype` of a recording."""
+
+    transform: Callable[[Any, Any], Any] | None
+    dtype: torch.dtype | None
+
+    def add(self, rows: Pass, key: Key, value: Any) -> None:
+        with torch.no_grad():
+            if self.transform is not None:
+                value = self.transform(key[0] if len(key) == 1 else key, value)
+            found = tensors_in(key, value)
+            if not found:
+                raise SchemaError(f"{show(key)} is a {type(value).__name__} with no tensor in it, so nothing to record")
+            for name, tensor in found:
+                rows.add(name, tensor, self.dtype)
+
+
+def _kinds(rows: Pass) -> set[tuple[Key, str, int]]:
+    return {(key, field.dtype, len(field.shape)) for key, field in rows.fields.items()}
 
 
 _FIX = (

@@ -33,8 +33,8 @@ class Mask:
         self, mask: Any, patterns: list[Key] | None, settled: frozenset[Key] | None, known: Mapping[Key, Field]
     ) -> None:
         array = to_numpy(mask, ("mask",))
-        self._kept = array == 1
-        if array.ndim != 2 or not (self._kept | (array == 0)).all():
+        self.kept = array == 1
+        if array.ndim != 2 or not (self.kept | (array == 0)).all():
             found = f"has shape {list(array.shape)}" if array.ndim != 2 else "has other values"
             raise SchemaError(
                 f"a mask is [batch, position], with 1 or True to keep and 0 or False to drop. This {found}."
@@ -45,17 +45,24 @@ class Mask:
         self.taken: set[Key] = set()
         #: Whether a module's value took it, and the first of several dims that did not.
         self._fits_a_module, self._misfit = False, ""
+        self._pairs: Mapping[Key, Key] = {}
+
+    def pair(self, pairs: Mapping[Key, Key]) -> None:
+        """Each of these leaves, if it has the positions, is masked if its partner was."""
+        self._pairs = pairs
 
     def takes(self, key: Key, tensor: torch.Tensor, extra: bool) -> bool:
         """Whether this dense leaf is to be masked."""
         shape, wanted = tuple(tensor.shape), self._named(key)
-        if wanted is None:
+        if self._pairs.get(key) in self.taken:
+            wanted = shape[:2] == self.kept.shape
+        elif wanted is None:
             field = self._known.get(key)
-            wanted = shape[:2] == self._kept.shape and (field is None or 0 in field.varying_dims)
+            wanted = shape[:2] == self.kept.shape and (field is None or 0 in field.varying_dims)
             if not extra:
                 self._check_guess(key, shape, wanted, tensor.is_floating_point())
-        elif wanted and shape[:2] != self._kept.shape:
-            raise SchemaError(f"{show(key)} has shape {list(shape)}, and its mask has {list(self._kept.shape)}")
+        elif wanted and shape[:2] != self.kept.shape:
+            raise SchemaError(f"{show(key)} has shape {list(shape)}, and its mask has {list(self.kept.shape)}")
         if wanted:
             self.taken.add(key)
         return wanted
@@ -63,19 +70,18 @@ class Mask:
     def keep(self, tensor: torch.Tensor) -> torch.Tensor:
         """The positions that are kept, of all rows end to end."""
         if tensor.device not in self._positions:
-            self._positions[tensor.device] = tuple(
-                torch.from_numpy(at).to(tensor.device) for at in self._kept.nonzero()
-            )
+            self._positions[tensor.device] = tuple(torch.from_numpy(at).to(tensor.device) for at in self.kept.nonzero())
         return tensor[self._positions[tensor.device]]
 
     def split(self, kept: Any) -> list[Any]:
         """What `keep` gave, by row."""
-        return np.split(kept, self._kept.sum(axis=1).cumsum())[:-1]
+        return np.split(kept, self.kept.sum(axis=1).cumsum())[:-1]
 
     def keep_nested(self, key: Key, rows: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """A nested tensor has lost its padding: at the end, as in `nn.TransformerEncoder`, or all that is masked."""
-        mask = self._kept
-        if self._named(key) is False or len(rows) != len(mask) or not all(row.dim() for row in rows):
+        mask = self.kept
+        wanted = self._pairs.get(key) in self.taken or self._named(key) is not False
+        if not wanted or len(rows) != len(mask) or not all(row.dim() for row in rows):
             return rows
         self.taken.add(key)
         self._fits_a_module = True
@@ -90,7 +96,7 @@ class Mask:
 
     def check_used(self) -> None:
         """At the end of the pass."""
-        shape = list(self._kept.shape)
+        shape = list(self.kept.shape)
         for pattern in self._patterns or ():
             if not any(is_under(key, pattern) for key in self.taken):
                 raise SchemaError(f"`masked` has {show(pattern)}, which names no leaf of this pass")

@@ -63,6 +63,7 @@ class PassWriter:
         """Check the pass against the store, and queue it. Waits while too much is queued."""
         self.check()
         fields, masked = _widened(self._path, self.fields, rows.fields), frozenset(rows.mask.taken if rows.mask else ())
+        masked |= rows.unpadded.intersection(self.masked or ())
         if fields != self.fields or not self.length:
             fields = self._codecs.put_on(fields)
         if self.masked is not None and (odd := masked ^ self.masked):

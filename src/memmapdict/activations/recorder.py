@@ -1,10 +1,8 @@
-"""`record`: hooks that turn each forward pass of a model into one append."""
+"""`record`: each forward pass of a model becomes one append."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,18 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.module_tracker import ModuleTracker
 
 from memmapdict.activations import batch_dim
-from memmapdict.activations.capture import Pass, tensors_in
+from memmapdict.activations.capture import Conversion, Pass
 from memmapdict.activations.codecs import Codecs
+from memmapdict.activations.generation import Generation, warn_if_a_step
+from memmapdict.activations.gradients import GRADS, Gradients
+from memmapdict.activations.hooks import Hooks
 from memmapdict.activations.mask import Mask, patterns_of
 from memmapdict.activations.module_names import choose
 from memmapdict.activations.pass_writer import PassWriter
-from memmapdict.batch.torch_compat import require
 from memmapdict.errors import SchemaError, warn
 from memmapdict.schema import CodecLike, Key, dtype_name
-from memmapdict.schema.keys import KeyLike, show
+from memmapdict.schema.keys import KeyLike
 from memmapdict.system.paths import PathLike, absolute
 
 Transform = Callable[[Any, Any], Any]
@@ -42,11 +41,14 @@ def record(
     overwrite: bool = False,
     buffer_bytes: int = 1 << 28,
     codec: CodecLike = None,
+    stop: bool = False,
+    grads: bool = False,
 ) -> contextlib.AbstractContextManager[Recorder]:
     """Inside the `with` block, append what some modules compute in each call of `model` to a store.
 
     Args:
-        model: The model, not compiled. Each call of it appends its batch, all or nothing.
+        model: The model, not compiled. Each call of it appends its batch, all or nothing. Each call of a Hugging Face
+            model's `generate` appends a row for each finished sequence.
         path: The store. One that exists is continued.
         modules: The modules whose outputs to store, each under its name. In a name, `*` stands for one level.
         inputs: The modules whose arguments to store, under `("inputs", name)`.
@@ -57,13 +59,17 @@ def record(
         buffer_bytes: How much may wait for the disk before a pass blocks.
         codec: Compress rows: `"zstd"` for the leaves that it suits, or a dict of codecs by key or pattern. A store
             that is continued keeps its own.
+        stop: End each pass once every chosen module has run. The call of the model then returns `None`.
+        grads: Store the gradient of each output too, under `("grads", name)`. Each call of the model then needs a
+            backward pass inside the block.
 
     Returns:
         A context manager that gives a `Recorder`. It can be entered once.
 
     Raises:
-        ValueError: No module is chosen, a name matches none, or the model is compiled.
+        ValueError: No module is chosen, a name matches none, the model is compiled, or `stop` comes with `grads`.
         RuntimeError: On entry, another recorder has the store. In a pass, a module ran twice or not at all.
+            With `grads`, no gradient reached a module.
         SchemaError: In a pass, the values do not fit the store. That pass is dropped. Or `codec` is wrong, or is not
             that of the store that is continued.
         ImportError: A codec's extra is not installed.
@@ -84,17 +90,36 @@ def record(
     floats = None if dtype is None else getattr(torch, dtype_name(dtype), None)
     if dtype is not None and not (floats and floats.is_floating_point and floats.is_signed):
         raise ValueError(f"dtype must be a signed floating-point type, not {dtype}. For any other, use transform=.")
-    _refuse_compiled(model)
+    chosen = _chosen(model, modules, inputs)
+    if grads:
+        _check_grads(chosen, stop)
+    conversion = Conversion(transform, floats)
+    hooks = Hooks(model, chosen, conversion, stop, Gradients(conversion) if grads else None)
+    where, patterns, codecs = absolute(path), patterns_of(masked), Codecs(codec)
+
+    def start() -> Recorder:
+        return Recorder(PassWriter(where, overwrite, buffer_bytes, codecs), patterns, hooks.gradients)
+
+    return _MustEnter(_recording(start, hooks), where)
+
+
+def _chosen(model: nn.Module, modules: str | Iterable[str], inputs: str | Iterable[str]) -> dict[Key, nn.Module]:
     chosen: dict[Key, nn.Module] = {(name,): module for name, module in choose(model, modules).items()}
     chosen |= {("inputs", name): module for name, module in choose(model, inputs).items()}
     if not chosen:
         raise ValueError('choose what to record: modules=["blocks.*"] for outputs, or inputs=[...]')
-    where, patterns, codecs = absolute(path), patterns_of(masked), Codecs(codec)
+    return chosen
 
-    def start() -> Recorder:
-        return Recorder(PassWriter(where, overwrite, buffer_bytes, codecs), list(chosen), floats, transform, patterns)
 
-    return _MustEnter(_recording(start, model, chosen), where)
+def _check_grads(chosen: Mapping[Key, nn.Module], stop: bool) -> None:
+    if stop:
+        raise ValueError("grads=True needs a loss, and stop=True ends each pass before there is one. Leave stop out.")
+    if all(len(key) > 1 for key in chosen):
+        raise ValueError("grads=True records the gradients of outputs, and there are none. Choose some with modules=.")
+    if (GRADS,) in chosen:
+        raise ValueError(
+            f"the gradients go under {GRADS!r}, which is a module's name. Wrap the model in another module."
+        )
 
 
 class _MustEnter(contextlib.AbstractContextManager["Recorder"]):
@@ -119,28 +144,30 @@ class _MustEnter(contextlib.AbstractContextManager["Recorder"]):
 
 
 @contextlib.contextmanager
-def _recording(start: Callable[[], Recorder], model: nn.Module, chosen: Mapping[Key, nn.Module]) -> Iterator[Recorder]:
+def _recording(start: Callable[[], Recorder], hooks: Hooks) -> Iterator[Recorder]:
+    hooks.check_alone()
     _keep_heap_warm()
     recorder = start()
     try:
-        with contextlib.ExitStack() as hooks:
-            recorder._hook(hooks, model, chosen)
+        with (
+            hooks.installed(recorder._begin_call, recorder._finish_call),
+            Generation(hooks, recorder._begin, recorder._put).installed(),
+        ):
             yield recorder
     except BaseException as error:
         try:
-            recorder._close()
+            recorder._close(failed=True)
         except Exception as other:
             if other is not error:
                 error.add_note(f"The recording failed too: {other}")
         raise
-    recorder._close()
+    recorder._close(failed=False)
     if recorder._thread.attached is not None:
         raise RuntimeError("attach() was called with no pass after it. It comes before the pass that it belongs to.")
 
 
 class _Thread(threading.local):
     attached: Pass | None = None
-    current: Pass | None = None
 
 
 class Recorder:
@@ -154,20 +181,11 @@ class Recorder:
         3
     """
 
-    def __init__(
-        self,
-        writer: PassWriter,
-        keys: list[Key],
-        dtype: torch.dtype | None,
-        transform: Transform | None,
-        masked: list[Key] | None,
-    ) -> None:
-        self._writer, self._keys, self._dtype, self._transform = writer, keys, dtype, transform
-        self._masked = masked
+    def __init__(self, writer: PassWriter, masked: list[Key] | None, gradients: Gradients | None) -> None:
+        self._writer, self._masked, self._gradients = writer, masked, gradients
         #: Whether the caller has taken the rows of earlier runs for a place in the data, and may need a warning.
         self._resumed = False
-        self._sequence_first: set[Key] = set()
-        self._warned = False
+        self._warned_of_steps = False
         self._thread = _Thread()
         self._lock = threading.Lock()
         self._closed = False
@@ -175,7 +193,7 @@ class Recorder:
     def __len__(self) -> int:
         """The rows recorded so far, by earlier runs too: where to resume in the data."""
         self._resumed |= self._writer.untouched and len(self._writer) > 0
-        return len(self._writer)
+        return len(self._writer) + (self._gradients.count() if self._gradients else 0)
 
     def __bool__(self) -> bool:
         return True
@@ -204,6 +222,7 @@ class Recorder:
             raise ValueError("the recording has ended")
         if self._thread.attached is not None:
             raise RuntimeError("attach() was called twice with no pass between. Give all the extras in one call.")
+        self._settle()
         writer = self._writer
         rows = Pass(None if mask is None else Mask(mask, self._masked, writer.masked, writer.fields))
         rows.add_extras({} if extras is None else extras)
@@ -223,100 +242,56 @@ class Recorder:
             ...     len(md.open("acts"))
             2
         """
+        self._settle()
         with self._lock:
             if not self._closed:
                 self._writer.flush()
 
-    def _close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._writer.close()
+    def _close(self, failed: bool) -> None:
+        try:
+            if self._gradients:
+                self._gradients.close(self._put, failed)
+        finally:
+            with self._lock:
+                self._closed = True
+                self._writer.close()
 
-    def _hook(self, hooks: contextlib.ExitStack, model: nn.Module, chosen: Mapping[Key, nn.Module]) -> None:
-        tracker = ModuleTracker()
-        self._sequence_first = {key for key, module in chosen.items() if batch_dim.is_sequence_first(module)}
-
-        def hook(module: nn.Module, register: Callable[..., Any], work: Callable[..., None], **options: bool) -> None:
-            def run(called: nn.Module, *arguments: Any) -> None:
-                # A copy of the model has these hooks too, and checkpointing runs modules again in the backward pass.
-                if called is module and not tracker.is_bw:
-                    work(*arguments)
-
-            hooks.enter_context(register(run, **options))
-
-        for key, module in chosen.items():
-            if len(key) == 1:
-                hook(module, module.register_forward_hook, functools.partial(self._on_output, key))
-            else:
-                work = functools.partial(self._on_input, key, _argument_names(module))
-                hook(module, module.register_forward_pre_hook, work, with_kwargs=True)
-        hook(model, model.register_forward_pre_hook, self._begin, prepend=True)
-        hook(model, model.register_forward_hook, self._commit, with_kwargs=True)
-        hook(model, model.register_forward_hook, self._end, always_call=True)
-
-    def _begin(self, args: Any) -> None:
-        thread = self._thread
-        thread.current, thread.attached = thread.attached or Pass(), None
+    def _begin(self) -> Pass:
+        rows, self._thread.attached = self._thread.attached or Pass(), None
+        self._settle()
         self._writer.check()
+        return rows
 
-    def _on_output(self, key: Key, args: Any, output: Any) -> None:
-        self._take(key, output)
+    def _begin_call(self, kwargs: Mapping[str, Any]) -> Pass:
+        rows = self._begin()
+        if "use_cache" in kwargs and not self._warned_of_steps:
+            self._warned_of_steps = warn_if_a_step()
+        if self._gradients:
+            self._gradients.begin_forward(rows)
+        return rows
 
-    def _on_input(self, key: Key, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = {names[at] if at < len(names) else str(at): item for at, item in enumerate(args)} | kwargs
-        given = {name: item for name, item in given.items() if tensors_in((), item)}
-        self._take(key, next(iter(given.values())) if len(given) == 1 else given)
-
-    def _take(self, key: Key, value: Any) -> None:
-        rows = self._thread.current
-        if rows is None:
-            raise RuntimeError(
-                f"the module {key[-1]!r} ran outside a call of the model. Call model(...) itself, and not "
-                "model.forward or one of its parts; or give that part to md.record as the model."
-            )
-        if key in rows.ran:
-            raise RuntimeError(
-                f"the module {key[-1]!r} ran twice in one pass, and a row has one value for it. Record a module that "
-                "runs once, such as its parent."
-            )
-        rows.ran[key] = batch_dim.shapes_in(value)
-        with torch.no_grad():
-            if self._transform is not None:
-                value = self._transform(key[0] if len(key) == 1 else key, value)
-            found = tensors_in(key, value)
-            if not found:
-                raise SchemaError(f"{show(key)} is a {type(value).__name__} with no tensor in it, so nothing to record")
-            for name, tensor in found:
-                rows.add(name, tensor, self._dtype)
-
-    def _commit(self, args: Any, kwargs: Any, output: Any) -> None:
-        rows = self._thread.current
-        if rows is None:
-            raise RuntimeError(
-                "the model called itself, so its passes cannot be told apart. Wrap it in another module."
-            )
-        if missing := [repr(key[-1]) for key in self._keys if key not in rows.ran]:
-            raise RuntimeError(
-                f"{', '.join(missing[:8])} did not run in this pass, and every row needs every key. A module whose "
-                "parent uses its weights directly, or calls its forward(), is not seen to run."
-            )
-        if rows.mask:
-            rows.mask.check_used()
-        elif self._masked:
+    def _finish_call(self, rows: Pass) -> None:
+        if self._masked and not rows.mask:
             raise SchemaError(
                 "`masked` names leaves, and this pass has no mask. Call attach(mask=...) before each pass."
             )
-        sizes = [shape[0] for shape in batch_dim.shapes_in((args, kwargs))]
-        self._warned = self._warned or batch_dim.warn_if_not_batch_first(rows, sizes, self._sequence_first)
         if self._resumed:
             self._resumed = False
-            batch_dim.warn_unless_counted(rows, sizes)
+            batch_dim.warn_unless_counted(rows)
+        if self._gradients:
+            self._gradients.wait()
+        else:
+            self._put(rows)
+
+    def _settle(self) -> None:
+        if self._gradients:
+            self._gradients.settle(self._put)
+
+    def _put(self, rows: Pass) -> None:
+        if rows.mask and not rows.unpadded:
+            rows.mask.check_used()
         with self._lock:
             self._writer.put(rows)
-
-    def _end(self, args: Any, output: Any) -> None:
-        """Also runs if the pass raised."""
-        self._thread.current = None
 
 
 def _keep_heap_warm() -> None:
@@ -326,22 +301,3 @@ def _keep_heap_warm() -> None:
     and faulting those pages in again costs a CPU model several times what the recording does.
     """
     np.empty(31 << 20, np.uint8)
-
-
-def _refuse_compiled(model: nn.Module) -> None:
-    """Compiled code does not notice hooks that were added after it was traced, so it would record nothing."""
-    require(torch, ["nn.Module._compiled_call_impl"], "md.record")
-    for name, module in model.named_modules():
-        if hasattr(module, "_orig_mod") or module._compiled_call_impl or isinstance(module, torch.jit.ScriptModule):
-            raise ValueError(
-                f"{repr(name) if name else 'the model'} is compiled, and compiled code skips hooks. "
-                "Record the model as it was before torch.compile or TorchScript."
-            )
-
-
-def _argument_names(module: nn.Module) -> list[str]:
-    try:
-        parameters = inspect.signature(module.forward).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
