@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from support import container as c
 from support.checkpoints import exactly
 from support.disk import contents, stopped_at, without_syncs
@@ -110,19 +108,19 @@ def test_a_value_comes_back_as_it_was_wherever_it_is(path, value):
         assert exactly(again(path, state)) == exactly(state)
 
 
-KEYS = st.sampled_from(["a", "b", "0", "", 0, 1, None, ("a", 0)])
-STATES = st.recursive(
-    st.sampled_from(ARRAYS + SCALARS),
-    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner, max_size=3),
-    max_leaves=8,
-)
+def random_state(rng, depth=3):
+    kind = rng.choice([list, tuple, dict, None] if depth else [None])
+    if kind is None:
+        return rng.choice(ARRAYS + SCALARS)
+    items = [random_state(rng, depth - 1) for _ in range(rng.randrange(4))]
+    keys = rng.sample(["a", "b", "0", "", 0, 1, None, ("a", 0)], len(items))
+    return dict(zip(keys, items, strict=True)) if kind is dict else kind(items)
 
 
-@c.examples(60)
-@given(STATES)
-def test_any_nesting(state):
-    with c.scratch() as folder, without_syncs():
-        assert exactly(again(folder / "ckpt", state, batch_size=())) == exactly(state)
+def test_any_nesting(path):
+    for seed in range(40):
+        state = random_state(random.Random(seed))
+        assert exactly(again(path, state, batch_size=())) == exactly(state), seed
 
 
 def test_what_was_a_store_before_is_the_same_store(path):

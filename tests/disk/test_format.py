@@ -55,6 +55,13 @@ def test_other_batch_sizes(tmp_path, read_store):
     assert {key: leaf[1][2] for key, leaf in read_store(tmp_path / "grid").items()} == listed(one)
 
 
+def test_tied_and_json_leaves(tmp_path, read_store):
+    data = {"state": {"x": (array := np.eye(2))}, "y": array, "json": [None, {"é": [1.5]}]}
+    for codec in (None, "zstd"):
+        md.save(tmp_path / "store", data, overwrite=True, sync=False, backend="numpy", tied=True, codec=codec)
+        assert read_store(tmp_path / "store") == listed(data)
+
+
 def test_a_ring(tmp_path, read_store):
     ring = create_store(str(tmp_path / "ring"), md.Schema({"x": "int8"}, 0), capacity=4)
     ring.array(("x",))[:] = [4, 5, 2, 3]

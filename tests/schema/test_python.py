@@ -176,9 +176,9 @@ def test_infer_rows_batches_and_stores():
     [
         ({"a": [1, 2], "b": [1]}, r"'a' has \[2\] and 'b' has \[1\]"),
         ({"a": 1.0}, "One row has batch_dims=0"),
-        ({"a": [None]}, "key 'a': None cannot be stored"),
+        ({"a": [np.zeros(2), None]}, "key 'a': None can be stored only in a json leaf"),
         ({"a": []}, "no dtype"),
-        ({"a": [["x", "y"]]}, "one value a row"),
+        ({"a": [[b"x", b"y"]]}, "one value a row"),
         ({"a": [1, "x"]}, "int64 and some are str"),
         ({"a": [np.zeros(1), np.zeros((1, 1))]}, "1 dims and some have 2"),
         ({"a": cyclic([])}, "contains itself"),

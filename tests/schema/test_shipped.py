@@ -52,6 +52,8 @@ def test_ready_schemas(name, key, field):
     assert (schema[key].codec is not None) == name.endswith(("zstd", "jpeg"))
     VALIDATOR.validate(yaml.safe_load(path.read_bytes()))
     VALIDATOR.validate(yaml.safe_load(dump_schema(schema, StoreIdentity("0" * 32, 1, 2, True))))
+    tied = StoreIdentity("0" * 32, tied=((("a", "b"), ("c",)),), structure='[[["c"],["leaf","int"]]]')
+    VALIDATOR.validate(yaml.safe_load(dump_schema(schema, tied)))
 
 
 def test_the_compressed_atari_schema_is_the_plain_one_with_codecs():

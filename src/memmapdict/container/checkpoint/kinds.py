@@ -22,7 +22,7 @@ Levels = list[str | list[str]]
 #: The kind of whatever has no other, and of a leaf that has no note.
 TENSOR = "tensor"
 #: The most items at one depth whose kinds are listed. More than that all get the first of theirs in `_WIDEST`.
-MOST_MIXED = 10_000
+MOST_MIXED = 1000
 _WIDEST = (TENSOR, "array", "list", "tuple", "plain")
 _NUMBERS: dict[str, Any] = {"bool": bool, "int": int, "float": float, "complex": complex}
 _BY_CLASS: dict[str, Any] = {
@@ -67,7 +67,7 @@ def kind_of(value: Any) -> str:
     if kind := _kind_of_class(value.__class__):
         return kind
     if isinstance(value, np.ndarray):
-        return "objects" if value.dtype == object and value.ndim == 1 else "array"
+        return "objects" if value.ndim == 1 and value.dtype.kind == "O" else "array"
     if is_tensor(value):
         return _TENSOR_KINDS[isinstance(value, sys.modules["torch"].nn.Parameter), value.requires_grad]
     return TENSOR

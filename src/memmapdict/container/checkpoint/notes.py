@@ -42,9 +42,12 @@ def leaf_notes(leaves: Mapping[Key, Any], schema: Schema) -> Notes:
 
 def as_array(value: Any, field: Field, note: list[Any] | None) -> Any:
     """Lists whose note shows only Python's numbers need no second look at each item, which pays for the first."""
-    if note and not field.varying_dims and are_numbers(note[1:]):
-        with contextlib.suppress(OverflowError):
-            return np.array(value, field.numpy)
+    if note and not field.text and are_numbers(note[1:]):
+        with contextlib.suppress(OverflowError, ValueError):  # a big int, or more dims that vary
+            if not field.varying_dims:
+                return np.array(value, field.numpy)
+            if field.shape == (None,):
+                return [np.array(row, field.numpy) for row in value]
     return value
 
 

@@ -18,7 +18,7 @@ from memmapdict.schema.keys import show
 from memmapdict.system.memory_map import address_of
 
 #: A list with more items than this is data, and is one leaf if it can be. The arrays in a shorter one stay apart.
-LONG_LIST = 1024
+LONG_LIST = 1000
 
 
 def owners_of(leaves: Mapping[Key, Any], fields: Mapping[Key, Field]) -> dict[Key, Key]:
