@@ -120,6 +120,15 @@ def test_a_change_is_never_lost(store, either_way, name):
             use()
 
 
+@pytest.mark.parametrize("change", [dict.clear, lambda row: row.popitem(), lambda row: row["g"].setdefault("new", 1)])
+def test_a_row_whose_keys_changed_gives_no_more_views(store, change):
+    (row,) = picked(store, 3)
+    change(row)
+    with pytest.raises(TypeError, match="was changed"):
+        row.select("n")
+    assert row.batch_size == ()
+
+
 def test_only_the_leaves_that_are_used_are_gathered_and_each_once(store, monkeypatch):
     calls, gather = [], RowMap.gather
     monkeypatch.setattr(RowMap, "gather", lambda self, *rest: calls.append(self.keys) or gather(self, *rest))

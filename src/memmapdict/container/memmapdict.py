@@ -9,9 +9,10 @@ from memmapdict.batch.image_files import join_image_dicts
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, zero
 from memmapdict.container.attrs import Attrs
 from memmapdict.container.batch_function import BatchFunction
+from memmapdict.container.handle import Closed
 from memmapdict.container.mapper import Mapper
 from memmapdict.container.new_leaves import add_leaves
-from memmapdict.container.view import Closed, View, tables_of
+from memmapdict.container.view import View, tables_of
 from memmapdict.disk import changes, growth
 from memmapdict.disk.integrity import seal
 from memmapdict.disk.store import Store

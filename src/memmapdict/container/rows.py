@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections import UserList
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,14 +72,14 @@ class Picked:
         return [wrap(array[position, ...], ()) for position in range(len(array))]
 
 
-class Row(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
+class Row(dict[Any, Any]):
     """A dict of one row's values, which are the user's to change. It also passes for the `MemmapDict` of that row.
 
     It is a real dict, since Hugging Face's `Trainer` drops unused columns from nothing else.
     """
 
     def __init__(self, picked: Picked, position: int) -> None:
-        dict.__init__(self, picked.unread)
+        super().__init__(picked.unread)
         self._picked, self._position, self._assigned = picked, position, False
 
     @classmethod
@@ -91,11 +91,11 @@ class Row(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
         return type(self._picked.store)
 
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is not str and not dict.__contains__(self, index if is_key(index) else None):
+        if not isinstance(index, str):
             return self._nested(as_key(index)) if is_key(index) else self._indexed(index)
-        value = dict.__getitem__(self, index)
+        value = super().__getitem__(index)
         if value is _Unread:
-            dict.__setitem__(self, index, value := self._picked.value(index, self._position))
+            super().__setitem__(index, value := self._picked.value(index, self._position))
         if type(value) is np.ndarray and not value.ndim and asked_by_transformers():
             return value[()]  # it would take a label that is an array for a float
         return value
@@ -108,7 +108,7 @@ class Row(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
         if groups:
             self.setdefault(tuple(groups), {})[name] = value
         else:
-            dict.__setitem__(self, name, value)
+            super().__setitem__(name, value)
             self._assigned = True
 
     def __delitem__(self, key: Any) -> None:
@@ -116,28 +116,60 @@ class Row(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
         if groups:
             del self[tuple(groups)][name]
         else:
-            dict.__delitem__(self, name)
-            self._assigned = True
+            super().__delitem__(name)
 
     def __contains__(self, key: object) -> bool:
-        if type(key) is str or not is_key(key):
-            return type(key) is str and dict.__contains__(self, key)
+        if not is_key(key):
+            return False
         *groups, name = as_key(key)
         group = self.get(tuple(groups)) if groups else self
         return isinstance(group, dict) and dict.__contains__(group, name)
 
     def __len__(self) -> int:
         """Where the row has batch dims, this and iteration go along the first of them, as for any view."""
-        return sizes[0] if (sizes := self._picked.store.batch_size[1:]) else dict.__len__(self)
+        return sizes[0] if (sizes := self._picked.store.batch_size[1:]) else super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._indexed, range(len(self))) if self._picked.store.batch_size[1:] else dict.__iter__(self)
+        return map(self._indexed, range(len(self))) if self._picked.store.batch_size[1:] else super().__iter__()
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or self._loaded() == other
+
+    __ne__ = object.__ne__
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        if default and key not in self:
+            return default[0]
+        value = self[key]
+        del self[key]
+        return value
+
+    def popitem(self) -> tuple[Any, Any]:
+        name, value = super().popitem()
+        return name, self._picked.value(name, self._position) if value is _Unread else value
+
+    def update(self, *given: Any, **named: Any) -> None:
+        for key, value in dict(*given, **named).items():
+            self[key] = value
+
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
+        self.update(other)
+        return self
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> Any:
         if not (include_nested or leaves_only):
-            return dict.keys(self)
+            return super().keys()
         found: list[Any] = []
-        for name, value in dict.items(self):
+        for name, value in super().items():
             if not (type(value) is Row or (value is _Unread and self._picked.store._plan.is_group((name,)))):
                 found.append(name)
                 continue
@@ -157,18 +189,11 @@ class Row(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
     def copy(self) -> Row:
         twin = Row(self._picked, self._position)
         dict.clear(twin)
-        dict.update(twin, dict.items(self))
+        dict.update(twin, super().items())
         twin._assigned = self._assigned
         return twin
 
     __copy__ = copy
-
-    def __ior__(self, other: Any) -> Any:
-        self.update(other)
-        return self
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __ne__ = object.__ne__
 
     def __repr__(self) -> str:
         return repr(self._loaded())
@@ -215,14 +240,16 @@ class Row(MutableMapping[Any, Any], dict[Any, Any]):  # type: ignore[misc]
             raise TypeError("this row was changed, so it is no longer a view of the store. Go on with row.to_dict().")
 
     def _was_assigned(self) -> bool:
-        return self._assigned or any(value._was_assigned() for value in dict.values(self) if type(value) is Row)
+        if self._assigned or super().__len__() != len(self._picked.unread):
+            return True
+        return any(value._was_assigned() for value in super().values() if type(value) is Row)
 
     def _differs(self) -> bool:
         """Whether it has other keys or values than the store."""
         picked = self._picked
-        return dict.keys(self) != picked.unread.keys() or any(
+        return super().keys() != picked.unread.keys() or any(
             value is not _Unread and not _same(value, picked.stored.value(name, self._position))
-            for name, value in dict.items(self)
+            for name, value in super().items()
         )
 
 
@@ -238,7 +265,7 @@ class RowList(UserList[Any]):
         return Row(self._picked, 0)
 
     @lazy
-    def data(self) -> list[Any]:  # type: ignore[override]
+    def data(self) -> list[Any]:
         return [Row(self._picked, at) if at else self._first for at in range(len(self._picked.indices))]
 
     @property  # type: ignore[misc]
@@ -258,7 +285,7 @@ class RowList(UserList[Any]):
             raise TypeError("a collate_fn gets a list of rows. For a batch, give DataLoader no collate_fn.")
         return self.data[position]
 
-    def __copy__(self) -> list[Any]:
+    def __copy__(self) -> Any:
         return list(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

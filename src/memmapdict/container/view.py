@@ -1,136 +1,34 @@
-"""The reading half of `MemmapDict`: which leaves and rows a handle shows, and the views of it."""
+"""The reading methods of `MemmapDict`: its keys, the views of it, and copies."""
 
 from __future__ import annotations
 
 import operator
-import sys
-from collections.abc import Iterator, KeysView, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from collections.abc import Iterator, KeysView
+from typing import Any, Self, TypeVar
 
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
 from memmapdict.batch.padding import padding_of
-from memmapdict.container import collate, display
 from memmapdict.container.episodes import episodes_of, windows_of
-from memmapdict.container.leaf import Leaf, encoded_of, leaf_of, nbytes_of
+from memmapdict.container.handle import Handle
+from memmapdict.container.hints import Batch
+from memmapdict.container.leaf import Leaf, encoded_of, leaf_of
 from memmapdict.container.members import stack_siblings
-from memmapdict.container.rows import asked_by_transformers
 from memmapdict.engine.flatten import flatten
-from memmapdict.engine.plan import LeafPlan, Plan
-from memmapdict.engine.selection import Selection
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Table
 from memmapdict.kernels.interface import Tree
-from memmapdict.schema import Key, Schema, is_tree
-from memmapdict.schema.keys import KeyLike, as_key, is_key, show
+from memmapdict.schema import Key
+from memmapdict.schema.keys import KeyLike, as_key, show
 from memmapdict.system import memory_map
 
 V = TypeVar("V", bound="View")
 #: The kinds of index that may stand for more rows than they have elements.
 _RUNS = {slice, tuple, type(...)}
-_TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(), which does not."
 
 
-class Closed:
-    """Stands in for the plan of a handle that was closed."""
-
-    def __init__(self, path: str | None) -> None:
-        self.path = path
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise ValueError(f"{self.path or 'this handle'} is closed")
-
-
-class View:
-    """Some leaves and some rows of a source. With no `rows`, all of them, however many they come to be."""
-
-    __slots__ = ("__weakref__", "_last_plan", "_rows")
-
-    def __init__(self, plan: Plan, rows: Selection | None = None) -> None:
-        if not isinstance(plan, Plan):
-            raise TypeError("a MemmapDict comes from md.open, md.create or md.save")
-        self._last_plan, self._rows = plan, rows
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._plan, self._rows)
-
-    @property
-    def _plan(self) -> Plan:
-        """The plan for the keys as they are now."""
-        plan = self._last_plan
-        if plan.seen is not plan.source.schema:
-            plan = self._last_plan = plan.current()
-        return plan
-
-    @property
-    def _selection(self) -> Selection:
-        return self._rows or self._last_plan.source.rows
-
-    @property
-    def batch_size(self) -> tuple[int, ...]:
-        """The sizes of the batch dims, which every leaf starts with."""
-        return self._selection.shape
-
-    shape = batch_size
-
-    @property
-    def schema(self) -> Schema:
-        """The fields, batch size and attrs of what this handle shows."""
-        schema = self._plan.schema
-        return schema._with(self.batch_size, schema.attrs)
-
-    @property
-    def path(self) -> Path | None:
-        """The store's directory or file. None for a stack or a concat."""
-        path = self._last_plan.path if isinstance(self._last_plan, Closed) else self._last_plan.source.path
-        return None if path is None else Path(path)
-
-    @property
-    def paths(self) -> list[Path]:
-        """The directory or file of each store that it reads from, in order: the members of a stack or a concat."""
-        return [Path(path) for path in dict.fromkeys(table.path for table in self._last_plan.source.tables())]
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the data that this handle shows, as it is read: a codec makes no difference."""
-        return sum(map(nbytes_of, self._lazy_leaves()[0].values()))
-
-    def __len__(self) -> int:
-        return (self.batch_size or (0,))[0]
-
-    def __bool__(self) -> bool:
-        """False only with no rows. One row has no length, and is true."""
-        return self.batch_size[:1] != (0,)
-
-    def __iter__(self) -> Iterator[Self]:
-        if not self.batch_size:
-            raise TypeError("there is no batch dim to iterate over. For the keys, use keys().")
-        return (self[row] for row in range(len(self)))
-
-    def __contains__(self, key: object) -> bool:
-        return is_key(key) and (self._plan.is_leaf(as_key(key)) or self._plan.is_group(as_key(key)))
-
-    def __getitem__(self, index: Any) -> Any:
-        """A leaf or a group for a key; a view for integers and slices; a copy for index arrays and masks."""
-        plan = self._last_plan
-        if plan.seen is not plan.source.schema:  # as `_plan` does, without the cost of a call
-            plan = self._plan
-        rows = self._rows or plan.source.rows
-        if (kind := type(index)) is str:
-            child = plan.children.get(index) or plan.keep(index, plan.child((index,)))
-        elif issubclass(kind, (str, tuple)) and is_key(index):
-            child = plan.child(as_key(index))
-        else:
-            found = rows.select(index)
-            if type(found) is not Selection:
-                return plan.read(found)
-            collate.register(type(self))
-            return type(self)(plan, found)
-        return leaf_of(child, rows) if type(child) is LeafPlan else type(self)(child, self._rows)
-
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
-        """For torch's DataLoader."""
-        return collate.rows_of(self, indices)
+class View(Handle):
+    __slots__ = ()
 
     def get(self, key: KeyLike, default: Any = None) -> Any:
         """`store[key]`, or a default.
@@ -419,7 +317,7 @@ class View:
         views = (whole[start : start + step] for start in range(0, len(whole), step))
         return _evicting(views) if evict else views
 
-    def read(self, index: Any = ..., out: Any = None, pad: Any = None, *, padding_side: str = "right") -> Any:
+    def read(self, index: Any = ..., out: Any = None, pad: Any = None, *, padding_side: str = "right") -> Batch:
         """A copy of the rows at any index.
 
         Args:
@@ -449,7 +347,7 @@ class View:
             pad = padding_of(pad, padding_side)
         return self._plan.read(rows.select(index) if type(index) in _RUNS else rows.pick(index), out, pad)
 
-    def to(self, device: Any) -> Any:
+    def to(self, device: Any) -> Batch:
         """A copy of everything, on a device.
 
         Args:
@@ -503,54 +401,6 @@ class View:
                 raise TypeError(f"{show(name)} is not one tensor on a file. Exclude it, or take a copy with read().")
         return plan.backend.assemble(plan.tree, leaves, self.batch_size).lock_()
 
-    def __eq__(self, other: object) -> bool:
-        if other is not self and (isinstance(other, View | int | float) or is_tree(other)):
-            raise TypeError("a MemmapDict does not compare its values. Compare copies of them: store.read().")
-        return other is self
-
-    __hash__ = object.__hash__
-
-    if not TYPE_CHECKING:
-
-        @property
-        def __class__(self) -> type:
-            """To Hugging Face's code alone, one row is a dict: `Trainer` measures and filters no other kind.
-
-            torch would copy any mapping and update the copy, which for a view is the store.
-            """
-            return dict if self._rows and not self._rows.shape and asked_by_transformers() else type(self)
-
-        def __getattr__(self, name: str) -> Any:
-            if name == "numpy":  # tensordict asks for this before it would keep a handle as an opaque object
-                return _not_a_tensordict
-            hint = (
-                f". {_TO_TENSORDICT}" if hasattr(getattr(sys.modules.get("tensordict"), "TensorDict", 0), name) else ""
-            )
-            raise AttributeError(f"a MemmapDict has no attribute {name!r}{hint}", name=name, obj=self)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        raise TypeError("a MemmapDict is not an array. Take one of its leaves: store[key].")
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """`torch.stack` and `torch.cat` take handles as they take TensorDicts, and copy them."""
-        name = getattr(func, "__name__", "this function")
-        if name not in ("stack", "cat") or not args or isinstance(args[0], View):
-            raise TypeError(f"{name} cannot take a MemmapDict. Pass a leaf, store[key], or a TensorDict, store.read().")
-        batches = [
-            cls(item._plan.with_backend("torch"), item._rows).read() if isinstance(item, View) else item
-            for item in args[0]
-        ]
-        return func(batches, *args[1:], **(kwargs or {}))
-
-    def __repr__(self) -> str:
-        if isinstance(self._last_plan, Closed):
-            return f"MemmapDict({self._last_plan.path!r}, closed)"
-        return display.as_text(self._plan, self._selection)
-
-    def _repr_html_(self) -> str | None:
-        return None if isinstance(self._last_plan, Closed) else display.as_html(self._plan, self._selection)
-
     def _selected(self, keys: tuple[KeyLike, ...], strict: bool, keep: bool) -> Plan:
         plan = self._plan
         try:
@@ -560,19 +410,10 @@ class View:
         names = tuple(as_key(key) for key in keys if strict or as_key(key) in self)
         return plan.keep((keys, strict, keep), plan.select(names, keep))
 
-    def _lazy_leaves(self) -> tuple[dict[Key, Any], list[Key]]:
-        """Every leaf as a `Leaf`, and the groups. How a handle serves as a value."""
-        plan = self._plan
-        return {name: Leaf(plan, name, self._selection) for name in plan.fields}, list(plan.groups)
-
 
 def tables_of(view: View) -> list[Table]:
     """The stores and files under a handle, each once."""
     return list(dict.fromkeys(view._last_plan.source.tables()))
-
-
-def _not_a_tensordict() -> NoReturn:
-    raise TypeError(f"a MemmapDict is neither an array nor a TensorDict. {_TO_TENSORDICT}")
 
 
 def _evicting(views: Iterator[V]) -> Iterator[V]:
