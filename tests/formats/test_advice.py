@@ -16,10 +16,6 @@ import h5py
 import numpy as np
 import pandas
 import PIL.Image
-import pyarrow
-import pyarrow.csv
-import pyarrow.feather
-import pyarrow.parquet
 import pytest
 import scipy.io
 import scipy.sparse
@@ -37,18 +33,6 @@ FRAME = pandas.DataFrame(COLUMNS)
 ROWS = TensorDict(x=torch.from_numpy(X), batch_size=[4])
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 DAMAGE = "damaged|cut off|interrupted"
-
-
-def arrow_stream(path):
-    table = pyarrow.table(COLUMNS)
-    with pyarrow.ipc.new_stream(path, table.schema) as writer:
-        writer.write(table)
-
-
-def parquet_folder(path):
-    os.mkdir(path)
-    FRAME[:2].to_parquet(f"{path}/0.parquet")
-    FRAME[2:].to_parquet(f"{path}/1.parquet")
 
 
 def packed(opener, mode="w"):
@@ -83,10 +67,6 @@ def folder(**files):
 @pytest.mark.parametrize(
     ("path", "write", "named", "expected"),
     [
-        ("a.parquet", FRAME.to_parquet, "Parquet", COLUMNS),
-        ("parts", parquet_folder, "Parquet", COLUMNS),
-        ("a.feather", FRAME.to_feather, "Arrow", COLUMNS),
-        ("a.arrow", arrow_stream, "Arrow", COLUMNS),
         ("a.csv", lambda path: FRAME.to_csv(path, index=False), "CSV", COLUMNS),
         ("a.png", PIL.Image.fromarray(X.astype("u1")).save, "image", {"data": X.astype("u1")[None]}),
         ("sub", ROWS._get_sub_tensordict(slice(1, 3)).memmap, "_SubTensorDict", {"x": X[1:3]}),
@@ -100,15 +80,14 @@ def test_a_format_with_no_reader_is_named_with_a_route_that_works(path, write, n
     with pytest.raises(md.FormatError, match=named) as caught:
         md.open(path)
     assert not re.search(f"{DAMAGE}|raw bytes", str(caught.value))
-    modules = {"pandas": pandas, "pyarrow": pyarrow, "scipy": scipy, "PIL": PIL, "tensordict": tensordict}
+    modules = {"pandas": pandas, "scipy": scipy, "PIL": PIL, "tensordict": tensordict}
     assert_holds(follow(caught.value, path, **modules), expected)
 
 
-@pytest.mark.parametrize(("path", "write"), [("part_1.parquet", FRAME.to_parquet), ("part_1", parquet_folder)])
-def test_a_pattern_that_matches_only_such_formats_names_them(path, write):
-    write(path)
+def test_a_pattern_that_matches_only_such_formats_names_them():
+    FRAME.to_csv("part_1.csv")
     for attempt in (md.concat, lambda source: md.convert(source, "a")):
-        with pytest.raises(FileNotFoundError, match=r"is a (folder of )?Parquet"):
+        with pytest.raises(FileNotFoundError, match="If it is CSV"):
             attempt("part_")
     assert "md.save(" in error("info", "part_*")
 
@@ -366,25 +345,12 @@ def test_other_advice_works(attempt, advice, following):
     assert_holds(following(), {"x": X})
 
 
-@pytest.mark.parametrize(
-    ("path", "write"),
-    [
-        ("a.parquet", pyarrow.parquet.write_table),
-        ("a.feather", pyarrow.feather.write_feather),
-        ("a.csv", pyarrow.csv.write_csv),
-    ],
-)
-def test_the_route_for_a_table_keeps_its_index_and_rounds_no_int(path, write):
-    def route(table):
-        write(table, path)
-        with pytest.raises(md.FormatError) as caught:
-            md.open(path)
-        return follow(caught.value, path, pandas=pandas, pyarrow=pyarrow)
-
-    with pytest.raises(md.SchemaError, match=r"'stamp'.*nulls"):
-        route(pyarrow.table({"stamp": [2**60 + 1, None], "n": [0, 1]}))
-    indexed = pandas.DataFrame({"n": [0, 1]}, pandas.Index([7, 5], name="id"))
-    assert_holds(route(pyarrow.Table.from_pandas(indexed)), {"n": np.arange(2), "id": np.array([7, 5])})
+def test_the_route_for_csv_rounds_no_int():
+    Path("a.csv").write_text(f"stamp,n\n{2**60 + 1},0\n,1\n")
+    with pytest.raises(md.FormatError) as caught:
+        md.open("a.csv")
+    with pytest.warns(UserWarning, match="1 in 'stamp'"):
+        assert follow(caught.value, "a.csv", pandas=pandas)["stamp"].tolist() == [2**60 + 1, 0]
 
 
 @pytest.mark.parametrize("x", [X, np.eye(9)])

@@ -9,7 +9,6 @@ import signal
 import threading
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -163,7 +162,6 @@ def test_a_bad_sample_is_named_with_its_key(path, way, index, change, key):
         (torch.utils.data.DataLoader(range(8), 4), {}, TypeError, "each would become one row"),
         (Samples, {}, TypeError, "Samples is not a dataset. Call it"),
         (sample, {}, TypeError, "sample is not a dataset. Call it"),
-        (pd.DataFrame({"a": [1]}), {}, TypeError, "records"),
         (Samples(3), {"keys": ["id"]}, md.SchemaError, "keys of its own, such as 'image'"),
         ([{"captions": [b"a", b"b"]}], {}, md.SchemaError, "sample 0: 'captions' is a list of byte strings"),
         (Samples(3, {2: {"boxes": np.ones(4, np.float32)}}), {}, md.SchemaError, r"2: .* the value has shape \[4\]"),

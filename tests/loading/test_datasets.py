@@ -125,26 +125,15 @@ RECORDS = FRAME.to_dict("records")
 HUB = datasets.Dataset.from_dict(COLUMNS)
 
 
-def save_columns(path, table):
-    return md.save(path, dict(zip(table.column_names, table.columns, strict=True)))
-
-
 @pytest.mark.parametrize(
     ("call", "given", "advice", "follow"),
     [
-        (md.build, ARROW, "md.save(path, dict(zip(table.column_names, table.columns)))", save_columns),
-        (md.build, ARROW.to_batches()[0], "dict(zip(table.column_names, table.columns))", save_columns),
-        (md.save, ARROW, "dict(zip(table.column_names, table.columns))", save_columns),
         (md.build, ARROW.to_batches(2), "to_pylist()", lambda p, d: md.build(p, (r for b in d for r in b.to_pylist()))),
-        (md.build, FRAME, "md.save(path, dict(frame))", lambda path, frame: md.save(path, dict(frame))),
-        (md.build, FRAME, 'to_dict("records")', lambda path, frame: md.build(path, frame.to_dict("records"))),
-        (md.save, FRAME, "dict(frame)", lambda path, frame: md.save(path, dict(frame))),
         (md.build, COLUMNS, "md.save", md.save),
         (md.build, collections.UserDict(COLUMNS), "md.save", md.save),
         (md.build, dict(enumerate(RECORDS)), "dataset.values()", lambda path, by: md.build(path, by.values())),
         (md.build, datasets.DatasetDict(train=HUB), "dataset['train']", lambda path, d: md.build(path, d["train"])),
-        (md.build, HUB.with_format("pandas"), "with_format(None)", lambda p, d: md.build(p, d.with_format(None))),
-        (md.save, HUB, "use md.build", md.build),
+        (md.save, datasets.DatasetDict(train=HUB), "dataset['train']", lambda path, d: md.save(path, d["train"])),
         (md.build, torch.utils.data.DataLoader(RECORDS, 2), "its dataset", lambda path, d: md.build(path, d.dataset)),
         (md.build, lambda: RECORDS, "Call it", lambda path, function: md.build(path, function())),
     ],

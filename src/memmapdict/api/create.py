@@ -12,6 +12,7 @@ from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import flush_at_exit
 from memmapdict.schema import CodecLike, as_schema, with_codecs
 from memmapdict.system.paths import PathLike, absolute
+from memmapdict.tables.in_memory import is_table
 
 
 def create(
@@ -79,9 +80,9 @@ def save(
 
     Args:
         path: The store's directory: a new path, or an empty directory.
-        data: A dict, TensorDict or `MemmapDict`; or a lone tensor or array, which gets the key `data`. For a
-            pandas DataFrame, give `dict(frame)`. A dict may be a checkpoint, with int keys, None and lists of
-            anything in it, which `load` gives back as it was.
+        data: A dict, TensorDict or `MemmapDict`; or a lone tensor or array, which gets the key `data`. Or a table,
+            with a key for each column: pyarrow's, a pandas DataFrame or a Hugging Face dataset. A dict may be a
+            checkpoint, with int keys, None and lists of anything in it, which `load` gives back as it was.
         batch_size: The leading dims that all leaves share. By default the data's own; for a plain dict, the first
             dim if all leaves agree on it.
         overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
@@ -100,7 +101,8 @@ def save(
 
     Raises:
         SchemaError: A value cannot be stored, or does not have the batch size; or a codec does not fit its leaf.
-        ImportError: A codec's extra is not installed.
+        TypeError: `data` is a `DatasetDict`, and so several tables.
+        ImportError: A codec's extra is not installed, or for a table pyarrow.
         FileExistsError: Something is at `path` that may not be replaced.
         PermissionError: The store to be replaced is sealed.
         OSError: The disk is too full. The message says how much is needed.
@@ -111,5 +113,9 @@ def save(
         tensor([4, 7])
     """
     check_backend(backend)
+    if is_table(data):
+        from memmapdict.api.save_table import save_table
+
+        return handle(save_table(absolute(path), data, batch_size, overwrite, sync, attrs, codec), backend)
     store = save_store(absolute(path), data, batch_size, overwrite, sync, attrs, codec=codec, tied=tied)
     return handle(store, backend)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -23,11 +24,14 @@ from memmapdict.schema import CodecLike, Field, Key, Schema
 
 
 class Output(NamedTuple):
-    """What `convert` was told of the new store."""
+    """What `convert`, or `save` of a table, was told of the new store."""
 
     path: str
     overwrite: bool
     codec: CodecLike = None
+    sync: bool = True
+    #: Whether to show no bar, even on a terminal.
+    quiet: bool = False
 
     def make(self, own: Schema, parts: Callable[[], Iterable[Part]], nbytes: int, episodic: bool) -> Store:
         """Make a store of the rows of each part, one after another. `own` describes them together."""
@@ -41,7 +45,7 @@ class Output(NamedTuple):
                 for key, field in schema.fields.items()
                 if field.codec
             }
-            with progress_bar(self.path, nbytes) as progress:
+            with contextlib.nullcontext(int) if self.quiet else progress_bar(self.path, nbytes) as progress:
                 for contents, arranged in parts():
                     copier, first = EntryCopier(contents.path, directory, progress), done // (inner or 1)
                     for key, field in schema.fields.items():
@@ -53,7 +57,7 @@ class Output(NamedTuple):
                     check_unchanged(contents)
                     done += math.prod(arranged.schema.batch_size or ())
 
-        return create_store(self.path, schema, overwrite=self.overwrite, sync=True, finish=fill)
+        return create_store(self.path, schema, overwrite=self.overwrite, sync=self.sync, finish=fill)
 
 
 def _pieces(copier: EntryCopier, arranged: Arrangement, key: Key, field: Field) -> Iterator[Column]:

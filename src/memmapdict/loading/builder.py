@@ -7,8 +7,8 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,15 +26,21 @@ from memmapdict.disk.store_stage import is_store, taken
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError, warn
 from memmapdict.loading import samples
+from memmapdict.loading.datasets import class_names, rounds_floats
 from memmapdict.loading.feeds import Iterated, feed_of
-from memmapdict.loading.image_columns import with_image_files
+from memmapdict.loading.image_columns import decodes_by_row, with_image_files
 from memmapdict.loading.sample_writer import blaming, wider_fields
 from memmapdict.loading.samples import Fields, Sample
 from memmapdict.schema import CodecLike, Field, Key, Schema, as_schema, codec_for, with_codecs
 from memmapdict.schema.codec import RAW
 from memmapdict.schema.field import with_its_codec
 from memmapdict.schema.keys import show
+from memmapdict.schema.meaning import attr_name
 from memmapdict.system.paths import PathLike, absolute
+from memmapdict.tables.in_memory import as_table, is_table
+
+if TYPE_CHECKING:
+    from memmapdict.tables.table import MemoryTable
 
 #: A schema is inferred from this many samples; from up to the most, while some leaf has been empty in them all.
 _PROBED, _MOST_PROBED, _MOST_PROBED_BYTES = 16, 4096, 1 << 28
@@ -59,11 +65,13 @@ def build(
     Args:
         path: The store's directory.
         dataset: Anything with `len` and integer indexing, or any iterable. A sample is a dict, a TensorDict, a
-            dataclass, a tuple or a bare value. A Hugging Face dataset keeps the dtypes of its features.
-        workers: Processes that fetch and write samples. An iterable is always read in the calling process.
+            dataclass, a tuple or a bare value. A pyarrow table, a pandas DataFrame or a Hugging Face dataset is
+            read by column, and keeps its dtypes, nulls and class names.
+        workers: Processes that fetch and write samples. An iterable, and a table that is read by column, are
+            always read in the calling process.
         schema: A `Schema`, a YAML file's path or a dict of fields. Without it the fields are inferred, and the dims in
             which samples differ become variable.
-        keys: Names for the items of samples that are tuples, or for a bare value.
+        keys: Names for the items of samples that are tuples, or for a bare value. Of a table, the columns to take.
         overwrite: Discard the store at the path, finished or not.
         progress: Whether to show a bar. By default, only on a terminal.
         backend: `"torch"` or `"numpy"`, for the store that is returned.
@@ -77,7 +85,7 @@ def build(
         SchemaError: A sample does not fit, or the unfinished store at the path is of another dataset or codec.
         ImportError: A codec's extra is not installed.
         FileExistsError: A finished store, or something else, is at the path.
-        TypeError: `dataset` does not give samples, as with a dict, a table or a loader of batches.
+        TypeError: `dataset` does not give samples, as with a dict or a loader of batches.
 
     Example:
         >>> store = md.build("pairs", [(np.zeros(5, np.float32), n % 2) for n in range(4)], keys=["x", "y"])
@@ -90,13 +98,20 @@ def build(
     given = None if schema is None else with_codecs(as_schema(schema), codec)
     names = _names(keys, given)
     images = ImageKeys(codec, given)
-    take = functools.partial(samples.leaves_of, names=names, images=images)
-    feed = feed_of(where, with_image_files(dataset, images, names), take, workers)
+    feed: Iterated
+    if table := _table_of(dataset, images):
+        from memmapdict.loading.table_feed import Tabular
+
+        feed = Tabular(table, None if keys is None else names, given, codec, rounds_floats(dataset))
+        given = feed.schema
+    else:
+        take = functools.partial(samples.leaves_of, names=names, images=images)
+        feed = feed_of(where, with_image_files(dataset, images, names), take, workers)
     stated = (0,) if given is None or given.batch_size is None else given.batch_size
     if len(stated) != 1 or (stated[0] and feed.length not in (None, stated[0])):
         raise SchemaError(f"the schema has batch_size {list(stated)}, but a build makes one row of each sample")
     with contextlib.closing(Draft(where)) as draft, contextlib.closing(feed):
-        _begin(draft, feed, given, names, codec, overwrite)
+        _begin(draft, feed, given, names, codec, overwrite, class_names(dataset))
         total = operator.length_hint(dataset) or None if feed.length is None else feed.length
         with draft.bar(total, progress) as bar:
             while not _fill(draft, feed, codec, bar):
@@ -105,6 +120,12 @@ def build(
             raise draft.mismatch(f"that had {draft.store.stop:,} samples or more")
         draft.finish()
     return handle(Store(where, True), backend)
+
+
+def _table_of(dataset: Any, images: ImageKeys) -> MemoryTable | None:
+    """None for a dataset that is to be read by row."""
+    table = as_table(dataset) if is_table(dataset) else None
+    return None if table is None or decodes_by_row(dataset, table, images) else table
 
 
 def _names(keys: Sequence[str] | None, schema: Schema | None) -> list[str] | None:
@@ -117,7 +138,13 @@ def _names(keys: Sequence[str] | None, schema: Schema | None) -> list[str] | Non
 
 
 def _begin(
-    draft: Draft, feed: Iterated, given: Schema | None, names: list[str] | None, codec: CodecLike, overwrite: bool
+    draft: Draft,
+    feed: Iterated,
+    given: Schema | None,
+    names: list[str] | None,
+    codec: CodecLike,
+    overwrite: bool,
+    meanings: Mapping[Key, Any],
 ) -> None:
     """Take over the unfinished store at the path, or make one."""
     while True:
@@ -133,6 +160,8 @@ def _begin(
             raise taken(draft.path)
         try:
             schema = _infer(feed.head(), names, codec) if given is None else given
+            attrs = {attr_name(key): meanings[key] for key in schema.fields if key in meanings}
+            schema = schema._with(schema.batch_size, {**attrs, **schema.attrs}) if attrs else schema
             return draft.create(schema, feed.length, given is None, overwrite)
         except FileExistsError:
             draft.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -16,7 +16,7 @@ from memmapdict.container.new_store import warn_of_lost_next_obs
 from memmapdict.loading.loader import Loader
 from memmapdict.schema import Key
 from memmapdict.schema.dtypes import PLAIN, numpy_dtype
-from memmapdict.schema.series import ARROW_COLUMNS, ARROW_TABLES, full_name, is_series, items_of_series, lineage
+from memmapdict.schema.series import full_name, is_series, items_of_series, lineage
 
 
 def as_dataset(dataset: Any) -> Any:
@@ -46,8 +46,6 @@ def _check(dataset: Any) -> None:
     kinds, name = lineage(dataset.__class__), type(dataset).__name__
     if isinstance(dataset, str | bytes | os.PathLike):
         raise TypeError(f"a dataset gives samples by index or by iteration. For a {name}, see md.convert.")
-    if kinds & {"datasets.DatasetDict", "datasets.IterableDatasetDict"}:
-        raise TypeError(f"a {name} holds several datasets. Pass one, such as dataset[{next(iter(dataset), '')!r}].")
     if isinstance(dataset, dict) or (isinstance(dataset, Mapping) and not _has_rows(dataset)):
         raise TypeError(
             f"a dataset gives samples by index or by iteration, and a {name} has keys. If its values are leaves, see "
@@ -58,9 +56,7 @@ def _check(dataset: Any) -> None:
         raise TypeError(
             "a loader gives batches, and each would become one row. Pass its dataset, or iter(loader) if you mean that."
         )
-    if kinds & ARROW_TABLES:
-        raise TypeError(f"indexing a {name} gives its columns. Use md.save(path, {ARROW_COLUMNS}).")
-    if any(kind.endswith(".DataFrame") for kind in kinds) and hasattr(dataset, "iloc"):
+    if any(kind.endswith(".DataFrame") for kind in kinds) and hasattr(dataset, "iloc"):  # one that imitates pandas'
         raise TypeError(
             'indexing a DataFrame gives its columns. Use md.save(path, dict(frame)), or pass frame.to_dict("records").'
         )
@@ -111,11 +107,42 @@ def _features_of(dataset: Any) -> Any:
     if kind == "datasets.Column":
         return None if _features_of(dataset.source) is None else dataset.features
     if kind == "datasets.Dataset":
-        if dataset.format["type"] in ("pandas", "polars", "arrow"):
+        if _gives_tables(dataset):
             raise TypeError("in this format each sample is a table. Pass dataset.with_format(None).")
         chosen = dataset.format["type"] == "custom" or "dtype" in dataset.format["format_kwargs"]
         return None if chosen else dataset.features
     return dataset.features if kind == "datasets.IterableDataset" else None
+
+
+def _format_of(dataset: Any) -> str | None:
+    return dataset.format["type"] if full_name(type(dataset)) == "datasets.Dataset" else None
+
+
+def _gives_tables(dataset: Any) -> bool:
+    return _format_of(dataset) in ("pandas", "polars", "arrow")
+
+
+def rounds_floats(dataset: Any) -> bool:
+    """Whether this is a Hugging Face dataset in a format, such as torch's, whose samples have float32 for float64."""
+    return _format_of(dataset) is not None and not _gives_tables(dataset)
+
+
+def class_names(dataset: Any) -> dict[Key, Any]:
+    """What attrs say of the `ClassLabel` features of a dataset that is read by row."""
+    features = None if _gives_tables(dataset) else _features_of(dataset)
+    labels = features_in(features, ()) if isinstance(features, dict) else ()
+    return {key: {"classes": list(one.names)} for key, one, _ in labels if hasattr(one, "names")}
+
+
+def features_in(feature: Any, key: Key, in_list: bool = False) -> Iterator[tuple[Key, Any, bool]]:
+    """The innermost features by key, each with whether it is inside a list."""
+    if isinstance(feature, dict):
+        for name, inner in feature.items():
+            yield from features_in(inner, (*key, name), in_list)
+    elif isinstance(feature, list) or hasattr(feature, "feature"):
+        yield from features_in(feature[0] if isinstance(feature, list) else feature.feature, key, True)
+    else:
+        yield key, feature, in_list
 
 
 def _typed(value: Any, feature: Any, key: Key) -> Any:

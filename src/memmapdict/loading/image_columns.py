@@ -6,11 +6,15 @@ import dataclasses
 import importlib
 import io
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from memmapdict.loading.datasets import _features_of, as_dataset, transformed
+from memmapdict.loading.datasets import _features_of, as_dataset, features_in, transformed
 from memmapdict.schema import Key
 from memmapdict.schema.series import full_name, lineage
+from memmapdict.tables.in_memory import read_path
+
+if TYPE_CHECKING:
+    from memmapdict.tables.table import Table
 
 #: As Pillow names them. MPO is a camera's JPEG, with further pictures after the first.
 _KEPT = ("JPEG", "MPO", "PNG")
@@ -23,6 +27,28 @@ def with_image_files(dataset: Any, wants_image: Callable[[Key], bool], names: Se
     if (images := _images_in(features, key, wants_image)) is None:
         return samples
     return transformed(as_dataset(_recast(dataset, _undecoded(features, images))), _files, images)
+
+
+def decodes_by_row(dataset: Any, table: Table, wants_image: Callable[[Key], bool]) -> bool:
+    """Whether the samples of a Hugging Face dataset have what only it can make of its files, or workers should fetch.
+
+    That is sound, video, lists of images, images in a format such as torch's, and files that are not in the table.
+    """
+    from memmapdict.tables.images import ImageColumn
+
+    if full_name(type(dataset)) != "datasets.Dataset":
+        return False
+    for key, feature, in_list in features_in(dataset.features, ()):
+        if key[0] not in table.types or not hasattr(feature, "decode"):
+            continue
+        if in_list or "datasets.Image" not in lineage(feature.__class__):
+            if feature.decode:
+                return True
+        elif (
+            not wants_image(key) and (dataset.format["type"] not in (None, "arrow", "pandas") or not feature.decode)
+        ) or not ImageColumn(table.type_at(key), feature.mode, None).starts_with_own_file(table.arrays(key)):
+            return True
+    return False
 
 
 def _images_in(feature: Any, key: Key, wants_image: Callable[[Key], bool]) -> Any:
@@ -57,9 +83,8 @@ def _files(value: Any, images: Any) -> Any:
         return None
     if isinstance(images, dict):
         return {name: _files(item, images[name]) if name in images else item for name, item in value.items()}
-    if (data := value["bytes"]) is None:  # the path may lie in an archive
-        with importlib.import_module("datasets.utils.file_utils").xopen(str(value["path"]), "rb") as file:
-            data = file.read()
+    if (data := value["bytes"]) is None:
+        data = read_path(str(value["path"]))
     with importlib.import_module("PIL.Image").open(io.BytesIO(data)) as image:
         if image.format in _KEPT and images.mode in (None, image.mode):
             return bytes(data)

@@ -16,6 +16,8 @@ class ImageSurvey:
 
     def __init__(self) -> None:
         self.examples: dict[Any, bytes] = {}
+        #: In all the files.
+        self.pixels = 0
         self._first: Header | None = None
         self._has_empty = False
 
@@ -24,6 +26,7 @@ class ImageSurvey:
             self._has_empty = True
             return
         header = read_header(data)
+        self.pixels += header.height * header.width
         first = self._first = self._first or header
         kind = (header.codec, header.mode, header.bits, (header.height, header.width) == (first.height, first.width))
         if kind not in self.examples:

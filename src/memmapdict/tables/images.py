@@ -22,7 +22,12 @@ FILES = Field("bytes")
 
 def holds_images(kind: Any) -> bool:
     """Whether a plain type is that of files, or of Hugging Face's structs of `bytes` and `path`."""
-    return bool(kind == pa.binary() or (pa.types.is_struct(kind) and "bytes" in [part.name for part in kind]))
+    if not pa.types.is_struct(kind):
+        return bool(kind == pa.binary())
+    return {part.name for part in kind} in ({"bytes"}, {"bytes", "path"}) and kind["bytes"].type in (
+        pa.binary(),
+        pa.null(),
+    )
 
 
 class ImageColumn:
@@ -31,8 +36,8 @@ class ImageColumn:
     def __init__(self, kind: Any, mode: str | None, read_path: Callable[[str], bytes] | None) -> None:
         self._kind, self._mode, self._read_path = kind, mode, read_path
 
-    def survey(self, key: Key, arrays: Iterable[Any]) -> tuple[Field | None, int]:
-        """The field of the pictures, unless there is none; and how many rows are null. Raises `BadImage`."""
+    def survey(self, key: Key, arrays: Iterable[Any]) -> tuple[Field, int, int]:
+        """The field of the pictures, their pixels in all, and how many rows are null. Raises `BadImage`."""
         survey, row, nulls = ImageSurvey(), 0, 0
         for array in arrays:
             try:
@@ -43,8 +48,10 @@ class ImageColumn:
             except BadImage as error:
                 error.row = row
                 raise
+        if not survey.examples:
+            return Field("uint8", (None, None, 3), codec=Codec("png")), 0, nulls
         codec = "jpeg" if all(read_header(data).codec == "jpeg" for data in survey.examples.values()) else "png"
-        return survey.field(key, Codec(codec)) if survey.examples else None, nulls
+        return survey.field(key, Codec(codec)), survey.pixels, nulls
 
     def files(self, array: Any) -> Ragged:
         """A null row has no bytes."""
@@ -63,7 +70,12 @@ class ImageColumn:
                 data = self._read_path(path)
             yield data
 
-    def is_kept(self, data: bytes) -> bool:
+    def starts_with_own_file(self, arrays: Iterable[Any]) -> bool:
+        """Whether the first image, if there is one, lies in the table and is kept as it is."""
+        rows = (row for array in arrays for row in self._rows(array) if row != (None, None))
+        return (first := next(rows, None)) is None or self._is_kept(first[0] or b"")
+
+    def _is_kept(self, data: bytes) -> bool:
         try:
             return self._mode in (read_header(data).mode, None)
         except BadImage:
@@ -75,7 +87,7 @@ class ImageColumn:
         return zip(*(part_of(array, self._kind, name).to_pylist() for name in ("bytes", "path")), strict=True)
 
     def _kept(self, data: bytes) -> bytes:
-        if not data or self.is_kept(data):
+        if not data or self._is_kept(data):
             return data
         pixels.require("png")
         try:

@@ -13,17 +13,27 @@ if TYPE_CHECKING:
     from memmapdict.tables.table import MemoryTable
 
 
-def as_table(data: Any) -> MemoryTable | None:
-    """None for anything else, and for a Hugging Face dataset whose rows are not what its table holds."""
+_TABLES = {*ARROW_TABLES, "pandas.DataFrame", "datasets.Dataset"}
+_SPLITS = {"datasets.DatasetDict", "datasets.IterableDatasetDict"}
+
+
+def is_table(data: Any) -> bool:
+    """Raises for several tables, which would else pass for a dict of leaves."""
     kinds = lineage(data.__class__)
-    if kinds & {"datasets.DatasetDict", "datasets.IterableDatasetDict"}:
+    if kinds & _SPLITS:
         name, split = type(data).__name__, next(iter(data), "")
         raise TypeError(f"a {name} holds several datasets. Pass one, such as dataset[{split!r}].")
+    return not kinds.isdisjoint(_TABLES)
+
+
+def as_table(data: Any) -> MemoryTable | None:
+    """Of what `is_table`. None for a Hugging Face dataset whose rows are not what its table holds."""
+    kinds = lineage(data.__class__)
     if "pandas.DataFrame" in kinds:
         from memmapdict.tables.frames import table_of_frame
 
         return table_of_frame(data)
-    if not (kinds & ARROW_TABLES or has_own_rows(data)):
+    if not (kinds & ARROW_TABLES or _has_own_rows(data)):
         return None
     from memmapdict.tables.library import pa
     from memmapdict.tables.table import MemoryTable
@@ -40,7 +50,7 @@ def as_table(data: Any) -> MemoryTable | None:
     return table
 
 
-def has_own_rows(data: Any) -> bool:
+def _has_own_rows(data: Any) -> bool:
     """Whether this is a Hugging Face dataset with no transform, and no dtype in its format. A subclass may have one."""
     if full_name(type(data)) != "datasets.Dataset":
         return False

@@ -151,15 +151,15 @@ class Survey:
 
     def _add_images(self, key: Key, images: ImageColumn) -> None:
         try:
-            pictures, nulls = images.survey(key, self.table.arrays(key))
+            pictures, pixels, nulls = images.survey(key, self.table.arrays(key))
         except BadImage as error:
             self.unfit[key] = Unfit(
                 f"has no image that can be stored in row {error.row:,}: {error.problem}", error.advice
             )
             return
-        pictures = pictures or Field("uint8", (None, None, 3), codec="png")  # type: ignore[arg-type]
-        row_bytes = math.prod(size or 256 for size in pictures.shape)
-        self.leaves[key] = ColumnLeaf(key, pictures, images.files, row_bytes * self.table.rows)
+        self.leaves[key] = ColumnLeaf(
+            key, pictures, images.files, pixels * math.prod(pictures.shape[2:]) * pictures._itemsize
+        )
         self.meanings[key] = {"type": "image"}
         self._add_mask(key, nulls, images.nulls)
 
