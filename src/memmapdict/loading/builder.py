@@ -15,18 +15,16 @@ import numpy as np
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.exact_ints import check_ints
-from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.compression.rows import CHECKSUM
+from memmapdict.batch.values import json_keys
 from memmapdict.container.draft import Draft
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras
 from memmapdict.container.new_store import handle
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store, taken
-from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError, warn
 from memmapdict.loading import samples
-from memmapdict.loading.datasets import class_names, rounds_floats
+from memmapdict.loading.datasets import class_names, makes_tensors
 from memmapdict.loading.feeds import Iterated, feed_of
 from memmapdict.loading.image_columns import decodes_by_row, with_image_files
 from memmapdict.loading.sample_writer import blaming, wider_fields
@@ -102,10 +100,11 @@ def build(
     if table := _table_of(dataset, images):
         from memmapdict.loading.table_feed import Tabular
 
-        feed = Tabular(table, None if keys is None else names, given, codec, rounds_floats(dataset))
+        feed = Tabular(table, None if keys is None else names, given, codec, makes_tensors(dataset))
         given = feed.schema
     else:
-        take = functools.partial(samples.leaves_of, names=names, images=images)
+        whole = () if given is None else json_keys(given.fields)
+        take = functools.partial(samples.leaves_of, names=names, images=images, whole=whole)
         feed = feed_of(where, with_image_files(dataset, images, names), take, workers)
     stated = (0,) if given is None or given.batch_size is None else given.batch_size
     if len(stated) != 1 or (stated[0] and feed.length not in (None, stated[0])):
@@ -252,17 +251,11 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None, codec: Codec
         own = samples.field_of(key, value) if draft.inferred and isinstance(value, np.ndarray) and value.size else None
         if own and own.dtype != fields[key].dtype:
             raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
-    stored = Plan(draft.store, "numpy").gather(np.zeros(1, np.int64))
-    for key, before, after in zip(fields, stored, row, strict=True):
-        if fields[key]._has_image_codec:  # its pixels need not be those that it was given
-            before = draft.store.array(key)[:1, CHECKSUM]
-            after = draft.store.encode([key], [after], 1)[0].entries[:, CHECKSUM]
-        if _contents(before) != _contents(after):
-            warn(
-                f"{draft.path}: resuming after {draft.done:,} rows, though {show(key)} of sample 0 has changed since "
-                "they were written. If the dataset or its order is another one, pass overwrite=True."
-            )
-            return
+    if changed := draft.changed_key(row, 1):
+        warn(
+            f"{draft.path}: resuming after {draft.done:,} rows, though {show(changed)} of sample 0 has changed since "
+            "they were written. If the dataset or its order is another one, pass overwrite=True."
+        )
 
 
 def _check_codecs(draft: Draft, given: Schema | None, codec: CodecLike) -> None:
@@ -277,7 +270,3 @@ def _check_codecs(draft: Draft, given: Schema | None, codec: CodecLike) -> None:
                 f"{with_its_codec(old)}, and not {with_its_codec(new)}",
                 advice="Resume with that codec, or pass overwrite=True to discard them.",
             )
-
-
-def _contents(row: Column) -> bytes:
-    return row.sizes.tobytes() + row.values.tobytes() if isinstance(row, Ragged) else row.tobytes()

@@ -122,8 +122,8 @@ def _gives_tables(dataset: Any) -> bool:
     return _format_of(dataset) in ("pandas", "polars", "arrow")
 
 
-def rounds_floats(dataset: Any) -> bool:
-    """Whether this is a Hugging Face dataset in a format, such as torch's, whose samples have float32 for float64."""
+def makes_tensors(dataset: Any) -> bool:
+    """Whether this is a Hugging Face dataset in a format, such as torch's. Its samples have float32 for float64."""
     return _format_of(dataset) is not None and not _gives_tables(dataset)
 
 

@@ -8,7 +8,7 @@ import io
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from memmapdict.loading.datasets import _features_of, as_dataset, features_in, transformed
+from memmapdict.loading.datasets import _features_of, as_dataset, features_in, makes_tensors, transformed
 from memmapdict.schema import Key
 from memmapdict.schema.series import full_name, lineage
 from memmapdict.tables.in_memory import read_path
@@ -30,25 +30,21 @@ def with_image_files(dataset: Any, wants_image: Callable[[Key], bool], names: Se
 
 
 def decodes_by_row(dataset: Any, table: Table, wants_image: Callable[[Key], bool]) -> bool:
-    """Whether the samples of a Hugging Face dataset have what only it can make of its files, or workers should fetch.
+    """Whether a Hugging Face dataset has files that only it can decode as its samples have them, or that lie outside.
 
-    That is sound, video, lists of images, images in a format such as torch's, and files that are not in the table.
+    That is sound, video, lists of images, and images that a format such as torch's turns.
     """
     from memmapdict.tables.images import ImageColumn
 
-    if full_name(type(dataset)) != "datasets.Dataset":
-        return False
-    for key, feature, in_list in features_in(dataset.features, ()):
-        if key[0] not in table.types or not hasattr(feature, "decode"):
-            continue
+    def is_by_row(key: Key, feature: Any, in_list: bool) -> bool:
         if in_list or "datasets.Image" not in lineage(feature.__class__):
-            if feature.decode:
-                return True
-        elif (
-            not wants_image(key) and (dataset.format["type"] not in (None, "arrow", "pandas") or not feature.decode)
-        ) or not ImageColumn(table.type_at(key), feature.mode, None).starts_with_own_file(table.arrays(key)):
+            return bool(getattr(feature, "decode", False))
+        if not wants_image(key) and (makes_tensors(dataset) or not feature.decode):
             return True
-    return False
+        return not ImageColumn(table.type_at(key), feature.mode, None).starts_with_own_file(table.arrays(key))
+
+    features = dataset.features if full_name(type(dataset)) == "datasets.Dataset" else {}
+    return any(is_by_row(key, *rest) for key, *rest in features_in(features, ()) if key[0] in table.types)
 
 
 def _images_in(feature: Any, key: Key, wants_image: Callable[[Key], bool]) -> Any:
