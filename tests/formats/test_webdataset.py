@@ -140,6 +140,7 @@ def test_a_member_that_is_not_what_it_says_loses_nothing(suffix, good, bad, dtyp
         store = convert("a.tar")
     assert listed(store, suffix) == [data.decode() if dtype == "str" else data for data in (good, bad)]
     assert listed(store, "pyd") == [trap, trap] and not os.path.exists("unpickled")
+    assert list(convert("a.tar", keys="pyd").keys()) == ["pyd"]
 
 
 @pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -198,6 +198,16 @@ def test_a_failed_job_leaves_nothing(tmp_path, schema, second, message):
     assert os.listdir(tmp_path) == []
 
 
+def test_json_goes_out_as_json_and_takes_any_column(tmp_path):
+    rows = [{"a": [1, None]}, None, "é"]
+    store = md.create(tmp_path / "in", {"x": "json"}, 0)
+    store.extend({"x": rows})
+    write(MemmapDictSink(tmp_path / "out"), read(MemmapDictSource(store), 2))
+    assert list(md.concat(tmp_path / "out", backend="numpy")["x"][:]) == rows
+    write(MemmapDictSink(tmp_path / "any", {"x": "json"}), [[pa.table({"x": [["a"], None]})]])
+    assert list(md.concat(tmp_path / "any", backend="numpy")["x"][:]) == [["a"], None]
+
+
 def test_no_rows_need_a_schema(tmp_path):
     with pytest.raises(md.SchemaError, match="no rows"):
         write(MemmapDictSink(tmp_path / "out"), [[]])

@@ -78,6 +78,7 @@ def export_keys(
         return _export_minari(store_or_path, target, keys, overwrite)
     module = kind.load()
     with reading(store_or_path, keys) as contents:
+        contents.masked |= kind in (registry.PARQUET, registry.ARROW)  # or a chosen key's nulls would be numbers
         advice = LISTS_ADVICE if isinstance(store_or_path, MemmapDict) else "Convert the other keys to a store first."
         arranged = arranged_for_copy(contents, keys, None, advice)
         if refused := module.check(arranged):

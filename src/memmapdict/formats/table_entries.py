@@ -37,11 +37,12 @@ def read_files(contents: Contents) -> None:
 def add_table(contents: Contents, table: Table) -> None:
     noted, wanted = _noted_schema(table, contents.path), _wanted(contents.wanted)
     survey = ExportSurvey(table, wanted, noted) if noted else Survey(table, wanted)
-    batch = noted and noted.batch_size
-    contents.batch_size = batch if isinstance(batch, tuple) and math.prod(batch) == table.rows else (table.rows,)
+    batch = noted.batch_size if noted else None
+    fits = batch is not None and (math.prod(batch) == table.rows or not table.types)  # no columns count no rows
+    contents.batch_size = lead = batch if batch is not None and fits else (table.rows,)
     contents.masked = bool(survey.nulls)
     for key, leaf in survey.leaves.items():
-        contents.add(key, _entry(contents.path, table, key, leaf, contents.batch_size))
+        contents.add(key, _entry(contents.path, table, key, leaf, lead))
     for key, unfit in survey.unfit.items():
         contents.add(key, Refused(*unfit))
     for key in survey.skipped:

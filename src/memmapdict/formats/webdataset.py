@@ -13,6 +13,7 @@ from memmapdict.formats.entries import Contents
 from memmapdict.formats.tar_files import Archives
 from memmapdict.formats.webdataset_columns import Column, kind_of, spool
 from memmapdict.schema import Field
+from memmapdict.schema.keys import as_key
 from memmapdict.schema.meaning import IS_NULL
 
 KEY = "__key__"
@@ -84,8 +85,14 @@ class _Samples:
         if suffix not in self.columns:
             if len(self.columns) == _MOST_SUFFIXES:
                 raise self._no_dataset(f"its files have more than {_MOST_SUFFIXES} different suffixes")
-            self.columns[suffix] = Column(self._contents, self._archives, (suffix,))
+            self.columns[suffix] = Column(self._contents, self._archives, (suffix,), self._is_wanted(suffix))
         return self.columns[suffix]
+
+    def _is_wanted(self, suffix: str) -> bool:
+        if (keys := self._contents.wanted) is None:
+            return True
+        paths = {"/".join(as_key(key)).strip("/") for key in ([keys] if isinstance(keys, str) else keys)}
+        return bool(paths & {suffix, IS_NULL, f"{IS_NULL}/{suffix}"})
 
     def keys(self, _: Scratch) -> Iterator[bytes]:
         self._keys.seek(0)

@@ -56,8 +56,9 @@ def kind_of(suffix: str) -> str:
 class Column:
     """Every member is looked at with `add`, and read again for the copy. One that is a misfit changes the `kind`."""
 
-    def __init__(self, contents: Contents, archives: Archives, key: Key) -> None:
-        self.key, self.kind, self.count = key, kind_of(key[0]), 0
+    def __init__(self, contents: Contents, archives: Archives, key: Key, is_wanted: bool) -> None:
+        self.key, self.count, self._is_wanted = key, 0, is_wanted
+        self.kind = kind_of(key[0]) if is_wanted else "bytes"  # which are not looked at
         self._contents, self._archives = contents, archives
         self._places = contents.closing.enter_context(spool())
         self._nbytes, self._misfit = 0, ""
@@ -83,7 +84,7 @@ class Column:
         """Add the leaf. Returns whether it has a mask."""
         if self._misfit:
             warn(f"{self._misfit}, so the leaf {show(self.key)} holds {self.kind}", UserWarning)
-        lacking = self.count < rows
+        lacking = self.count < rows and self._is_wanted
         self._contents.add(self.key, self._entry(rows, lacking))
         if masked := lacking and self.kind not in ("str", "json"):
             mask = _of_rows(rows, Field("bool"), lambda _: (not one.offset for one in self._read_places(rows)), rows)

@@ -1,113 +1,101 @@
-"""Leaves as the columns of Ray Data's Arrow blocks, and back."""
+"""What is Ray's own about its Arrow blocks: its tensor columns, flat names, and a type that each block must agree on.
+
+One block says nothing of the others. So lists always vary, and what `convert` would first survey, such as nulls, is
+refused.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from ray.data.block import BlockAccessor
-from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray, ArrowVariableShapedTensorType
+from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
+from memmapdict.batch.numpy_backend import items_of
+from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.types import Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import show
+from memmapdict.tables import tensors
+from memmapdict.tables.arrays import UNKNOWN, NoArray, lengths_of, numbers_of
+from memmapdict.tables.arrow_types import Hints, bare, is_list, is_number, part_of, plain_type
+from memmapdict.tables.json_rows import dumped, parsed_rows, to_json
+from memmapdict.tables.library import pa
+from memmapdict.tables.to_arrow import to_array
+from memmapdict.tables.wider_dtypes import paired, widened
+
+_AS_JSON = "give the sink a schema in which it is json."
 
 
 def to_column(field: Field, leaf: Any) -> Any:
     """`leaf` is from a batch of the NumPy backend."""
+    if field.dtype == "json":
+        return to_array(dumped(leaf), {})
     if field.text:
         return pa.array(leaf, pa.large_string() if field.dtype == "str" else pa.large_binary())
     if field.varying_dims:
-        return ArrowVariableShapedTensorArray.from_numpy([_widened(field, row) for row in leaf])
-    leaf = _widened(field, leaf)
+        return ArrowVariableShapedTensorArray.from_numpy([widened(row) for row in leaf])
+    leaf = widened(leaf)
     return pa.array(leaf) if leaf.ndim == 1 else ArrowTensorArray.from_numpy(leaf)
 
 
 def to_rows(block: Any, separator: str, schema: Schema | None) -> tuple[dict[Key, Any], dict[Key, Field]]:
     """The leaves of a block that has rows, and the fields that they suggest."""
-    table = BlockAccessor.for_block(block).to_arrow()
+    table, known = BlockAccessor.for_block(block).to_arrow(), {} if schema is None else schema.fields
     leaves, fields = {}, {}
-    for key, column in _columns((), zip(table.column_names, table.columns, strict=True), separator):
-        if key in leaves:
-            raise SchemaError(f"two columns have the key {show(key)}. Choose another separator.")
-        leaves[key] = leaf = _leaf(key, column)
-        if schema is None:
-            fields[key] = _field(leaf)
-        elif key in schema.fields and schema.fields[key].numpy.kind == "c":
-            leaves[key] = [_complex(key, row) for row in leaf] if isinstance(leaf, list) else _complex(key, leaf)
-    return leaves, fields
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        for key, field, leaf in _leaves((), name, column.combine_chunks(), separator, known):
+            if key in leaves:
+                raise SchemaError(f"two columns have the key {show(key)}. Choose another separator.")
+            leaves[key], fields[key] = leaf, field
+            if key in known and known[key].numpy.kind == "c":
+                leaves[key] = [paired(key, row) for row in leaf] if isinstance(leaf, list) else paired(key, leaf)
+    return leaves, fields if schema is None else {}
 
 
-def _widened(field: Field, array: Array) -> Array:
-    """In a dtype that Arrow has, with the same values."""
-    if field.dtype.startswith(("bfloat", "float8")):
-        return array.astype(np.float32)
-    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+def _leaves(parent: Key, name: str, array: Any, separator: str, known: Any) -> Iterator[tuple[Key, Field, Any]]:
+    """Each leaf is an array, or a list of the rows if they are text or may differ in size."""
+    key, hints = (*parent, *name.split(separator)), Hints()
+    kind = plain_type(pa.field("", array.type), key, hints)
+    kind, hint = kind.value_type if pa.types.is_dictionary(kind) else kind, hints.get(key, {})
+    if "arrow_pickled_object" in str(array.type):
+        raise SchemaError(f"{show(key)} has pickled Python objects, which a store cannot hold. Convert it or drop it.")
+    if hint.get("type") == "json" and kind == pa.string():
+        yield key, Field("json"), items_of(parsed_rows(array))
+    elif key in known and known[key].dtype == "json":
+        yield key, Field("json"), to_json(array, kind)
+    elif array.null_count:
+        raise SchemaError(f"{show(key)} has nulls. Fill them, drop those rows, or {_AS_JSON}")
+    elif pa.types.is_struct(kind) and not tensors.holds_varying(kind, hint):
+        for part in kind:
+            yield from _leaves(key, part.name, part_of(array, kind, part.name), separator, known)
+    elif kind in (pa.string(), pa.binary()):
+        yield key, Field("str" if kind == pa.string() else "bytes"), array.to_pylist()
+    else:
+        yield key, *_arrays(key, array, kind, hint)
 
 
-def _complex(key: Key, pairs: Array) -> Array:
-    if pairs.shape[-1:] != (2,):
-        raise SchemaError(f"{show(key)} is complex, so its column needs a last dim of 2: the real and imaginary parts")
-    real = np.float32 if pairs.dtype == np.float32 else np.float64
-    return np.ascontiguousarray(pairs, real).view(np.result_type(real, np.complex64))[..., 0]
-
-
-def _columns(parent: Key, named: Any, separator: str) -> Iterator[tuple[Key, Any]]:
-    for name, column in named:
-        key = (*parent, *name.split(separator))
-        _check_no_nulls(key, column)
-        if pa.types.is_struct(column.type):
-            yield from _columns(key, zip((part.name for part in column.type), column.flatten(), strict=True), separator)
-        else:
-            yield key, column
-
-
-def _check_no_nulls(key: Key, column: Any) -> None:
-    if column.null_count:
-        raise SchemaError(f"{show(key)} has nulls, which a store cannot hold. Fill them, or drop those rows.")
-
-
-def _leaf(key: Key, column: Any) -> Any:
-    """An array, or a list of the rows if they are text or may differ in size."""
-    kind = column.type
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return column.to_pylist()
-    if _is_list(kind):
-        return _lists(key, column.combine_chunks())
-    array = BlockAccessor.for_block(pa.table({"leaf": column})).to_numpy("leaf")
-    if isinstance(kind, ArrowVariableShapedTensorType):
-        return list(array)
-    if array.dtype.kind not in "biuf":
-        raise SchemaError(f"{show(key)} is a column of {kind}, which a store cannot hold. Convert it or drop it.")
-    return array
-
-
-def _is_list(kind: Any) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
-def _lists(key: Key, column: Any) -> Any:
-    _check_no_nulls(key, items := column.flatten())
-    values = np.empty(0) if pa.types.is_null(items.type) else _leaf(key, pa.chunked_array([items]))
-    if isinstance(values, list) and values and not isinstance(values[0], np.ndarray):
-        raise SchemaError(f"{show(key)} is a column of {column.type}, which a store cannot hold. Join the texts.")
-    if pa.types.is_fixed_size_list(column.type) and isinstance(values, np.ndarray):
-        return values.reshape(len(column), column.type.list_size, *values.shape[1:])
-    stops = np.cumsum([len(row) for row in column]).tolist()
+def _arrays(key: Key, array: Any, kind: Any, hint: Any) -> tuple[Field, Any]:
+    if is_list(kind) and hint.get("type") == "varying tensor":
+        item, items = _arrays(key, array.flatten(), kind.value_type, hint)
+        stops = itertools.pairwise([0, *lengths_of(array).cumsum()])
+        rows = [items[start:stop] for start, stop in stops]
+        if any(len({one.shape for one in row}) > 1 for row in rows):
+            raise SchemaError(f"{show(key)} has a row of lists that differ in length, which is no array")
+        return Field(item.dtype, (None, *item.shape)), list(map(np.asarray, rows))
+    split, inner, stated = tensors.reader_of(kind, hint)
+    inner = inner.value_type if pa.types.is_dictionary(inner) else inner
+    if not (is_number(inner) or pa.types.is_null(inner)):
+        raise SchemaError(f"{show(key)} is of {array.type}, which an array cannot hold. Convert it, or {_AS_JSON}")
     try:
-        return [np.asarray(values[start:stop]) for start, stop in zip([0, *stops], stops, strict=False)]
-    except ValueError:
-        raise SchemaError(f"{show(key)} has a row of lists that differ in length, which is no array") from None
-
-
-def _field(leaf: Any) -> Field:
-    """A column of uneven rows may vary in every dim: what one block shows says nothing of the others."""
-    if isinstance(leaf, np.ndarray):
-        return Field(leaf.dtype.name, leaf.shape[1:])
-    if isinstance(leaf[0], str | bytes):
-        return Field(type(leaf[0]).__name__)
-    largest = max(leaf, key=np.size)
-    return Field(largest.dtype.name, (None,) * largest.ndim)
+        elements, shapes, _ = split(array)
+    except NoArray as error:
+        raise SchemaError(f"{show(key)} {error}. Make arrays of them, or {_AS_JSON}") from None
+    values = np.empty(0) if pa.types.is_null(inner) else numbers_of(bare(elements, inner))
+    if None not in stated:
+        return Field(values.dtype.name, tuple(stated)), values.reshape(len(array), *stated)
+    field = Field(values.dtype.name, (None,) * len(stated))
+    return field, Ragged(field, values, np.where(shapes == UNKNOWN, [size or 0 for size in stated], shapes)).rows()

@@ -30,15 +30,15 @@ def json_rows(array: Any, kind: Any) -> Ragged:
     """`kind` is the array's plain type."""
     if pa.types.is_string(kind):
         return text_rows(JSON, _quoted(bare(array, kind)))
-    return _dumped(to_json(array, kind))
+    return dumped(to_json(array, kind))
 
 
 def parsed_rows(array: Any) -> Ragged:
     """Of a column whose texts are JSON already. Raises `ValueError` if one is not."""
-    return _dumped([load(text or "") for text in bare(array, pa.string()).to_pylist()])
+    return dumped([load(text or "") for text in bare(array, pa.string()).to_pylist()])
 
 
-def _dumped(values: list[Any]) -> Ragged:
+def dumped(values: list[Any]) -> Ragged:
     return text_rows(JSON, pa.array(list(map(dump, values)), pa.large_binary()))
 
 
