@@ -2,6 +2,8 @@
 
 import decimal
 import random
+import subprocess
+import sys
 import warnings
 
 import datasets
@@ -10,7 +12,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from support.formats import assert_holds
+from support.formats import WATCH_MEMORY, assert_holds
 from support.images import jpeg, png
 
 import memmapdict as md
@@ -187,3 +189,13 @@ def test_a_hugging_face_dataset_comes_back(kind):
     assert found.data.to_pylist() == dataset.data.to_pylist()
     assert found.features["boxes"].feature["label"] == label and found[0]["image"].size == (28, 20)
     assert all(found.features[name] == features[name] for name in ("image", "label", "tags", "crop"))
+
+
+def test_exports_take_bounded_memory():
+    md.create("store", {"x": "float64[1024]", "text": "str"}, 80_000, sparse=True).close()
+    code = (
+        f"import memmapdict as md, pyarrow.parquet, zarr\n{WATCH_MEMORY}\n"
+        "for path in ('a.parquet', 'a.zarr'): md.export('store', path)\nprint(peak())"
+    )
+    assert int(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout) < 300e6
+    assert pq.read_metadata("a.parquet").num_rows == 80_000

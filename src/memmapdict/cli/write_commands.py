@@ -165,7 +165,8 @@ def merge(sources: tuple[str, ...], output: str, keys: tuple[str, ...], stack: b
         with scan.progress("merging", joined.nbytes) as advance:
             store = save_store(absolute(output), joined, None, overwrite, True, None, advance)
     elif not stack and series_of(paths):
-        store = md.convert(paths, output, keys=keys or None, overwrite=overwrite, backend="numpy")
+        _report(output, md.convert(paths, output, keys=keys or None, overwrite=overwrite, backend="numpy"))
+        return
     else:  # they need not be ones that can be mapped
         store = convert_shards(paths, Output(absolute(output), overwrite), keys or None, None, stack)
     _report(output, handle(store, "numpy"))

@@ -7,7 +7,7 @@ import lzma
 import posixpath
 import tarfile
 from collections.abc import Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from memmapdict.errors import FormatError
 from memmapdict.formats.blobs import STEP, FileVersion, parsing
@@ -65,7 +65,7 @@ class Archives:
                     file = _followed(info, by_name)
                     if file and file.issparse():
                         raise ValueError(f"{info.name!r} is a sparse file. Make the archive without --sparse.")
-                    yield info.name, file and Place(number, file.offset_data, file.size)
+                    yield info.name, Place(number, file.offset_data, file.size) if file else None
 
     def _stream(self, number: int) -> IO[bytes]:
         if self._opened is None or self._opened[0] != number:
@@ -77,8 +77,7 @@ class Archives:
                 except tarfile.ReadError:
                     raise FormatError(f"{file.path} does not start as a tar archive does") from None
             _rewound(self._opened[1])
-        stream: IO[bytes] = self._opened[1].fileobj
-        return stream
+        return cast(IO[bytes], self._opened[1].fileobj)
 
 
 def _rewound(archive: Any) -> IO[bytes]:

@@ -48,7 +48,8 @@ def _is_name(name: str) -> bool:
 def write_into(root: Any, arranged: Arrangement, copier: EntryCopier) -> None:
     """`root` is a new group."""
     schema, noted = arranged.schema, schema_to_note(arranged)
-    attrs, nodes = dict(schema.attrs), {(): root}
+    attrs = schema.attrs
+    nodes: dict[Key, Any] = {(): root}
     with warnings.catch_warnings():  # that Zarr 3's specification has no bytes yet, though zarr has
         warnings.filterwarnings("ignore", "The data type .* does not have a Zarr V3 specification")
         for key in (*schema.groups, *schema.fields):

@@ -94,7 +94,7 @@ def _in_lists(values: Any, rows: Ragged, nulls: Array | None) -> Any:
     field = rows.field
     shape = (*field.shape, 2) if field.numpy.kind == "c" else field.shape
     varying = dict(zip(field.varying_dims, rows.sizes.T, strict=True))
-    sizes = [varying.get(dim, size) for dim, size in enumerate(shape)]
+    sizes: list[Any] = [varying.get(dim, size) for dim, size in enumerate(shape)]
     for dim in reversed(range(len(shape))):
         mask = None if dim or nulls is None else pa.array(nulls)
         if shape[dim]:  # Parquet cannot hold a fixed size of 0
