@@ -264,6 +264,20 @@ def test_a_damaged_note_is_named_and_runs_nothing(path, note):
     assert leaves(path) == ["w"]
 
 
+def test_keys_that_change_take_their_notes_along(path):
+    store = md.save(path, {"opt": {0: np.ones(2), "lr": None}, "old": {1: W}, "step": 3, "n": 4, "no": None})
+    store.rename_key_("opt", ("run", "opt"))
+    store.rename_key_("n", "m")
+    del store["old"], store["step"]
+    store["step"], store["extra"] = 0.5, W
+    store.attrs["note"] = "kept"
+    store["m"] = 5
+    store.close()
+    step = torch.tensor(0.5, dtype=torch.float64)
+    wanted = {"step": step, "no": None, "run": {"opt": {0: np.ones(2), "lr": None}}, "m": 5, "extra": W}
+    assert exactly(md.load(path)) == exactly(wanted)
+
+
 def test_rows_that_were_written_since_are_loaded(path):
     store = md.save(path, {"x": [1, 2.5], "r": range(2), "t": (np.ones(1), np.ones(2))})
     store.append({"x": 3.5, "r": 7, "t": [2.0]})

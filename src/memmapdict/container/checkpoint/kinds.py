@@ -82,7 +82,9 @@ def _kind_of_class(cls: type) -> str | None:
 
 def levels_of(value: Any, in_json: bool) -> Levels:
     """The kinds in a value that a leaf has taken. As a rule, no Python runs for each item."""
-    levels: Levels = []
+    if (kind := kind_of(value)) not in _CONTAINERS:
+        return [kind]
+    levels: Levels = [kind]
     named = _with_dtype if in_json else kind_of
 
     def at(depth: int) -> Iterable[Any]:
@@ -144,7 +146,7 @@ def as_given(data: Any, levels: Levels, backend: str) -> Any:
         kind = next(kinds[depth], "plain") if depth < len(kinds) else "plain" if levels else TENSOR
         if isinstance(item, dict):
             return MAPPINGS.get(kind, dict)({name: made(member, depth + 1) for name, member in item.items()})
-        if kind in SEQUENCES and (isinstance(item, list) or getattr(item, "ndim", 0)):
+        if kind in SEQUENCES and (isinstance(item, list) or getattr(item, "shape", None)):
             rows = item if isinstance(item, list) else (item[row, ...] for row in range(len(item)))
             return SEQUENCES[kind]([made(row, depth + 1) for row in rows])
         return _single(item, kind, backend)

@@ -33,8 +33,8 @@ def leaf_notes(leaves: Mapping[Key, Any], schema: Schema) -> Notes:
     """The kind of each value that is not what its leaf gives anyway."""
     notes = {}
     for key, value in leaves.items():
-        if (kind := kind_of(value)) != TENSOR:
-            levels = [kind] if kind == "array" else levels_of(value, schema.fields[key].dtype == "json")
+        if kind_of(value) != TENSOR:
+            levels = levels_of(value, schema.fields[key].dtype == "json")
             if not (schema.fields[key].text and is_plain(levels)):
                 notes[key] = [LEAF, *levels]
     return notes
