@@ -121,6 +121,7 @@ def _group(key: Key, node: Any, notes: Notes) -> dict[str, Any]:
 
 def _item(key: Key, value: Any, tree: dict[str, Any], notes: Notes) -> Any:
     """What stands for a value in its group's note. If it is a leaf or a group, it goes into that group's `tree`."""
+    value = list(value.unbind()) if is_tensor(value) and value.is_nested else value
     nests = _is_dict(value) or kind_of(value) in SEQUENCES
     if _is_leaf(key, value) and not (nests and _has_arrays(value)):
         tree[key[-1]] = value
