@@ -64,7 +64,7 @@ clean:
 	$(PYTHON) -m venv $(@D)
 
 .venv/%.done: requirements/%.txt .venv/pyvenv.cfg
-	$(BIN)/python -m pip install -q -r $<
+	$(BIN)/python -m pip install -q --no-compile -r $<
 	touch $@
 
 .venv/test.done: .venv/demo.done
@@ -74,8 +74,11 @@ clean:
 	$(BIN)/python -m pip install -q --no-build-isolation -e .
 	touch $@
 
-.venv-bench/bench.done: requirements/bench.txt requirements/peers.txt $(NATIVE_SOURCES) .venv-bench/pyvenv.cfg
-	.venv-bench/bin/python -m pip install -q -r $<
+.venv-bench/requirements.done: requirements/bench.txt requirements/peers.txt .venv-bench/pyvenv.cfg
+	.venv-bench/bin/python -m pip install -q --no-compile -r $<
+	touch $@
+
+.venv-bench/bench.done: $(NATIVE_SOURCES) .venv-bench/requirements.done
 	.venv-bench/bin/python -m pip install -q --no-build-isolation -e .
 	touch $@
 
