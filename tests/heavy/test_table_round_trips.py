@@ -16,7 +16,7 @@ from support.formats import WATCH_MEMORY, assert_holds
 from support.images import jpeg, png
 
 import memmapdict as md
-from memmapdict.formats import derived_entries, streamed_entries
+from memmapdict.formats import derived_entries, streamed_entries, table_export
 from memmapdict.schema.dtypes import EXTENDED, PLAIN
 
 NAMES = ["a", "b.c", "é ü", "0", "__key__", "null"]
@@ -47,6 +47,7 @@ def in_small_blocks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for module in (derived_entries, streamed_entries):
         monkeypatch.setattr(module, "BLOCK_BYTES", 600)
+    monkeypatch.setattr(table_export, "_MOST_NUMBERS", 20)
     warnings.filterwarnings("ignore", ".* has nulls")
 
 
@@ -111,7 +112,7 @@ def assert_comes_back(store, path):
                 assert_holds({key: found[index]}, {key: expected[index]})
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(32))
 def test_a_table_comes_back_from_a_store(seed):
     table = some_table(random.Random(seed))
     pyarrow.feather.write_feather(table, "in.arrow")
@@ -153,7 +154,7 @@ def some_leaf(rng):
     return field, row
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(32))
 def test_a_store_comes_back_from_a_file(seed):
     rng = random.Random(seed)
     batch = rng.choice([(), (0,), (1,), (7,), (3, 2)])

@@ -16,6 +16,9 @@ from memmapdict.formats.streamed_entries import BlockCursor, blocks_of, rows_in_
 from memmapdict.schema import Key, dump_schema
 from memmapdict.tables.to_table import TableForm
 
+#: In one row group. Parquet's writer takes some 16 bytes for each, however small they are.
+_MOST_NUMBERS = 1 << 23
+
 
 def check(arranged: Arrangement) -> dict[Key, str]:
     """A table can hold every leaf."""
@@ -29,7 +32,11 @@ def write(arranged: Arrangement, copier: EntryCopier, writer_for: Callable[[Any]
     schema = form.schema.with_metadata({**form.metadata(), notes.NAME: dump_schema(noted)})
     with writer_for(schema) as writer:
         for leaves in _in_step(arranged, copier):
-            writer.write_batch(form.batch(leaves))
+            batch = form.batch(leaves)
+            numbers = sum(len(rows.values) for rows in leaves.values() if not rows.field.text)
+            step = max(len(batch) * _MOST_NUMBERS // max(numbers, _MOST_NUMBERS), 1)
+            for start in range(0, len(batch), step):
+                writer.write_batch(batch.slice(start, step))
 
 
 def _in_step(arranged: Arrangement, copier: EntryCopier) -> Iterator[dict[Key, Any]]:
