@@ -117,6 +117,19 @@ def test_an_encoder_and_its_decoder_have_their_own_lengths(tmp_path, search):
     assert_rows(store["lm_head"], plain.logits, until_the_end(sequences, 1))
 
 
+def test_a_source_that_is_not_text_goes_with_its_mask(tmp_path):
+    sizes = {
+        f"{part}_{name}": 2 for part in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = hf.Speech2TextConfig(d_model=16, conv_channels=8, input_feat_per_channel=4, init_std=0.3, **sizes, **SIZES)
+    model, audio = hf.Speech2TextForConditionalGeneration(config).eval(), torch.randn(2, 16, 4)
+    mask = (torch.arange(16) < torch.tensor([[16], [6]])).long()
+    with md.record(model, tmp_path, "lm_head"):
+        sequences = generated(model, audio, mask)
+    plain = model(audio, mask, decoder_input_ids=sequences)
+    assert_rows(md.open(tmp_path)["lm_head"], plain.logits, until_the_end(sequences, 1))
+
+
 @pytest.mark.parametrize("kind", ["assistant", "lookup", "early exit", "cache", "chunks"])
 def test_drafts_and_a_filled_cache(tmp_path, kind):
     model, prompt = llama(), PROMPTS[1:2]

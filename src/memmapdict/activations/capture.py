@@ -27,6 +27,8 @@ from memmapdict.schema.tree import DATACLASS, MAPPING, SEQUENCE, walk
 
 def tensors_in(key: Key, value: Any) -> list[tuple[Key, torch.Tensor]]:
     """The tensors in any nesting of tuples, lists, dicts and dataclasses. `None`, flags and caches are not tensors."""
+    if isinstance(value, torch.Tensor):
+        return [(key, value)]
     leaves = walk({"": value}, False, MAPPING | SEQUENCE | DATACLASS)[0]
     return [(key + path[1:], leaf) for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
 

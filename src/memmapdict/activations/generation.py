@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from memmapdict.activations.capture import Pass, tensors_in
 from memmapdict.activations.hooks import Hooks
@@ -74,7 +73,7 @@ class _Prompts:
         self._inputs: Any = next((each for each in found if each is not None), None)
         self.mask: Any = given.pop("attention_mask", None)
         for name, value in given.items():
-            if tensors_in((), value) and not hasattr(model.generation_config, name):
+            if not hasattr(model.generation_config, name) and tensors_in((), value):
                 raise ValueError(f"md.record cannot tell how {name}= goes on over the new tokens. {_BY_HAND}")
         self._text = self._name == "input_ids"
         if self._text and self.mask is not None and (self._inputs is None or self._inputs.shape != self.mask.shape):
@@ -149,7 +148,7 @@ class Generation:
     def installed(self) -> Iterator[None]:
         model = self._hooks.model
         with contextlib.ExitStack() as stack:
-            if _can_generate(model):
+            if _can_generate(type(model)):
                 stack.enter_context(override(model, "generate", self._generate))
                 stack.enter_context(override(model, "_get_stopping_criteria", self._criteria))
             yield
@@ -206,8 +205,8 @@ def warn_if_a_step() -> bool:
 _GENERATE = ("transformers.generation.utils", "generate")
 
 
-def _can_generate(model: nn.Module) -> bool:
-    return "transformers.GenerationMixin" in lineage(type(model)) and hasattr(type(model), "_get_stopping_criteria")
+def _can_generate(kind: type) -> bool:
+    return "transformers.GenerationMixin" in lineage(kind) and hasattr(kind, "_get_stopping_criteria")
 
 
 def _on(device: Any, call: Mapping[str, Any]) -> dict[str, Any]:

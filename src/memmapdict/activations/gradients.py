@@ -84,7 +84,7 @@ class Gradients:
         if not torch.is_grad_enabled():
             raise RuntimeError(
                 "grads=True needs a backward pass, and the model was called with autograd off. Call it outside "
-                "torch.no_grad() and torch.inference_mode(), or leave grads out."
+                "no_grad, inference_mode and any reentrant checkpoint, or leave grads out."
             )
         self._thread.current = _Waiting(rows)
 
@@ -123,7 +123,7 @@ class Gradients:
         if waiting.unhooked:
             for _, tensor in tensors_in((), output):
                 if tensor.grad_fn is not None:
-                    tensor.grad_fn.metadata[waiting.held] = None
+                    tensor.register_hook(functools.partial(_hold, waiting.held))
 
     def wait(self) -> None:
         """The forward pass was whole."""
@@ -165,7 +165,7 @@ class Gradients:
 
         return replaced(output, hook)
 
-    def _arrive(self, key: Key, where: weakref.ref[_Sum], graph: _Graph, gradient: torch.Tensor | None) -> None:
+    def _arrive(self, key: Key, where: weakref.ref[_Sum], graph: object, gradient: torch.Tensor | None) -> None:
         if self._closed or gradient is None:
             return
         total = where()
@@ -205,6 +205,10 @@ class Gradients:
                 f"{show((GRADS, *key))} has no value larger than {peak:.3g}, and {dtype_name(dtype)} rounds most of "
                 "those to 0. Choose dtype=torch.bfloat16, or scale the loss."
             )
+
+
+def _hold(graph: object, gradient: torch.Tensor) -> None:
+    """A hook that only keeps its first argument alive."""
 
 
 def _is_differentiable(item: Any) -> bool:
