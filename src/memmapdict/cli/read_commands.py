@@ -108,6 +108,8 @@ def _stored_as(size: Size) -> dict[str, Any]:
 
 def _cells(size: Size) -> list[str]:
     raw = "varies" if size.raw is None else display.human_bytes(size.raw)
+    if size.tied_to:
+        return [raw, "", f"tied to {spelt(size.tied_to)}", ""]
     codecs = " and ".join(map(arguments.spelt_codec, size.codecs))
     return [raw, codecs, size.stored_text(), size.ratio_text()] if codecs else [raw, "", "", ""]
 

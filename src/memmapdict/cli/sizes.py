@@ -12,6 +12,7 @@ from memmapdict.container.display import human_bytes
 from memmapdict.container.leaf import nbytes_of, stored_nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
+from memmapdict.disk.store import Store
 from memmapdict.engine.storage import storage_of
 from memmapdict.schema import Key
 from memmapdict.schema.codec import RAW, Codec
@@ -30,6 +31,8 @@ class Size(NamedTuple):
     #: Those of the stores that hold the leaf, with None for no codec. Empty if none of them has one.
     codecs: tuple[Codec | None, ...] = ()
     estimated: bool = False
+    #: The leaf whose files it reads, if that one is counted too.
+    tied_to: Key | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -71,21 +74,31 @@ def _measured(store: MemmapDict, newest_only: bool) -> dict[Key, Size]:
         else:
             size = None if key in skipped else nbytes_of(leaves[key])
             sizes[key] = Size(size, size)
+    for key, owner in _ties_of(store):
+        if key in sizes and owner in sizes:
+            sizes[key] = Size(sizes[key].raw, 0, sizes[key].codecs, tied_to=owner)
     return sizes
 
 
 def total_of(sizes: dict[Key, Size]) -> Size:
     """Of those that were measured."""
-    raw, stored, codecs, estimated = zip(*sizes.values(), Size(0, 0), strict=True)
+    raw, stored, codecs, estimated, _ = zip(*sizes.values(), Size(0, 0), strict=True)
     return Size(sum(filter(None, raw)), sum(filter(None, stored)), max(codecs, key=len), any(estimated))
 
 
 def total_text(sizes: dict[Key, Size]) -> str:
     total, is_partial = total_of(sizes), any(size.raw is None for size in sizes.values())
     raw = "over " * is_partial + human_bytes(total.raw or 0)
-    if not total.codecs or not total.ratio:
+    if not (total.codecs or total.stored != total.raw) or not total.ratio:
         return raw
     return f"{raw}, {total.stored_text()} ({total.ratio_text()})"
+
+
+def _ties_of(store: MemmapDict) -> set[tuple[Key, Key]]:
+    """Those that all the stores have."""
+    return set.intersection(
+        *(set(table.identity.tied if isinstance(table, Store) else ()) for table in tables_of(store))
+    )
 
 
 def _codecs_of(store: MemmapDict) -> dict[Key, tuple[Codec | None, ...]]:
