@@ -20,7 +20,6 @@ _LFS = (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch t
 #: By how a file starts: what it is, and what to do. The first that matches counts.
 _FILES = (
     _LFS,
-    (rb".{257}ustar", "a tar archive", "Unpack it, and open what it holds or give its samples to md.build()."),
     (rb"PK\x03\x04", "a zip archive of other files than arrays", _UNPACK),
     (rb"\x1f\x8b\x08", "compressed with gzip", _UNPACK),
     (rb"BZh[1-9]1AY&SY", "compressed with bzip2", _UNPACK),
