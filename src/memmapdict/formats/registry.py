@@ -277,9 +277,9 @@ def _of_file(path: str) -> Format | None:
             return PARQUET
         if re.match(rb"ARROW1|FEA1|\xff{4}...\0\x10\0\0\0", start, re.DOTALL):
             return ARROW
-        is_empty_tar = path.endswith(".tar") and size == tarfile.RECORDSIZE and not any(file.read(size))
-        is_tar = is_empty_tar or file.read(5, 257) == b"ustar"
-        if is_tar or (re.match(rb"\x1f\x8b|BZh|\xfd7zXZ", start) and _unpacks_to_tar(path)):
+        is_named = path.endswith(".tar") and (any(start) or size == tarfile.RECORDSIZE)  # old, or empty: no magic
+        may_be_tar = is_named or re.match(rb"\x1f\x8b|BZh|\xfd7zXZ", start)
+        if file.read(5, 257) == b"ustar" or (may_be_tar and _opens_as_tar(path)):
             return WEBDATASET
         if _LEGACY.match(start):
             return LEGACY_PT
@@ -293,7 +293,7 @@ def _of_file(path: str) -> Format | None:
     return SAFETENSORS if re.match(rb'.{4}\0{4}\s*\{\s*["}]', start, re.DOTALL) else None
 
 
-def _unpacks_to_tar(path: str) -> bool:
+def _opens_as_tar(path: str) -> bool:
     with parsing(path):
         return tarfile.is_tarfile(path)
 
