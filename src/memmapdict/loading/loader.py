@@ -8,9 +8,8 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import xxhash
@@ -25,7 +24,9 @@ from memmapdict.errors import warn
 from memmapdict.loading.batch_reader import BatchReader, Job
 from memmapdict.loading.buckets import Bucketing, BucketOrder, Buckets, Lengths
 from memmapdict.loading.buffers import OutputBuffers
-from memmapdict.loading.order import Order, Progress, RankShare, Shuffle, cumulative, order_of
+from memmapdict.loading.lightning import Sampler, TrainerEpochs, default_seed
+from memmapdict.loading.order import Order, RankShare, Shuffle, cumulative, order_of
+from memmapdict.loading.place import Place, check_state, places_of
 from memmapdict.loading.ranks import checked_ranks, group_ranks
 from memmapdict.loading.shuffle import derive
 from memmapdict.schema import is_tree
@@ -38,34 +39,8 @@ if TYPE_CHECKING:
 
 #: Yields batches, and returns True at the end of its epoch.
 _Loop = Generator[Any, None, bool]
-_PLACE_KEYS = "seed", "epoch", "batch", "world_size"
-
-
-@dataclass
-class _Place:
-    """An epoch, and how many of its batches the caller has had."""
-
-    epoch: int
-    batch: int = 0
-    #: Whether a loop has taken this place, so that the next must start another epoch.
-    taken: bool = False
-    #: The number of ranks that `batch` counts for, once there is a batch to count.
-    world_size: int | None = None
-    #: What other numbers of ranks had of this epoch before that.
-    earlier: tuple[Progress, ...] = ()
-
-    def on(self, world_size: int) -> _Place:
-        """The same place, for this number of ranks."""
-        if self.batch and self.world_size and self.world_size != world_size:
-            return _Place(self.epoch, 0, False, world_size, (*self.earlier, Progress(self.world_size, self.batch)))
-        return _Place(self.epoch, self.batch, False, world_size, self.earlier)
-
-
-class _Sampler(NamedTuple):
-    """Where Lightning looks for `set_epoch`, and its DeepSpeed strategy for the batch size."""
-
-    set_epoch: Callable[[int], None]
-    batch_size: int
+#: The name in pickles of earlier releases.
+_Place = Place
 
 
 class Loader:
@@ -114,6 +89,7 @@ class Loader:
     _follows_group = _default_seed = False
     _bucketing: Bucketing | None = None
     _buckets: Buckets | None = None
+    _trainer = TrainerEpochs()
 
     def __init__(
         self,
@@ -168,7 +144,7 @@ class Loader:
             random = self._shuffle or weights is not None or transform is not None
             seed = _fresh_seed(plan) if random and self._world_size == 1 else 0
         self._seed = check_int("seed", seed, -math.inf, math.inf)
-        self._place = _Place(0)
+        self._place = Place(0)
         self._loop: weakref.ref[_Loop] | None = None
         if bucket is not None:
             most = None if max_tokens is None else check_int("max_tokens", max_tokens, 1)
@@ -183,7 +159,7 @@ class Loader:
         self._find_ranks()
         if buckets := self._current_buckets(self._store._plan, self._store._selection):
             return buckets.batches(self._world_size)
-        return self._share(len(self._store), self._rank, self._world_size).batches
+        return RankShare(len(self._store), self._batch_size, self._drop_last, 0, self._world_size).batches
 
     def __iter__(self) -> Iterator[Any]:
         """A loop over the next epoch, or on from a place that was loaded. Which, is settled at its first batch."""
@@ -203,9 +179,9 @@ class Loader:
         return f"Loader(batch_size={self._batch_size or None}, epoch={self._place.epoch}, batch={self._place.batch})"
 
     @property
-    def sampler(self) -> _Sampler:
+    def sampler(self) -> Sampler:
         """What Lightning tells the epoch to, by `sampler.set_epoch(epoch)`. Your own code calls `set_epoch`."""
-        return _Sampler(self._set_trainers_epoch, self._batch_size or 1)
+        return Sampler(self._set_trainers_epoch, self._batch_size or 1)
 
     #: Lightning expects this of whatever has a `sampler`.
     batch_sampler = sampler
@@ -228,7 +204,7 @@ class Loader:
         """
         epoch = check_int("epoch", epoch, 0)
         if self._place.taken or self._place.epoch != epoch:
-            self._place = _Place(epoch)
+            self._place = Place(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Give the place after the last batch that was yielded. One rank's state serves them all.
@@ -243,10 +219,7 @@ class Loader:
             1
         """
         self._find_ranks()
-        place = self._place
-        state = {"seed": self._seed, "epoch": place.epoch, "batch": place.batch, **self._settings()}
-        state["world_size"] = place.world_size or self._world_size
-        return {**state, "earlier": [*map(list, place.earlier)]} if place.earlier else state
+        return {"seed": self._seed, **self._place.state(self._world_size), **self._settings(), **self._trainer.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved place, with the saved seed.
@@ -267,25 +240,12 @@ class Loader:
             >>> [batch["n"].tolist() for batch in resumed]
             [[2, 3], [4, 5]]
         """
-        settings = {"bucket": None, "max_tokens": None, **self._settings()}
-        if not _is_state(state, settings):
-            raise ValueError(f"this is not what Loader.state_dict() returns: {state!r:.80}")
-        for name, value in settings.items():
-            if state.get(name) != value:
-                raise ValueError(
-                    f"the state was saved with {name}={state.get(name)!r}, and this loader has {name}={value!r}, so "
-                    "its batches are other ones. To start an epoch afresh, call set_epoch instead."
-                )
-        seed, epoch = check_int("seed", state["seed"], -math.inf, math.inf), check_int("epoch", state["epoch"], 0)
-        turns = [
-            Progress(check_int("world_size", ranks, 1), check_int("batch", done, 0))
-            for ranks, done in [*state.get("earlier", ()), (state["world_size"], state["batch"])]
-        ]
-        for turn, (ranks, done) in enumerate(turns):
-            place = _Place(epoch, done, False, ranks, tuple(turns[:turn]))
-            if done > (batches := self._order(place, seed, len(self._store), 0).batches):
-                raise ValueError(f"the state is at batch {done:,}, and its epoch has {batches:,}")
-        self._seed, self._default_seed, self._place = seed, False, place
+        check_state(state, self._settings())
+        seed, trainer = check_int("seed", state["seed"], -math.inf, math.inf), TrainerEpochs.of(state)
+        for place in places_of(state):
+            if (left := self._left(place, seed)) < 0:
+                raise ValueError(f"the state is at batch {place.batch:,}, and its epoch has {place.batch + left:,}")
+        self._seed, self._default_seed, self._place, self._trainer = seed, False, place, trainer
 
     def _settings(self) -> dict[str, Any]:
         settings = {
@@ -308,11 +268,11 @@ class Loader:
             self._seed = 0
 
     def _set_trainers_epoch(self, epoch: int) -> None:
-        """Lightning gives no state back after an epoch's end, so the default seed must be one that a new run finds."""
         if self._default_seed:
-            self._seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
+            self._seed = default_seed()
         self._find_ranks()
-        self.set_epoch(epoch)
+        self._trainer = self._trainer.named(epoch, self._place, self._world_size, lambda at: self._left(at, self._seed))
+        self.set_epoch(max(epoch - self._trainer.lag, 0))
 
     def _current_buckets(self, plan: Plan, rows: Selection, recheck: bool = False) -> Buckets | None:
         """Sorted anew if the number of rows has changed; with `recheck`, if any length has."""
@@ -322,20 +282,21 @@ class Loader:
                 self._buckets = Buckets(lengths, self._bucketing)
         return self._buckets
 
-    def _share(self, length: int, rank: int, world_size: int) -> RankShare:
-        return RankShare(length, self._batch_size, self._drop_last, rank, world_size)
+    def _left(self, place: Place, seed: int) -> int:
+        """The batches that each rank has after a place."""
+        return self._order(place, seed, len(self._store), 0).batches - place.batch
 
-    def _order(self, place: _Place, seed: int, length: int, rank: int) -> Order | BucketOrder:
+    def _order(self, place: Place, seed: int, length: int, rank: int) -> Order | BucketOrder:
         key, world_size = derive(seed, place.epoch), place.world_size or self._world_size
         if self._buckets:
             return BucketOrder(self._buckets, key, rank, world_size, place.earlier)
-        how = Shuffle(key, self._shuffle, self._block, self._bounds)
-        return order_of(self._share(length, rank, world_size), how, place.earlier)
+        share = RankShare(length, self._batch_size, self._drop_last, rank, world_size)
+        return order_of(share, Shuffle(key, self._shuffle, self._block, self._bounds), place.earlier)
 
     def _epoch(self, plan: Plan, rows: Selection, copier: DeviceCopier | None) -> _Loop:
         self._find_ranks()
         self._current_buckets(plan, rows, recheck=True)
-        place = (_Place(self._place.epoch + 1) if self._place.taken else self._place).on(self._world_size)
+        place = (Place(self._place.epoch + 1) if self._place.taken else self._place).on(self._world_size)
         order = self._order(place, self._seed, rows.shape[0], self._rank)
         if order.left_out and not self._drop_last:
             warn(
@@ -367,7 +328,7 @@ class Loader:
                 place.batch += 1
                 yield copier.receive(batch) if copier else batch
         if self._place is place:
-            self._place = _Place(place.epoch + 1)
+            self._place = Place(place.epoch + 1)
         return True
 
     def _concurrency(self) -> tuple[int, int]:
@@ -395,14 +356,6 @@ def _as_store(given: Any) -> MemmapDict:
     elif is_tree(given):
         hint = "An index array gives a copy. For a view of those rows, use store.subset(indices)."
     raise TypeError(f"a Loader reads a MemmapDict, not a {type(given).__name__}. {hint}")
-
-
-def _is_state(state: Any, settings: Iterable[str]) -> bool:
-    optional = {"bucket", "max_tokens", "earlier"}
-    if not isinstance(state, Mapping) or {*state, *optional} != {*settings, *optional, *_PLACE_KEYS}:
-        return False
-    earlier = state.get("earlier", [])
-    return isinstance(earlier, Sequence) and all(isinstance(turn, Sequence) and len(turn) == 2 for turn in earlier)
 
 
 def _check_bucket(bucket: Any, max_tokens: Any, batch_size: Any, weights: Any, block: Any, buffers: Any) -> None:
