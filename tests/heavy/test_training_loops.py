@@ -11,21 +11,23 @@ import sys
 import numpy as np
 import pytest
 from support.loading import flat
-from support.pages import ROOT
+from support.pages import ROOT, blocks
 
 import memmapdict as md
 
 ROWS = list(range(15))
 
 
-def job(folder, script, environments):
-    """What each of the two ranks found."""
+def job(folder, library, environments):
+    """What each of the two ranks found. They also run the manual's example."""
+    (example,) = [block for block in blocks(ROOT / "docs" / "training.md", "py") if library in block]
+    (folder / "manual.txt").write_text(example)
     md.save(folder / "store", {"id": np.array(ROWS), "tokens": [np.ones(1 + row * 4 % 11, np.uint8) for row in ROWS]})
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", ROOT / "tests" / "support" / script]
+    command = [sys.executable, "-P", ROOT / "tests" / "support" / f"{library}_runs.py"]
     with contextlib.ExitStack() as stack:
         ranks = [subprocess.Popen(command, cwd=folder, env={**os.environ, **meeting, **own}) for own in environments]
         for rank in ranks:
@@ -37,13 +39,14 @@ def job(folder, script, environments):
 
 @pytest.fixture(scope="module")
 def lightning(tmp_path_factory):
-    return job(tmp_path_factory.mktemp("lightning"), "lightning_runs.py", [{"PYTHONSAFEPATH": "1"}])
+    return job(tmp_path_factory.mktemp("lightning"), "lightning", [{"PYTHONSAFEPATH": "1"}])
 
 
 @pytest.fixture(scope="module")
 def accelerate(tmp_path_factory):
     ranks = [{"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"} for rank in "01"]
-    return job(tmp_path_factory.mktemp("accelerate"), "accelerate_runs.py", ranks)
+    ranks = [{**rank, "ACCELERATE_USE_CPU": "1"} for rank in ranks]
+    return job(tmp_path_factory.mktemp("accelerate"), "accelerate", ranks)
 
 
 def check_resumed(run, steps_before=0):
@@ -76,6 +79,10 @@ def test_lightning_resumes_from_every_checkpoint_with_no_seed_given(lightning, n
 @pytest.mark.parametrize(("name", "step"), [("steps", 4), ("steps, limited and validated", 2)])
 def test_lightning_resumes_a_run_that_it_has_resumed_with_a_short_epoch(lightning, name, step):
     check_resumed(lightning[0][f"{name} again"], step)
+
+
+def test_the_manuals_fit_goes_on_from_its_last_checkpoint(lightning):
+    assert [rank["manual"] for rank in lightning] == [[8, 0]] * 2
 
 
 def test_a_resume_that_lightning_does_not_let_be_exact_warns(lightning):

@@ -173,3 +173,30 @@ def test_the_disk_is_still_asked_ahead_after_a_change_of_ranks():
         late += len(set(order.rows(batch).tolist()) - asked)
         asked.update(order.wanted_soon(batch, 1, batch == 0).tolist())
     assert late < 3 * 4 * 32
+
+
+@pytest.mark.parametrize(("limit", "cut"), [(None, 0), (None, 1), (3, 0)])
+def test_an_epoch_that_lightning_cuts_short_after_resuming_is_finished_in_its_next(store, limit, cut):
+    def epoch(loader, number, batches):
+        loader.sampler.set_epoch(number)
+        return ids(itertools.islice(loader, 5 if batches is None else batches))
+
+    whole, loader = md.Loader(store, 50, True), md.Loader(store, 50, True)
+    epoch(whole, 0, limit)
+    loader.load_state_dict(whole.state_dict())
+    found = epoch(loader, 1, cut)
+    again = md.Loader(store, 50, True)
+    again.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    expected = epoch(whole, 1, limit) + epoch(whole, 2, limit)
+    for resumed in (loader, again):
+        assert found + epoch(resumed, 2, limit) + epoch(resumed, 3, limit) == expected
+
+
+def test_a_loaded_loader_can_be_sent_to_lightnings_processes(store):
+    loader = md.Loader(store, None, True, bucket="tokens", max_tokens=900)
+    next(iter(loader))
+    loader.load_state_dict(loader.state_dict())
+    sent = pickle.loads(pickle.dumps(loader))
+    sent.sampler.set_epoch(1)
+    loader.set_epoch(1)
+    assert ids(sent) == ids(loader)

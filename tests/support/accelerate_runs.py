@@ -51,6 +51,9 @@ def main():
     padded = [accelerator.gather(accelerator.pad_across_processes(b["id"], pad_index=-1)) for b in md.Loader(store, 4)]
     found["padded"] = torch.cat(padded).tolist()
     found["full"] = [accelerator.gather(batch["id"]).tolist() for batch in md.Loader(store, 3, drop_last=True)]
+    model = torch.nn.Linear(1, 1)
+    given = {"md": md, "store": store, "model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    exec(Path("manual.txt").read_text(), given)
     Path(f"{accelerator.process_index}.json").write_text(json.dumps(found))
     accelerator.end_training()
 

@@ -103,6 +103,9 @@ def main():
     for name, (arguments, *_) in TOGETHER.items():
         found[f"2 {name}"] = stop_everywhere(f"2/{name}", arguments, lambda n=name: map(copy.copy, early[n]), 2)
     found["1 to 2"] = fit({"max_epochs": 3}, plain, 2, resume="1/epochs/step=1-step.ckpt")
+    for model in (models := [Model(), Model()]):
+        exec(Path("manual.txt").read_text(), {"md": md, "store": store, "model": model})
+    found["manual"] = [len(model.trained) for model in models]
     rank = torch.distributed.get_rank()
     torch.distributed.destroy_process_group()
     for step in (1, 3) if rank == 0 else ():

@@ -171,7 +171,8 @@ def _last_of_bands(lengths: Array, stops: Array, room: Array) -> Array:
     A band has some rows even where no two are alike, or epochs would have the same batches. Their number is odd, so
     that bands and batches seldom end together.
     """
-    full_from, found, last = stops - (np.maximum(room // _PART_OF_BATCH, 2) | 1), [], -1
+    full_from, last = stops - (np.maximum(room // _PART_OF_BATCH, 2) | 1), -1
+    found: list[int] = []
     while last + 1 < len(lengths):
         shortest, start = lengths[last + 1], stops[last] if found else 0
         alike = lengths.searchsorted(shortest + shortest // _LIKE_LENGTH, side="right") - 1

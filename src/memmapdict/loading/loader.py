@@ -179,7 +179,7 @@ class Loader:
         return f"Loader(batch_size={self._batch_size or None}, epoch={self._place.epoch}, batch={self._place.batch})"
 
     @property
-    def sampler(self) -> Sampler:
+    def sampler(self) -> Any:
         """What Lightning tells the epoch to, by `sampler.set_epoch(epoch)`. Your own code calls `set_epoch`."""
         return Sampler(self._set_trainers_epoch, self._batch_size or 1)
 
@@ -284,20 +284,20 @@ class Loader:
 
     def _left(self, place: Place, seed: int) -> int:
         """The batches that each rank has after a place."""
-        return self._order(place, seed, len(self._store), 0).batches - place.batch
+        return self._order(place, seed, self._store._plan, self._store._selection, 0).batches - place.batch
 
-    def _order(self, place: Place, seed: int, length: int, rank: int) -> Order | BucketOrder:
+    def _order(self, place: Place, seed: int, plan: Plan, rows: Selection, rank: int) -> Order | BucketOrder:
         key, world_size = derive(seed, place.epoch), place.world_size or self._world_size
-        if self._buckets:
-            return BucketOrder(self._buckets, key, rank, world_size, place.earlier)
-        share = RankShare(length, self._batch_size, self._drop_last, rank, world_size)
+        if buckets := self._current_buckets(plan, rows):
+            return BucketOrder(buckets, key, rank, world_size, place.earlier)
+        share = RankShare(rows.shape[0], self._batch_size, self._drop_last, rank, world_size)
         return order_of(share, Shuffle(key, self._shuffle, self._block, self._bounds), place.earlier)
 
     def _epoch(self, plan: Plan, rows: Selection, copier: DeviceCopier | None) -> _Loop:
         self._find_ranks()
         self._current_buckets(plan, rows, recheck=True)
         place = (Place(self._place.epoch + 1) if self._place.taken else self._place).on(self._world_size)
-        order = self._order(place, self._seed, rows.shape[0], self._rank)
+        order = self._order(place, self._seed, plan, rows, self._rank)
         if order.left_out and not self._drop_last:
             warn(
                 f"the rows do not make equally many batches for {self._world_size} ranks, so this epoch leaves out "
