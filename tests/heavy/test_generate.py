@@ -1,10 +1,12 @@
-"""Hugging Face models inside `record`: `generate`, and the example of a sparse autoencoder."""
+"""Hugging Face models inside `record` and under `generate`, and the two examples that use one."""
 
 import copy
 import re
 import runpy
+import subprocess
 import sys
 
+import pyarrow.parquet
 import pytest
 import tokenizers
 import torch
@@ -244,3 +246,18 @@ def test_the_sparse_autoencoder_learns_and_a_second_run_records_nothing(tmp_path
     explained = [float(share) for share in re.findall(r"explained variance ([\d.]+)%", outputs[0])]
     assert outputs[0] == outputs[1] and "5,670 tokens" in outputs[0] and "8.0 of 64 features" in outputs[0]
     assert explained[0] < explained[-1] > 80
+
+
+def test_a_killed_fine_tuning_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+    """In a process of its own, since it forks. An epoch has three batches or four, so the run spans several."""
+    tokenizer().save_pretrained(tmp_path / "model")
+    gpt2().save_pretrained(tmp_path / "model")
+    texts = [" ".join(str(3 + word % 9) for word in range(1 + row % 30)) for row in range(60)]
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "texts.parquet")
+    arguments = "--model model --parquet texts.parquet --steps 16 --save-every 5"
+    command = [sys.executable, EXAMPLE.with_name("finetune_gpt2.py"), *arguments.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    losses = re.findall(r"at step (\d+), the held-out loss is ([\d.]+)", done.stdout)
+    assert [step for step, _ in losses] == ["0", "16", "0", "5", "16"] and float(losses[-1][1]) < float(losses[0][1])
+    assert "killed at step 8" in done.stdout and "bit for bit" in done.stdout
