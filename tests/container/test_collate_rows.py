@@ -115,9 +115,11 @@ def test_a_change_is_never_lost(store, either_way, name):
     CHANGES[name](rows[0])
     for same in (rows, list(rows), pickle.loads(pickle.dumps(rows)), copy.deepcopy(rows), copy.copy(rows)):
         assert default_collate(same)["n"].tolist() == [0, 5]
-    for use in (lambda: rows[0].read(), lambda: torch.stack(list(rows)), lambda: store.append(rows[0])):
+    for use in (lambda: rows[0].read(), lambda: torch.stack(list(rows))):
         with pytest.raises(TypeError, match="was changed"):
             use()
+    store.append(rows[0])
+    assert store[-1]["n"] == 0 and store[-1]["x"].tolist() == [9, 10, 11]
 
 
 @pytest.mark.parametrize("change", [dict.clear, lambda row: row.popitem(), lambda row: row["g"].setdefault("new", 1)])

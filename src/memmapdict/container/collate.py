@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.container.members import member_of
-from memmapdict.container.rows import Row, RowList, indices_of
+from memmapdict.container.rows import Row, RowList, gathered
 from memmapdict.engine.join import join
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
@@ -31,8 +31,8 @@ def register(row_type: type) -> bool:
 
 
 def _collate(rows: Any, *, collate_fn_map: Any = None) -> Any:
-    if (indices := indices_of(rows)) is not None:
-        return rows[0]._picked.store[np.asarray(indices)]
+    if (batch := gathered(rows)) is not None:
+        return batch
     handle = rows[0].__class__
     if any(row._differs() if type(row) is Row else type(row) is not handle for row in rows):
         # Rows that were changed, or a store beside another kind of dataset.

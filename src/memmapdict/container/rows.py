@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from memmapdict.batch.casts import is_tensor, to_numpy
+from memmapdict.batch.casts import to_numpy
+from memmapdict.batch.values import leaves_of
 from memmapdict.container.leaf import Leaf, nbytes_of, private_leaf_of
 from memmapdict.lazy import lazy
 from memmapdict.schema.field import ListField
@@ -21,7 +22,7 @@ _MOST_COPIED = 1 << 18
 #: What a view can tell without its values.
 _DESCRIBING = {"attrs", "batch_size", "nbytes", "path", "paths", "schema", "shape", "_last_plan", "_rows", "_selection"}
 #: What reads all the values of a view.
-_READING = {"read", "to", "_lazy_leaves", "_plan"}
+_READING = {"read", "to", "_plan"}
 
 
 class _Unread:
@@ -33,11 +34,9 @@ class Picked:
 
     def __init__(self, store: Any, indices: Sequence[int]) -> None:
         self.store, self.indices = store, indices
-        self._columns: dict[str, Picked | list[Any] | None] = {}
-
-    @lazy
-    def unread(self) -> dict[str, Any]:
-        return dict.fromkeys(self.store._plan.tree, _Unread)
+        self.unread = dict.fromkeys(store._plan.tree, _Unread)
+        #: For each name that was asked for: the group, the value of each row, or None if each is taken by itself.
+        self.columns: dict[str, Picked | list[Any] | None] = {}
 
     @lazy
     def stored(self) -> Picked:
@@ -49,9 +48,9 @@ class Picked:
 
     def value(self, name: str, position: int) -> Any:
         """A leaf or a group of one row. No write to it reaches the store."""
-        if name not in self._columns:
-            self._columns[name] = self._column(name)
-        column = self._columns[name]
+        if name not in self.columns:
+            self.columns[name] = self._column(name)
+        column = self.columns[name]
         if column is None:
             return private_leaf_of(self.store._plan.leaf((name,)), self.view(position)._selection)
         return Row(column, position) if isinstance(column, Picked) else column[position]
@@ -78,8 +77,10 @@ class Row(dict[Any, Any]):
     It is a real dict, since Hugging Face's `Trainer` drops unused columns from nothing else.
     """
 
+    __slots__ = ("_assigned", "_picked", "_position")
+
     def __init__(self, picked: Picked, position: int) -> None:
-        super().__init__(picked.unread)
+        dict.__init__(self, picked.unread)
         self._picked, self._position, self._assigned = picked, position, False
 
     @classmethod
@@ -202,11 +203,10 @@ class Row(dict[Any, Any]):
         return (dict, (self.to_dict(),)) if self._differs() else (Row.of, (self._picked.view(self._position),))
 
     def __getattr__(self, name: str) -> Any:
-        view = self._picked.view(self._position)
-        found = getattr(view, name)
+        found = getattr(self._picked.view(self._position), name)
         if name in _DESCRIBING:
             return found
-        self._check_unchanged(name in _READING)
+        view = self._view(name in _READING)
         if name in ("select", "exclude"):
             return lambda *keys, **options: Row.of(found(*keys, **options))
         if name.endswith("_") and not name.startswith("_"):  # it writes to the store, so what was read is out of date
@@ -214,12 +214,14 @@ class Row(dict[Any, Any]):
         return found
 
     def _lazy_leaves(self) -> Any:
-        return self.__getattr__("_lazy_leaves")()
+        return leaves_of(self.to_dict() if self._differs() else self._picked.view(self._position))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rows = [item for arg in args for item in (arg if type(arg) in (list, tuple) else [arg]) if type(item) is Row]
-        return rows[0].__class__.__torch_function__(func, types, args, kwargs) if rows else NotImplemented
+        if not args or not isinstance(args[0], list | tuple):
+            return NotImplemented
+        views = [row._view(in_place_too=True) if type(row) is Row else row for row in args[0]]
+        return func(views, *args[1:], **(kwargs or {})) if Row in map(type, args[0]) else NotImplemented
 
     def _loaded(self, include_nested: bool = False, leaves_only: bool = False) -> dict[Any, Any]:
         keys = list(self.keys(include_nested, leaves_only))
@@ -231,13 +233,14 @@ class Row(dict[Any, Any]):
         return functools.reduce(lambda group, name: group[name], key, self)
 
     def _indexed(self, index: Any) -> Any:
-        self._check_unchanged(False)
-        found = self._picked.view(self._position)[index]
+        found = self._view(in_place_too=False)[index]
         return Row.of(found) if type(found) is self.__class__ else found
 
-    def _check_unchanged(self, in_place_too: bool) -> None:
+    def _view(self, in_place_too: bool) -> Any:
+        """Raises if the row was changed. To find a change in place, the values that were used are read again."""
         if self._differs() if in_place_too else self._was_assigned():
             raise TypeError("this row was changed, so it is no longer a view of the store. Go on with row.to_dict().")
+        return self._picked.view(self._position)
 
     def _was_assigned(self) -> bool:
         if self._assigned or super().__len__() != len(self._picked.unread):
@@ -247,10 +250,14 @@ class Row(dict[Any, Any]):
     def _differs(self) -> bool:
         """Whether it has other keys or values than the store."""
         picked = self._picked
-        return super().keys() != picked.unread.keys() or any(
-            value is not _Unread and not _same(value, picked.stored.value(name, self._position))
-            for name, value in super().items()
-        )
+        if not (self._assigned or picked.columns):
+            return dict.__len__(self) != len(picked.unread)
+        if super().keys() != picked.unread.keys():
+            return True
+        for name, value in super().items():
+            if value is not _Unread and not _same(value, picked.stored.value(name, self._position)):
+                return True
+        return False
 
 
 class RowList(UserList[Any]):
@@ -258,14 +265,12 @@ class RowList(UserList[Any]):
 
     def __init__(self, store: Any, indices: Sequence[int]) -> None:
         self._picked = Picked(store, indices)
-
-    @lazy
-    def _first(self) -> Row:
-        """torch looks at this one to choose how to collate."""
-        return Row(self._picked, 0)
+        #: torch looks at the first row to choose how to collate. The others are made when the list is first used.
+        self._first, self._listed = Row(self._picked, 0), False
 
     @lazy
     def data(self) -> list[Any]:
+        self._listed = True
         return [Row(self._picked, at) if at else self._first for at in range(len(self._picked.indices))]
 
     @property  # type: ignore[misc]
@@ -273,13 +278,13 @@ class RowList(UserList[Any]):
         return list
 
     def __len__(self) -> int:
-        return len(self.data if "data" in vars(self) else self._picked.indices)
+        return len(self.data if self._listed else self._picked.indices)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.data)
 
     def __getitem__(self, position: Any) -> Any:
-        if position == 0 and "data" not in vars(self) and len(self._picked.indices):
+        if position == 0 and not self._listed and len(self._picked.indices):
             return self._first
         if is_key(position):
             raise TypeError("a collate_fn gets a list of rows. For a batch, give DataLoader no collate_fn.")
@@ -290,19 +295,22 @@ class RowList(UserList[Any]):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         picked = self._picked
-        return (RowList, (picked.store, picked.indices)) if indices_of(self) is picked.indices else (list, (self.data,))
+        if self._listed or self._first._differs():
+            return list, (self.data,)
+        return RowList, (picked.store, picked.indices)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} rows of {self._picked.store.path or 'a join'}, not yet collated>"
 
 
-def indices_of(rows: Any) -> Sequence[int] | None:
-    """Where these rows lie in the first one's store, if all were picked together and none was changed."""
-    if type(rows) is RowList and "data" not in vars(rows):
-        return None if "_first" in vars(rows) and rows._first._differs() else rows._picked.indices
-    if not all(type(row) is Row and row._picked is rows[0]._picked and not row._differs() for row in rows):
-        return None
-    return [row._picked.indices[row._position] for row in rows]
+def gathered(rows: Any) -> Any:
+    """These rows as one batch, if all were picked together and none was changed. Else None."""
+    if type(rows) is RowList and not rows._listed:
+        return None if rows._first._differs() else rows._picked.store[np.asarray(rows._picked.indices)]
+    picked = rows[0]._picked if type(rows[0]) is Row else None
+    if picked and all(type(row) is Row and row._picked is picked and not row._differs() for row in rows):
+        return picked.store[np.asarray(picked.indices)[[row._position for row in rows]]]
+    return None
 
 
 def asked_by_transformers() -> bool:
@@ -318,7 +326,10 @@ def _same(value: Any, stored: Any) -> bool:
         return type(value) is Row and not value._differs()
     if type(value) is not type(stored) or isinstance(value, Leaf):
         return type(value) is type(stored) and value._is_at(stored._plan, stored._rows)
-    if not (is_tensor(value) or isinstance(value, np.ndarray)):
+    if not hasattr(stored, "dtype"):
         return bool(value == stored)
-    one, other = to_numpy(value, ()), to_numpy(stored, ())
+    try:
+        one, other = value.numpy(), stored.numpy()
+    except (AttributeError, TypeError, RuntimeError):  # arrays, and tensors that NumPy cannot share
+        one, other = to_numpy(value, ()), to_numpy(stored, ())
     return (one.shape, one.dtype) == (other.shape, other.dtype) and one.tobytes() == other.tobytes()
