@@ -43,7 +43,7 @@ def train(data, model=GPT2ForSequenceClassification, collator=PADDING, resume=No
     torch.manual_seed(0)
     sizes = {"n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 12}
     config = hf.GPT2Config(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=1, use_cache=False)
-    options = {"save_strategy": "no", "num_train_epochs": 2, "output_dir": "unused"} | options
+    options = {"save_strategy": "no", "num_train_epochs": 2, "output_dir": "unused", "save_steps": 3} | options
     quiet = {"disable_tqdm": True, "logging_strategy": "no", "report_to": []}
     batches = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
     arguments = hf.TrainingArguments(use_cpu=True, learning_rate=0.01, **batches, **quiet, **options)
@@ -61,11 +61,6 @@ def check(name, ours, theirs):
 
 def check_training(name, store, rows, **options):
     check(name, train(store, **options), train(rows, **options))
-
-
-def check_resuming(name, store, rows, **options):
-    whole = train(rows, output_dir=name, save_strategy="steps", save_steps=3, **options)
-    check(name, train(store, resume=f"{name}/checkpoint-3", **options), whole)
 
 
 def collators():
@@ -88,20 +83,16 @@ def collators():
 
 
 def one_process(store, rows):
-    expected = train(rows)
+    expected = train(rows, output_dir="run", save_strategy="steps")
     check("padding", train(store), expected)
+    check("resuming", train(store, resume="run/checkpoint-3"), expected)
     check("a join", train(md.concat([store[:5], md.save("rest", store[5:], codec="zstd")])), expected)
     check("ConcatDataset", train(ConcatDataset([store[:5], store[5:]])), expected)
-    check(
-        "workers",
-        train(store, dataloader_num_workers=1, dataloader_persistent_workers=True),
-        train(rows, dataloader_num_workers=1, dataloader_persistent_workers=True),
-    )
+    check("workers", train(store, dataloader_num_workers=1), expected)
     part = random_split(store, [9, 4], torch.Generator().manual_seed(0))[0]
     check("random_split", train(part), train(Subset(rows, part.indices)))
     for strategy in ("group_by_length", "batch_rebalance"):
         check_training(strategy, store, rows, train_sampling_strategy=strategy)
-    check_resuming("resuming", store, rows)
 
     even, even_rows = dataset("even", input_ids=[(row * 4)[:4] for row in TOKENS], label=[at % 2 for at in range(13)])
     expected = train(even_rows, collator=None)
@@ -130,10 +121,10 @@ def one_process(store, rows):
 def rank(number, port, store, rows):
     place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
-    options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False}
-    check_training(f"rank {number}", store, rows, train_sampling_strategy="group_by_length", **options)
+    options = {"ddp_backend": "gloo", "ddp_find_unused_parameters": False, "train_sampling_strategy": "group_by_length"}
+    whole = train(rows, output_dir="ranks", save_strategy="steps", **options)
     assert torch.distributed.get_world_size() == 2
-    whole = train(rows, output_dir="ranks", save_strategy="steps", save_steps=3, **options)
+    check(f"rank {number}", train(store, **options), whole)
     torch.distributed.barrier()
     check(f"rank {number} resumes", train(store, resume="ranks/checkpoint-3", **options), whole)
     torch.distributed.destroy_process_group()
