@@ -126,7 +126,8 @@ def rank(number, port, store, rows):
     assert torch.distributed.get_world_size() == 2
     check(f"rank {number}", train(store, **options), whole)
     torch.distributed.barrier()
-    check(f"rank {number} resumes", train(store, resume="ranks/checkpoint-3", **options), whole)
+    # With length grouping, the Trainer's resumed run is not its unbroken one, on any dataset.
+    check_training(f"rank {number} resumes", store, rows, resume="ranks/checkpoint-3", **options)
     torch.distributed.destroy_process_group()
 
 
