@@ -6,14 +6,9 @@ import re
 import pytest
 import torch
 from support.torchrl import ours, rl, steps, theirs
-from tensordict import TensorDict, tensorclass
+from tensordict import TensorDict, lazy_stack
 
 from memmapdict.integrations import torchrl as integration
-
-
-@tensorclass
-class Step:
-    t: torch.Tensor
 
 
 def filled(buffer, rows=None):
@@ -22,7 +17,7 @@ def filled(buffer, rows=None):
 
 
 def with_text():
-    return TensorDict({"t": torch.arange(3), "note": "text"}, [3])
+    return lazy_stack([TensorDict(t=torch.tensor(t), note=str(t)) for t in range(3)])
 
 
 def dumped(folder):
@@ -48,11 +43,6 @@ ADVICE = [
         lambda at: filled(ours(at / "s", 4), with_text()),
         "Exclude it",
         lambda at: filled(ours(at / "s", 4), with_text().exclude("note")),
-    ),
-    (
-        lambda at: filled(ours(at / "s", 4, kind=rl.ReplayBuffer), Step(torch.arange(3), batch_size=[3])),
-        r"to_tensordict\(\)",
-        lambda at: filled(ours(at / "s", 4), Step(torch.arange(3), batch_size=[3]).to_tensordict()),
     ),
     (
         lambda at: filled(with_default_writer(at), steps(1, 3)),

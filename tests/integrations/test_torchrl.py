@@ -166,6 +166,7 @@ def test_emptying_starts_again_at_index_zero(tmp_path):
     buffer.extend(steps(0, 13))
     buffer.empty()
     assert (len(buffer), buffer.write_count, len(ours(tmp_path / "a"))) == (0, 0, 0)
+    assert len(buffer.storage[::2]) == len(buffer.storage[torch.arange(0)]) == 0
     assert buffer.extend(steps(20, 24)).tolist() == [0, 1, 2, 3]
     buffer.empty(empty_write_count=False)
     buffer.extend(steps(30, 42))

@@ -23,7 +23,3 @@ def on_cpu(index: Any) -> Any:
 
 def as_tuple(index: Any) -> tuple[Any, ...]:
     return index if isinstance(index, tuple) else (index,)
-
-
-def indexed(rows: Any, index: Any) -> Any:
-    return {name: indexed(item, index) for name, item in rows.items()} if isinstance(rows, dict) else rows[index]

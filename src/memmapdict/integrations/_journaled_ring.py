@@ -114,7 +114,7 @@ class JournaledRing:
         def attempt(first: int, stop: int, _: object) -> Copied[T]:
             if stop - first != self.length:
                 raise TooFewRows(f"{self.ring.path}: rows are being replaced")
-            return copy(*arguments), first, first
+            return copy(*arguments), first, first if stop > first else ()
 
         return read_live(self, attempt, tries=1)
 

@@ -1,14 +1,15 @@
-"""TorchRL's samples (TensorDicts, dicts or lone tensors) to columns, and back."""
+"""TorchRL's samples (TensorDicts, tensorclasses, pytrees or lone tensors) to columns, and back."""
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import NonTensorData, TensorDict, is_tensor_collection
 
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.tensordict_compat import new_tensordict
@@ -17,29 +18,15 @@ from memmapdict.batch.values import encode
 from memmapdict.container.leaf import nbytes_of
 from memmapdict.errors import SchemaError
 from memmapdict.integrations._lazy_rows import LazyRows
+from memmapdict.integrations._pytrees import Container, Parts, literal, parts_of, record_of
 from memmapdict.kernels.interface import Tree
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import Array
 from memmapdict.schema import CodecLike, Key, Schema, with_codecs
 from memmapdict.schema.keys import show, suggestion
-from memmapdict.schema.tree import MAPPING, is_tree, walk
 
 ATTR = "torchrl"
-INDEX, _LONE = ("index",), ("data",)
-
-
-def leaves_of(data: Any) -> dict[Key, torch.Tensor]:
-    lone = not is_tree(data, MAPPING)
-    leaves: dict[Key, Any] = {_LONE: data} if lone else walk(data, False, MAPPING)[0]
-    for key, leaf in leaves.items():
-        if not isinstance(leaf, torch.Tensor) or (type(leaf) is torch.Tensor and leaf.is_nested):
-            advice = "Convert it with to_tensordict()." if lone and is_tensor_collection(leaf) else "Exclude it."
-            kind = "strided nested tensor" if isinstance(leaf, torch.Tensor) else type(leaf).__name__
-            raise TypeError(
-                f"a MemmapDictStorage holds plain or jagged tensors, alone or in TensorDicts and dicts, and "
-                f"{'this sample' if lone else show(key)} is a {kind}. {advice}"
-            )
-    return leaves
+INDEX = ("index",)
 
 
 def value_of(leaf: Any) -> Any:
@@ -61,50 +48,35 @@ def part_of(leaf: Any, span: slice) -> Any:
     return torch.nested.nested_tensor_from_jagged(leaf.values()[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
-def _groups_of(data: Any) -> dict[Key, Any]:
-    """Every group, parents first, starting with the sample itself."""
-    if not is_tree(data, MAPPING):
-        return {}
-    leaves, empty = walk(data, False, MAPPING)
-    groups: dict[Key, Any] = {(): data}
-    for path in (*(key[:-1] for key in leaves), *empty):
-        for depth in range(1, len(path) + 1):
-            groups[path[:depth]] = groups[path[: depth - 1]].get(path[depth - 1], {})
-    return groups
-
-
-def stacked(samples: Sequence[Any]) -> Any:
-    if samples and isinstance(samples[0], dict):
-        if any(sample.keys() != samples[0].keys() for sample in samples):
-            raise SchemaError("the samples in the list differ in their keys")
-        return {name: stacked([sample[name] for sample in samples]) for name in samples[0]}
-    return torch.stack(list(samples))
-
-
-def describe(data: Any, batch_dims: int, max_size: int, ndim: int) -> tuple[Schema, int]:
+def describe(parts: Parts, batch_dims: int, max_size: int, ndim: int) -> tuple[Schema, int]:
     """The schema and the capacity of the ring for a first write, which is one row or a batch of them."""
-    leaves, nodes = leaves_of(data), _groups_of(data)
+    leaves, nodes, constants = parts
     if not leaves:
         raise SchemaError("the first sample has no tensors")
-    sized = [data.shape] if isinstance(data, TensorDictBase) else [leaf.shape for leaf in leaves.values()]
+    sized = [nodes[()].shape] if is_tensor_collection(nodes.get(())) else [leaf.shape for leaf in leaves.values()]
     shapes = {tuple(shape[: batch_dims + ndim - 1]) for shape in sized}
     if len(shapes) > 1 or len(shape := shapes.pop()) < batch_dims + ndim - 1 or 0 in shape[batch_dims:]:
         raise SchemaError(
             f"with ndim={ndim}, this write needs {batch_dims + ndim - 1} batch dims that all leaves share"
         )
     inner = shape[batch_dims:]
-    layout = {
+    layout: dict[str, Any] = {
         "max_size": max_size,
         "inner": list(inner),
-        "lone": isinstance(data, torch.Tensor),
+        "lone": not nodes,
         # A group may have more batch dims than its parent, as the agents of a multi-agent environment do.
         "tensordicts": [
             {"key": list(key), "batch_size": list(node.batch_size[batch_dims:]), **_names_of(node, batch_dims)}
             for key, node in nodes.items()
-            if isinstance(node, TensorDictBase)
+            if is_tensor_collection(node)
         ],
     }
-    empty: dict[Key, Any] = {key: {} for key, node in nodes.items() if key and not list(node.keys())}
+    if containers := [{"key": list(key), **record} for key, node in nodes.items() if (record := record_of(node, key))]:
+        layout["containers"] = containers
+    if constants:
+        layout["constants"] = [{"key": list(key), "value": literal(value, key)} for key, value in constants.items()]
+    parents = {key[:depth] for key in (*leaves, *nodes) for depth in range(len(key))}
+    empty: dict[Key, Any] = {key: {} for key in nodes if key not in parents}
     fields = Schema.infer({key: value_of(leaf) for key, leaf in leaves.items()}, batch_dims).fields
     if varying := [key for key, field in fields.items() if inner and field.varying_dims]:
         raise SchemaError(f"{show(varying[0])} varies in size, which only a storage with ndim=1 can hold")
@@ -125,16 +97,21 @@ def compressed(schema: Schema, codec: CodecLike) -> Schema:
     return with_codecs(schema, chosen)
 
 
-def _names_of(node: TensorDictBase, batch_dims: int) -> dict[str, list[str | None]]:
+def _names_of(node: Any, batch_dims: int) -> dict[str, list[str | None]]:
     """TorchRL's estimators find the time dim by its name."""
     names = node.names[batch_dims:]
     return {"names": names} if any(names) else {}
 
 
+def _lacking(needed: Mapping[Key, Any], given: Mapping[Key, Any]) -> SchemaError:
+    missing = ", ".join(show(key) for key in needed if key not in given)
+    return SchemaError(f"new rows need every key, and these lack {missing}")
+
+
 class Samples:
     """The form of one storage's samples. Columns are in the order of the schema's fields."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, path: str) -> None:
         layout = schema.attrs[ATTR]
         self.fields = dict(schema.fields)
         self.max_size: int = layout["max_size"]
@@ -142,13 +119,36 @@ class Samples:
         self._lone = layout["lone"]
         self._sizes = {tuple(group["key"]): tuple(group["batch_size"]) for group in layout["tensordicts"]}
         self._names = {tuple(group["key"]): group["names"] for group in layout["tensordicts"] if "names" in group}
+        self._containers = {tuple(each["key"]): Container(each, path) for each in layout.get("containers", ())}
+        self._constants = {tuple(each["key"]): ast.literal_eval(each["value"]) for each in layout.get("constants", ())}
         unstamped = {key: field for key, field in self.fields.items() if key != INDEX}
         self._row_types = BatchType(self.fields, schema.groups), BatchType(unstamped, schema.groups)
+
+    def adopt(self, parts: Parts) -> None:
+        """Give samples the very classes of the first write."""
+        for key in self._containers.keys() & parts.groups.keys():
+            self._containers[key].adopt(parts.groups[key])
+
+    def leaves_of(self, data: Any, whole: bool = True) -> dict[Key, torch.Tensor]:
+        """The tensors of a write, once the rest is found to be as stored. One that is not `whole` may lack keys."""
+        leaves, groups, constants = parts_of(data)
+        for key, container in self._containers.items():
+            container.check(groups.get(key), key)
+        for key, value in constants.items():
+            if key not in self._constants or literal(value, key) != repr(self._constants[key]):
+                stored = f"have {self._constants[key]!r:.80}" if key in self._constants else "have no such data"
+                raise TypeError(
+                    f"{show(key)} is no tensor, so it must be the same in every row. It is {value!r:.80}, and the "
+                    f"storage's rows {stored}. Exclude it from every write."
+                )
+        if whole and len(constants) < len(self._constants):
+            raise _lacking(self._constants, constants)
+        return leaves
 
     def columns(self, data: Any, batch_dims: int, stamp: bool = False) -> tuple[list[Any], int]:
         """New rows, checked, and how many they are. With `stamp`, the caller makes the column of `index`."""
         row_type = self._row_types[stamp]
-        if type(data) is TensorDict:
+        if type(data) is TensorDict and not self._constants:
             entries = dict(data.items())
             if stamp:
                 entries.pop("index", None)
@@ -158,7 +158,7 @@ class Samples:
                     return columns, count
             except NeedsChecking:
                 pass
-        leaves = leaves_of(data)
+        leaves = self.leaves_of(data)
         if stamp:
             leaves.pop(INDEX, None)
             if not leaves and not row_type.fields:
@@ -172,8 +172,7 @@ class Samples:
         fields = self._row_types[stamp].fields
         if leaves.keys() != fields.keys():
             self.check_known(leaves)
-            missing = ", ".join(show(key) for key in fields if key not in leaves)
-            raise SchemaError(f"new rows need every key, and these lack {missing}")
+            raise _lacking(fields, leaves)
         shape = tuple(value_of(next(iter(leaves.values()))).shape[:batch_dims])
         count, columns = shape[0] if shape else 1, []
         for key, field in fields.items():
@@ -196,22 +195,28 @@ class Samples:
             if key not in self.fields:
                 raise KeyError(f"the storage has no key {show(key)}. {suggestion(key, list(self.fields))}")
 
-    def build(self, columns: Sequence[Any], shape: tuple[int, ...], used: int = 0) -> Any:
-        """A sample that shares the columns' memory. The index, of this shape, has used up `used` of a row's dims."""
+    def build(self, columns: Sequence[Any], shape: tuple[int, ...], used: int | None = None) -> Any:
+        """A sample that shares the columns' memory. It is a view, or `used` of a row's dims went into its gather."""
         tensors = [column if type(column) is torch.Tensor else _TORCH.column(column, shape) for column in columns]
         return tensors[0] if self._lone else self._group(self._row_types[0].tree, (), tensors, shape, used)
 
-    def _group(self, tree: Tree, key: Key, tensors: list[Any], shape: tuple[int, ...], used: int) -> Any:
+    def _group(self, tree: Tree, key: Key, tensors: list[Any], shape: tuple[int, ...], used: int | None) -> Any:
         nodes = {
             name: tensors[at] if isinstance(at, int) else self._group(at, (*key, name), tensors, shape, used)
             for name, at in tree.items()
         }
-        if (size := self._sizes.get(key)) is None:
-            return nodes
-        group = new_tensordict(nodes, torch.Size(shape + size[used:]), _CPU)
-        if any(names := self._names.get(key, [])[used:]):
-            group.names = [None] * len(shape) + names
-        return group
+        group: Any = nodes
+        if (size := self._sizes.get(key)) is not None:
+            batch_size = torch.Size(shape + size[used:])
+            for constant, value in self._constants.items():
+                if constant[:-1] == key:
+                    # TorchRL gives an object for each row. A view of all slots, as samplers take, cannot afford that.
+                    one = NonTensorData(value, batch_size=batch_size, device=_CPU)
+                    nodes[constant[-1]] = one.maybe_to_stack() if used is not None and batch_size.numel() else one
+            group = new_tensordict(nodes, batch_size, _CPU)
+            if key in self._names and any(names := self._names[key][used:]):
+                group.names = [None] * len(shape) + names
+        return self._containers[key].make(group) if key in self._containers else group
 
 
 _CPU, _TORCH = torch.device("cpu"), TorchBackend()

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from memmapdict import kernels
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk.discovery import is_native
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
+from memmapdict.disk.state import CLAIMED
 from memmapdict.integrations._extras import needing
+from memmapdict.integrations._slot_arrays import ArraysByName, assign, by_slot
 from memmapdict.kernels.types import Array
 from memmapdict.replay import ReplayBuffer, codecs
 from memmapdict.replay.base import ring_of
@@ -27,6 +30,18 @@ with needing("sb3"):
     from stable_baselines3.common.utils import get_device
 
 __all__ = ["MemmapDictReplayBuffer"]
+
+
+def _array(name: str, doc: str) -> property:
+    """One of SB3's arrays, which is the leaf or the group of this name. Assigning to it writes in place."""
+
+    def get(buffer: MemmapDictReplayBuffer) -> Any:
+        rows, shapes = buffer._opened(), buffer.obs_shape
+        if name.endswith("obs") and isinstance(shapes, dict):
+            return ArraysByName({part: by_slot(rows, (name, part), buffer.n_envs) for part in shapes})
+        return by_slot(rows, (name,), buffer.n_envs, np.float32 if name in ("done", "timeout") else None)
+
+    return property(get, lambda buffer, value: assign(get(buffer), value), doc=doc)
 
 
 class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
@@ -61,6 +76,13 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """
 
     _codec: CodecLike = None  # in a pickle that is older than the argument
+
+    observations = _array("obs", "The observations as `[slot, env, ...]`, or a dict of such arrays.")
+    next_observations = _array("next_obs", "The observations after each step, in the form of `observations`.")
+    actions = _array("action", "The actions, as `[slot, env, action_dim]`.")
+    rewards = _array("reward", "The rewards, as `[slot, env]`.")
+    dones = _array("done", "1.0 where an episode ended, as `[slot, env]`.")
+    timeouts = _array("timeout", "1.0 where an episode ran out of time, as `[slot, env]`.")
 
     def __init__(
         self,
@@ -106,13 +128,23 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     @property
     def pos(self) -> int:
-        """The slot of the next step."""
-        return self._opened().row_ids.stop // self.n_envs % self.buffer_size if self._exists() else 0
+        """The slot of the next step. Setting it or `full` says which slots hold steps, and changes no array."""
+        return self._opened().row_ids.stop // self.n_envs % self.buffer_size if self.size() else 0
+
+    @pos.setter
+    def pos(self, pos: int) -> None:
+        if check_int("pos", pos, 0) >= self.buffer_size:
+            raise ValueError(f"pos must be below {self.buffer_size:,}, not {pos:,}. A full buffer goes on at slot 0.")
+        self._move(int(pos), self.full)
 
     @property
     def full(self) -> bool:
         """Whether new steps replace old ones."""
         return self.size() == self.buffer_size
+
+    @full.setter
+    def full(self, full: bool) -> None:
+        self._move(self.pos, bool(full))
 
     def size(self) -> int:
         """Count the steps.
@@ -123,9 +155,9 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         return len(self._opened()) // self.n_envs if self._exists() else 0
 
     def reset(self) -> None:
-        """Drop every row."""
+        """Drop every row, and go on at slot 0."""
         if self._exists():
-            self._opened().clear()
+            self._move(0, False)
 
     def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
         """Add one step of every env: all of them or none.
@@ -211,6 +243,27 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     def _start_run(self) -> None:
         #: Marks this handle's rows. A return never runs on into another's: those are of other episodes.
         self._run = np.full(self.n_envs, secrets.randbits(63))
+
+    def _move(self, pos: int, full: bool) -> None:
+        """Make the slots live that `pos` and `full` stand for, by passing over ids with no row written."""
+        ring = ring_of(self._opened())
+        capacity, slot = ring.capacity, pos * self.n_envs
+
+        def move() -> None:
+            first, stop = ring.writable_ids()
+            if (stop - first, stop % capacity) == (capacity if full else slot, slot):
+                return
+            if ring.plan.coded and (full or pos):
+                raise ValueError(f"{self._path} is compressed, so pos and full cannot be set. Use add and reset.")
+            if not full and (first % capacity or stop - first > slot):  # start anew, from an id whose slot is 0
+                first = stop = stop + -stop % capacity
+                kernels.store(ring.counters, CLAIMED, first + capacity)
+            end = first + capacity + (slot - first) % capacity if full else first + slot
+            if end > stop:
+                ring.store.appender().begin(stop, end - stop)
+                ring.commit(stop, end - stop)
+
+        ring.write(move)
 
     def _exists(self) -> bool:
         return self._rows is not None or is_native(self._path)
