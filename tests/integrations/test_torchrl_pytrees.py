@@ -177,6 +177,11 @@ def test_a_tuple_of_names_is_still_a_nested_key(tmp_path):
     assert_alike(buffer[:], {"next": {"t": torch.arange(2)}, "empty": {}})
 
 
+def test_other_mappings_come_back_as_dicts(tmp_path):
+    (buffer := plain(tmp_path / "a", 4)).extend(collections.defaultdict(list, {1: torch.arange(2)}))
+    assert_alike(buffer[:], {1: torch.arange(2)})
+
+
 def test_init_makes_the_directory_with_no_rows(tmp_path):
     storage, row = MemmapDictStorage(tmp_path / "a", 4), TensorDict(t=torch.ones(3), batch_size=[3])
     storage._init(row)

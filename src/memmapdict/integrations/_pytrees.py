@@ -13,16 +13,20 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import tensordict
 import torch
 from tensordict import NonTensorStack, is_tensor_collection, is_tensorclass
 from torch.utils._pytree import SUPPORTED_NODES, tree_map
 
+from memmapdict.batch.torch_compat import require
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key
 from memmapdict.schema.keys import as_key, is_key, show
 from memmapdict.schema.limits import MAX_DEPTH
 from memmapdict.schema.tree import MAPPING, NAMED_TUPLE, TENSORCLASS, is_non_tensor, is_tree
 
+# The public `from_tensordict` would run `__post_init__` again where indexing does not.
+require(tensordict, ["TensorClass._from_tensordict"], __name__, "0.15")
 #: The key of a sample that is one tensor.
 LONE = ("data",)
 
@@ -87,7 +91,8 @@ class Container:
 
     def adopt(self, group: Any) -> None:
         """Make the class of this group, which the record is of, though others may have its name."""
-        self._make = self._maker(type(group))
+        if type(group).__name__ == self._name:  # not so for a mapping that comes back as a dict
+            self._make = self._maker(type(group))
 
     def check(self, group: Any, key: Key) -> None:
         """What a registered class keeps beside its tensors is stored once, so it may not change."""
@@ -144,7 +149,7 @@ def _visit(node: Any, key: Key, parts: Parts) -> None:
         if key in parts.leaves:
             raise SchemaError(f"the key {show(key)} is given twice")
         parts.leaves[key or LONE] = node
-    elif is_non_tensor(node) and is_tensor_collection(parts.groups.get(key[:-1])):
+    elif type(node) is not dict and is_non_tensor(node) and is_tensor_collection(parts.groups.get(key[:-1])):
         parts.constants[key] = _constant(node, key)
     elif (children := _children(node)) is None:
         kind = "strided nested tensor" if isinstance(node, torch.Tensor) else type(node).__name__
@@ -162,7 +167,7 @@ def _visit(node: Any, key: Key, parts: Parts) -> None:
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """Each with its name, or in a dict its key. None if the node is no group."""
-    if is_tree(node, MAPPING):
+    if type(node) is dict or is_tree(node, MAPPING):
         items = list(node.items())
         for name, _ in items:
             if type(name) is not str and not is_key(name):

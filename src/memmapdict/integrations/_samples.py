@@ -132,6 +132,8 @@ class Samples:
     def leaves_of(self, data: Any, whole: bool = True) -> dict[Key, torch.Tensor]:
         """The tensors of a write, once the rest is found to be as stored. One that is not `whole` may lack keys."""
         leaves, groups, constants = parts_of(data)
+        if not (self._containers or self._constants or constants):
+            return leaves
         for key, container in self._containers.items():
             container.check(groups.get(key), key)
         for key, value in constants.items():
