@@ -176,7 +176,7 @@ def _children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if is_tree(node, TENSORCLASS):
         return list(node._tensordict.items())
     if is_tree(node, NAMED_TUPLE):
-        return zip(node._fields, node, strict=True)
+        return list(node._asdict().items())
     if type(node) in SUPPORTED_NODES and not is_non_tensor(node):
         return [
             (str(position), child) for position, child in enumerate(SUPPORTED_NODES[type(node)].flatten_fn(node)[0])
