@@ -131,6 +131,13 @@ def test_a_row_whose_keys_changed_gives_no_more_views(store, change):
     assert row.batch_size == ()
 
 
+def test_rows_of_any_kind_that_were_only_read_are_still_one_batch(mixed, either_way):
+    for view in (mixed, mixed.windows(2), mixed.episodes(ends=[3]), md.stack([mixed, mixed])):
+        rows = picked(view, 1, 0)
+        assert all(row.to_dict() for row in rows)
+        assert default_collate(rows).batch_size == view[[1, 0]].batch_size
+
+
 def test_only_the_leaves_that_are_used_are_gathered_and_each_once(store, monkeypatch):
     calls, gather = [], RowMap.gather
     monkeypatch.setattr(RowMap, "gather", lambda self, *rest: calls.append(self.keys) or gather(self, *rest))

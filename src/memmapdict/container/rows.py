@@ -326,6 +326,8 @@ def _same(value: Any, stored: Any) -> bool:
         return type(value) is Row and not value._differs()
     if type(value) is not type(stored) or isinstance(value, Leaf):
         return type(value) is type(stored) and value._is_at(stored._plan, stored._rows)
+    if type(stored) is list:
+        return len(value) == len(stored) and all(map(_same, value, stored))
     if not hasattr(stored, "dtype"):
         return bool(value == stored)
     try:
