@@ -200,3 +200,7 @@ def test_the_disk_is_asked_one_batch_ahead(store, monkeypatch):
 def test_bad_arguments_are_refused_at_once(store, options, error, message):
     with pytest.raises(error, match=message):
         md.Loader(store, **{"batch_size": 4, "bucket": "tokens", **options})
+
+
+def test_a_much_longer_row_does_not_break_up_the_batch_before_it(tmp_path):
+    assert ids(md.Loader(texts(tmp_path / "s", [1, 5, 1, 1]), None, bucket="tokens", max_tokens=5)) == [[0, 2, 3], [1]]
