@@ -162,7 +162,7 @@ def test_images_stay_the_files_that_they_are(codec):
 def test_images_become_pixels_in_a_build_with_no_codec_and_with_the_codec_none():
     files = [image_file("jpeg"), image_file("png"), image_file("bmp")]
     for store in (md.build("a", photos(files)), md.save("b", photos(files), codec="none")):
-        assert store.schema["photo"] == md.Field("uint8", (8, 9, 3))
+        assert fields_of(store) == {"photo": "uint8[8, 9, 3]"} and not store.schema["photo"].codec
         assert store["photo"].tolist() == list(map(pixels_of, files))
     assert md.build("c", photos(files).with_format("torch"))["photo"].shape == (3, 3, 8, 9)
 
@@ -194,7 +194,7 @@ def test_a_schema_and_keys_in_a_build():
         (TABLE, {"keys": ["box"]}, "no column 'box'.*Did you mean 'boxes'"),
         (TABLE, {"schema": {"n": "int16"}}, "has 'boxes', which the schema lacks"),
         (TABLE, {"schema": SCHEMA | {"m": "bool"}}, "lacks 'm'"),
-        (TABLE, {"schema": SCHEMA | {"boxes": "float32[null, 3]"}}, "sample 1: 'boxes'"),
+        (TABLE, {"schema": SCHEMA | {"boxes": "float32[null, 3]"}}, r"sample 0: 'boxes' is float32\[null, 3\]"),
         (pa.table({"n": [1, None]}), {"schema": {"n": "int8"}}, r"nulls in 'n'.*\('is_null', 'n'\)"),
     ]:
         with pytest.raises(md.SchemaError, match=message):

@@ -110,8 +110,6 @@ def convert(
         if episodes is not None and len(paths) == 1:
             source = paths[0]
         elif (series := registry.series_of(paths)) and (episodes is not True or series.kind in registry.TABLES):
-            if episodes is None:
-                demonstrations.warn_of_episode_files(paths)
             source = series  # type: ignore[assignment]
         elif episodes is not None and _lie_apart(paths[0], episodes):
             return handle(_convert_episodes(paths, output, chosen, axis, episodes), backend)

@@ -11,7 +11,7 @@ from memmapdict.api.output import Output
 from memmapdict.container.new_fields import require_extras
 from memmapdict.container.new_store import save_store
 from memmapdict.disk.store import Store
-from memmapdict.errors import SchemaError
+from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats.arrangement import arrange, enumerated
 from memmapdict.formats.entries import Contents, Refused
 from memmapdict.formats.new_codecs import with_own_codecs
@@ -48,4 +48,7 @@ def save_table(
     if batch_size is not None and as_batch_size(batch_size) != arranged.schema.batch_size:
         raise SchemaError(f"batch_size is {list(as_batch_size(batch_size))}, but the table has {table.rows:,} rows")
     output = Output(path, overwrite, codec, sync, quiet=True)
-    return output.make(arranged.schema, lambda: [(contents, arranged)], arranged.nbytes, False)
+    try:
+        return output.make(arranged.schema, lambda: [(contents, arranged)], arranged.nbytes, False)
+    except FormatError as error:  # there is no file to blame
+        raise SchemaError(error.problem, place=error.place, advice=error.advice) from None

@@ -234,6 +234,8 @@ def warn_of_episodes(source: Contents, keys: Keys) -> None:
     """Warn of a source that is converted as it lies, though it looks to hold episodes."""
     if keys is None and not source.batch_size and (advice := hint(source)):
         warn(f"{source.path} is copied as it lies, with no row for each step. {advice}", UserWarning)
+    if len(source.lengths) > 1:
+        warn_of_episode_files([file.path for file in source.files])
 
 
 def warn_of_episode_files(paths: Sequence[str]) -> None:

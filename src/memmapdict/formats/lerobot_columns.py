@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES
+from memmapdict.batch.ragged import Ragged
 from memmapdict.compression.image_headers import BadImage, read_header
 from memmapdict.errors import FormatError
 from memmapdict.formats.blobs import FileVersion, Scratch
@@ -26,6 +27,8 @@ try:
     from PIL import Image
 
     from memmapdict.formats.table_files import open_parquet
+    from memmapdict.tables.arrays import numbers_of, text_rows, unnested
+    from memmapdict.tables.arrow_types import is_number, plain_type
 except ImportError as error:
     raise ImportError("LeRobot datasets need pyarrow and Pillow: pip install 'memmapdict[lerobot]'") from error
 
@@ -100,16 +103,17 @@ class Columns:
             with file.open(), parquet(file.path) as opened:
                 for batch in opened.iter_batches(rows, columns=[name], use_threads=False):
                     column = batch.column(name)
+                    column.validate(full=True)
                     yield file.path, getattr(column, "storage", column)  # importing `datasets` adds extension types
 
     def _texts(self, name: str, usual_bytes: int) -> Entry:
-        def items(_: Scratch) -> Iterator[str]:
+        def blocks(_: Scratch) -> Iterator[Ragged]:
             for path, column in self._batches(name, rows_at_once(usual_bytes)):
                 if column.null_count:
                     raise FormatError(f"{path}: {name!r} has a null")
-                yield from column.to_pylist()
+                yield text_rows(Field("str"), column)
 
-        return of_items((sum(self.rows),), Field("str"), items, usual_bytes * sum(self.rows))
+        return Varying((sum(self.rows),), Field("str"), blocks, usual_bytes * sum(self.rows))
 
     def _image_files(self, name: str, frame_bytes: int) -> Varying:
         def items(_: Scratch) -> Iterator[bytes]:
@@ -145,18 +149,15 @@ def _told(rows: Array) -> str:
 
 def _numbers(column: Any) -> Iterator[Array]:
     """Numbers, or lists of them at any depth."""
-    shape = [len(column)]
-    while not column.null_count and hasattr(column, "value_lengths"):
-        sizes = column.value_lengths().unique().to_pylist() or [0]
-        if len(sizes) > 1:
-            raise ValueError(f"has lists of {sizes[0]:,} and of {sizes[1]:,} values")
-        shape.append(sizes[0])
-        column = column.flatten()
-    if column.null_count:
+    kind = plain_type(pa.field("", column.type), (), {})
+    values, shapes, nulls = unnested(column, kind)
+    if nulls is not None:
         raise ValueError("has a null")
-    if not any(test(column.type) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)):
-        raise ValueError(f"has the type {str(column.type)!r:.80}, which no leaf can have,")
-    yield column.to_numpy(zero_copy_only=False).reshape(shape)
+    if not is_number(values.type):
+        raise ValueError(f"has the type {str(values.type)!r:.80}, which no leaf can have,")
+    if len(odd := np.argwhere(shapes != shapes[0])):
+        raise ValueError(f"has lists of {shapes[0, odd[0, 1]]:,} and of {shapes[*odd[0]]:,} values")
+    yield numbers_of(values).reshape(len(column), *shapes[0].clip(0))
 
 
 def _images(column: Any) -> Iterator[Array]:

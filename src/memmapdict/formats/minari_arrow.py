@@ -25,6 +25,9 @@ from memmapdict.schema.keys import natural, printable, show
 try:
     import pyarrow as pa
     import pyarrow.parquet as pq
+
+    from memmapdict.tables.arrays import numbers_of, unnested
+    from memmapdict.tables.arrow_types import innermost, is_number
 except ImportError as error:
     raise ImportError("Minari's Arrow and Parquet layouts need pyarrow: pip install 'memmapdict[minari]'") from error
 
@@ -106,27 +109,23 @@ class _Table:
         if pa.types.is_string(kind) or pa.types.is_binary(kind):
             text = Field("str" if pa.types.is_string(kind) else "bytes")
             return of_items((count,), text, lambda _: self._values(key, whole).to_pylist(), count)
-        sizes, values = [], None
-        while pa.types.is_fixed_size_list(kind) or pa.types.is_list(kind):
-            if pa.types.is_list(kind):  # of infos that were Python's lists
-                values = self._rows(key, whole) if values is None else values
-                lengths = values.value_lengths().unique().to_pylist()
-                if len(lengths) != 1 or None in lengths:
-                    return Refused("has lists of different lengths")
-                values = values.flatten()
-            sizes.append(kind.list_size if values is None else lengths[0])
-            kind = kind.value_type
-        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
-            return odd_dtype(str(kind))
-        return self._dense(key, count, _row_shape(field, as_shape(sizes), space), np.dtype(kind.to_pandas_dtype()))
+        inner, sizes = innermost(kind)
+        if not is_number(inner):
+            return odd_dtype(str(inner))
+        if None in sizes:  # infos that were Python's lists
+            try:
+                (sizes,) = np.unique(unnested(self._rows(key, whole), kind).shapes, axis=0).clip(0).tolist()
+            except ValueError:
+                return Refused("has lists of different lengths")
+        return self._dense(key, count, _row_shape(field, as_shape(sizes), space), np.dtype(inner.to_pandas_dtype()))
 
     def _dense(self, key: Key, count: int, shape: Shape, dtype: np.dtype[Any]) -> Dense:
         def read(box: Box, _: Scratch) -> Array:
             with parsing(self.file.path):
-                values = self._values(key, box[0])
-                while pa.types.is_nested(values.type):
-                    values = self._complete(key, values.flatten())
-                return values.to_numpy(zero_copy_only=False).reshape(box[0].stop - box[0].start, *shape)[:, *box[1:]]
+                rows = self._values(key, box[0])
+                return numbers_of(unnested(rows, rows.type).values).reshape(box[0].stop - box[0].start, *shape)[
+                    :, *box[1:]
+                ]
 
         return Dense((count, *shape), dtype.name, read, (), (1, *shape))
 
@@ -138,10 +137,7 @@ class _Table:
             return values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
 
     def _values(self, key: Key, rows: slice) -> Any:
-        return self._complete(key, self._rows(key, rows))
-
-    def _complete(self, key: Key, values: Any) -> Any:
-        if values.null_count:
+        if (values := self._rows(key, rows)).null_count:
             raise FormatError(f"{self.file.path}: {show(key)} has missing values")
         return values
 

@@ -11,13 +11,13 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.formats import notes, table_folder
 from memmapdict.formats.arrangement import Keys
-from memmapdict.formats.blobs import FileVersion, Scratch, parsing
+from memmapdict.formats.blobs import FileVersion, Scratch
 from memmapdict.formats.entries import Contents, Dense, Entry, Refused, Varying
 from memmapdict.formats.streamed_entries import of_blocks, of_image_files
 from memmapdict.formats.table_files import FileTable
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Key, Schema, parse_schema
-from memmapdict.schema.keys import as_key, show
+from memmapdict.schema.keys import as_key
 from memmapdict.schema.meaning import IS_NULL, attr_name
 from memmapdict.tables.exported import ExportSurvey
 from memmapdict.tables.images import FILES
@@ -56,8 +56,7 @@ def add_table(contents: Contents, table: Table) -> None:
 
 def _entry(path: str, table: Table, key: Key, leaf: ColumnLeaf, lead: Shape) -> Entry:
     def blocks(_: Scratch) -> Iterator[Ragged]:
-        with parsing(f"{path}: {show(leaf.column)}"):
-            yield from leaf.blocks(table)
+        return leaf.blocks(table)
 
     if leaf.field.codec:
         return of_image_files(path, key, leaf.field, Varying(lead, FILES, blocks, leaf.nbytes, original=True))

@@ -12,10 +12,10 @@ import numpy as np
 
 from memmapdict.batch.ragged import Ragged
 from memmapdict.compression.image_headers import BadImage
-from memmapdict.errors import warn
+from memmapdict.errors import SchemaError, warn
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Field, Key
-from memmapdict.schema.keys import show
+from memmapdict.schema.keys import printable, show
 from memmapdict.schema.meaning import IS_NULL
 from memmapdict.tables import tensors
 from memmapdict.tables.arrays import NoArray, Unnested, nulls_of, rows_of, text_rows
@@ -41,8 +41,13 @@ class ColumnLeaf(NamedTuple):
     nbytes: int
 
     def blocks(self, table: Table) -> Iterator[Ragged]:
-        """Of the table that was surveyed, or of some of its rows."""
-        return map(self.convert, table.arrays(self.column))
+        """Of the table that was surveyed, or of some of its rows. Raises `SchemaError` for a value that is wrong."""
+        for array in table.arrays(self.column):
+            try:
+                rows = self.convert(array)
+            except ValueError as error:
+                raise SchemaError(f"{show(self.column)} has a value that cannot be stored: {error}") from None
+            yield rows
 
 
 @dataclass
@@ -65,7 +70,11 @@ class Survey:
         #: The keys that have any null, with a mask or not.
         self._nullable: set[Key] = set()
         for name, kind in self.table.types.items():
-            self._add((name,), kind)
+            try:
+                self._add((name,), kind)
+            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:  # such as a cast that would round
+                self._forget((name,))
+                self.unfit[name,] = Unfit(f"cannot be read as {printable(str(kind)[:80])} ({str(error)[:200]})")
         self.leaves |= self._masks
 
     def warn_of_nulls(self, place: str, known: Mapping[Key, Any]) -> None:
@@ -111,15 +120,19 @@ class Survey:
             nulls += bare(array, kind).null_count
             hollow += int(np.count_nonzero(_all_null(array, kind)))
         if nulls and hollow > nulls:
-            for found in (self.leaves, self.meanings, self.unfit, self.nulls):
-                for inner in [inner for inner in found if inner[: len(key)] == key]:
-                    del found[inner]
-                    self._masks.pop((IS_NULL, *inner), None)
-            self.skipped = [inner for inner in self.skipped if inner[: len(key)] != key]
+            self._forget(key)
             return self._add_json(key, kind)
         self._nullable.update([key] * bool(hollow))
         self.meanings.update({key: {"nullable": True}} if nulls else {})
         return None
+
+    def _forget(self, key: Key) -> None:
+        """Drop what was found inside a group."""
+        for found in (self.leaves, self.meanings, self.unfit, self.nulls):
+            for inner in [inner for inner in found if inner[: len(key)] == key]:
+                del found[inner]
+                self._masks.pop((IS_NULL, *inner), None)
+        self.skipped = [inner for inner in self.skipped if inner[: len(key)] != key]
 
     def _add_plain_text(self, key: Key, kind: Any) -> None:
         text = Field("str" if kind == pa.string() else "bytes")
@@ -180,10 +193,11 @@ class Survey:
             return self._add_json(key, kind)
         dtype, meaning = elements.settle()
         own = Field(dtype, sizes.shape())
+        fill = -1 if "classes" in meaning and own.numpy.kind == "i" else 0
 
         def convert(array: Any) -> Ragged:
             rows: Unnested = split(array)
-            return rows_of(own, elements.numbers(rows.values, own), rows.shapes, rows.nulls, -("classes" in meaning))
+            return rows_of(own, elements.numbers(rows.values, own), rows.shapes, rows.nulls, fill)
 
         self.leaves[key] = ColumnLeaf(key, own, convert, count * own.numpy.itemsize)
         self.meanings.update({key: meaning} if meaning else {})

@@ -17,14 +17,19 @@ from memmapdict.tables.library import pa
 
 def holds_varying(kind: Any, hint: Mapping[str, Any]) -> bool:
     """Whether structs of this type are arrays, each with its `data` and its `shape`."""
-    return hint.get("type") == "varying tensor" and sorted(part.name for part in kind) == ["data", "shape"]
+    is_named = hint.get("type") == "varying tensor" and sorted(part.name for part in kind) == ["data", "shape"]
+    return is_named and isinstance(_dims(kind, hint), int)
+
+
+def _dims(kind: Any, hint: Mapping[str, Any]) -> Any:
+    return getattr(kind.field("shape").type, "list_size", hint["dims"])
 
 
 def reader_of(kind: Any, hint: Mapping[str, Any]) -> tuple[Callable[[Any], Unnested], Any, list[int | None]]:
     """How to take a piece of the column apart, the type of the elements, and the sizes that the type states."""
     order = hint.get("permutation") or []
     if pa.types.is_struct(kind):
-        dims = getattr(kind.field("shape").type, "list_size", None) or hint["dims"]
+        dims = _dims(kind, hint)
         return functools.partial(_varying, kind, dims, order), kind.field("data").type.value_type, [None] * dims
     inner, sizes = innermost(kind)
     if hint.get("type") == "tensor" and is_list(kind):
