@@ -59,7 +59,7 @@ def unnested(array: Any, kind: Any) -> Unnested:
         dims.append(sizes)
         counts, kind = counts * sizes.clip(0), kind.value_type
         if (array := bare(array.flatten(), kind)).null_count:
-            raise NoArray("has nulls inside its lists")
+            raise NoArray("has a null inside a list")
     shapes = np.column_stack(dims) if dims else np.empty((len(array), 0), INT64)
     return Unnested(array.drop_null() if array.null_count else array, shapes, nulls)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -80,7 +81,8 @@ def _extension(field: Any) -> dict[str, Any]:
 
     if name == "pandas.period":
         return {"period": option("freq")}
-    order = list(option("permutation") or ())
+    shown = re.search(r"permutation=(\[[0-9, ]*\])", str(kind))  # pyarrow has no class for some types, and so no more
+    order = list(option("permutation") or json.loads(shown[1] if shown else "[]"))
     if name in _VARYING_TENSORS:
         return {"type": "varying tensor", "permutation": order, "dims": option("ndim") or option("shape")}
     return {} if option("shape") is None else {"type": "tensor", "shape": list(option("shape")), "permutation": order}
