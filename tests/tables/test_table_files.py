@@ -31,7 +31,8 @@ def category(codes, classes, ordered=False):
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
-def test_shards_that_differ_give_one_store(suffix):
+def test_shards_that_differ_give_one_store(suffix, monkeypatch):
+    monkeypatch.setattr("memmapdict.formats.table_files._MOST_FOOTER_BYTES", 1)  # only the first is kept
     first, last = f"data/part-2.{suffix}", f"data/part-10.{suffix}"
     write(first, n=pa.array([1], pa.int8()), l=[[1, 2]], c=category([0], ["b"]), t=[None], s=[{"a": 1}])
     write(f"data/part-3.{suffix}", other=pa.array([], pa.string()))
@@ -115,6 +116,13 @@ def test_keys_bring_their_masks_and_the_others_are_not_read():
         assert rows_of(convert("a.parquet", keys=["a/n"])) == {"a/n": [1, 0], "is_null/a/n": [False, True]}
     with pytest.raises(KeyError, match="Did you mean 'c'"):
         convert("a.parquet", keys="cc")
+
+
+def test_a_wide_file_is_not_opened_again_for_each_column(monkeypatch):
+    write("a.parquet", **{f"c{n}": [n] for n in range(20)})
+    opened, real = [], pq.ParquetFile
+    monkeypatch.setattr(pq, "ParquetFile", lambda *file, **options: opened.append(1) or real(*file, **options))
+    assert convert("a.parquet")["c19"].tolist() == [19] and len(opened) == 1
 
 
 def test_episodes_by_file_and_by_flags():

@@ -153,9 +153,6 @@ def convert_shards(
     paths: Sequence[str], output: Output, keys: Keys, axis: Axis, stack: bool, episodes: Episodes = None
 ) -> Store:
     """Copy sources into one store. One is open at a time: each is looked at, and then opened again to be copied."""
-    if not stack and (series := registry.series_of(paths)):
-        with _arranged(series, keys, axis, episodes) as (contents, arranged):
-            return output.make(arranged.schema, lambda: [(contents, arranged)], arranged.nbytes, contents.episodic)
     schemas, nbytes, episodic = [], 0, False
     for path in paths:
         with _arranged(path, keys, axis, episodes) as (contents, arranged):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -16,7 +15,7 @@ from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.batch.ragged import Ragged
 from memmapdict.compression.image_headers import BadImage, read_header
 from memmapdict.errors import FormatError
-from memmapdict.formats.blobs import FileVersion, Scratch
+from memmapdict.formats.blobs import FileVersion, Scratch, parsing
 from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import Box, Dense, Entry, Refused, Varying
 from memmapdict.kernels.types import Array, Shape
@@ -37,9 +36,11 @@ Blocks = Generator[Array, None, None]
 _MOST_ROWS = 1 << 14
 
 
-parquet = functools.partial(
-    open_parquet, advice="Was the copy interrupted, or did the recording end without finalize()?"
-)
+@contextlib.contextmanager
+def parquet(path: str) -> Iterator[Any]:
+    """What goes wrong with the file is a `FormatError`."""
+    with parsing(path), pa.OSFile(path) as file:
+        yield open_parquet(path, file, "Was the copy interrupted, or did the recording end without finalize()?")
 
 
 def streamed(shape: Shape, dtype: str, blocks: Callable[[], Blocks], closing: contextlib.ExitStack) -> Dense:

@@ -1,11 +1,11 @@
-"""Parquet and Arrow files, end to end, as one table. Each is open only while a column of it is read."""
+"""Parquet and Arrow files, end to end, as one table. They are mapped, so none is held open."""
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,56 +13,85 @@ from memmapdict.errors import FormatError
 from memmapdict.formats import lookalikes
 from memmapdict.formats.blobs import STEP, FileVersion, parsing
 from memmapdict.formats.table_folder import is_parquet
+from memmapdict.kernels.types import Array
 from memmapdict.schema import Key
 from memmapdict.system.memory_map import drop_pages
 from memmapdict.tables.library import pa, pq
 from memmapdict.tables.noted import range_index
-from memmapdict.tables.table import Table, in_pieces, rows_at_once, size_of
+from memmapdict.tables.table import PIECE_BYTES, Table, in_pieces, rows_at_once, size_of
 
-#: Footers are kept up to this size in all, as they lie in the files. Others are parsed again for each column.
+#: Parsed footers are kept up to this size in all, as they lie in the files. Others are parsed again for each column.
 _MOST_FOOTER_BYTES = 1 << 23
+#: What the smallest counts for, since it holds a mapping.
+_LEAST_FOOTER_BYTES = 1 << 12
 _INTERRUPTED = "Was its writing or its copy interrupted?"
 
 
-@contextlib.contextmanager
-def open_parquet(path: str, footer: Any = None, advice: str = _INTERRUPTED) -> Iterator[Any]:
-    """A Parquet file that is read a piece at a time. What goes wrong with it is a `FormatError`."""
-    with parsing(path), pa.OSFile(path) as file:
-        if file.read(4) == b"PAR1" and file.read_at(4, file.size() - 4) != b"PAR1":
-            raise FormatError(f"{path} has no Parquet footer", advice=advice)
-        yield pq.ParquetFile(file, metadata=footer, buffer_size=STEP // 16, pre_buffer=False)
+def open_parquet(path: str, file: Any, advice: str = _INTERRUPTED) -> Any:
+    """A reader that takes a piece at a time from one of pyarrow's files."""
+    if file.read_at(4, 0) == b"PAR1" and file.read_at(4, file.size() - 4) != b"PAR1":
+        raise FormatError(f"{path} has no Parquet footer", advice=advice)
+    return pq.ParquetFile(file, buffer_size=STEP // 16, pre_buffer=False)
+
+
+class _Reader(NamedTuple):
+    parquet: Any
+    memory: Array
+    #: By the key of a column or of a field in it, the numbers of the chunks that it has in each row group.
+    chunks: dict[Key, list[int]]
 
 
 class _Parquet:
-    def __init__(self, file: FileVersion) -> None:
+    def __init__(self, file: FileVersion, room: int) -> None:
+        """It keeps its reader if the footer fits into `room`. `held` is how much of that it takes."""
         self.file = file
-        with open_parquet(file.path) as opened:
-            self.schema, self.footer = opened.schema_arrow, opened.metadata
-        self.rows = self.footer.num_rows
+        with parsing(file.path):
+            reader = self._open()
+            self.schema, footer = reader.parquet.schema_arrow, reader.parquet.metadata
+        self.rows, size = footer.num_rows, max(footer.serialized_size, _LEAST_FOOTER_BYTES)
+        self.held = size if size <= room or room == _MOST_FOOTER_BYTES else 0
+        #: A reader has one batch size, and so serves one column at a time.
+        self._idle = [reader] if self.held else []
 
     def column(self, key: Key) -> Iterator[Any]:
-        """Row group by row group, since each has its own dictionaries, and its own size of a row."""
         kind, depth = self.schema.field(key[0]).type, 1
         while depth < len(key) and pa.types.is_struct(kind) and kind.get_field_index(key[depth]) >= 0:
             kind, depth = kind.field(key[depth]).type, depth + 1
-        name = ".".join(key[:depth])
-        with self.file.open(), open_parquet(self.file.path, self.footer) as opened:
-            paths = opened.reader.column_paths
-            leaves = [at for at, path in enumerate(paths) if tuple(path[:depth]) == key[:depth]]
-            for number in range(opened.num_row_groups):
-                group = opened.metadata.row_group(number)
-                size = sum(max(part.total_uncompressed_size, 8 * part.num_values) for part in map(group.column, leaves))
-                if group.num_rows > 1 and re.search("string|binary", str(kind)):  # a page holds repeated text once
-                    first = next(opened.iter_batches(1, [number], [name], False)).column(key[0])
-                    size = max(size, size_of(first) * group.num_rows)
-                for batch in opened.iter_batches(rows_at_once(group.num_rows, size), [number], [name], False):
+        self.file.check_in_place()
+        with parsing(self.file.path):
+            reader = self._idle.pop() if self._idle else self._open()
+            try:
+                for batch in _batches(reader, key[:depth], bool(re.search("string|binary", str(kind)))):
+                    drop_pages(reader.memory)
                     yield batch.column(key[0])
+            finally:
+                self._idle = [reader] if self.held else []
+
+    def _open(self) -> _Reader:
+        memory, chunks = self.file.map(), collections.defaultdict(list)
+        parquet = open_parquet(self.file.path, pa.BufferReader(pa.py_buffer(memory)))
+        for number, path in enumerate(parquet.reader.column_paths):
+            for depth in range(len(path)):
+                chunks[tuple(path[: depth + 1])].append(number)
+        return _Reader(parquet, memory, chunks)
+
+
+def _batches(reader: _Reader, key: Key, has_text: bool) -> Iterator[Any]:
+    """Row group by row group, since each has its own dictionaries, and its own size of a row."""
+    parquet, names = reader.parquet, [".".join(key)]
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        chunks = map(group.column, reader.chunks[key])
+        size = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+        if has_text and size * group.num_rows > PIECE_BYTES:  # a page holds a text once, however many rows have it
+            size = max(size, size_of(next(parquet.iter_batches(1, [number], names, False))) * group.num_rows)
+        yield from parquet.iter_batches(rows_at_once(group.num_rows, size), [number], names, False)
 
 
 class _Arrow:
     """In the file format, which Feather has too, or in that of a stream."""
 
-    footer = None
+    held = 0
 
     def __init__(self, file: FileVersion) -> None:
         self.file = file
@@ -100,13 +129,12 @@ class FileTable(Table):
 
     def __init__(self, files: Sequence[FileVersion], partitions: Mapping[str, Mapping[str, str | None]]) -> None:
         self._parts: list[_Parquet | _Arrow] = []
-        held = 0
+        room = _MOST_FOOTER_BYTES
         for file in files:
-            self._parts.append(part := _part(file))
+            self._parts.append(part := _part(file, room))
             if part.schema.equals(self._parts[0].schema, check_metadata=True):
                 part.schema = self._parts[0].schema
-            if part.footer and (held := held + part.footer.serialized_size) > _MOST_FOOTER_BYTES:
-                part.footer = None
+            room -= part.held
         self.lengths = [part.rows for part in self._parts]
         self.rows = sum(self.lengths)
         self._partitions = _typed(partitions)
@@ -126,7 +154,7 @@ class FileTable(Table):
     def _column(self, key: Key) -> Iterator[Any]:
         for part in (part for part in self._parts if part.rows):
             done, path = 0, part.file.path
-            if key[0] not in part.schema.names:
+            if part.schema.get_field_index(key[0]) < 0:
                 yield from self._absent(path, key[0], part.rows)
                 continue
             for array in part.column(key):
@@ -147,11 +175,11 @@ class FileTable(Table):
                 yield pa.array(np.arange(numbers.start, numbers.stop, numbers.step))
 
 
-def _part(file: FileVersion) -> _Parquet | _Arrow:
+def _part(file: FileVersion, room: int) -> _Parquet | _Arrow:
     try:
         if not file.size:
             raise FormatError(f"{file.path} is empty", advice=_INTERRUPTED)
-        return _Parquet(file) if is_parquet(file.path) else _Arrow(file)
+        return _Parquet(file, room) if is_parquet(file.path) else _Arrow(file)
     except FormatError:
         lookalikes.refuse_pointer(file.path)
         raise

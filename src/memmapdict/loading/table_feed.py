@@ -121,12 +121,11 @@ class Tabular(Iterated):
 
 
 def _rows(leaf: ColumnLeaf, part: MemoryTable) -> Ragged:
-    first, *others = blocks = list(leaf.blocks(part))
-    if not others:
-        return first
-    return Ragged(
-        first.field, *(np.concatenate([getattr(one, name) for one in blocks]) for name in ("values", "sizes"))
-    )
+    blocks = list(leaf.blocks(part))
+    if len(blocks) == 1:
+        return blocks[0]
+    values, sizes = [rows.values for rows in blocks], [rows.sizes for rows in blocks]
+    return Ragged(blocks[0].field, np.concatenate(values), np.concatenate(sizes))
 
 
 def _check_keys(fields: Mapping[Key, Field], survey: Survey) -> None:

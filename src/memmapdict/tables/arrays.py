@@ -46,7 +46,7 @@ def unnested(array: Any, kind: Any) -> Unnested:
     nulls = nulls_of(array) if array.null_count else None
     #: How many lists of the depth at hand each row has.
     counts = np.ones(len(array), INT64)
-    dims = []
+    dims: list[Array] = []
     while is_list(kind):
         lengths = lengths_of(array)
         if dims:

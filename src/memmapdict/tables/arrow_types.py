@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from memmapdict.schema import Key
@@ -157,19 +156,19 @@ def describe_type(kind: Any, key: Key, hints: Hints) -> Any:
     raise TypeError(f"has values of the type {str(kind)!r:.80}, which no leaf can hold")
 
 
-def arrow_type(described: str | Mapping[str, Any]) -> Any:
+def arrow_type(described: Any) -> Any:
     """The type that `describe_type` described, or that the meaning of a time or a decimal stands for."""
     match described:
         case str(alias) | {"dtype": alias}:
             return pa.type_for_alias(alias)
         case {"list": item}:
             return pa.list_(arrow_type(item))
-        case {"struct": {**parts}}:
+        case {"struct": dict(parts)}:
             return pa.struct([(name, arrow_type(part)) for name, part in parts.items()])
         case {"map": [keys, values]}:
             return pa.map_(arrow_type(keys), arrow_type(values))
-        case {"type": "timestamp", "unit": unit, **rest}:
-            return pa.timestamp(unit, rest.get("timezone"))
+        case {"type": "timestamp", "unit": unit}:
+            return pa.timestamp(unit, described.get("timezone"))
         case {"type": "duration", "unit": unit}:
             return pa.duration(unit)
         case {"type": "date", "unit": "D" | "ms" as unit}:

@@ -39,12 +39,13 @@ class Categories:
 
     def settle(self) -> tuple[str, dict[str, Any]]:
         """After the last `add`: the dtype of the codes, and their meaning."""
-        order = {name: code for code, name in enumerate(max(self._orders, key=len, default=()))}
+        longest = max([(), *self._orders], key=len)
+        order = {name: code for code, name in enumerate(longest)}
         places = ([order.get(name, -1) for name in other] for other in self._orders)
         ordered = self._kind.ordered and all(-1 not in own and own == sorted(own) for own in places)
         self._codes = order if ordered else {name: code for code, name in enumerate(self._classes)}
         self._last = None
-        meaning = {"type": "category", "classes": [self._classes[name] for name in self._codes]}
+        meaning: dict[str, Any] = {"type": "category", "classes": [self._classes[name] for name in self._codes]}
         meaning |= {"ordered": True} if ordered else {}
         if not pa.types.is_string(self._kind.value_type):
             meaning["of"] = describe_type(self._kind.value_type, (), {})

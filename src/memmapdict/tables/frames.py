@@ -62,7 +62,7 @@ def _array(series: Any) -> Any:
         return pa.array(series)
     values = series.to_numpy()
     if values.dtype != object:
-        return pa.array(values)
+        return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False))
     nulls = series.isna().to_numpy()
     first = next(iter(values[~nulls][:1]), None)
     if is_tensor(first) or getattr(first, "ndim", 0) > 1:

@@ -171,7 +171,7 @@ class Survey:
             )
             return
         self.leaves[key] = ColumnLeaf(
-            key, pictures, images.files, pixels * math.prod(pictures.shape[2:]) * pictures._itemsize
+            key, pictures, images.files, pixels * math.prod(filter(None, pictures.shape[2:])) * pictures._itemsize
         )
         self.meanings[key] = {"type": "image"}
         self._add_mask(key, nulls, images.nulls)

@@ -81,10 +81,10 @@ class Table(ABC):
             except (pa.ArrowInvalid, pa.ArrowTypeError):
                 types = [printable(str(one)[:80]) for one in (kind, known)]
                 self.unfit.setdefault(key, Unfit(f"is {types[0]} in {part}, and {types[1]} before it"))
-        for key, hint in hints.items():
-            if self.hints.setdefault(key, hint) != hint:
+        for place, hint in hints.items():
+            if self.hints.setdefault(place, hint) != hint:
                 what = "class names" if "classes" in hint else "metadata"
-                self.unfit.setdefault(key[:1], Unfit(f"has other {what} in {part} than before it"))
+                self.unfit.setdefault(place[:1], Unfit(f"has other {what} in {part} than before it"))
 
 
 def _common(known: Any, kind: Any) -> Any:
