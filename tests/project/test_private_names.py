@@ -128,6 +128,8 @@ def test_tensordicts_that_hold_something_more(tmp_path, monkeypatch):
         ("Tensor._version", md.offload),
         ("_C._autograd._get_sequence_nr", md.offload),
         ("nn.Module._compiled_call_impl", lambda path: md.record(torch.nn.Identity(), path, "")),
+        ("nn.Module._call_impl", lambda path: md.record(torch.nn.Identity(), path, "")),
+        ("_C._current_autograd_node", lambda path: md.record(torch.nn.Identity(), path, "", grads=True)),
         ("Tensor._version", lambda path: imported_again(torch_compat).version_of(torch.ones(1))),
     ],
 )
