@@ -141,6 +141,8 @@ def test_a_saved_dataset_converts_without_what_was_cached_in_it(dataset):
     assert rows_of(store) == COLUMNS and store.attrs["/tags"] == NAMES
     with pytest.raises(md.FormatError, match=r"several datasets.*saved/train"):
         md.convert("saved", "all")
+    os.remove("saved/dataset_dict.json")
+    assert len(md.convert("saved", "all")) == len(dataset)
 
 
 def photos(files, **options):

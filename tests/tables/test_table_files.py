@@ -37,7 +37,13 @@ def test_shards_that_differ_give_one_store(suffix, monkeypatch):
     write(first, n=pa.array([1], pa.int8()), l=[[1, 2]], c=category([0], ["b"]), t=[None], s=[{"a": 1}])
     write(f"data/part-3.{suffix}", other=pa.array([], pa.string()))
     write(last, c=category([1, 0], ["b", "a"]), n=[None, 300], l=[[3], []], t=["x", "y"], s=[{"a": 2, "b": "z"}] * 2)
-    for stray in ("_SUCCESS", "README.md", f".part-2.{suffix}.crc", f"_temporary/part-4.{suffix}"):
+    for stray in (
+        "_SUCCESS",
+        "README.md",
+        f".part-2.{suffix}.crc",
+        f"_temporary/part-4.{suffix}",
+        f"cache-{0:016}.arrow",
+    ):
         Path("data", stray).parent.mkdir(exist_ok=True)
         Path("data", stray).write_text("not, a table\n")
     expected = {"n": [1, 0, 300], "l": [[1, 2], [3], []], "c": [0, 1, 0], "t": [None, "x", "y"], "s/a": [1, 2, 2]}

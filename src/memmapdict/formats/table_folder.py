@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 import os
 import re
@@ -12,13 +13,17 @@ from typing import Any
 from memmapdict import system
 from memmapdict.disk.discovery import _warn_of_missing, is_native
 from memmapdict.errors import FormatError, warn
-from memmapdict.formats.blobs import Blob, FileVersion
+from memmapdict.formats.blobs import Blob, FileVersion, parsing
 from memmapdict.formats.notes import parse_json
 from memmapdict.schema.keys import natural
 
 PARQUET_SUFFIXES, ARROW_SUFFIXES = (".parquet", ".pq", ".parq"), (".arrow", ".feather", ".arrows", ".ipc")
 #: How many entries are looked at for a first file, so that opening the wrong directory fails at once.
 _MOST_SEARCHED = 2000
+#: Tables in which only a log says which files count, by what marks their folders.
+_LOGGED = {"_delta_log": "a Delta", "metadata/*.metadata.json": "an Iceberg", ".hoodie": "a Hudi"}
+#: Hidden files, Spark's own, and the results that Hugging Face's `map` leaves beside a dataset.
+_IGNORED = re.compile(r"\..*|_[^=]*|cache-[0-9a-f]{16}.*\.arrow", re.DOTALL)
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -45,12 +50,10 @@ def _files_in(folder: str) -> list[str]:
     if os.path.isfile(f"{folder}/dataset_dict.json"):
         split = _json(f"{folder}/dataset_dict.json")["splits"][0]
         raise FormatError(f"{folder} holds several datasets", advice=f"Convert one, such as {folder}/{split}.")
-    if is_saved_dataset(folder):  # the results of `map` lie there too
-        files = _json(f"{folder}/state.json")["_data_files"]
-        return [os.path.join(folder, os.path.basename(one["filename"])) for one in files]
-    if os.path.isdir(f"{folder}/_delta_log"):
-        advice = "Load it with the library `deltalake`, and give its to_pyarrow_table() to md.save."
-        raise FormatError(f"{folder} is a Delta table, whose files also hold rows that were deleted", advice=advice)
+    for mark, what in _LOGGED.items():
+        if glob.glob(mark, root_dir=folder):
+            advice = "Load it with its own library, and give that table of pyarrow's to md.save."
+            raise FormatError(f"{folder} is {what} table, whose files also hold rows that were deleted", advice=advice)
     paths = list(filter(_is_table, _walk(folder)))
     if 0 < sum(path.lower().endswith(ARROW_SUFFIXES) for path in paths) < len(paths):
         advice = f"Choose one kind with a glob, such as '{folder}/*.parquet'."
@@ -61,7 +64,8 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _json(path: str) -> dict[str, Any]:
-    return parse_json(Blob.whole(FileVersion.of(path)).read())
+    with parsing(path):
+        return parse_json(Blob.whole(FileVersion.of(path)).read())
 
 
 def is_saved_dataset(folder: str) -> bool:
@@ -69,11 +73,15 @@ def is_saved_dataset(folder: str) -> bool:
 
 
 def _walk(folder: str, within: tuple[str, ...] = ()) -> Iterator[str]:
-    """All that is under a folder, in natural order, but for stores, and for names such as `_SUCCESS` or `.part.crc`."""
+    """All that is under a folder, in natural order, but for stores and what is ignored."""
     if (real := os.path.realpath(folder)) in within or is_native(folder):
         return
+    if is_saved_dataset(folder):  # an earlier save may have left more files
+        files = _json(f"{folder}/state.json").get("_data_files", ())
+        yield from (os.path.join(folder, os.path.basename(one["filename"])) for one in files)
+        return
     for name in sorted(os.listdir(folder), key=natural):
-        if not name.startswith((".", "_")) or (name.startswith("_") and "=" in name):
+        if not _IGNORED.fullmatch(name):
             yield (path := os.path.join(folder, name))
             if os.path.isdir(path) and name != "lost+found":
                 yield from _walk(path, (*within, real))
