@@ -48,7 +48,7 @@ def test_shards_that_differ_give_one_store(suffix, monkeypatch):
         Path("data", stray).write_text("not, a table\n")
     expected = {"n": [1, 0, 300], "l": [[1, 2], [3], []], "c": [0, 1, 0], "t": [None, "x", "y"], "s/a": [1, 2, 2]}
     expected |= {"s/b": [None, "z", "z"], "is_null/n": [False, True, False]}
-    for source in ("data", "data/part-", f"data/*.{suffix}", [first, last]):
+    for source in ("data", "data/part-", f"data/p*.{suffix}", [first, last]):
         with pytest.warns(UserWarning, match="1 in 'n'") as caught:
             store = convert(source)
         assert (rows_of(store), store.attrs["/c"]["classes"], len(caught)) == (expected, ["b", "a"], 1)
