@@ -31,3 +31,13 @@ def test_a_join_of_other_classes_warns(tmp_path):
         with pytest.warns(RuntimeWarning, match="'g/pet' do not mean the same"):
             md.concat(source)
     md.concat([store.select("at") for store in stores])
+
+
+def test_the_mask_of_nulls_is_renamed_too_and_a_copy_without_it_warns(tmp_path):
+    store = md.save(tmp_path / "store", {"g": {"age": [3, 0]}, "is_null": {"g": {"age": [False, True]}}}, sync=False)
+    store.rename_key_(("g", "age"), ("g", "years")).rename_key_("g", "h")
+    assert md.open(store.path)["is_null", "h", "years"].tolist() == [False, True]
+    for number, view in enumerate([store.select("h"), store["h"]]):
+        with pytest.warns(RuntimeWarning, match="plain values for the nulls of .*'years'"):
+            md.export(view, tmp_path / f"{number}.parquet")
+    md.save(tmp_path / "copy", store[1:])

@@ -23,6 +23,8 @@ from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import BatchDimsError, SchemaError, reworded, warn
 from memmapdict.schema import CodecLike, Key, Schema, as_batch_size, with_codecs
+from memmapdict.schema.keys import show
+from memmapdict.schema.meaning import IS_NULL
 from memmapdict.schema.structure import Notes, dump_notes
 
 
@@ -104,8 +106,17 @@ def _save_leaves(
 def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
     """A foreign file's attrs may be data: a list with an item for each row that no leaf can hold."""
     warn_of_lost_values(store)
+    _warn_of_lost_nulls(store._plan)
     if lost := [repr(name) for name in store._plan.source.odd_attrs() if name not in given]:
         warn(f"the members differ in the attrs {', '.join(lost[:8])}. The copy has only those of the first.")
+
+
+def _warn_of_lost_nulls(plan: Plan) -> None:
+    masked = (name for name, key in zip(plan.fields, plan.keys, strict=True) if (IS_NULL, *key) in plan.seen.fields)
+    if lost := [show(name) for name in masked if (IS_NULL, *name) not in plan.fields]:
+        warn(
+            f"this view leaves {IS_NULL!r} out, so the copy has plain values for the nulls of {', '.join(lost[:8])}"
+        )
 
 
 def warn_of_lost_next_obs(store: MemmapDict, chosen: Container[Key] | None = None) -> None:

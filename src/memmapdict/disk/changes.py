@@ -30,7 +30,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.schema import Schema
 from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
-from memmapdict.schema.meaning import with_meanings_moved
+from memmapdict.schema.meaning import IS_NULL, with_meanings_moved
 from memmapdict.schema.structure import rekeyed
 from memmapdict.system.publish import copy_permissions
 
@@ -108,14 +108,18 @@ def drop(store: Store, key: Key) -> None:
 
 
 def rename(store: Store, old: Key, new: Key) -> None:
-    """Move a leaf or a group to a key that is free. Mappings of its files stay good."""
+    """Move a leaf or a group to a key that is free, and the mask of its nulls with it. Mappings stay good."""
+    known, moves = {*store.schema.fields, *store.schema.groups}, {old: new}
+    if IS_NULL not in (old[0], new[0]) and (IS_NULL, *new) not in known:
+        moves[IS_NULL, *old] = (IS_NULL, *new)
 
     def moved(key: Key) -> Key:
-        return new + key[len(old) :] if key[: len(old)] == old else key
+        return next((to + key[len(start) :] for start, to in moves.items() if key[: len(start)] == start), key)
 
     def make(files: Mapping[Key, LeafFiles]) -> None:
-        for key, leaf in files.items():
-            _link_leaf(store, old + key[len(new) :], store, leaf)
+        for key in store.schema.fields:
+            if moved(key) in files:
+                _link_leaf(store, key, store, files[moved(key)])
 
     fields = {moved(key): field for key, field in store.schema.fields.items()}
     _change(store, fields, {moved(key): doc for key, doc in store.schema.groups.items()}, make, moved)

@@ -140,7 +140,8 @@ def _classes() -> Iterator[type]:
     """All that exist. Of two with the same bases, the newer comes later."""
     found: list[type] = [object]
     for kind in found:
-        found += [child for child in type.__subclasses__(kind) if child.__base__ is kind]
+        children: list[type] = type.__subclasses__(kind)
+        found += [child for child in children if child.__base__ is kind]
         yield kind
 
 

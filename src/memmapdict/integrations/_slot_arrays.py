@@ -50,7 +50,7 @@ class ArraysByName(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         assign(self[name], value)
 
-    update = MutableMapping.update  # type: ignore[assignment]
+    update = MutableMapping.update
 
     def __ior__(self, other: Any) -> ArraysByName:  # type: ignore[misc,override]
         self.update(other)
@@ -68,7 +68,7 @@ class SlotArray(NDArrayOperatorsMixin):
 
     def __init__(self, buffer: ReplayBuffer, key: Key, envs: int, dtype: np.dtype[Any]) -> None:
         self._buffer, self._key, self._field = buffer, key, ring_of(buffer).store.schema.fields[key]
-        self.shape, self.dtype = (buffer.capacity // envs, envs, *self._field.shape), dtype
+        self.shape, self.dtype = (buffer.capacity // envs, envs, *(size or 0 for size in self._field.shape)), dtype
 
     def __len__(self) -> int:
         return self.shape[0]
