@@ -95,6 +95,30 @@ def test_a_batch_with_nothing_found(source, empty):
     assert [len(row) for row in source["boxes"]] == [empty, 1 - empty] * 10
 
 
+@pytest.mark.parametrize(
+    ("early", "late", "field"),
+    [
+        ([], [0.5], "float64[null]"),
+        ([], [[1, 2]], "int64[null, 2]"),
+        ("a", None, "json"),
+        (None, "a", "json"),
+        (1, None, "json"),
+        ([1, 2], [1, None], "json"),
+    ],
+)
+def test_first_batches_that_do_not_show_the_field(source, early, late, field):
+    source.map(lambda batch: {"x": [early if n < 10 else late for n in batch["n"]]}, batch_size=5)
+    assert str(source.schema["x"]) == field
+    assert [row.tolist() if hasattr(row, "tolist") else row for row in source["x"]] == [early] * 10 + [late] * 10
+
+
+def test_another_view_that_starts_alike_does_not_resume(source, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        source.map(failing(runs, 13), tmp_path / "mapped", 4)
+    with pytest.raises(md.SchemaError, match="batch at row 8"):
+        source.subset(np.r_[0:4, 19:3:-1]).map(runs, tmp_path / "mapped", 4)
+
+
 def test_image_files_are_kept(source, path):
     def png(n):
         Image.new("L", (4 + n // 10, 4), int(n)).save(file := io.BytesIO(), "png")
@@ -119,7 +143,7 @@ def test_an_error_shows_nothing_and_the_same_call_resumes(source, path, workers)
         with pytest.raises(md.FormatError, match="not complete"):
             md.open(path)
     check_runs(source.map(failing(runs, -1, seen := []), path, 4))
-    assert seen == [0, 12, 16]
+    assert seen == [0, 8, 12, 16]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +176,7 @@ def test_a_killed_map_resumes(source, path):
     assert os.waitpid(start(source.map, dying, path, 4), 0)[1] == signal.SIGKILL
     md.verify(source.path)
     check_runs(source.map(failing(runs, -1, seen := []), path, 4))
-    assert seen == [0, 12, 16]
+    assert seen == [0, 8, 12, 16]
 
 
 def test_a_map_that_is_killed_at_any_line_that_changes_the_disk_is_all_or_nothing(tmp_path):

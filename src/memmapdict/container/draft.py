@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import math
 import os
 import struct
 import threading
@@ -103,14 +102,15 @@ class Draft:
         self.length, self.inferred, self.done, self._durable = length, inferred, 0, 0
         self._publish(schema, {}, overwrite)
 
-    def changed_key(self, columns: Sequence[Column], count: int) -> Key | None:
-        """A leaf whose first `count` rows are not those in these columns."""
-        store, shape = self.store, (count, *self.store.rows.shape[1:])
-        stored = Plan(store, "numpy").gather(Selection.run(shape).pick())
+    def changed_key(self, columns: Sequence[Column], start: int, stop: int) -> Key | None:
+        """A leaf whose rows from `start` to `stop` are not those in these columns."""
+        store = self.store
+        numbers = store.rows.pick(slice(start, stop))
+        stored = Plan(store, "numpy").gather(numbers)
         for (key, field), before, after in zip(store.schema.fields.items(), stored, columns, strict=True):
             if field._has_image_codec:  # its pixels need not be those that it was given
-                before = store.array(key)[: math.prod(shape), CHECKSUM]
-                after = store.encode([key], [after], math.prod(shape))[0].entries[:, CHECKSUM]
+                before = store.array(key)[numbers.ravel(), CHECKSUM]
+                after = store.encode([key], [after], numbers.size)[0].entries[:, CHECKSUM]
             if _contents(before) != _contents(after):
                 return key
         return None

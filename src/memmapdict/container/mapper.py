@@ -91,19 +91,21 @@ class Mapper:
             self._workers = None
 
     def _difference(self, draft: Draft) -> str | None:
-        """How the rows of a draft differ from these results, going by the first batch. No two maps are to mix."""
-        old = draft.store.schema
-        if draft.store.rows.shape != self._view.batch_size:
-            return f"that had batch size {list(draft.store.rows.shape)}, and this has {list(self._view.batch_size)}"
-        try:
-            first = self._run(Job(0, min(self._step, draft.done), dict(old.fields)))
-        except SchemaError as error:
-            return str(reworded(error, advice=""))
-        for key, field in {**old.fields, **first.fields}.items():
-            if old.fields.get(key) != first.fields.get(key):
-                return f"that did not give {show(key)} as {with_its_codec(field)}"
-        changed = draft.changed_key(first.columns, first.stop)
-        return None if changed is None else f"that gave other values of {show(changed)} for the first batch"
+        """How a draft differs from these results, going by its first and last batch. No two maps are to mix."""
+        fields, shape = dict(draft.store.schema.fields), draft.store.rows.shape
+        if shape != self._view.batch_size:
+            return f"that had batch size {list(shape)}, and this has {list(self._view.batch_size)}"
+        for start in dict.fromkeys([0, (draft.done - 1) // self._step * self._step]):
+            try:
+                result = self._run(Job(start, min(start + self._step, draft.done), fields))
+            except SchemaError as error:
+                return str(reworded(error, advice=""))
+            for key, field in {**fields, **result.fields}.items():
+                if fields.get(key) != result.fields.get(key):
+                    return f"that did not give {show(key)} as {with_its_codec(field)}"
+            if changed := draft.changed_key(result.columns, start, result.stop):
+                return f"that gave other values of {show(changed)} for the batch at row {start:,}"
+        return None
 
     def _first_batch(self) -> Result:
         return self._run(Job(0, min(self._step, self._length)))

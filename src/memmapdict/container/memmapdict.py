@@ -307,8 +307,8 @@ class MemmapDict(View):
     ) -> Self:
         """Compute new keys from each batch, and add them to the store or make a store of them.
 
-        No one sees them until they are complete. The same call resumes a map that was stopped, if its first batch
-        comes out as it did before.
+        No one sees them until they are complete. The same call resumes a map that was stopped, if the first and the
+        last batch that it had written come out as they did before.
 
         Args:
             fn: Takes a batch, which is a copy, and returns a dict or a TensorDict with a value for each of its rows.

@@ -114,9 +114,7 @@ def warn_of_lost_attrs(store: MemmapDict, given: Container[str] = ()) -> None:
 def _warn_of_lost_nulls(plan: Plan) -> None:
     masked = (name for name, key in zip(plan.fields, plan.keys, strict=True) if (IS_NULL, *key) in plan.seen.fields)
     if lost := [show(name) for name in masked if (IS_NULL, *name) not in plan.fields]:
-        warn(
-            f"this view leaves {IS_NULL!r} out, so the copy has plain values for the nulls of {', '.join(lost[:8])}"
-        )
+        warn(f"this view leaves {IS_NULL!r} out, so the copy has plain values for the nulls of {', '.join(lost[:8])}")
 
 
 def warn_of_lost_next_obs(store: MemmapDict, chosen: Container[Key] | None = None) -> None:

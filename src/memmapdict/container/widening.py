@@ -18,6 +18,10 @@ from memmapdict.schema.keys import show
 
 def wider_field(key: Key, known: Field, own: Field) -> Field:
     """What holds the rows of both fields, with the codec of `own`. Rows with no elements say nothing of a dtype."""
+    if own.dtype == "json" and known.dtype != "bytes":
+        return own
+    if known.shape == (0,) and own.shape:
+        return own if own.shape[0] == 0 else replace(own, shape=(None, *own.shape[1:]))
     if len(known.shape) == len(own.shape):
         shape = known._shared_shape(own)
         if known.dtype == own.dtype or 0 in own.shape:
@@ -35,4 +39,5 @@ def rows_as(store: View, key: Key, field: Field) -> Iterator[Column]:
         yield from value_for(key, field, store.encoded(key), store.batch_size).stream()
         return
     for block in store.select(key).blocks():
-        yield from value_for(key, field, block[key], block.batch_size).stream()
+        rows = block[key].tolist() if block.schema.fields[key].shape == (0,) else block[key]  # `[]` fits any dims
+        yield from value_for(key, field, rows, block.batch_size).stream()

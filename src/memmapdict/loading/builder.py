@@ -251,7 +251,7 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None, codec: Codec
         own = samples.field_of(key, value) if draft.inferred and isinstance(value, np.ndarray) and value.size else None
         if own and own.dtype != fields[key].dtype:
             raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
-    if changed := draft.changed_key(row, 1):
+    if changed := draft.changed_key(row, 0, 1):
         warn(
             f"{draft.path}: resuming after {draft.done:,} rows, though {show(changed)} of sample 0 has changed since "
             "they were written. If the dataset or its order is another one, pass overwrite=True."
