@@ -163,6 +163,17 @@ def test_sparse_and_nested_tensors_come_back_plain(path):
     assert exactly(again(path, state, tied=True)) == exactly({0: W, 1: rows})
 
 
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_quantized_tensor_comes_back_as_a_tensor(path):
+    state = {"w": torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)}
+    assert exactly(again(path, state)) == exactly({"w": torch.ones(2)})
+
+
+def test_what_has_a_state_is_advised_to_give_that(path):
+    with pytest.raises(md.SchemaError, match=r"'model'.*state_dict\(\)"):
+        md.save(path, {"model": torch.nn.Linear(1, 1), "step": 1})
+
+
 def test_a_file_of_another_format_says_what_is_left_out(path):
     torch.save({"w": torch.arange(3000.0), "note": None}, file := path.with_suffix(".pt"))
     with pytest.warns(RuntimeWarning, match="left in md.open's attrs"):

@@ -203,6 +203,12 @@ def test_what_cannot_be_run_again_is_refused(tmp_path):
     assert not len(md.open(tmp_path))
 
 
+def test_a_sequence_that_is_longer_than_the_context_says_so(tmp_path):
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=4, n_layer=1, n_head=1, n_positions=6, **SIZES)).eval()
+    with md.record(model, tmp_path, BLOCK), pytest.raises(IndexError, match="one token fewer"):
+        model.generate(PROMPTS[1:2], min_new_tokens=2, max_new_tokens=2)
+
+
 def test_steps_that_are_recorded_as_passes_are_warned_of_once(tmp_path):
     model = gpt2()
     with pytest.warns(RuntimeWarning, match="each step") as caught, md.record(model.transformer, tmp_path, "h.0"):

@@ -169,13 +169,22 @@ class Generation:
         if not isinstance(sequences, torch.Tensor):
             raise RuntimeError(f"this generate returns a {type(result).__name__}, with no sequences. {_BY_HAND}")
         with torch.no_grad():
-            device = hooks.model.device
-            singles = [hooks.run(_on(device, call)) for call in prompts.calls(sequences, ends)]
+            singles = [self._run_again(call) for call in prompts.calls(sequences, ends)]
         if rows.count == len(prompts):
             rows.repeat(len(sequences) // len(prompts))
         rows.add_singles(singles)
         self._finish(rows)
         return result
+
+    def _run_again(self, call: dict[str, Any]) -> Pass:
+        try:
+            return self._hooks.run(_on(self._hooks.model.device, call))
+        except Exception as error:
+            error.add_note(
+                "md.record was running a finished sequence through the model, with the last token, which generate "
+                "never feeds. If the sequence fills the model's context, generate one token fewer."
+            )
+            raise
 
     def _with_ends(self, ends: _Ends | None, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, self._thread.ends = self._thread.ends, ends

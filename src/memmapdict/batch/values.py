@@ -393,7 +393,7 @@ def is_buffer(value: Any) -> bool:
 
 
 def with_dtype(key: Key, value: Any) -> Any:
-    """The value for a new leaf, or an array of it where it does not show its dtype: an image, or a quantized tensor."""
+    """The value for a new leaf, or its numbers where it does not show their dtype: an image, a quantized tensor."""
     if is_buffer(value):
         raise SchemaError(
             f"{type(value).__name__} is a handle on a buffer, and not its rows",
@@ -401,8 +401,9 @@ def with_dtype(key: Key, value: Any) -> Any:
         )
     if is_series(value.__class__):
         return items_of_series(value, key)
-    quantized = is_tensor(value) and value.is_quantized
-    if quantized or (hasattr(value, "__array_interface__") and not hasattr(value, "dtype")):
+    if is_tensor(value) and value.is_quantized:
+        return value.dequantize()
+    if hasattr(value, "__array_interface__") and not hasattr(value, "dtype"):
         return to_numpy(value, key)
     return value
 

@@ -97,9 +97,7 @@ class BatchFunction:
             return field_of_files(key, value, len(batch))[0]
         if known and known.dtype == "json":
             return replace(known, codec=None)
-        if (
-            batch[0] and _has_only_empty_lists(value) and (known is None or known.shape)
-        ):  # later rows will tell the dtype
+        if batch[0] and _has_only_empty_lists(value) and (known is None or known.shape):  # other rows tell the dtype
             return replace(known, shape=(0, *known.shape[1:]), codec=None) if known else Field("int64", (0,))
         try:
             return Schema.infer({key: value}, len(batch)).fields[key]

@@ -133,6 +133,7 @@ def _form(value: Any, depth: int) -> _Form:
             return _Form(name, (), True, value if isinstance(value, int) and _is_long(value) else 0)
     found = "None" if value is None else f"a {type(value).__name__}"
     advice = next((_ADVICE[kind] for kind in _ADVICE if kind in lineage(value.__class__)), None)
+    advice = "Give its state_dict()." if advice is None and hasattr(type(value), "state_dict") else advice
     if value is None or isinstance(value, dict):
         raise SchemaError(f"{found} can be stored only in a json leaf", advice=JSON_ADVICE)
     raise SchemaError(f"{found} cannot be stored", advice=advice or "A leaf holds arrays, numbers, str or bytes.")
