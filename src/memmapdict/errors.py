@@ -65,6 +65,10 @@ class BatchDimsError(SchemaError):
     """The leaves do not share as many batch dims as they were said to have. They may be one row."""
 
 
+class RoundingError(SchemaError):
+    """A list has floats, and an int that they would round."""
+
+
 class UnmappableError(FormatError):
     """A file cannot be mapped as it is, and can be converted."""
 

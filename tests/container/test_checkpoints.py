@@ -169,6 +169,13 @@ def test_a_quantized_tensor_comes_back_as_a_tensor(path):
     assert exactly(again(path, state)) == exactly({"w": torch.ones(2)})
 
 
+def test_a_lone_column_with_a_mistake_is_no_checkpoint_unasked(path):
+    data = {"tokens": [torch.ones(2)] * 9 + [torch.ones(2, 2)]}
+    with pytest.raises(md.SchemaError, match=r"1 dims and some have 2.*batch_size=\(\)"):
+        md.save(path, data)
+    assert exactly(again(path, data, batch_size=())) == exactly(data)
+
+
 def test_what_has_a_state_is_advised_to_give_that(path):
     with pytest.raises(md.SchemaError, match=r"'model'.*state_dict\(\)"):
         md.save(path, {"model": torch.nn.Linear(1, 1), "step": 1})

@@ -144,7 +144,7 @@ def test_a_value_without_its_elements_is_refused(path, way):
     cases = [(value, "storage was freed or shrunk") for value in values]
     cases += [(torch.zeros(4, device="meta"), "meta"), (fake(), "fake"), (np.ma.array([1.0, 2], mask=[0, 1]), "masked")]
     for number, (value, cause) in enumerate(cases):
-        with pytest.raises(md.SchemaError, match=f"'w': .*{cause}"):
+        with pytest.raises(md.SchemaError, match=f"'w'.*: .*{cause}"):
             WAYS[way](path / str(number), value)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from memmapdict.errors import BatchDimsError, SchemaError, reworded
+from memmapdict.errors import BatchDimsError, RoundingError, SchemaError, reworded
 from memmapdict.schema.dtypes import TEXT, dtype_name
 from memmapdict.schema.field import Field
 from memmapdict.schema.limits import MAX_DIMS
@@ -171,7 +171,7 @@ def _merge(left: _Form, right: _Form) -> _Form:
         dtype, long_int = max(left.dtype, right.dtype, key=_WIDTH.index), left.long_int or right.long_int
         if long_int and dtype != "int64":
             shown = long_int if long_int.bit_length() <= 64 else f"an int of {long_int.bit_length()} bits"
-            raise SchemaError(
+            raise RoundingError(
                 f"it has both ints and floats, and {dtype} cannot represent {shown}",
                 advice="Make them all ints, or all floats.",
             )

@@ -14,7 +14,7 @@ from memmapdict.container.checkpoint import values
 from memmapdict.container.checkpoint.kinds import SEQUENCES, TENSOR, are_numbers, is_plain, kind_of, levels_of
 from memmapdict.container.checkpoint.ties import LONG_LIST
 from memmapdict.container.checkpoint.values import AT, NotPlain
-from memmapdict.errors import BatchDimsError, SchemaError, inside, warn
+from memmapdict.errors import BatchDimsError, RoundingError, SchemaError, inside, warn
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.infer import describe
 from memmapdict.schema.keys import as_key, is_key, show
@@ -172,9 +172,9 @@ def is_table(data: Any, error: SchemaError) -> bool:
     except SchemaError:
         return False
     sizes = [len(item) if isinstance(item, list | tuple) else (*getattr(item, "shape", ()), 0)[0] for item in columns]
-    if len(sizes) < 2 or not min(sizes) or _has_module(data):
+    if not min(sizes, default=0) or _has_module(data):
         return False
-    if min(sizes) >= _TABLE_ROWS:
+    if min(sizes) >= _TABLE_ROWS or isinstance(error, RoundingError):
         return True
     try:
         return isinstance(error, BatchDimsError) and all(describe(item, 1) for item in columns)
