@@ -59,6 +59,16 @@ def test_boxes_and_masks_have_the_colours_of_the_legend():
     assert len({colour for colour in legend if len(set(colour)) > 1}) == 3
 
 
+@pytest.mark.parametrize("options", [[], ["-k", "image", "-k", "annotation", "-k", "scene"]])
+def test_an_annotation_is_a_mask_and_a_number_with_class_names_is_a_label(options):
+    mask, attrs = np.ones((1, 32, 64), np.uint8), {"/scene": {"classes": ["in", "out"]}, "classes": PETS}
+    others = {"annotations": {"keypoints": mask}, "id": [1], "scene": [1]}
+    said, _, found = sheet({**others, "annotation": mask}, *options, attrs=attrs)
+    assert said.endswith("of image, annotation, scene\n")
+    attrs["/annotation"] = {"classes": attrs.pop("classes")}
+    assert np.array_equal(found, sheet({**others, "annotation": mask}, attrs=attrs)[2])
+
+
 def test_the_legend_has_the_names_from_wherever_they_are():
     data = {"boxes": [XYXY], "category": [[1, 2]]}
     own, shared = sheet(data, attrs={"/category": {"classes": PETS}})[2], sheet(data, attrs={"classes": PETS})[2]

@@ -11,20 +11,21 @@ from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.meaning import classes_of
 
 Names = dict[Key, Sequence[Any]]
-_OF_CLASSES = re.compile(r"label|target|class|categor|name|mask|seg|(^|/)(y|cls)$", re.IGNORECASE)
+_OF_CLASSES = re.compile(r"label|target|class|categor|name|mask|seg|annotation$|(^|/)(y|cls)$", re.IGNORECASE)
 
 
 def class_names(schema: Schema, label: Key | None = None) -> Names:
     """For each leaf that has them. `attrs["classes"]` does not say whose it is, and is given to one leaf.
 
-    That is `label` if it is one integer a row, and else the leaf with the fewest dims that is named as classes are.
+    That is `label` if it is one integer a row and has none of its own. Else it is the leaf with the fewest dims that is
+    named as classes are.
     """
     attrs = schema.attrs
     integers = {key: field for key, field in schema.fields.items() if is_integer(field)}
     names: Names = {key: own for key in integers if (own := classes_of(attrs, key)) is not None}
     if isinstance(shared := attrs.get("classes"), list):
         likely = [key for key in integers if _OF_CLASSES.search(spelt(key)) and "attention" not in spelt(key)]
-        if label in integers and not integers[label].shape:
+        if label in integers and label not in names and not integers[label].shape:
             likely = [label]
         if likely:
             names.setdefault(min(likely, key=lambda key: len(integers[key].shape)), shared)

@@ -12,7 +12,7 @@ import numpy as np
 
 from memmapdict.cli.arguments import find_keys, spelt
 from memmapdict.cli.boxes import Boxes, BoxKeys
-from memmapdict.cli.classes import Names, listed, numbered
+from memmapdict.cli.classes import Names, class_names, listed, numbered
 from memmapdict.cli.terminal import escaped
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.kernels.types import Array
@@ -20,7 +20,7 @@ from memmapdict.schema import Field, Key
 from memmapdict.schema.dtypes import EXTENDED
 
 _IMAGE = re.compile(r"image|img|pixel|rgb|frame|obs", re.IGNORECASE)
-_MASK = re.compile(r"mask|seg", re.IGNORECASE)
+_MASK = re.compile(r"mask|seg|annotation$", re.IGNORECASE)
 _LABEL = re.compile(r"label|target|class|caption|name|(^|/)y$", re.IGNORECASE)
 NOT_FINITE = (255, 0, 255)
 #: Of an image that is not grey or colour, this many channels are drawn.
@@ -70,6 +70,7 @@ def choose_keys(
     elif not _is_mask(fields[mask_key]):
         raise ValueError(f"a row of {mask!r} is {fields[mask_key]}, and a mask is [H, W], [1, H, W] or [H, W, 1]")
     found = [key for key, field in fields.items() if len(field.shape) < 2 and _LABEL.search(spelt(key))]
+    found += [key for key in class_names(store.schema) if not fields[key].shape and key not in found]
     label_keys = [find_leaf(store, text) for text in labels] or found[:3]
     return camera_keys(store, image_key, layout)._replace(mask=mask_key, labels=label_keys)
 
