@@ -88,20 +88,26 @@ def test_a_write_lands_or_raises(tmp_path):
     for buffer in (ours, theirs):
         buffer.rewards *= 2
         buffer.rewards[1][0] = 7
-        buffer.actions = 1 - buffer.actions
+        buffer.actions[:] = 1 - buffer.actions
         buffer.timeouts *= buffer.rewards > 0
         np.subtract(1, buffer.dones, out=buffer.dones)
         buffer.observations["a/b"] //= 2
-        buffer.observations.update(dtype=np.ones((5, 3, 3), np.float32))
-        buffer.next_observations = {name: part[::-1].copy() for name, part in buffer.observations.items()}
+        buffer.observations["dtype"] += 1
+        buffer.next_observations = buffer.next_observations
+        buffer.next_observations["a/b"].fill(3)
+        buffer.dones[:3] = 1 - buffer.dones[:3]
     for write, error, message in [
         (lambda: ours.dones[0].__setitem__(0, 1), ValueError, "read-only"),
-        (lambda: ours.dones.fill(0), ValueError, "read-only"),
+        (lambda: ours.dones.sort(), ValueError, "read-only"),
+        (lambda: setattr(ours.dones, "flat", 0), AttributeError, "flat"),
+        (lambda: ours.observations["a/b"].fill(np.nan), md.SchemaError, "nan"),
+        (lambda: ours.dones.__setitem__(0, np.ma.masked_all(3, bool)), md.SchemaError, "masked"),
         (lambda: np.asarray(ours.observations["a/b"]).fill(0), ValueError, "read-only"),
         (lambda: np.add.at(ours.dones, 0, 1), TypeError, "NotImplemented"),
         (lambda: ours.dones.__setitem__(0, 0.5), md.SchemaError, "0.5"),
-        (lambda: setattr(ours, "rewards", np.zeros((4, 3))), ValueError, r"\(5, 3\), which cannot become \(4, 3\)"),
-        (lambda: setattr(ours, "observations", {}), ValueError, "a dict with the keys"),
+        (lambda: setattr(ours, "observations", {}), TypeError, r"buffer.observations\[name\]\[:\] = value"),
+        (lambda: setattr(ours, "observations", ours.next_observations), TypeError, "cannot be replaced"),
+        (lambda: ours.observations.update(dtype=np.ones((5, 3, 3))), TypeError, r"observations\['dtype'\]\[:\] = "),
     ]:
         with pytest.raises(error, match=message):
             write()
@@ -109,6 +115,18 @@ def test_a_write_lands_or_raises(tmp_path):
     assert_same_samples(ours, theirs)
     assert ours.dones.sum() == theirs.dones.sum() and np.allclose(ours.dones, theirs.dones)
     assert np.array_equal(kept[0][0], kept[1]) and np.array_equal(kept[0][1]["a/b"], kept[2])
+
+
+@pytest.mark.parametrize("codec", [None, ZSTD])
+def test_an_array_cannot_be_replaced(tmp_path, codec):
+    (ours, theirs), other = pair(tmp_path / "a", codec=codec), pair(tmp_path / "b", steps=9, codec=codec)[0]
+    for name, twin in zip(NAMES, [NAMES[at] for at in (1, 0, 3, 4, 5, 4)], strict=True):
+        old = getattr(ours, name)
+        for value in (old * 0.5, old * np.nan, old.copy(), old[::-1], getattr(ours, twin), getattr(other, name), None):
+            with pytest.raises(TypeError, match=rf"buffer.{name}\[:\] = value"):
+                setattr(ours, name, value)
+        setattr(ours, name, old)
+    assert_same(ours, theirs)
 
 
 def test_a_sealed_buffer_is_read_only(tmp_path):

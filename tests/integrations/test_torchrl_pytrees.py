@@ -164,12 +164,39 @@ def test_what_is_stored_once_may_not_change(tmp_path):
         (lambda: notes.extend(TensorDict(t=t, batch_size=[2])), md.SchemaError, "lack 'note'"),
         (lambda: scaled.extend(Scaled(t, "km")), md.SchemaError, "has 'km', and the storage's rows have 'm'"),
         (lambda: plain(tmp_path / "c", 4).extend(Scaled(t, len)), TypeError, "nor plain Python data"),
-        (lambda: plain(tmp_path / "c", 4).extend((t, 1.5)), TypeError, "'1' is a float"),
         (lambda: plain(tmp_path / "c", 4).extend({1: t, "1": t}), md.SchemaError, "given twice"),
     ]:
         with pytest.raises(error, match=message):
             write()
     assert (len(notes), len(scaled), notes[:]["note"]) == (2, 2, "a") and not (tmp_path / "c").exists()
+
+
+def test_a_refusal_names_the_leaves_and_says_what_to_do(tmp_path):
+    t, new, used = torch.arange(2), plain(tmp_path / "a", 4), plain(tmp_path / "b", 4)
+    used.extend((t, t))
+    for buffer in (new, used):
+        for value in (1, 0.1, True, np.ones(2), np.float32(1)):
+            for write, rows in [(buffer.add, (t[0], value)), (buffer.extend, [(t[0], t[0]), (t[0], value)])]:
+                with pytest.raises(TypeError, match=rf"'1' is of type {type(value).__name__}\. .*torch.as_tensor"):
+                    write(rows)
+        with pytest.raises(md.SchemaError, match=r"'0' has the shape \[3\] and '1' has the shape \[2\]"):
+            buffer.extend((torch.arange(3), t))
+    with pytest.raises(md.SchemaError, match=r"'1' has the shape \[\]"):
+        new.extend((t, t[0]))
+    assert (len(new), len(used)) == (0, 2)
+
+
+def test_a_tensorclass_reopens_with_an_added_optional_field(tmp_path):
+    def define(**more):
+        hints = dict.fromkeys(["x", *more], torch.Tensor)
+        return tensorclass(type("Grown", (), {"__annotations__": hints, **more}))
+
+    plain(tmp_path / "a", 4).extend(define()(torch.arange(3), batch_size=[3]))
+    newer = define(y=None)
+    (buffer := plain(tmp_path / "a")).add(newer(torch.tensor(3)))
+    assert (type(buffer[:]), buffer[:].x.tolist(), buffer[:].y) == (newer, [0, 1, 2, 3], None)
+    with pytest.raises(KeyError, match="no key 'y'"):
+        buffer.add(newer(torch.tensor(4), torch.tensor(5)))
 
 
 def test_a_tuple_of_names_is_still_a_nested_key(tmp_path):

@@ -11,8 +11,10 @@ import dataclasses
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensordict
 import torch
 from tensordict import NonTensorStack, is_tensor_collection, is_tensorclass
@@ -46,11 +48,20 @@ def parts_of(sample: Any) -> Parts:
 
 
 def stacked(samples: Sequence[Any]) -> Any:
+    try:
+        return _stacked(samples)
+    except TypeError:
+        for sample in samples:
+            parts_of(sample)  # to name what is no tensor
+        raise
+
+
+def _stacked(samples: Sequence[Any]) -> Any:
     first = samples[0] if samples else None
     if isinstance(first, dict) and type(first) is not OrderedDict:
         if any(sample.keys() != first.keys() for sample in samples):
             raise SchemaError("the samples in the list differ in their keys")
-        return {name: stacked([sample[name] for sample in samples]) for name in first}
+        return {name: _stacked([sample[name] for sample in samples]) for name in first}
     if first is None or isinstance(first, torch.Tensor) or is_tensor_collection(first):
         return torch.stack(list(samples))
     return tree_map(lambda *each: torch.stack(each), *samples, is_leaf=is_tensor_collection)
@@ -153,10 +164,12 @@ def _visit(node: Any, key: Key, parts: Parts) -> None:
     elif type(node) is not dict and is_non_tensor(node) and is_tensor_collection(parts.groups.get(key[:-1])):
         parts.constants[key] = _constant(node, key)
     elif (children := _children(node)) is None:
-        kind = "strided nested tensor" if isinstance(node, torch.Tensor) else type(node).__name__
+        kind = "a strided nested tensor" if isinstance(node, torch.Tensor) else f"of type {type(node).__name__}"
+        numeric = isinstance(node, Number | np.ndarray | np.bool_)
+        advice = " Make it a tensor with torch.as_tensor." if numeric else " Exclude it." if key else ""
         raise TypeError(
             "a MemmapDictStorage holds plain or jagged tensors, alone or in TensorDicts, tensorclasses and pytrees, "
-            f"and {_place(key)} is a {kind}.{' Exclude it.' if key else ''}"
+            f"and {_place(key)} is {kind}.{advice}"
         )
     elif len(key) > MAX_DEPTH:
         raise SchemaError(f"{show(key[:1])} contains itself, or is nested past the limit of {MAX_DEPTH} levels")

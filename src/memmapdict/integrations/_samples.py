@@ -53,12 +53,10 @@ def describe(parts: Parts, batch_dims: int, max_size: int, ndim: int) -> tuple[S
     leaves, nodes, constants = parts
     if not leaves:
         raise SchemaError("the first sample has no tensors")
-    sized = [nodes[()].shape] if is_tensor_collection(nodes.get(())) else [leaf.shape for leaf in leaves.values()]
-    shapes = {tuple(shape[: batch_dims + ndim - 1]) for shape in sized}
+    sized = {(): nodes[()]} if is_tensor_collection(nodes.get(())) else leaves
+    shapes = {tuple(each.shape[: batch_dims + ndim - 1]) for each in sized.values()}
     if len(shapes) > 1 or len(shape := shapes.pop()) < batch_dims + ndim - 1 or 0 in shape[batch_dims:]:
-        raise SchemaError(
-            f"with ndim={ndim}, this write needs {batch_dims + ndim - 1} batch dims that all leaves share"
-        )
+        raise _unshared(sized, batch_dims, ndim)
     inner = shape[batch_dims:]
     layout: dict[str, Any] = {
         "max_size": max_size,
@@ -101,6 +99,15 @@ def _names_of(node: Any, batch_dims: int) -> dict[str, list[str | None]]:
     """TorchRL's estimators find the time dim by its name."""
     names = node.names[batch_dims:]
     return {"names": names} if any(names) else {}
+
+
+def _unshared(leaves: Mapping[Any, Any], batch_dims: int, ndim: int) -> SchemaError:
+    """Names one leaf for each batch shape."""
+    dims, shapes = batch_dims + ndim - 1, dict[Any, str]()
+    for key, leaf in leaves.items():
+        shapes.setdefault(leaf.shape[:dims], f"{show(key) if key else 'the sample'} has the shape {list(leaf.shape)}")
+    needed = f"{dims} batch dim{'s' * (dims != 1)} that all leaves share"
+    return SchemaError(f"with ndim={ndim}, this write needs {needed}, but {' and '.join(shapes.values())}")
 
 
 def _lacking(needed: Mapping[Key, Any], given: Mapping[Key, Any]) -> SchemaError:
@@ -179,6 +186,8 @@ class Samples:
         count, columns = shape[0] if shape else 1, []
         for key, field in fields.items():
             if not field.varying_dims and leaves[key].shape != shape + field.shape:
+                if leaves[key].shape[batch_dims:] == field.shape and leaves[key].shape[:batch_dims] != shape:
+                    raise _unshared(leaves, batch_dims, len(self.inner) + 1)
                 needed = list(shape + field.shape)
                 raise SchemaError(f"{show(key)} must have the shape {needed}, not {list(leaves[key].shape)}")
             columns.append(encode(key, field, value_of(leaves[key]), shape))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from memmapdict.batch.casts import cast
+from memmapdict.batch.casts import cast, to_numpy
 from memmapdict.disk.ring import Copied, read_live
 from memmapdict.engine.index import expand, is_basic, takes_dim
 from memmapdict.engine.slices import check_exact
@@ -32,23 +32,35 @@ def by_slot(buffer: ReplayBuffer, key: Key, envs: int, dtype: Any = None) -> Any
     return _read_only(array)
 
 
-def assign(target: Any, value: Any) -> None:
-    """What `buffer.rewards = value` comes to. So does the end of `buffer.rewards *= 2`, with the same rows."""
-    if isinstance(target, ArraysByName):
-        if not isinstance(value, Mapping) or value.keys() != target.keys():
-            raise ValueError(f"the observations are a dict with the keys {list(target)}")
-        target.update(value)
-    elif (shape := np.shape(value)) != target.shape:
-        raise ValueError(f"the buffer's array has the shape {target.shape}, which cannot become {shape}")
-    else:
-        target[...] = value
+def check_own(own: Any, value: Any, name: str) -> None:
+    """`buffer.rewards *= 2` ends by assigning the array to itself. No other can take its place.
+
+    To copy the values in would change what earlier names of the array hold, which in SB3 stay as they were.
+    """
+    if isinstance(own, ArraysByName):
+        if isinstance(value, Mapping) and value.keys() == own.keys():
+            return own.update(value)
+        name += "[name]"
+    elif isinstance(own, SlotArray):
+        if isinstance(value, SlotArray) and value._buffer is own._buffer and value._key == own._key:
+            return None
+    elif isinstance(value, np.ndarray) and value.__array_interface__ == own.__array_interface__:
+        return None
+    raise TypeError(
+        f"buffer.{name} is in a file, so it cannot be replaced. Write to it with buffer.{name}[:] = value, "
+        "which keeps its shape and dtype."
+    )
 
 
 class ArraysByName(dict[str, Any]):
-    """Dict observations. Assigning to a name writes to its array."""
+    """Dict observations, whose arrays cannot be replaced."""
+
+    def __init__(self, arrays: Mapping[str, Any], attribute: str) -> None:
+        super().__init__(arrays)
+        self._attribute = attribute
 
     def __setitem__(self, name: str, value: Any) -> None:
-        assign(self[name], value)
+        check_own(self[name], value, f"{self._attribute}[{name!r}]")
 
     update = MutableMapping.update
 
@@ -65,6 +77,8 @@ class SlotArray(NDArrayOperatorsMixin):
 
     Where NumPy would give a view it gives a read-only copy, so that a write to that raises.
     """
+
+    __slots__ = ("_buffer", "_field", "_key", "dtype", "shape")  # so that `array.flat = 0` raises
 
     def __init__(self, buffer: ReplayBuffer, key: Key, envs: int, dtype: np.dtype[Any]) -> None:
         self._buffer, self._key, self._field = buffer, key, ring_of(buffer).store.schema.fields[key]
@@ -88,7 +102,7 @@ class SlotArray(NDArrayOperatorsMixin):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         entries, ring = expand(index, self.shape), ring_of(self._buffer)
-        value = cast(np.asarray(value), self._field.numpy, self._key)
+        value = cast(to_numpy(value, self._key), self._field.numpy, self._key)
         if any(not isinstance(entry, slice) or entry != slice(None) for entry in [*filter(takes_dim, entries)][2:]):
             check_exact(ring.plan.leaf(self._key))
 
@@ -106,6 +120,9 @@ class SlotArray(NDArrayOperatorsMixin):
             ring.update(ids, {self._key: block[touched]})
 
         ring.under_lock(write)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

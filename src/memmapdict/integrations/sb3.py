@@ -16,7 +16,7 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.disk.state import CLAIMED
 from memmapdict.integrations._extras import needing
-from memmapdict.integrations._slot_arrays import ArraysByName, assign, by_slot
+from memmapdict.integrations._slot_arrays import ArraysByName, by_slot, check_own
 from memmapdict.kernels.types import Array
 from memmapdict.replay import ReplayBuffer, codecs
 from memmapdict.replay.base import ring_of
@@ -32,16 +32,16 @@ with needing("sb3"):
 __all__ = ["MemmapDictReplayBuffer"]
 
 
-def _array(name: str, doc: str) -> property:
-    """One of SB3's arrays, which is the leaf or the group of this name. Assigning to it writes in place."""
+def _array(attribute: str, name: str, doc: str) -> property:
+    """One of SB3's arrays, which is the leaf or the group of this name."""
 
     def get(buffer: MemmapDictReplayBuffer) -> Any:
         rows, shapes = buffer._opened(), buffer.obs_shape
         if name.endswith("obs") and isinstance(shapes, dict):
-            return ArraysByName({part: by_slot(rows, (name, part), buffer.n_envs) for part in shapes})
+            return ArraysByName({part: by_slot(rows, (name, part), buffer.n_envs) for part in shapes}, attribute)
         return by_slot(rows, (name,), buffer.n_envs, np.float32 if name in ("done", "timeout") else None)
 
-    return property(get, lambda buffer, value: assign(get(buffer), value), doc=doc)
+    return property(get, lambda buffer, value: check_own(get(buffer), value, attribute), doc=doc)
 
 
 class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
@@ -77,12 +77,12 @@ class MemmapDictReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
 
     _codec: CodecLike = None  # in a pickle that is older than the argument
 
-    observations = _array("obs", "The observations as `[slot, env, ...]`, or a dict of such arrays.")
-    next_observations = _array("next_obs", "The observations after each step, in the form of `observations`.")
-    actions = _array("action", "The actions, as `[slot, env, action_dim]`.")
-    rewards = _array("reward", "The rewards, as `[slot, env]`.")
-    dones = _array("done", "1.0 where an episode ended, as `[slot, env]`.")
-    timeouts = _array("timeout", "1.0 where an episode ran out of time, as `[slot, env]`.")
+    observations = _array("observations", "obs", "The observations as `[slot, env, ...]`, or a dict of such arrays.")
+    next_observations = _array("next_observations", "next_obs", "Those after each step, in the form of `observations`.")
+    actions = _array("actions", "action", "The actions, as `[slot, env, action_dim]`.")
+    rewards = _array("rewards", "reward", "The rewards, as `[slot, env]`.")
+    dones = _array("dones", "done", "1.0 where an episode ended, as `[slot, env]`.")
+    timeouts = _array("timeouts", "timeout", "1.0 where an episode ran out of time, as `[slot, env]`.")
 
     def __init__(
         self,
