@@ -69,3 +69,50 @@ def test_values_that_belie_their_attrs_are_refused_and_the_old_file_stays(rows, 
     with pytest.raises(md.SchemaError, match=r"'x' does not hold what attrs\['/x'\] says"):
         md.export(store, "a.parquet", overwrite=True)
     assert sorted(os.listdir()) == ["a", "a.parquet"] and Path("a.parquet").read_text() == "old"
+
+
+def masked(**columns):
+    return md.save("a", pa.table(columns), backend="numpy", sync=False)
+
+
+def test_a_mask_is_taken_with_its_key_and_removed_with_it():
+    store = masked(a=[1, None], g=[{"b": None}, {"b": 2}], c=[1, 2])
+    assert list(md.convert("a", "b", keys=["a"]).schema.fields) == [("a",), ("is_null", "a")]
+    del store["g", "b"]
+    assert list(store["is_null"].keys()) == ["a"]
+    del store["a"]
+    assert set(md.open("a").keys()) == {"g", "c"}
+
+
+@pytest.mark.parametrize(
+    ("column", "written", "found"),
+    [
+        ([1, None, None], -1, -1),
+        ([0.5, None, None], 0, 0),
+        (pa.array(["x", None, None]).dictionary_encode(), 0, "x"),
+        ([[1, 2], None, None], [0, 5], [0, 5]),
+        ([b"x", None, None], b"y", b"y"),
+    ],
+)
+def test_a_value_that_was_written_over_a_null_is_exported(column, written, found, monkeypatch):
+    monkeypatch.setattr("memmapdict.formats.table_export.rows_in_block", lambda _: 1)
+    store = masked(a=column, b=column)
+    store[1] = {"a": written}
+    with pytest.warns(RuntimeWarning, match="null in 'a' hold") as warned:
+        md.export(store, "a.parquet")
+    table = pq.read_table("a.parquet")
+    assert table["a"].to_pylist()[1:] == [found, None] and table["b"].null_count == 2 and len(warned) == 1
+
+
+def test_a_build_that_makes_floats_of_ints_keeps_their_nulls():
+    md.export(md.build("a", pa.table({"a": [1, None]}), schema={"a": "float32", "is_null": {"a": "bool"}}), "a.pq")
+    assert pq.read_table("a.pq")["a"].to_pylist() == [1, None]
+
+
+def test_bins_and_periods_keep_their_meaning():
+    frame = pandas.DataFrame({"bin": pandas.cut([1, 9], [0, 2]), "at": pandas.PeriodIndex(["2020-01", None], freq="M")})
+    md.export(store := md.save("a", frame).rename_key_("at", "month"), "a.parquet")
+    found = pandas.read_parquet("a.parquet")
+    assert found["month"].equals(frame["at"]) and list(found["bin"].cat.categories) == ['{"left": 0, "right": 2}']
+    again = md.convert("a.parquet", "b")
+    assert again.schema == store.schema and again["bin"].tolist() == [0, -1]

@@ -7,6 +7,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import webdataset
 from support.cli import error, load, output
@@ -108,6 +109,20 @@ def test_samples_that_lack_a_member():
     found = [listed(store, key)[1] for key in ("cls", "json", "tokens.npy", "txt", "wav")]
     assert found == [-1, None, [0, 0], None, b""] and listed(store, "txt")[0] == "éé"
     assert np.isnan(store["npy"][1]).all() and store.encoded("jpg")[0] == whole["jpg"] and not store[1]["jpg"].any()
+    md.export(store, "a.parquet")
+    whole, lacking = pq.read_table("a.parquet").to_pylist()
+    assert whole["txt"] == "éé" and {key for key, value in lacking.items() if value is not None} == {"__key__", "id"}
+    assert md.convert("a.parquet", "again")["cls"].tolist() == [2, -1]
+    store[1] = {"jpg": store[0]["jpg"]}
+    with pytest.warns(RuntimeWarning, match="null in 'jpg' hold"):
+        md.export(store, "b.parquet")
+    assert not pq.read_table("b.parquet")["jpg"].null_count
+
+
+def test_a_byte_order_mark_is_no_part_of_a_member():
+    tar("a.tar", {f"a.{suffix}": "7\r\n".encode("utf-8-sig") for suffix in ("cls", "txt", "json")})
+    store = convert("a.tar")
+    assert [listed(store, key) for key in ("cls", "txt", "json")] == [[7], ["7\r\n"], [7]]
 
 
 class Trap:

@@ -207,3 +207,22 @@ def test_an_export_replaces_only_zarr():
         md.export(store, "a.zarr", overwrite=True)
     with pytest.raises(md.SchemaError, match=r"each of '\.\.', 'a/b' has a name"):
         md.export(md.save("b", {"..": X, "a/b": X}), "b.zarr")
+
+
+def test_a_time_that_was_written_over_a_null_is_exported():
+    data = {"at": [[0, 0], [0, 42], [0, 0]], "is_null": {"at": [False, True, True]}}
+    with pytest.warns(RuntimeWarning, match="null in 'at' hold"):
+        md.export(md.save("a", data, attrs={"/at": {"type": "duration", "unit": "s"}}), "a.zarr")
+    assert zarr.open("a.zarr")["at"][:].astype(str).tolist() == [
+        ["0 seconds", "0 seconds"],
+        ["0 seconds", "42 seconds"],
+        ["NaT", "NaT"],
+    ]
+
+
+def test_text_with_nulls_is_exported_by_the_block(monkeypatch):
+    store = md.create("a", {"text": "json"}, 0)
+    store.extend({"text": [None, None, "é", None]})
+    monkeypatch.setattr("memmapdict.batch.ragged.Ragged.rows", None)
+    md.export(store, "a.zarr")
+    assert zarr.open("a.zarr")["text"][:].tolist() == ["null", "null", '"é"', "null"]

@@ -1,6 +1,7 @@
 """pandas' and Hugging Face's tables, through `save` and `build`."""
 
 import os
+from datetime import UTC, date, datetime, time
 from pathlib import Path
 
 import datasets
@@ -58,6 +59,7 @@ FRAME = pd.DataFrame({"a": [5, 6], "b": ["x", "y"]})
         (FRAME, {}),
         (FRAME.set_axis([0, 1]), {}),
         (FRAME.set_axis(range(3, 5)), {"index": [3, 4]}),
+        (FRAME.set_axis([7, 1]), {"index": [7, 1]}),
         (FRAME.rename_axis("id"), {"id": [0, 1]}),
         (FRAME.set_index("a", drop=False), {}),
         (FRAME.set_index(["b", "a"]), {}),
@@ -66,6 +68,43 @@ FRAME = pd.DataFrame({"a": [5, 6], "b": ["x", "y"]})
 )
 def test_an_index_is_kept_unless_it_only_counts(frame, index):
     assert rows_of(md.save("store", frame, backend="numpy")) == index | FRAME.to_dict("list")
+    if frame.index.name not in frame:
+        frame.to_parquet("a.parquet")
+        for other in (md.convert("a.parquet", "a", backend="numpy"), md.save("b", pa.table(frame), backend="numpy")):
+            assert list(rows_of(other).items()) == list(rows_of(md.open("store", backend="numpy")).items())
+
+
+@pytest.mark.parametrize(
+    ("second", "index"), [(range(2), None), (range(2, 4), None), (range(5, 7), [0, 1, 5, 6]), ([9, 3], [0, 1, 9, 3])]
+)
+def test_the_index_of_shards(second, index):
+    FRAME.to_parquet("part-0.parquet")
+    FRAME.set_axis(second).to_parquet("part-1.parquet")
+    assert rows_of(md.convert("part-", "a", backend="numpy")).get("index") == index
+
+
+@pytest.mark.parametrize(
+    ("cells", "why"),
+    [
+        ([date(2020, 1, 1), datetime(2020, 1, 1, 12, 30)], "mixes date and datetime"),
+        (["x", None, b"y"], "mixes bytes and str"),
+        ([[{"a": "x"}, None], [{"a": b"y"}, {}]], "mixes bytes and str"),
+        ([datetime(2020, 1, 1), 5], "mixes datetime and int"),
+        ([datetime(2020, 1, 1), datetime(2020, 1, 1, tzinfo=UTC)], "time zone"),
+        ([time(1, tzinfo=UTC)], "time zone"),
+        ([pd.Timestamp(1)], "nanoseconds"),
+        ([np.full((1, 1), 2**53 + 1), np.ones((1, 1))], "not in range"),
+    ],
+)
+def test_objects_that_one_type_would_change_are_refused(cells, why):
+    with pytest.raises(md.SchemaError, match=f"'c' has the dtype object.*{why}"):
+        md.save("a", pd.DataFrame({"c": pd.Series(cells, dtype=object)}))
+
+
+def test_objects_of_one_kind_are_taken():
+    cells = {"at": [datetime(1970, 1, 1), pd.Timestamp(1000), pd.NaT], "data": [b"a", bytearray(b"b"), np.bytes_(b"c")]}
+    with pytest.warns(UserWarning, match="1 in 'at'"):
+        assert md.save("a", pd.DataFrame(cells, dtype=object))["at"].tolist() == [0, 1, 0]
 
 
 def test_a_named_index_that_has_no_column_in_the_file_is_kept():
@@ -159,6 +198,13 @@ def test_images_stay_the_files_that_they_are(codec):
             store = call()
         assert store.encoded("photo").tolist() == [files[0], b"", files[2]]
         assert store["is_null", "photo"].tolist() == [False, True, False] and store.attrs["/photo"] == {"type": "image"}
+
+
+def test_lists_of_images_are_exported_as_such():
+    features = datasets.Features({"photos": datasets.List(datasets.Image())})
+    md.export(md.save("a", datasets.Dataset.from_dict({"photos": [[image_file("png")], []]}, features)), "a.arrows")
+    found = datasets.Dataset.from_file("a.arrows")
+    assert found.features == features and found[0]["photos"][0].size == (9, 8)
 
 
 def test_images_become_pixels_in_a_build_with_no_codec_and_with_the_codec_none():

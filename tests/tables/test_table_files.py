@@ -115,6 +115,14 @@ def test_the_folders_of_partitions_give_columns():
     assert rows_of(convert("a.parquet/year=9")) == {"n": [0, 1], "code": ["007", "007"]}
 
 
+def test_the_names_of_partitions_are_utf_8():
+    write("a/city=S%C3%A3o/part.parquet", n=[0])
+    assert rows_of(convert("a"))["city"] == ["São"]
+    write("a/city=S%E3o/part.parquet", n=[0])
+    with pytest.raises(md.FormatError, match=r"city=S%E3o.* not UTF-8"):
+        convert("a")
+
+
 def test_keys_bring_their_masks_and_the_others_are_not_read():
     write("a.parquet", a=[{"n": 1, "m": None}, {"n": None, "m": 2}], b=[None, 1], c=[1, 2])
     assert rows_of(convert("a.parquet", keys="c")) == {"c": [1, 2]}

@@ -53,11 +53,12 @@ def convert(
     """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
     Args:
-        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5, Zarr, Parquet, Arrow or MATLAB;
-            a store or a view; or shards to join end to end, as a list of paths, or a prefix, a folder or a glob in
-            natural order.
+        source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5, Zarr, MATLAB, Parquet, Arrow
+            or WebDataset; a store or a view; or shards to join end to end, as a list of paths, braces such as
+            "shard-{000..009}.tar", or a prefix, a folder or a glob in natural order.
         path: The new store's directory.
-        keys: The leaves and groups to take, as keys or as paths such as "a/b". By default, all.
+        keys: The leaves and groups to take, as keys or as paths such as "a/b". By default, all. The masks of their
+            nulls, under `is_null`, come with them.
         axis: The axis that holds the rows: one for all the keys, or a dict by key, with 0 for those left out.
         overwrite: Replace a store at `path`, with its modes and your own files kept. Nothing else is replaced.
         backend: What batches are made of: `"torch"` for TensorDicts, or `"numpy"` for dicts of arrays.

@@ -33,6 +33,7 @@ def export(
 
     Parquet and Arrow get a row for each element of the batch. Groups are structs, the masks in `is_null` are nulls,
     times and categories have their own types, and class names and images are those of Hugging Face's `datasets`.
+    A value that was written over a null is exported, with a warning.
 
     Minari takes episodes with the keys `obs`, `next_obs`, `action`, `reward`, `terminated` and `truncated`. Other keys
     go to its infos. The first and the third are needed; a warning says what stands in for any other that is missing.
@@ -78,7 +79,6 @@ def export_keys(
         return _export_minari(store_or_path, target, keys, overwrite)
     module = kind.load()
     with reading(store_or_path, keys) as contents:
-        contents.masked |= kind in (registry.PARQUET, registry.ARROW)  # or a chosen key's nulls would be numbers
         advice = LISTS_ADVICE if isinstance(store_or_path, MemmapDict) else "Convert the other keys to a store first."
         arranged = arranged_for_copy(contents, keys, None, advice)
         if refused := module.check(arranged):

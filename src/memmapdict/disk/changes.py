@@ -101,9 +101,15 @@ def set_ring_fields(store: Store, schema: Schema) -> None:
 
 
 def drop(store: Store, key: Key) -> None:
-    """Remove a leaf or a group."""
-    fields = {old: field for old, field in store.schema.fields.items() if old[: len(key)] != key}
-    groups = {old: doc for old, doc in store.schema.groups.items() if old[: len(key)] != key}
+    """Remove a leaf or a group, and the mask of its nulls with the groups that held nothing else."""
+    gone, known = {key}, {*store.schema.fields, *store.schema.groups}
+    if (mask := (IS_NULL, *key)) in known:
+        while mask[1:] and sum(other[:-1] == mask[:-1] for other in known) == 1:
+            mask = mask[:-1]
+        gone.add(mask)
+    kept = {old for old in known if all(old[: len(start)] != start for start in gone)}
+    fields = {old: field for old, field in store.schema.fields.items() if old in kept}
+    groups = {old: doc for old, doc in store.schema.groups.items() if old in kept}
     _change(store, fields, groups, lambda files: None)
 
 

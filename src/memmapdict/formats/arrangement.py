@@ -94,7 +94,7 @@ def arrange(contents: Contents, keys: Iterable[KeyLike] | str | None = None, axi
 def chosen_entries(
     contents: Contents, keys: Iterable[KeyLike] | str | None, besides: Key | None = None
 ) -> tuple[dict[Key, Entry], dict[Key, str | None]]:
-    """The entries and the groups that these keys stand for. `besides` may be among them, and need not exist."""
+    """The entries and the groups that these keys stand for, with their masks. `besides` may be a key, and absent."""
     entries, groups = contents.entries, contents.groups
     if keys is not None:
         given = [keys] if isinstance(keys, str) else list(keys)
@@ -103,9 +103,7 @@ def chosen_entries(
         chosen = dict.fromkeys(as_key(key) if as_key(key) == besides else find_key(contents, key) for key in given)
         if contents.episodic:
             chosen[EPISODE] = None
-        if contents.masked:
-            masks = (key for key in entries if key[0] == IS_NULL and _nearest(key[1:], chosen))
-            chosen |= dict.fromkeys(masks)
+        chosen |= dict.fromkeys(key for key in entries if key[0] == IS_NULL and _nearest(key[1:], chosen))
         entries = {key: entry for key, entry in entries.items() if _nearest(key, chosen)}
         parents = {key[:depth] for key in chosen for depth in range(1, len(key))}
         groups = {key: doc for key, doc in groups.items() if key in parents or _nearest(key, chosen)}

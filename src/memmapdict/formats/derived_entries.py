@@ -109,10 +109,16 @@ def json_as_text(entry: Varying) -> Varying:
     if entry.field.dtype != "json":
         return entry
 
-    def items(scratch: Scratch) -> Iterator[bytes]:
-        return (row.tobytes() or b"null" for block in entry.blocks(scratch) for row in block.rows())
+    field, null = Field("str"), np.frombuffer(b"null", np.uint8)
 
-    return of_items(entry.lead, Field("str"), items, entry.nbytes)
+    def blocks(scratch: Scratch) -> Iterator[Ragged]:
+        for block in entry.blocks(scratch):
+            counts = block.counts()
+            places = counts.cumsum()[counts == 0]
+            values = np.insert(block.values, places.repeat(len(null)), np.tile(null, len(places)))
+            yield Ragged(field, values, np.where(block.sizes, block.sizes, len(null)))
+
+    return Varying(entry.lead, field, blocks, entry.nbytes)
 
 
 def _text_as_json(entry: Entry) -> Entry:

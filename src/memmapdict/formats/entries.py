@@ -152,8 +152,6 @@ class Contents:
     sources: Sequence[str] = ()
     #: The keys that will be chosen, if that is known. A reader need not look closely at the others.
     wanted: Sequence[KeyLike] | str | None = None
-    #: Whether `("is_null", *key)` has the nulls of a key, and so is taken with it.
-    masked: bool = False
     #: Where the rows are those of `files` end to end: how many each has.
     lengths: Sequence[int] = ()
 

@@ -40,7 +40,6 @@ def add_table(contents: Contents, table: Table) -> None:
     batch = noted.batch_size if noted else None
     fits = batch is not None and (math.prod(batch) == table.rows or not table.types)  # no columns count no rows
     contents.batch_size = lead = batch if batch is not None and fits else (table.rows,)
-    contents.masked = bool(survey.nulls)
     for key, leaf in survey.leaves.items():
         contents.add(key, _entry(contents.path, table, key, leaf, lead))
     for key, unfit in survey.unfit.items():

@@ -14,6 +14,7 @@ from memmapdict.formats.entry_copier import EntryCopier
 from memmapdict.formats.stand_ins import schema_to_note
 from memmapdict.formats.streamed_entries import BlockCursor, blocks_of, rows_in_block
 from memmapdict.schema import Key, dump_schema
+from memmapdict.tables.nulls import warn_of_overwritten
 from memmapdict.tables.to_table import TableForm
 
 #: In one row group. Parquet's writer takes some 16 bytes for each, however small they are.
@@ -37,6 +38,7 @@ def write(arranged: Arrangement, copier: EntryCopier, writer_for: Callable[[Any]
             step = max(len(batch) * _MOST_NUMBERS // max(numbers, _MOST_NUMBERS), 1)
             for start in range(0, len(batch), step):
                 writer.write_batch(batch.slice(start, step))
+    warn_of_overwritten(form.overwritten)
 
 
 def _in_step(arranged: Arrangement, copier: EntryCopier) -> Iterator[dict[Key, Any]]:

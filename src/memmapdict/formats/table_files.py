@@ -17,7 +17,7 @@ from memmapdict.kernels.types import Array
 from memmapdict.schema import Key
 from memmapdict.system.memory_map import drop_pages
 from memmapdict.tables.library import pa, pq
-from memmapdict.tables.noted import range_index
+from memmapdict.tables.noted import range_indexes
 from memmapdict.tables.table import PIECE_BYTES, Table, in_pieces, rows_at_once, size_of
 
 #: Parsed footers are kept up to this size in all, as they lie in the files. Others are parsed again for each column.
@@ -139,9 +139,8 @@ class FileTable(Table):
         self.rows = sum(self.lengths)
         self._partitions = _typed(partitions)
         filled = [part for part in self._parts if part.rows] or self._parts[:1]  # writers guess the types of no rows
-        self._indexes = {part.file.path: range_index(part.schema, part.rows) for part in filled}
-        if not all(self._indexes.values()) or not self.rows:
-            self._indexes = {}
+        indexes = range_indexes([(part.schema, part.rows) for part in filled])
+        self._indexes = {part.file.path: index for part, index in zip(filled, indexes, strict=True) if self.rows}
         super().__init__({part.file.path: self._whole_schema(part) for part in filled})
 
     def _whole_schema(self, part: _Parquet | _Arrow) -> Any:

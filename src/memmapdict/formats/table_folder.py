@@ -6,9 +6,9 @@ import glob
 import itertools
 import os
 import re
-import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from memmapdict import system
 from memmapdict.disk.discovery import _warn_of_missing, is_native
@@ -95,9 +95,13 @@ def _is_table(path: str) -> bool:
 
 
 def _partition(folders: str) -> Iterator[tuple[str, str | None]]:
-    for name, equals, value in (folder.partition("=") for folder in folders.split(os.sep)):
-        if name and equals:
-            yield urllib.parse.unquote(name), None if value == _HIVE_NULL else urllib.parse.unquote(value)
+    for folder in folders.split(os.sep):
+        if folder.find("=") > 0:
+            try:
+                name, value = (unquote_to_bytes(one).decode() for one in os.fsencode(folder).split(b"=", 1))
+            except UnicodeDecodeError:
+                raise FormatError(f"the name of the partition {folder!a} is not UTF-8", advice="Rename it.") from None
+            yield name, None if value == _HIVE_NULL else value
 
 
 def _warn_of_splits(folder: str, paths: Sequence[str]) -> None:

@@ -35,7 +35,6 @@ def read(contents: Contents) -> None:
     contents.batch_size = (samples.rows,)
     contents.add((KEY,), of_items(contents.batch_size, samples.key_field, samples.keys, samples.rows))
     if masked := [column.key for column in samples.columns.values() if column.finish(samples.rows)]:
-        contents.masked = True
         problem = f"some samples lack {some_of(masked)}, so the group {IS_NULL!r} says which rows have none"
         warn(f"{contents.path}: {problem}", UserWarning)
     if samples.strays:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import gzip
 import json
 import struct
@@ -64,6 +65,7 @@ class Column:
         self._nbytes, self._misfit = 0, ""
         self._images, self._codec = ImageSurvey(), "png"
         self._field: Field | None = None
+        self._fill = -1 if key[0].startswith("cl") else 0
 
     def add(self, row: int, name: str, place: Place) -> None:
         self._places.seek(row * _PLACE.size)
@@ -86,6 +88,10 @@ class Column:
             warn(f"{self._misfit}, so the leaf {show(self.key)} holds {self.kind}", UserWarning)
         lacking = self.count < rows and self._is_wanted
         self._contents.add(self.key, self._entry(rows, lacking))
+        if lacking and self.kind == "str":
+            self._contents.add_attributes(self.key, {"arrow": "string"})
+        elif lacking and self.kind == "int" and self._fill:
+            self._contents.add_attributes(self.key, {"null": self._fill})
         if masked := lacking and self.kind not in ("str", "json"):
             mask = _of_rows(rows, Field("bool"), lambda _: (not one.offset for one in self._read_places(rows)), rows)
             self._contents.add((IS_NULL, *self.key), mask)
@@ -96,9 +102,9 @@ class Column:
             return data
         data = gzip.decompress(data) if self.key[0].endswith(".gz") else data
         if self.kind == "int":
-            return np.int64(int(data))
+            return np.int64(int(data.removeprefix(codecs.BOM_UTF8)))
         if self.kind == "str":
-            return data.decode()
+            return data.removeprefix(codecs.BOM_UTF8).decode()
         if self.kind == "json":
             return json_rows.dump(json.loads(data))
         return _array(data) if self.kind == "array" else data
@@ -122,7 +128,7 @@ class Column:
             return _of_rows(rows, field, items, self._nbytes)
 
         if self.kind == "int":
-            return leaf(Field("int64"), -1 if self.key[0].startswith("cl") else 0)
+            return leaf(Field("int64"), self._fill)
         if self.kind == "str":
             return leaf(Field("json"), b"", json_rows.dump) if lacking else leaf(Field("str"), "")
         if self.kind == "array" and (field := self._field):

@@ -28,6 +28,7 @@ from memmapdict.kernels.types import INT64, Array, Shape
 from memmapdict.schema import Field, Key, dump_schema, parse_schema
 from memmapdict.schema.dtypes import EXTENDED
 from memmapdict.schema.meaning import IS_NULL, attr_name, meaning_of
+from memmapdict.tables.nulls import are_blank, warn_of_overwritten
 
 #: The elements of all rows end to end; where each row starts in those, and where the last ends; each row's shape.
 PARTS = VALUES, OFFSETS, SHAPES = "values", "offsets", "shapes"
@@ -81,12 +82,15 @@ def _write_leaf(group: Any, key: Key, arranged: Arrangement, copier: EntryCopier
     times = zarr_times.dtype_for(field, meaning_of(arranged.schema.attrs, key))
     array = _new_array(group, key[-1], leaf.shape, times or _dtype_of(field))
     mask = arranged.leaves.get((IS_NULL, *key))
-    unit = tuple(map(max, array.chunks, leaf.unit or array.chunks))
+    unit, is_overwritten = tuple(map(max, array.chunks, leaf.unit or array.chunks)), False
     for box, block in copier.tiles(replace(leaf, unit=unit)):
         if times and isinstance(mask, Dense) and mask.dtype == "bool" and mask.shape == leaf.shape[: len(mask.shape)]:
             block = block.astype(INT64)
-            block[mask.read(box[: len(mask.shape)], copier.scratch)] = zarr_times.NOT_A_TIME
+            marked, blank = mask.read(box[: len(mask.shape)], copier.scratch), are_blank(block, 0, len(mask.shape))
+            block[marked & blank] = zarr_times.NOT_A_TIME
+            is_overwritten |= bool((marked & ~blank).any())
         array[box or ...] = block.astype(array.dtype, copy=False)
+    warn_of_overwritten([key] * is_overwritten)
     return array
 
 

@@ -104,7 +104,11 @@ class Tabular(Iterated):
     def _column(self, part: MemoryTable, key: Key) -> Column:
         if (leaf := self._leaves.get(key)) is None:  # a mask of the schema's, for a column that has no nulls
             return np.zeros(part.rows, bool)
-        return fitted(key, _rows(leaf, part), leaf.field, self.schema.fields[key])
+        column = fitted(key, _rows(leaf, part), leaf.field, self.schema.fields[key])
+        mask = self._leaves.get((IS_NULL, *key))
+        if mask and isinstance(column, np.ndarray) and column.dtype.kind == "f" != leaf.field.numpy.kind:
+            column[_rows(mask, part).values] = np.nan  # or an export would take the 0 for a value
+        return column
 
     def _samples_between(self, start: int, stop: int) -> Iterator[Sample]:
         for index in range(start, stop):

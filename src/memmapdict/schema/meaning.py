@@ -9,7 +9,7 @@ from memmapdict.schema.keys import Key
 
 #: The group of bool leaves that say which rows of a table's column were null.
 IS_NULL = "is_null"
-_TELLING = frozenset({"classes", "type", "arrow", "nullable"})
+_TELLING = frozenset({"classes", "type", "arrow", "nullable", "null", "period"})
 
 
 def attr_name(key: Key) -> str:

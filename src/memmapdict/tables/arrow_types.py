@@ -139,7 +139,8 @@ def describe_type(kind: Any, key: Key, hints: Hints) -> Any:
     if pa.types.is_struct(kind):
         if len({part.name for part in kind}) < kind.num_fields:
             raise TypeError("has two fields of one name")
-        return {"struct": {part.name: describe_type(part.type, (*key, part.name), hints) for part in kind}}
+        image = {"type": "image"} if hints.get(key, {}).get("type") == "image" else {}
+        return {"struct": {part.name: describe_type(part.type, (*key, part.name), hints) for part in kind}, **image}
     if pa.types.is_map(kind):
         parts = {"key": kind.key_type, "value": kind.item_type}
         return {"map": [describe_type(part, (*key, name), hints) for name, part in parts.items()]}

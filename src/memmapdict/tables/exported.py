@@ -21,10 +21,12 @@ from memmapdict.schema.meaning import IS_NULL, meaning_of
 from memmapdict.tables.arrays import UNKNOWN, NoArray, nulls_of, numbers_of, rows_of, unnested
 from memmapdict.tables.arrow_types import bare, plain_type
 from memmapdict.tables.images import ImageColumn
-from memmapdict.tables.json_rows import JSON, from_json, parsed_rows
+from memmapdict.tables.json_rows import JSON, parsed_rows
 from memmapdict.tables.library import pa, pc, pq
+from memmapdict.tables.nulls import fill_of
 from memmapdict.tables.survey import ColumnLeaf, Survey
 from memmapdict.tables.table import Table
+from memmapdict.tables.to_arrow import categories_of
 from memmapdict.tables.to_table import TableForm
 from memmapdict.tables.wider_dtypes import narrowed, paired
 
@@ -112,7 +114,7 @@ def _rows(key: Key, field: Field, kind: Any, meaning: Mapping[str, Any], array: 
         if size is not None and not np.isin(sizes, (size, UNKNOWN)).all():
             raise NoArray("has another shape")
     if pa.types.is_dictionary(values.type):
-        classes = from_json(meaning["classes"], meaning.get("of", "string"))
+        classes = categories_of(meaning)
         values = pc.index_in(values.dictionary.cast(classes.type), classes).take(values.indices)
         if values.null_count:
             raise NoArray("has other classes")
@@ -120,7 +122,6 @@ def _rows(key: Key, field: Field, kind: Any, meaning: Mapping[str, Any], array: 
         values = values.cast(pa.string()).cast(pa.float64())
     numbers = numbers_of(values)
     numbers = paired(key, numbers.reshape(-1, 2)) if field.numpy.kind == "c" else numbers
-    fill = -1 if "classes" in meaning and field.numpy.kind == "i" else 0
-    rows = rows_of(field, narrowed(key, numbers, field), shapes, nulls, fill)
+    rows = rows_of(field, narrowed(key, numbers, field), shapes, nulls, fill_of(field, meaning))
     rows.check_fits(field, key)
     return rows

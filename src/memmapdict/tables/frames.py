@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from datetime import date, datetime, time, timedelta
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,14 @@ from memmapdict.batch.casts import is_tensor, to_numpy
 from memmapdict.errors import SchemaError
 from memmapdict.schema import Key
 from memmapdict.schema.keys import nest, show
+from memmapdict.tables.arrow_types import is_list
 from memmapdict.tables.library import pa
+from memmapdict.tables.noted import unnamed_level
 from memmapdict.tables.table import MemoryTable, Unfit
+
+#: Objects that may share a column, each before any that it is a subclass of.
+_KINDS: dict[str, Any] = {one.__name__: one for one in (datetime, date, time, timedelta, str)}
+_KINDS["bytes"] = bytes | bytearray | memoryview
 
 
 def table_of_frame(frame: Any) -> MemoryTable:
@@ -36,7 +45,7 @@ def _named_series(frame: Any) -> dict[Key, Any]:
     is_count = index.names == [None] and index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
     found: dict[Key, Any] = {}
     for level, name in enumerate(() if is_count else index.names):
-        key = _key(name) if name is not None else ("index",) if index.nlevels == 1 else (f"level_{level}",)
+        key = _key(name) if name is not None else (unnamed_level(level, index.nlevels),)
         values = index.get_level_values(level).to_series()
         if not any(other == key and series.array.equals(values.array) for other, series in named):
             named.insert(len(found), (key, values))
@@ -58,6 +67,8 @@ def _key(name: Any) -> Key:
 
 def _array(series: Any) -> Any:
     """Among NumPy's floats, and inside a row, NaN is a number and no null."""
+    if series.dtype.name == "category":
+        _array(series.cat.categories.to_series())  # which checks them
     if not isinstance(series.dtype, np.dtype) or series.dtype.kind in "mM":
         return pa.array(series)
     values = series.to_numpy()
@@ -67,13 +78,46 @@ def _array(series: Any) -> Any:
     first = next(iter(values[~nulls][:1]), None)
     if is_tensor(first) or getattr(first, "ndim", 0) > 1:
         return _nested([to_numpy(row, ()) for row in values[~nulls]], nulls)
-    return pa.array(values, mask=nulls)
+    array = pa.array(values, mask=nulls)
+    _check_unchanged(values[~nulls], array.type)
+    return array
+
+
+def _check_unchanged(values: Iterable[Any], kind: Any) -> None:
+    """Arrow takes text for bytes, and fits ints, dates and times to the first time. Other types need no look."""
+    if not re.search("binary|date|time|duration", str(kind)):
+        return
+    values = [value for value in values if value is not None]
+    if pa.types.is_struct(kind):
+        for part in kind:
+            _check_unchanged((row.get(part.name) for row in values), part.type)
+    elif is_list(kind):
+        rows = (row for row in values if not isinstance(row, np.ndarray) or row.dtype == object)
+        _check_unchanged(itertools.chain.from_iterable(rows), kind.value_type)
+    else:
+        _check_scalars(values, kind)
+
+
+def _check_scalars(values: list[Any], kind: Any) -> None:
+    types = set(map(type, values))
+    names = {next((name for name, base in _KINDS.items() if issubclass(one, base)), one.__name__) for one in types}
+    if len(names) > 1:
+        raise TypeError(f"it mixes {' and '.join(sorted(names))}")
+    is_naive = getattr(kind, "tz", None) is None
+    if names & {"datetime", "time"} and {value.tzinfo is None for value in values} != {is_naive}:
+        raise TypeError("some would lose or gain a time zone")
+    for name in ("nanosecond", "nanoseconds"):
+        if any(hasattr(one, name) for one in types) and any(getattr(value, name, 0) for value in values):
+            raise TypeError("they would lose their nanoseconds, which infer_objects() keeps")
 
 
 def _nested(rows: list[Any], nulls: Any) -> Any:
     """Arrays of several dims, which Arrow does not take, as lists of lists."""
     shapes = np.array([row.shape for row in rows], np.int64).reshape(len(rows), -1)
     array = pa.array(np.concatenate([row.ravel() for row in rows]))
+    if pa.types.is_floating(array.type):
+        for row in (row for row in rows if row.dtype.kind in "iu"):
+            pa.array(row.ravel()).cast(pa.float64())  # which raises rather than round
     for dim in reversed(range(shapes.shape[1])):
         lengths = np.repeat(shapes[:, dim], shapes[:, :dim].prod(axis=1))
         array = pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), array)

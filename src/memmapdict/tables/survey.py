@@ -24,6 +24,7 @@ from memmapdict.tables.elements import Elements, Sizes
 from memmapdict.tables.images import ImageColumn, holds_images
 from memmapdict.tables.json_rows import JSON, json_rows, parsed_rows
 from memmapdict.tables.library import pa
+from memmapdict.tables.nulls import fill_of
 from memmapdict.tables.table import Table, Unfit, size_of
 
 _MASK = Field("bool")
@@ -193,7 +194,7 @@ class Survey:
             return self._add_json(key, kind)
         dtype, meaning = elements.settle()
         own = Field(dtype, sizes.shape())
-        fill = -1 if "classes" in meaning and own.numpy.kind == "i" else 0
+        fill = fill_of(own, meaning)
 
         def convert(array: Any) -> Ragged:
             rows: Unnested = split(array)

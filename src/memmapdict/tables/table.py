@@ -15,7 +15,7 @@ from memmapdict.schema import Key
 from memmapdict.schema.keys import printable
 from memmapdict.tables.arrow_types import Hints, part_of, plain_type
 from memmapdict.tables.library import pa
-from memmapdict.tables.noted import feature_hints, range_index
+from memmapdict.tables.noted import UNNAMED, feature_hints, index_names, range_indexes
 
 #: About how much of a column is converted at a time. As Python's objects it may take ten times that.
 PIECE_BYTES = 1 << 23
@@ -45,12 +45,18 @@ class Table(ABC):
         self.types: dict[str, Any] = {}
         self.hints: Hints = {}
         self.unfit: dict[Key, Unfit] = {}
+        index = index_names(self.schema)
+        #: What the parts call the columns of a DataFrame's index.
+        self._stored = {own: name for name, own in index.items()}
         for part, schema in schemas.items():
             if schema is self.schema or not schema.equals(self.schema, check_metadata=True):
-                self._add(part, schema)
+                self._add(part, schema, index)
         for part, schema in schemas.items():
-            for name in self.types.keys() - schema.names:
+            for name in self.types.keys() - {index.get(name, name) for name in schema.names}:
                 self.unfit.setdefault((name,), Unfit(f"is not in {part}", "Convert the files that are alike together."))
+        self.types = dict.fromkeys(self._stored) | self.types
+        if self._stored == {"index": UNNAMED} and self._counts_rows(("index",)):
+            del self.types["index"]
 
     def type_at(self, key: Key) -> Any:
         kind = self.types[key[0]]
@@ -60,7 +66,7 @@ class Table(ABC):
 
     def arrays(self, key: Key) -> Iterator[Any]:
         """The rows of a column, or of a field of its structs, in pieces of bounded size. Their types may differ."""
-        for array in self._column(key):
+        for array in self._column((self._stored.get(key[0], key[0]), *key[1:])):
             for depth in range(1, len(key)):
                 array = part_of(array, self.type_at(key[:depth]), key[depth])
             yield array
@@ -69,15 +75,22 @@ class Table(ABC):
     def _column(self, key: Key) -> Iterator[Any]:
         """The column `key[0]`. Of its structs, only what lies at `key` has to be there."""
 
-    def _add(self, part: str, schema: Any) -> None:
+    def _counts_rows(self, key: Key) -> bool:
+        if key in self.unfit or key in self.hints or not pa.types.is_integer(self.type_at(key)):
+            return False
+        done = 0
+        return all(np.array_equal(array, np.arange(done, done := done + len(array))) for array in self.arrays(key))
+
+    def _add(self, part: str, schema: Any, renamed: Mapping[str, str]) -> None:
         hints = feature_hints(schema)
         for field in schema:
-            kind, key = plain_type(field, (field.name,), hints), (field.name,)
+            key = (renamed.get(field.name, field.name),)
+            kind = plain_type(field, key, hints)
             if len(schema.get_all_field_indices(field.name)) > 1:
                 self.unfit[key] = Unfit("is the name of several columns", "Rename them.")
-            known = self.types.setdefault(field.name, kind)
+            known = self.types.setdefault(key[0], kind)
             try:
-                self.types[field.name] = _common(known, kind)
+                self.types[key[0]] = _common(known, kind)
             except (pa.ArrowInvalid, pa.ArrowTypeError):
                 types = [printable(str(one)[:80]) for one in (kind, known)]
                 self.unfit.setdefault(key, Unfit(f"is {types[0]} in {part}, and {types[1]} before it"))
@@ -117,14 +130,14 @@ class MemoryTable(Table):
     """The rows of one of pyarrow's tables, or those at some `indices`. Its memory may be a mapping."""
 
     def __init__(self, table: Any, indices: Array | None = None) -> None:
-        if index := range_index(table.schema, table.num_rows):
+        if index := range_indexes([(table.schema, table.num_rows)])[0]:
             name, numbers = index
             table = table.append_column(name, pa.array(np.arange(numbers.start, numbers.stop, numbers.step)))
-        super().__init__({"the table": table.schema})
         self._table, self._indices = table, indices
         self.rows = table.num_rows if indices is None else len(indices)
         #: By column, for `indices`: where each chunk stops, and the rows of a piece.
         self._chunks: dict[str, tuple[Array, int]] = {}
+        super().__init__({"the table": table.schema})
 
     def between(self, start: int, stop: int) -> Self:
         part = copy.copy(self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,10 +23,8 @@ _TYPE_WORDS = ("type", "unit", "timezone", "precision", "scale")
 
 
 def to_array(rows: Ragged, meaning: Meaning, nulls: Array | None = None) -> Any:
-    """Raises `TypeError` or `ValueError` if the rows do not fit the meaning."""
+    """Null rows of varying size are empty. Raises `TypeError` or `ValueError` if a row does not fit the meaning."""
     field = rows.field
-    if nulls is not None and field.varying_dims:
-        rows = rows.emptied(nulls)
     if field.dtype == "json":
         if described := meaning.get("arrow") or (_type_of(meaning) is not None and meaning):
             return from_json(items_of(rows), described)
@@ -54,6 +53,12 @@ def class_names(field: Field, meaning: Meaning) -> list[str] | None:
     return names if len(set(names)) == len(names) and (len(field.shape) < 2 or field.dtype == "int64") else None
 
 
+def categories_of(meaning: Meaning) -> Any:
+    """Neither Parquet nor pandas takes records, such as the bins of `pandas.cut`, so those are their JSON."""
+    classes = from_json(meaning["classes"], meaning.get("of", "string"))
+    return pa.array(map(json.dumps, meaning["classes"]), pa.string()) if pa.types.is_nested(classes.type) else classes
+
+
 def _is_category(field: Field, meaning: Meaning) -> bool:
     return meaning.get("type") == "category" and isinstance(meaning.get("classes"), list) and "int" in field.dtype
 
@@ -74,7 +79,7 @@ def _texts(rows: Ragged, nulls: Array | None) -> Any:
 
 def _as_meant(values: Any, field: Field, meaning: Meaning) -> Any:
     if _is_category(field, meaning):
-        classes = from_json(meaning["classes"], meaning.get("of", "string"))
+        classes = categories_of(meaning)
         codes = values.cast(pa.int64()).fill_null(-1).to_numpy()
         if len(codes) and not -1 <= codes.min() <= codes.max() < len(classes):
             raise ValueError(f"it has a code that is none of the {len(classes):,} classes")

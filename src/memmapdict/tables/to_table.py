@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from memmapdict.batch.ragged import Ragged
 from memmapdict.errors import SchemaError
-from memmapdict.kernels.types import INT64
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.schema.keys import printable, show
 from memmapdict.schema.meaning import IS_NULL, attr_name, meaning_of
+from memmapdict.tables.fitting import decoded
 from memmapdict.tables.library import pa, pc
+from memmapdict.tables.nulls import are_blank, fill_of
 from memmapdict.tables.to_arrow import class_names, to_array, to_images
 
 #: Names, each with the key of a leaf or with more names.
@@ -30,6 +33,8 @@ class TableForm:
         #: For each leaf that has a mask, the key of that.
         flags = (key for key, field in schema.fields.items() if key[0] == IS_NULL and str(field) == "bool")
         self.masks = {key[1:]: key for key in flags if key[1:] in schema.fields and key[1] != IS_NULL}
+        #: The leaves that have had a value in a row that their mask marks.
+        self.overwritten: dict[Key, None] = {}
         self._tree: _Tree = {}
         for key in schema.fields:
             if self.masks.get(key[1:]) != key:
@@ -41,17 +46,23 @@ class TableForm:
         return pa.record_batch({name: self._column((name,), node, leaves) for name, node in self._tree.items()})
 
     def metadata(self) -> dict[str, str]:
-        """What Hugging Face needs to see classes and images, and pandas to keep ints and bools that have nulls."""
+        """What Hugging Face needs to see classes and images, and pandas for periods and nullable numbers."""
         features = {part.name: self._feature((part.name,), part.type) for part in self.schema}
-        nullable = [
+        columns = [
             {"name": name, "field_name": name, "pandas_type": str(kind), "numpy_type": dtype, "metadata": None}
             for name, kind in zip(self.schema.names, self.schema.types, strict=True)
-            if (name,) in self.masks and (dtype := _PANDAS_DTYPES.get(str(kind)))
+            if (dtype := self._pandas_dtype((name,), kind))
         ]
         return {
             "huggingface": json.dumps({"info": {"features": {name: one for name, one in features.items() if one}}}),
-            "pandas": json.dumps({"index_columns": [], "column_indexes": [], "columns": nullable}),
+            "pandas": json.dumps({"index_columns": [], "column_indexes": [], "columns": columns}),
         }
+
+    def _pandas_dtype(self, key: Key, kind: Any) -> str | None:
+        period = meaning_of(self._attrs, key).get("period")
+        if kind == pa.int64() and _PERIOD.fullmatch(str(period)):
+            return f"period[{period}]"
+        return _PANDAS_DTYPES.get(str(kind)) if key in self.masks else None
 
     def _column(self, key: Key, node: _Tree | Key, leaves: Mapping[Key, Ragged]) -> Any:
         meaning = meaning_of(self._attrs, key)
@@ -59,7 +70,7 @@ class TableForm:
             parts = [self._column((*key, name), inner, leaves) for name, inner in node.items()]
             mask = functools.reduce(pc.and_, map(_is_void, parts)) if meaning.get("nullable") is True else None
             return pa.StructArray.from_arrays(parts, list(node), mask=mask)
-        nulls = leaves[self.masks[key]].values.view(np.uint8) != 0 if key in self.masks else None
+        nulls = self._nulls(key, leaves[key], leaves[self.masks[key]]) if key in self.masks else None
         if self._fields[key]._has_image_codec:
             return to_images(leaves[key], nulls)
         try:
@@ -67,6 +78,20 @@ class TableForm:
         except (TypeError, ValueError, OverflowError, NotImplementedError) as error:
             problem = f"{show(key)} does not hold what attrs[{attr_name(key)!r}] says: {printable(str(error)[:200])}"
             raise SchemaError(problem, advice="Correct one or the other.") from None
+
+    def _nulls(self, key: Key, rows: Ragged, mask: Ragged) -> Array:
+        nulls: Array = mask.values.view(np.uint8) != 0
+        if self._fields[key]._has_image_codec:
+            blank = _are_black(self._fields[key], rows.take(np.flatnonzero(nulls)))
+        elif rows.field.varying_dims:
+            blank = rows.counts()[nulls] == 0
+        else:
+            values = rows.values.reshape(len(rows), rows.field.fixed_items)[nulls]
+            blank = are_blank(values, fill_of(rows.field, meaning_of(self._attrs, key)))
+        if not blank.all():
+            self.overwritten[key] = None
+            nulls[np.flatnonzero(nulls)] = blank
+        return nulls
 
     def _feature(self, key: Key, kind: Any) -> Any:
         """`datasets` takes a column's feature only if that has the column's very type, and else infers one."""
@@ -82,6 +107,8 @@ class TableForm:
         return _feature_of(kind, names and {"names": names, "_type": "ClassLabel"})
 
 
+#: The frequencies that pandas knows. It would refuse the whole file for any other.
+_PERIOD = re.compile(r"[0-9]*([YQW]-[A-Z]{3}|[MDhs]|min|[mun]s)")
 _PANDAS_DTYPES = {"bool": "boolean"} | {
     f"{sign}Int{bits}".lower(): f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
@@ -93,6 +120,14 @@ _VALUE_NAMES |= {"date32[day]": "date32", "date64[ms]": "date64"}
 def _no_rows(field: Field) -> Ragged:
     field = Field("bytes") if field._has_image_codec else field
     return Ragged(field, np.empty(0, field.numpy), np.empty((0, len(field.varying_dims)), INT64))
+
+
+def _are_black(field: Field, files: Ragged) -> Array:
+    """A null among images of one size is a black picture. Those are all the same file, which is decoded once."""
+    datas = [row.tobytes() for row in files.rows()]
+    places = {data: at for at, data in enumerate(datas) if data}
+    shown = {data for data, at in places.items() if decoded(field, files.take(np.array([at]))).values.any()}
+    return np.array([data not in shown for data in datas], bool)
 
 
 def _is_void(array: Any) -> Any:
@@ -115,10 +150,12 @@ def _feature_of(kind: Any, innermost: Any = None) -> Any:
 
 
 def _described_feature(described: Any, kind: Any) -> Any:
-    """Of the values in a json leaf, which may have classes anywhere inside."""
+    """Of the values in a json leaf, which may have classes and images anywhere inside."""
     match described:
         case {"classes": names}:
             return {"names": names, "_type": "ClassLabel"}
+        case {"type": "image"}:
+            return {"_type": "Image"}
         case {"list": item}:
             inner = _described_feature(item, kind.value_type)
             return inner and {"feature": inner, "length": -1, "_type": "List"}
