@@ -4,7 +4,7 @@ import datasets
 import pytest
 import torch
 import torchrl.data
-from support.formats import assert_holds, follow
+from support.formats import assert_holds
 from tensordict import TensorDict
 
 import memmapdict as md
@@ -14,9 +14,9 @@ def test_a_saved_hugging_face_dataset_is_named_with_a_route(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     columns = {"n": [1, 2], "text": ["a", "é"]}
     datasets.Dataset.from_dict(columns).save_to_disk("saved")
-    with pytest.raises(md.FormatError, match="Hugging Face dataset") as caught:
+    with pytest.raises(md.FormatError, match="Convert it: memmapdict convert"):
         md.open("saved")
-    store = follow(caught.value, "saved", datasets=datasets)
+    store = md.convert("saved", "store")
     assert {name: store.read()[name].tolist() for name in columns} == columns
 
 

@@ -185,7 +185,7 @@ def test_only_the_attempts_that_ray_accepted_count(store, tmp_path):
         (None, {"x": [0.5]}, "Give the sink a schema"),
         ({"x": "int64"}, {"x": [0.5]}, "'x'"),
         (None, {"x": [1, None]}, "'x' has nulls"),
-        (None, {"x": [[1, None]]}, "'x' has nulls"),
+        (None, {"x": [[1, None]]}, "'x' has a null inside a list"),
         (None, {"x": [[[1], [1, 2]]]}, "differ in length"),
         (None, {"x": [["a"]]}, "cannot hold"),
         (None, {"x": pa.array([1], pa.timestamp("s"))}, "cannot hold"),

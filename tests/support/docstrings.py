@@ -40,7 +40,9 @@ def classes_in(module):
 
 def faults(value, made_by_users=True):
     """What a docstring lacks. A property or an exception needs only a line."""
-    text = inspect.cleandoc((value if callable(value) else function_of(value)).__doc__ or "")
+    text = inspect.cleandoc(
+        (value if callable(value) or isinstance(value, property) else function_of(value)).__doc__ or ""
+    )
     if not text:
         return ["a docstring"]
     is_class = inspect.isclass(value)
