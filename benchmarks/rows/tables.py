@@ -44,7 +44,7 @@ def building(folder: Path, source: Any) -> Result:
         return store
 
     looped = loop(folder / "looped")
-    if any(built[key].tolist() != looped[key].tolist() for key in source.column_names):
+    if not (built.read(pad=0) == looped.read(pad=0)).all():
         raise RuntimeError("build gives other rows than the loop")
     contenders = {OURS: lambda path: md.build(path, source), LOOP: loop, FLUSHED: lambda path: loop(path).flush()}
     return compare(contenders, new_paths(folder), rounds=15, seconds=0).faster_than(LOOP, 1)
@@ -72,7 +72,7 @@ def mapping(folder: Path) -> Result:
         return {"pooled": batch["x"][:, ::4] + batch["x"][:, 1::4]}
 
     def theirs(path: Path) -> None:
-        source.map(pooled, batched=True, remove_columns="x", cache_file_name=str(path), new_fingerprint=path.name)
+        source.map(pooled, batched=True, remove_columns="x", cache_file_name=f"{path}.arrow", new_fingerprint=path.name)
 
     result = compare({OURS: lambda path: store.map(pooled, path), "datasets": theirs}, new_paths(folder), 15, 0)
     result.notes["speed over datasets"] = f"{result.seconds['datasets'] / result.seconds[OURS]:.3g}"
