@@ -3,7 +3,8 @@
     pip install transformers pyarrow
     python examples/finetune_gpt2.py [--parquet FILE] [--folder PATH]
 
-The file needs a column `text`. By default one is made of the reference manual that comes with Python.
+The file needs a column `text`. By default one is made of the reference manual that comes with Python. The three
+runs take about five minutes on two cores.
 """
 
 import argparse

@@ -12,7 +12,7 @@ from memmapdict.batch.image_files import stands_for_file
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
 from memmapdict.compression.rows import SIZES
-from memmapdict.container.checkpoint.notes import as_array, group_notes, is_table, leaf_notes, split
+from memmapdict.container.checkpoint.notes import as_array, group_notes, is_faulty_table, leaf_notes, split
 from memmapdict.container.checkpoint.restore import warn_of_lost_values
 from memmapdict.container.checkpoint.ties import owners_of
 from memmapdict.container.episodes import warn_of_fused_episodes
@@ -51,7 +51,7 @@ def save_store(
     except SchemaError as error:
         if sizes or hasattr(data, "batch_size") or ImageKeys(codec).asked:
             raise
-        if sizes is None and is_table(data, error):
+        if sizes is None and is_faulty_table(data, error):
             raise reworded(error, advice=f"{error.advice} For a checkpoint, pass batch_size=().".lstrip()) from None
     return _save_leaves(path, *split(data), (), overwrite, sync, attrs, progress, codec, tied)
 

@@ -165,7 +165,7 @@ def _check_small(value: Any) -> None:
         raise NotPlain
 
 
-def is_table(data: Any, error: SchemaError) -> bool:
+def is_faulty_table(data: Any, error: SchemaError) -> bool:
     """Whether data that makes no store with rows was surely meant to, so that the error is its maker's to see."""
     try:
         columns = list(leaves_of(data)[0].values()) if holds_keys(data) else []
