@@ -69,8 +69,11 @@ class Mapper:
 
     def into(self, store: Store, prefix: Key) -> None:
         """Add the results to the store, under `prefix`."""
-        store.locked(changes.check_changeable, store)
+        if not store.writable:  # this raises, and says why, before a file is made
+            store.locked(changes.check_changeable, store)
         with _draft_inside(store.path) as draft, contextlib.closing(self):
+            store.refreshed()  # the map whose turn came before may have added keys
+            store.locked(changes.check_changeable, store)
             if draft.claim() and not self._overwrite:
                 with contextlib.suppress(FormatError):  # no one can see this draft, so none could mend it
                     draft.resume()
