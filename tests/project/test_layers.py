@@ -20,7 +20,7 @@ LAYERS = [
     {"batch"},
     {"workers", "engine"},
     {"disk"},
-    {"tables"},
+    {"tables", "remote"},
     {"container"},
     {"replay", "loading", "activations", "formats", "summary"},
     {"api"},

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+from typing import TypeGuard
 
 PathLike = str | os.PathLike[str]
+
+
+def is_url(path: object) -> TypeGuard[str]:
+    return isinstance(path, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path))
 
 
 def absolute(path: PathLike) -> str:
@@ -15,7 +20,7 @@ def absolute(path: PathLike) -> str:
     text = os.path.expanduser(os.fspath(path))
     if not text:
         raise FileNotFoundError("the path is empty")
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", text):
+    if is_url(text):
         raise ValueError(f"{text!r} is a URL, and files can be mapped only from a file system. Give a path.")
     # What `..` means depends on the links before it. Those after it stay, as a name in a download cache must.
     if found := re.fullmatch(r"((?:.*/)?\.\.)(?:/+(.*))?", text, re.DOTALL):
