@@ -16,8 +16,9 @@ from memmapdict.container.view import tables_of
 from memmapdict.disk import contents, names, scan, store_stage
 from memmapdict.disk.directory import read_with_identity
 from memmapdict.disk.discovery import is_native
+from memmapdict.disk.folder import LocalFolder
 from memmapdict.disk.integrity.repair import repair_store
-from memmapdict.disk.integrity.verify import findings
+from memmapdict.disk.integrity.verify import Opened, findings
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Table
 from memmapdict.engine.storage import storage_of
@@ -118,7 +119,10 @@ def _reopened(table: Table) -> Table:
 
 def _findings(table: Table) -> Iterator[str]:
     if isinstance(table, Store):
-        yield from findings(table)
+        journaled = table.unfinished_update.ids if table.unfinished_update else None
+        yield from findings(
+            Opened(LocalFolder(table.path), table.schema, table.identity, table.first, table.stop, journaled)
+        )
         check_notes(table)
         if table.capacity is not None:
             yield from buffer_findings(table.path, table.schema, table.capacity)

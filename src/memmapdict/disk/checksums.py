@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,18 +9,15 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from memmapdict import system
 from memmapdict.disk import names, npy, scan
+from memmapdict.disk.folder import Folder, Readable
 from memmapdict.disk.leaves import LeafFile
-from memmapdict.disk.links import open_inside
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 
 NAME = f"{names.OWN}checksums"
 _MAGIC, _VERSION = b"MMDCHECK", 1
 _HEAD, _RECORD = struct.Struct("<8s4Q"), struct.Struct("<3Q")
-#: Not what a file manager or a network file system leaves in a folder.
-_OUR_NAME = re.compile(r"[!-\-/-~][!-~]*")
 
 
 class Sums(NamedTuple):
@@ -69,58 +64,43 @@ def parse(data: bytes, origin: str) -> Checksums:
     return Checksums(committed, claimed, schema, files)
 
 
-def read(directory: str) -> Checksums:
+def read(folder: Folder) -> Checksums:
     try:
-        return parse(_contents(directory, NAME), f"{directory}/{NAME}")
+        return parse(_contents(folder, NAME), f"{folder.path}/{NAME}")
     except FileNotFoundError:
         raise FormatError(
-            f"{directory}/{NAME} is missing, and the store is sealed. Was the copy interrupted? md.repair unseals it."
+            f"{folder.path}/{NAME} is missing, and the store is sealed. Was the copy interrupted? md.repair unseals it."
         ) from None
 
 
-def schema_digest(directory: str) -> int:
-    return xxhash.xxh3_64_intdigest(_contents(directory, names.SCHEMA))
+def schema_digest(folder: Folder) -> int:
+    return xxhash.xxh3_64_intdigest(_contents(folder, names.SCHEMA))
 
 
-def compute(directory: str, file: LeafFile, rows: int, advance: scan.Advance) -> Sums:
+def compute(folder: Folder, file: LeafFile, rows: int, advance: scan.Advance) -> Sums:
     """Small files get small blocks, so that damage is placed closely."""
     size = min(max(rows * file.row_bytes // 1024, 256), scan.CHUNK_BYTES)
     block = max(size // file.row_bytes if file.row_bytes else rows, 1)
-    with file.open(directory) as opened:
+    with file.open_in(folder) as opened:
         return Sums(rows, block, np.fromiter(_digests(opened, file.row_bytes, rows, block, advance), "<u8"))
 
 
-def companions(directory: str) -> dict[str, int]:
-    """The size of each file that a feature keeps in a folder of its own, such as a buffer's priorities. Not locks."""
-    found = {}
-    folders = [entry.name for entry in os.scandir(directory) if entry.name.startswith(names.OWN) and entry.is_dir()]
-    folders = [folder for folder in folders if folder != names.MAP]  # a draft, which may be thrown away
-    for folder in folders:
-        for entry in os.scandir(f"{directory}/{folder}"):
-            if _OUR_NAME.fullmatch(entry.name):
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(f"{folder}/{entry.name}")
-                elif entry.is_file() and (size := entry.stat().st_size):
-                    found[f"{folder}/{entry.name}"] = size
-    return dict(sorted(found.items()))
-
-
-def compute_whole(directory: str, name: str, advance: scan.Advance) -> Sums:
+def compute_whole(folder: Folder, name: str, advance: scan.Advance) -> Sums:
     """One digest of all of a companion's bytes, each of which counts as a row."""
     digest = xxhash.xxh3_64()
-    with open_inside(directory, name) as file:
-        size = file.stat.st_size
+    with folder.open(name) as file:
+        size = file.size
         for chunk in scan.chunks(file, -npy.DATA_OFFSET, size - npy.DATA_OFFSET):
             digest.update(chunk)
             advance(len(chunk))
     return Sums(size, max(size, 1), np.array([digest.intdigest()], "<u8"))
 
 
-def mismatches(directory: str, file: LeafFile, sums: Sums, whole: int, advance: scan.Advance) -> list[range]:
+def mismatches(folder: Folder, file: LeafFile, sums: Sums, whole: int, advance: scan.Advance) -> list[range]:
     """The runs of rows that have changed, among the blocks that lie in the first `whole` rows."""
     rows = sums.rows if whole >= sums.rows else whole - whole % sums.block
     runs: list[range] = []
-    with file.open(directory) as opened:
+    with file.open_in(folder) as opened:
         for number, digest in enumerate(_digests(opened, file.row_bytes, rows, sums.block, advance)):
             if digest != int(sums.digests[number]):
                 start = number * sums.block
@@ -129,7 +109,7 @@ def mismatches(directory: str, file: LeafFile, sums: Sums, whole: int, advance: 
     return runs
 
 
-def _digests(file: system.File, row_bytes: int, rows: int, block: int, advance: scan.Advance) -> Iterator[int]:
+def _digests(file: Readable, row_bytes: int, rows: int, block: int, advance: scan.Advance) -> Iterator[int]:
     for first in range(0, rows, block):
         digest = xxhash.xxh3_64()
         for chunk in scan.chunks(file, first * row_bytes, min(first + block, rows) * row_bytes):
@@ -138,6 +118,6 @@ def _digests(file: system.File, row_bytes: int, rows: int, block: int, advance: 
         yield digest.intdigest()
 
 
-def _contents(directory: str, name: str) -> bytes:
-    with open_inside(directory, name) as file, open(file.fd, "rb", closefd=False) as stream:
-        return stream.read()
+def _contents(folder: Folder, name: str) -> bytes:
+    with folder.open(name) as file:
+        return scan.read(file, -npy.DATA_OFFSET, file.size - npy.DATA_OFFSET)

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import xxhash
 
-from memmapdict import system
 from memmapdict.batch import json_rows
 from memmapdict.compression.coders import coder_of
 from memmapdict.compression.rows import BYTES, CHECKSUM, SIZES, START, BadRow, Coder, Decoding, checksum
 from memmapdict.compression.zstd import Dictionary
 from memmapdict.disk import npy, scan
-from memmapdict.disk.compressor import read_dictionary
+from memmapdict.disk.compressor import MOST_DICTIONARY_BYTES, read_dictionary
+from memmapdict.disk.folder import Folder, Readable
 from memmapdict.disk.leaves import LeafFile
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import INT64, Array
@@ -24,12 +24,10 @@ from memmapdict.schema.field import Field
 CHANGED = "bytes that do not match their checksum"
 NO_DICTIONARY = "bytes that need a lost dictionary"
 UNDECODABLE = "bytes that do not decode"
-#: The most that is read as a dictionary. Those that are trained are far smaller.
-_MOST_DICTIONARY_BYTES = 1 << 24
 
 
 def faults(
-    field: Field, values: system.File, entries: Array, dictionary: Dictionary | None, decode: bool
+    field: Field, values: Readable, entries: Array, dictionary: Dictionary | None, decode: bool
 ) -> Iterator[tuple[str, Array]]:
     """What is wrong, and with which of these entries. Each lies within the values, and has some bytes."""
     coder = _installed_coder(field) if decode else None
@@ -42,24 +40,26 @@ def faults(
         first = stop
 
 
-def dictionary_in(directory: str, file: LeafFile | None) -> Dictionary | None:
+def dictionary_in(folder: Folder, file: LeafFile | None) -> Dictionary | None:
     """None if the leaf has none, or a damaged one."""
-    with contextlib.suppress(FormatError):
-        return read_dictionary(directory, file) if file else None
+    if file:
+        with contextlib.suppress(FormatError), file.open_in(folder) as opened:
+            return read_dictionary(file, opened)
     return None
 
 
-def unstated_dictionary(directory: str, file: LeafFile) -> Dictionary | None:
+def unstated_dictionary(folder: Folder, file: LeafFile) -> Dictionary | None:
     """All the data of the file, if that is a dictionary, whatever the header says."""
-    with contextlib.suppress(FormatError, ValueError), file.open(directory) as opened:
-        return Dictionary(opened.read(_MOST_DICTIONARY_BYTES, npy.DATA_OFFSET))
+    with contextlib.suppress(FormatError, ValueError), file.open_in(folder) as opened:
+        return Dictionary(opened.read(MOST_DICTIONARY_BYTES, npy.DATA_OFFSET))
     return None
 
 
-def has_damaged_dictionary(directory: str, file: LeafFile | None) -> bool:
+def has_damaged_dictionary(folder: Folder, file: LeafFile | None) -> bool:
     try:
         if file:
-            read_dictionary(directory, file)
+            with file.open_in(folder) as opened:
+                read_dictionary(file, opened)
     except FormatError:
         return True
     return False
@@ -79,7 +79,7 @@ def _decoded_bytes(field: Field, entries: Array) -> Array:
 
 
 def _check(
-    field: Field, values: system.File, entries: Array, dictionary: Dictionary | None, coder: Coder | None
+    field: Field, values: Readable, entries: Array, dictionary: Dictionary | None, coder: Coder | None
 ) -> dict[str, list[int]]:
     """These rows fit in memory together, or are just one."""
     starts, stops = entries[:, START], entries[:, START] + entries[:, BYTES]

@@ -14,12 +14,16 @@ from memmapdict.batch.encoded import Encoded, elements_of
 from memmapdict.compression.coders import coder_of
 from memmapdict.compression.zstd import Dictionary, Trainer
 from memmapdict.disk import npy
+from memmapdict.disk.folder import Readable
 from memmapdict.errors import FormatError
 from memmapdict.schema import Field
 from memmapdict.schema.keys import show
 
 if TYPE_CHECKING:
     from memmapdict.disk.leaves import LeafFile
+
+#: The most that is read as a dictionary. Those that are trained are far smaller.
+MOST_DICTIONARY_BYTES = 1 << 24
 
 
 class Compressor:
@@ -38,7 +42,8 @@ class Compressor:
 
     def look_for_dictionary(self) -> None:
         if self._file and self.dictionary is None:
-            self.dictionary = read_dictionary(self._directory, self._file)
+            with self._file.open(self._directory) as opened:
+                self.dictionary = read_dictionary(self._file, opened)
 
     def encode(self, column: Any, count: int, locked: Callable[..., Any] = operator.call) -> Encoded:
         """A column of `count` rows, or of the one that they all get. `locked` is as `Table.locked`."""
@@ -81,12 +86,11 @@ class Compressor:
             self.look_for_dictionary()
 
 
-def read_dictionary(directory: str, file: LeafFile) -> Dictionary | None:
+def read_dictionary(file: LeafFile, opened: Readable) -> Dictionary | None:
     """None if the leaf has none yet."""
-    with file.open(directory) as opened:
-        if not (size := file.rows_in_header(opened)):
-            return None
-        data = opened.read(min(file.size(size), os.fstat(opened.fd).st_size))[npy.DATA_OFFSET :]
+    if not (size := file.rows_in_header(opened)):
+        return None
+    data = opened.read(min(size, MOST_DICTIONARY_BYTES), npy.DATA_OFFSET)
     try:
         return Dictionary(data)
     except ValueError:

@@ -15,6 +15,7 @@ from memmapdict.batch import json_rows
 from memmapdict.compression.rows import BYTES, CHECKSUM, SIZES
 from memmapdict.compression.zstd import Dictionary
 from memmapdict.disk import compressed_rows, scan
+from memmapdict.disk.folder import Folder, LocalFolder
 from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.engine.storage import storage_of, values_per_slot
 from memmapdict.kernels.types import Array
@@ -27,7 +28,7 @@ NOT_JSON = "bytes that are not JSON"
 
 
 def faults(
-    directory: str,
+    folder: Folder,
     field: Field,
     leaf: LeafFiles,
     slots: range,
@@ -43,12 +44,12 @@ def faults(
     """
     if leaf.values is None:
         if field.dtype == "bool":
-            yield from _dense_bools(directory, field, leaf, slots)
+            yield from _dense_bools(folder, field, leaf, slots)
         return
     with contextlib.ExitStack() as stack:
         # Only if some row has values: a repair takes a file that is missing for one that has none.
-        values_file = functools.cache(lambda file=leaf.values: stack.enter_context(file.open(directory)))
-        for first, entries in entry_blocks(directory, field, leaf, slots):
+        values_file = functools.cache(lambda file=leaf.values: stack.enter_context(file.open_in(folder)))
+        for first, entries in entry_blocks(folder, field, leaf, slots):
             starts, stops = spans(field, entries)
             wrong = _impossible(field, entries) | (stops > values())
             if ring and not field.codec:
@@ -57,7 +58,7 @@ def faults(
             which = np.flatnonzero(~wrong & (stops > starts))
             if field.codec and which.size:
                 # After the entries: a dictionary is written before the rows that need it.
-                dictionary = dictionary or compressed_rows.dictionary_in(directory, leaf.dictionary)
+                dictionary = dictionary or compressed_rows.dictionary_in(folder, leaf.dictionary)
                 damaged = compressed_rows.faults(field, values_file(), entries[which], dictionary, decode)
                 found += [(cause, which[bad]) for cause, bad in damaged]
             elif field.dtype in _CHECKS and which.size:
@@ -66,7 +67,7 @@ def faults(
                 found.append((cause, which[~np.fromiter(map(is_sound, rows), bool, len(which))]))
             if any(bad.size for _, bad in found):
                 # A writer that gave a row a new entry meanwhile may have reused the space of its old values.
-                _, now = next(entry_blocks(directory, field, leaf, range(first, first + len(entries))))
+                _, now = next(entry_blocks(folder, field, leaf, range(first, first + len(entries))))
                 same = (now == entries).all(axis=1)
                 yield from ((cause, first + bad[same[bad]]) for cause, bad in found if same[bad].any())
 
@@ -75,12 +76,13 @@ def lost(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterato
     """The slots whose values did not all reach the disk. Without a codec, only the end of the file can tell."""
     if leaf.values is None:
         return
+    folder = LocalFolder(directory)
     with leaf.values.open(directory) as file:
         count = functools.partial(_values_in, leaf.values, file)
         if field.codec:
-            yield from faults(directory, field, leaf, slots, count, decode=False)
+            yield from faults(folder, field, leaf, slots, count, decode=False)
             return
-        for first, entries in entry_blocks(directory, field, leaf, slots):
+        for first, entries in entry_blocks(folder, field, leaf, slots):
             if (past := spans(field, entries)[1] > count()).any():
                 yield OUTSIDE, first + np.flatnonzero(past)
 
@@ -94,10 +96,10 @@ def first_outside(directory: str, field: Field, leaf: LeafFiles, slots: range) -
     return None
 
 
-def entry_blocks(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[int, Array]]:
+def entry_blocks(folder: Folder, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[int, Array]]:
     """The entries of these slots, some at a time, each time with the first slot."""
     entry = storage_of(field).slot_type
-    with leaf.rows.open(directory) as file:
+    with leaf.rows.open_in(folder) as file:
         for first in slots[::_ENTRIES]:
             data = scan.read(file, first * entry.nbytes, min(first + _ENTRIES, slots.stop) * entry.nbytes)
             yield first, np.frombuffer(data, entry.dtype).reshape(-1, *entry.shape)
@@ -130,10 +132,10 @@ def _values_in(values: LeafFile, file: system.File) -> int:
     return values.whole_rows(os.fstat(file.fd).st_size)
 
 
-def _dense_bools(directory: str, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[str, Array]]:
+def _dense_bools(folder: Folder, field: Field, leaf: LeafFiles, slots: range) -> Iterator[tuple[str, Array]]:
     size = field.fixed_items
     at = slots.start * size
-    with leaf.rows.open(directory) as file:
+    with leaf.rows.open_in(folder) as file:
         for chunk in scan.chunks(file, at, slots.stop * size):
             if (found := np.frombuffer(chunk, np.uint8)).max() > 1:
                 yield NOT_BOOL, np.unique((at + np.flatnonzero(found > 1)) // size)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,8 @@ from memmapdict import system
 from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.disk import names, npy
 from memmapdict.disk.compressor import Compressor
-from memmapdict.disk.links import open_inside
+from memmapdict.disk.folder import Folder, Readable
+from memmapdict.disk.links import LocalFile, open_inside
 from memmapdict.engine.storage import Spans, storage_of
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array, Shape
@@ -22,6 +24,7 @@ from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 
 KEEP_WHOLE = "md.repair keeps the rows that are whole."
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,26 @@ class LeafFile:
             return 0
         return (size - npy.DATA_OFFSET) // self.row_bytes if self.row_bytes else (1 << 63) - 1
 
-    def open(self, directory: str, flags: int = os.O_RDONLY) -> system.File:
+    def open(self, directory: str, flags: int = os.O_RDONLY) -> LocalFile:
         try:
             return open_inside(directory, self.name, flags)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise FormatError(f"{directory}/{self.name}: the file of leaf {show(self.key)} is missing") from None
+        except _ABSENT:
+            raise self.missing(directory) from None
+
+    def open_in(self, folder: Folder) -> AbstractContextManager[Readable]:
+        try:
+            return folder.open(self.name)
+        except _ABSENT:
+            raise self.missing(folder.path) from None
+
+    def missing(self, place: str) -> FormatError:
+        return FormatError(f"{place}/{self.name}: the file of leaf {show(self.key)} is missing")
 
     def sync(self, directory: str) -> None:
         with self.open(directory) as file:
             system.sync(file.path)
 
-    def rows_in_header(self, file: system.File) -> int:
+    def rows_in_header(self, file: Readable) -> int:
         """The rows that the file's header states. Raises unless it states what the schema does otherwise."""
         data = file.read(npy.DATA_OFFSET)
         digits = data[data.find(b"(") + 1 :][:20].partition(b",")[0]
@@ -78,13 +90,13 @@ class LeafFile:
             )
         return rows
 
-    def check_size(self, file: system.File, rows: int) -> None:
-        if file.stat.st_size < self.size(rows):
+    def check_size(self, file: Readable, rows: int) -> None:
+        if file.size < self.size(rows):
             if npy.is_header(file.read(npy.DATA_OFFSET)):
                 self.rows_in_header(file)  # what `np.save` wrote over the leaf is shorter too, and is past repair
             raise FormatError(
                 f"{file.path}: leaf {show(self.key)} needs {self.size(rows):,} bytes, the file has "
-                f"{file.stat.st_size:,}. Was the copy interrupted?",
+                f"{file.size:,}. Was the copy interrupted?",
                 advice=KEEP_WHOLE,
             )
 

@@ -12,13 +12,28 @@ import os
 from memmapdict import system
 from memmapdict.disk import names
 from memmapdict.errors import FormatError
+from memmapdict.kernels.types import Array
 
 
-def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.File:
+class LocalFile(system.File):
+    """An open file of a store. It is `Readable`."""
+
+    def __enter__(self) -> LocalFile:
+        return self
+
+    @property
+    def size(self) -> int:
+        return self.stat.st_size
+
+    def expect(self, starts: Array, stops: Array) -> None:
+        """A read costs too little for that to matter."""
+
+
+def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> LocalFile:
     """Open a file of a store. Check its folders separately."""
     path = f"{directory}/{name}"
     try:
-        return system.File(path, flags, follow_link=False)
+        return LocalFile(path, flags, follow_link=False)
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:
             raise FileNotFoundError(errno.ENOENT, "no file can have so long a name", path) from None
@@ -30,7 +45,7 @@ def open_inside(directory: str, name: str, flags: int = os.O_RDONLY) -> system.F
         raise cached_error(directory)
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "the link leads nowhere", path)
-    return system.File(path, flags)
+    return LocalFile(path, flags)
 
 
 def check_inside(directory: str, name: str) -> None:

@@ -6,8 +6,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
-from memmapdict import system
 from memmapdict.disk import npy
+from memmapdict.disk.folder import Readable
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 
@@ -18,7 +18,7 @@ WINDOW_BYTES = 1 << 24
 Advance = Callable[[int], object]
 
 
-def chunks(file: system.File, start: int, stop: int) -> Iterator[bytes]:
+def chunks(file: Readable, start: int, stop: int) -> Iterator[bytes]:
     """Bytes `start` to `stop` of a leaf's data, in pieces of at most `CHUNK_BYTES`."""
     while start < stop:
         data = file.read(min(stop - start, CHUNK_BYTES), npy.DATA_OFFSET + start)
@@ -28,16 +28,18 @@ def chunks(file: system.File, start: int, stop: int) -> Iterator[bytes]:
         start += len(data)
 
 
-def read(file: system.File, start: int, stop: int) -> bytes:
+def read(file: Readable, start: int, stop: int) -> bytes:
     return b"".join(chunks(file, start, stop))
 
 
-def spans(file: system.File, starts: Array, stops: Array) -> Iterator[bytes | Iterable[bytes]]:
+def spans(file: Readable, starts: Array, stops: Array) -> Iterator[bytes | Iterable[bytes]]:
     """Each span of a leaf's bytes: whole if it is near the others, or else in pieces."""
     if not starts.size:
         return
     low, high = int(starts.min()), int(stops.max())
     window = read(file, low, high) if high - low <= WINDOW_BYTES else None
+    if window is None:
+        file.expect(npy.DATA_OFFSET + starts, npy.DATA_OFFSET + stops)
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         yield chunks(file, start, stop) if window is None else window[start - low : stop - low]
 

@@ -10,6 +10,7 @@ from memmapdict.disk import contents
 from memmapdict.disk.compressed_rows import NO_DICTIONARY, has_damaged_dictionary
 from memmapdict.disk.directory import read_own_schema
 from memmapdict.disk.flush import replace_schema
+from memmapdict.disk.folder import LocalFolder
 from memmapdict.disk.integrity import bad_slots
 from memmapdict.disk.integrity.tails import tails_of
 from memmapdict.disk.leaves import LeafFiles
@@ -43,11 +44,11 @@ def accept(directory: str, counters: State, files: Mapping[Key, LeafFiles], foun
     if identity.capacity is not None:
         compressed = {key: leaf for key, leaf in files.items() if schema.fields[key].codec}
         return _accept_ring(directory, schema, compressed, found, identity.capacity)
-    per_row = math.prod((schema.batch_size or ())[1:])
+    per_row, folder = math.prod((schema.batch_size or ())[1:]), LocalFolder(directory)
     for key, leaf in files.items():
         field = schema.fields[key]
         # Opening has read the compressed rows that were appended. The others have checksums, and can be many.
-        if field.codec and found.dirty == APPENDED and not has_damaged_dictionary(directory, leaf.dictionary):
+        if field.codec and found.dirty == APPENDED and not has_damaged_dictionary(folder, leaf.dictionary):
             continue
         if contents.first_outside(directory, field, leaf, range(found.committed * per_row)) is not None:
             raise _needs_repair(directory, key)  # new values would land where its entry points, and pass for its own
@@ -68,6 +69,7 @@ def _accept_ring(
 ) -> None:
     """A ring has no end to cut back to, so compressed rows that are not whole are emptied where they lie."""
     first, lost, notes = max(found.claimed - capacity, 0), [], []
+    folder = LocalFolder(directory)
     for key, leaf in files.items():
         field, slots = schema.fields[key], range(min(found.committed, capacity))
         for bad in bad_slots.collect(field, leaf, contents.lost(directory, field, leaf, slots)):
@@ -77,13 +79,13 @@ def _accept_ring(
             lost.append(bad)
             if (rows := ids[ids < found.committed] - first).size:
                 notes.append(f"{contents.name_rows(contents.runs_of(rows))} of {show(key)}")
-        tails = bad_slots.find_in_tails(directory, field, leaf, decode=False)
+        tails = bad_slots.find_in_tails(folder, field, leaf, decode=False)
         lost += tails
         notes += [f"some last observations of {show(key)}"] * bool(tails)
     for bad in lost:
         bad_slots.mend(directory, bad, ring=True)
     for leaf in files.values():
-        for each in filter(None, (leaf, tails_of(directory, leaf))):
+        for each in filter(None, (leaf, tails_of(folder, leaf))):
             _recount(directory, each)
     if notes:
         warn(f"{directory}: these did not reach the disk whole, and are now zeros or empty: {'; '.join(notes)}")
@@ -94,7 +96,7 @@ def _recount(directory: str, leaf: LeafFiles) -> None:
     if leaf.values:
         with leaf.values.open(directory, os.O_RDWR) as file:
             write(file, leaf.values.header(leaf.values.whole_rows(file.stat.st_size)), 0)
-    if leaf.dictionary and has_damaged_dictionary(directory, leaf.dictionary):
+    if leaf.dictionary and has_damaged_dictionary(LocalFolder(directory), leaf.dictionary):
         with leaf.dictionary.open(directory, os.O_RDWR) as file:
             write(file, leaf.dictionary.header(0), 0)
 

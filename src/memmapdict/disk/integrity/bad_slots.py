@@ -12,6 +12,7 @@ from memmapdict import system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import contents, npy, scan
 from memmapdict.disk.contents import NOT_BOOL, NOT_TEXT
+from memmapdict.disk.folder import Folder, LocalFolder, Readable
 from memmapdict.disk.integrity.tails import in_use, tails_of
 from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.engine.storage import storage_of
@@ -45,22 +46,22 @@ def collect(field: Field, leaf: LeafFiles, faults: Iterable[tuple[str, Array]]) 
     return [BadSlots(field, leaf, cause, np.unique(np.concatenate(bad))) for cause, bad in causes.items()]
 
 
-def find_in_tails(directory: str, field: Field, leaf: LeafFiles, decode: bool = True) -> list[BadSlots]:
+def find_in_tails(folder: Folder, field: Field, leaf: LeafFiles, decode: bool = True) -> list[BadSlots]:
     """Bad bools and compressed rows in the last observations of a buffer's episodes."""
-    tails = tails_of(directory, leaf) if field.codec or field.dtype == "bool" else None
+    tails = tails_of(folder, leaf) if field.codec or field.dtype == "bool" else None
     if tails is None:
         return []
 
     def count(file: LeafFile = tails.values or tails.rows) -> int:
-        with file.open(directory) as opened:
-            return file.whole_rows(opened.stat.st_size)
+        with file.open_in(folder) as opened:
+            return file.whole_rows(opened.size)
 
     slots = range(count(tails.rows))
-    faults = contents.faults(directory, field, tails, slots, count, True, decode=decode)
+    faults = contents.faults(folder, field, tails, slots, count, True, decode=decode)
     if not field.codec:
         return [bad for bad in collect(field, tails, faults) if bad.cause == NOT_BOOL]
     # A killed writer may have left anything in a tail that is unused.
-    used = ((cause, in_use(directory, bad)) for cause, bad in faults)
+    used = ((cause, in_use(folder, bad)) for cause, bad in faults)
     return [bad for bad in collect(field, tails, used) if bad.slots.size]
 
 
@@ -84,13 +85,13 @@ def mend(directory: str, bad: BadSlots, ring: bool) -> None:
 
 def entries_at(directory: str, field: Field, leaf: LeafFiles, slots: Array) -> Array:
     """The entries of some slots, which are in order."""
-    blocks = contents.entry_blocks(directory, field, leaf, range(slots[0], slots[-1] + 1))
+    blocks = contents.entry_blocks(LocalFolder(directory), field, leaf, range(slots[0], slots[-1] + 1))
     return np.concatenate(
         [entries[slots[slice(*slots.searchsorted([first, first + len(entries)]))] - first] for first, entries in blocks]
     )
 
 
-def pieces(file: system.File, starts: Array, stops: Array) -> Iterator[tuple[int, bytes]]:
+def pieces(file: Readable, starts: Array, stops: Array) -> Iterator[tuple[int, bytes]]:
     """These spans of a file's data, in pieces, each with its place. Spans that adjoin are read as one."""
     apart = starts[1:] != stops[:-1]
     for start, stop in zip(starts[np.append(True, apart)], stops[np.append(apart, True)], strict=True):

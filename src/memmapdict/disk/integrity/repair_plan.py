@@ -15,6 +15,7 @@ from memmapdict.disk import checksums, contents, names, npy, scan, state
 from memmapdict.disk.compressed_rows import NO_DICTIONARY, UNDECODABLE, dictionary_in, unstated_dictionary
 from memmapdict.disk.contents import NOT_BOOL, OUTSIDE, name_rows, runs_of
 from memmapdict.disk.directory import check_agreement, read_own_schema
+from memmapdict.disk.folder import LocalFolder
 from memmapdict.disk.integrity import bad_slots
 from memmapdict.disk.integrity.bad_slots import BadSlots
 from memmapdict.disk.integrity.verify import changed_companions, changed_rows
@@ -41,7 +42,7 @@ class RepairPlan:
     """`notes` has a sentence for each thing that the repair drops or rebuilds. The lock must be held."""
 
     def __init__(self, path: str, drop_unflushed: bool, rebuild: Rebuild) -> None:
-        self.path = path
+        self.path, self.folder = path, LocalFolder(path)
         self.notes: list[str] = []
         self.schema, self.identity = read_own_schema(path)
         self.files = dict(own_files(self.schema, self.identity))
@@ -65,7 +66,7 @@ class RepairPlan:
         #: The values that entries reach, where that is more than their header states.
         self._reached: dict[LeafFile, int] = {}
         #: The dictionary that each leaf keeps.
-        self._dictionaries = {key: dictionary_in(path, leaf.dictionary) for key, leaf in self.files.items()}
+        self._dictionaries = {key: dictionary_in(self.folder, leaf.dictionary) for key, leaf in self.files.items()}
         self.rebuilt: dict[str, bytes] = {}
         if capacity is not None:
             self._check_ring(drop_unflushed, min(self.length, capacity))
@@ -140,12 +141,12 @@ class RepairPlan:
         if self.counters and not self.counters.sealed:
             return None
         try:
-            sealed = checksums.read(self.path)
+            sealed = checksums.read(self.folder)
         except FormatError:
             if self.counters:
                 self.notes.append(f"Unsealed the store, because {checksums.NAME} was missing or damaged.")
             return None
-        if sealed.schema == checksums.schema_digest(self.path):
+        if sealed.schema == checksums.schema_digest(self.folder):
             return sealed
         if self.counters:
             raise self._changed(f"{self.path}/{names.SCHEMA} has changed since the store was sealed")
@@ -225,22 +226,22 @@ class RepairPlan:
         values = leaf.values or leaf.rows
         whole, stated, _ = self.extent(values)
         if leaf.values and not self.sealed and stated is not None and stated < whole and (field.codec or not ring):
-            for _, entries in contents.entry_blocks(self.path, field, leaf, range(slots)):
+            for _, entries in contents.entry_blocks(self.folder, field, leaf, range(slots)):
                 stops = contents.spans(field, entries)[1]
                 self._reached[values] = int(stops[stops <= whole].max(initial=self._reached.get(values, stated)))
 
         def find() -> list[BadSlots]:
             count, dictionary = functools.partial(self.values, values), self._dictionaries[key]
-            faults = contents.faults(self.path, field, leaf, range(slots), count, ring, dictionary=dictionary)
+            faults = contents.faults(self.folder, field, leaf, range(slots), count, ring, dictionary=dictionary)
             return bad_slots.collect(field, leaf, faults)
 
         found = find()
         lacking = leaf.dictionary if any(bad.cause == NO_DICTIONARY for bad in found) else None
-        if lacking and (unstated := unstated_dictionary(self.path, lacking)):  # only its header is wrong
+        if lacking and (unstated := unstated_dictionary(self.folder, lacking)):  # only its header is wrong
             self._dictionaries[key] = unstated
             found = find()
         if undecodable := sum(len(bad.slots) for bad in found if bad.cause == UNDECODABLE):
-            blocks = contents.entry_blocks(self.path, field, leaf, range(slots))
+            blocks = contents.entry_blocks(self.folder, field, leaf, range(slots))
             if 1 < undecodable == sum(np.count_nonzero(entries[:, BYTES]) for _, entries in blocks):
                 raise self._refuse(
                     f"{self.path}: the rows of leaf {show(key)} are as they were written, and none decodes as {field}. "
@@ -319,7 +320,7 @@ class RepairPlan:
             for bad in self._find(key, min(self.length, capacity)):
                 bad.slots = bad.slots[self._rows_of(bad.slots) < self.length - self.evicted]
                 self.bad_slots.append(bad)
-            self.bad_slots += bad_slots.find_in_tails(self.path, self.schema.fields[key], leaf)
+            self.bad_slots += bad_slots.find_in_tails(self.folder, self.schema.fields[key], leaf)
 
     def _rows_of(self, slots: Array) -> Array:
         capacity = self.identity.capacity
@@ -329,15 +330,15 @@ class RepairPlan:
         if not self.sealed:
             return
         sums = {name: each for name, each in self.sealed.files.items() if name not in self.rebuilt}
-        for finding in changed_companions(self.path, self.sealed._replace(files=sums)):
+        for finding in changed_companions(self.folder, self.sealed._replace(files=sums)):
             raise self._changed(finding.removesuffix(". Was the copy interrupted?"))
         files = [(leaf, file) for leaf in self.files.values() for file in leaf if file.name in sums]
         files = [(leaf, file) for leaf, file in files if file in self.found]
         with scan.progress("verifying", sum(sums[f.name].rows * f.row_bytes for _, f in files)) as advance:
             for leaf, file in files:
-                if runs := checksums.mismatches(self.path, file, sums[file.name], self.found[file].whole, advance):
+                if runs := checksums.mismatches(self.folder, file, sums[file.name], self.found[file].whole, advance):
                     field, slots = self.schema.fields[file.key], min(self.length, self.identity.capacity or self.length)
-                    runs = changed_rows(self.path, field, leaf, file, runs, slots, self.per_row)
+                    runs = changed_rows(self.folder, field, leaf, file, runs, slots, self.per_row)
                     where = f" in {name_rows(runs)}" if runs and self.identity.capacity is None else ""
                     raise self._changed(f"{self.path}/{file.name}: leaf {show(file.key)} has changed{where}")
 

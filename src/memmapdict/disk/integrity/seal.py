@@ -7,6 +7,7 @@ import os
 
 from memmapdict.disk import checksums, scan
 from memmapdict.disk.flush import replace_file
+from memmapdict.disk.folder import LocalFolder
 from memmapdict.disk.leaves import LeafFile
 from memmapdict.disk.state import CLAIMED, COMMITTED, SEALED
 from memmapdict.disk.store import Store
@@ -34,12 +35,13 @@ def _seal(store: Store) -> None:
         for file in filter(None, (leaf.values, leaf.dictionary)):
             with file.open(store.path) as opened:
                 rows[file] = file.rows_in_header(opened)
-    companions = checksums.companions(store.path)
+    folder = LocalFolder(store.path)
+    companions = folder.companions()
     total = sum(count * file.row_bytes for file, count in rows.items()) + sum(companions.values())
     with scan.progress("sealing", total) as advance:
-        sums = {file.name: checksums.compute(store.path, file, count, advance) for file, count in rows.items()}
-        sums |= {name: checksums.compute_whole(store.path, name, advance) for name in companions}
-    record = checksums.Checksums(committed, counters.words[CLAIMED], checksums.schema_digest(store.path), sums)
+        sums = {file.name: checksums.compute(folder, file, count, advance) for file, count in rows.items()}
+        sums |= {name: checksums.compute_whole(folder, name, advance) for name in companions}
+    record = checksums.Checksums(committed, counters.words[CLAIMED], checksums.schema_digest(folder), sums)
     replace_file(store.path, checksums.NAME, record.pack())
     counters.store(SEALED, 1)
     counters.sync()

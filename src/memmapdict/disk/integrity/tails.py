@@ -3,39 +3,37 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import replace
 
-from memmapdict.disk import names, npy, state
+from memmapdict.disk import names, npy
+from memmapdict.disk.folder import Folder
 from memmapdict.disk.leaves import LeafFile, LeafFiles
-from memmapdict.disk.links import check_inside
 from memmapdict.kernels.links import LINK_WORDS, tails_in_use
 from memmapdict.kernels.types import INT64, Array
-from memmapdict.system.memory_map import map_bytes
 
 
-def tails_of(directory: str, leaf: LeafFiles) -> LeafFiles | None:
+def tails_of(folder: Folder, leaf: LeafFiles) -> LeafFiles | None:
     """The files of a leaf's tails, if it has any that are stored as its rows are. They use no dictionary."""
     rows, values = (file and replace(file, name=f"{names.TAILS}/{file.name}") for file in (leaf.rows, leaf.values))
-    if not rows or not rows.row_bytes or not os.path.exists(f"{directory}/{rows.name}"):
+    if not rows or not rows.row_bytes or not folder.has(rows.name):
         return None
     for file in filter(None, (rows, values)):
-        check_inside(directory, file.name)
+        folder.check_inside(file.name)
     return replace(leaf, rows=rows, values=values, dictionary=None)
 
 
-def in_use(directory: str, tails: Array) -> Array:
+def in_use(folder: Folder, tails: Array) -> Array:
     """Those of these tails that are the `next_obs` of a live step."""
-    counters = state.read(directory)
-    links, owners = _mapped(directory, "links", counters.reserved, LINK_WORDS), _mapped(directory, "owners", 1)
+    counters = folder.counters()
+    links, owners = _mapped(folder, "links", counters.reserved, LINK_WORDS), _mapped(folder, "owners", 1)
     tails, first = tails[tails < len(owners)], max(counters.claimed - counters.reserved, 0)
     return tails[tails_in_use(links[: counters.reserved], owners, tails, first, counters.committed)]
 
 
-def _mapped(directory: str, name: str, least: int, *shape: int) -> Array:
+def _mapped(folder: Folder, name: str, least: int, *shape: int) -> Array:
     """All the rows that one of the buffer's arrays has room for."""
     file = LeafFile((name,), f"{names.REPLAY}/{name}.npy", npy.descr_of("int64"), shape, True, 8 * math.prod(shape))
-    with file.open(directory) as opened:
+    with file.open_in(folder) as opened:
         file.check_size(opened, least)
-        size = file.size(file.whole_rows(opened.stat.st_size))
-        return map_bytes(opened, size, False)[npy.DATA_OFFSET : size].view(INT64).reshape(-1, *shape)
+        size = file.size(file.whole_rows(opened.size))
+    return folder.map(file.name, size)[npy.DATA_OFFSET : size].view(INT64).reshape(-1, *shape)
