@@ -125,7 +125,7 @@ def _findings(table: Table) -> Iterator[str]:
         )
         check_notes(table)
         if table.capacity is not None:
-            yield from buffer_findings(table.path, table.schema, table.capacity)
+            yield from buffer_findings(LocalFolder(table.path), table.schema, table.capacity)
         return
     if isinstance(table, ForeignTable):  # whose own libraries take any byte but 0 for True
         for name in table.damaged_members():

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from memmapdict import system
 from memmapdict.disk import names
-from memmapdict.disk.checksums import companions
 from memmapdict.disk.directory import read_own_schema
+from memmapdict.disk.folder import LocalFolder
 from memmapdict.disk.leaves import LeafFiles, folders_of
 from memmapdict.disk.state import (
     CLEAN,
@@ -39,7 +39,7 @@ def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capac
     if counters.words[DIRTY] == OVERWRITTEN:
         counters.store(DIRTY, FLUSHING)  # in-place writers take no lock: this makes them mark the store again
     if counters.words[DIRTY] == FLUSHING:
-        _touch(directory, [names.STATE, *(file.name for file in leaf_files), *companions(directory)])
+        _touch(directory, [names.STATE, *(file.name for file in leaf_files), *LocalFolder(directory).companions()])
     for file in leaf_files:
         file.sync(directory)
     sync_own_folders(directory)

@@ -47,6 +47,10 @@ class Folder(ABC):
         """Raises `FileNotFoundError`."""
 
     @abstractmethod
+    def expect(self, files: Iterable[str]) -> None:
+        """Be told that these files are opened next, in this order."""
+
+    @abstractmethod
     def has(self, name: str) -> bool: ...
 
     @abstractmethod
@@ -77,6 +81,9 @@ class LocalFolder(Folder):
 
     def open(self, name: str) -> links.LocalFile:
         return links.open_inside(self.path, name)
+
+    def expect(self, files: Iterable[str]) -> None:
+        """Opening one costs too little for that to matter."""
 
     def has(self, name: str) -> bool:
         return os.path.exists(f"{self.path}/{name}")

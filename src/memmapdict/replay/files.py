@@ -12,8 +12,8 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk import names, npy
+from memmapdict.disk.folder import Folder, LocalFolder, Readable
 from memmapdict.disk.leaves import LeafFile
-from memmapdict.disk.links import check_inside, open_inside
 from memmapdict.errors import FormatError
 from memmapdict.kernels import sumtree
 from memmapdict.kernels.links import LINK_WORDS
@@ -70,12 +70,12 @@ class Settings(NamedTuple):
             system.write(file, text.encode(), 0)
 
     @classmethod
-    def read(cls, directory: str, capacity: int) -> Settings:
-        path = f"{directory}/{SETTINGS}"
-        check_inside(directory, FOLDER)
+    def read(cls, folder: Folder, capacity: int) -> Settings:
+        path = f"{folder.path}/{SETTINGS}"
+        folder.check_inside(FOLDER)
         try:
-            with open_inside(directory, SETTINGS) as file:
-                found = json.loads(file.read(min(file.stat.st_size, _MOST_BYTES)))
+            with folder.open(SETTINGS) as file:
+                found = json.loads(file.read(min(file.size, _MOST_BYTES)))
             version = found["format"]
             if type(version) is int and version > WITH_CODECS:
                 raise FormatError(
@@ -122,30 +122,45 @@ def create_files(directory: str, settings: Settings, capacity: int) -> None:
     settings.write(directory)
 
 
+def check_rows(file: LeafFile, opened: Readable, rows: int) -> int:
+    """Raise unless it is this kind of file, and has room for so many rows. Returns the rows that its header states."""
+    if opened.size < file.size(rows):
+        raise FormatError(
+            f"{opened.path}: the buffer needs {file.size(rows):,} bytes, the file has {opened.size:,}. "
+            "Was the copy interrupted?"
+        )
+    try:
+        return file.rows_in_header(opened)
+    except FormatError:  # once may be a header that a writer was in the middle of
+        return file.rows_in_header(opened)
+
+
+def check_array(folder: Folder, file: LeafFile, rows: int) -> None:
+    """Raise unless one of the `fixed_arrays` has just its number of rows."""
+    with file.open_in(folder) as opened:
+        if (stated := check_rows(file, opened, rows)) != rows:
+            raise FormatError(f"{opened.path} has {stated:,} rows, not {rows:,}. Is it another buffer's?")
+
+
+def read_array(folder: Folder, file: LeafFile, rows: int) -> Array:
+    """One that has been checked, read-only."""
+    size = file.size(rows)
+    return folder.map(file.name, size)[npy.DATA_OFFSET : size].view(np.dtype(file.descr)).reshape(rows, *file.shape)
+
+
 def map_rows(directory: str, file: LeafFile, rows: int, writable: bool) -> Array:
     """The bytes of a file's first rows."""
     with file.open(directory, os.O_RDWR if writable else os.O_RDONLY) as opened:
+        check_rows(file, opened, rows)
         size = file.size(rows)
-        if opened.stat.st_size < size:
-            raise FormatError(
-                f"{opened.path}: the buffer needs {size:,} bytes, the file has {opened.stat.st_size:,}. "
-                "Was the copy interrupted?"
-            )
-        try:
-            file.rows_in_header(opened)
-        except FormatError:  # once may be a header that a writer was in the middle of
-            file.rows_in_header(opened)
         if writable and opened.stat.st_blocks * 512 < size:  # as after `cp --sparse`
             system.allocate(opened, 0, size)
         return map_bytes(opened, size, writable)[npy.DATA_OFFSET :][: rows * file.row_bytes]
 
 
 def map_array(directory: str, file: LeafFile, rows: int, writable: bool) -> Array:
-    array = map_rows(directory, file, rows, writable).view(np.dtype(file.descr)).reshape(rows, *file.shape)
-    with file.open(directory) as opened:
-        if (stated := file.rows_in_header(opened)) != rows:
-            raise FormatError(f"{opened.path} has {stated:,} rows, not {rows:,}. Is it another buffer's?")
-    return array
+    check_array(LocalFolder(directory), file, rows)
+    return map_rows(directory, file, rows, writable).view(np.dtype(file.descr)).reshape(rows, *file.shape)
 
 
 def map_arrays(directory: str, settings: Settings, capacity: int, writable: bool) -> dict[str, Array]:

@@ -22,6 +22,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import names
 from memmapdict.disk.creation import as_stored
 from memmapdict.disk.flush import sync_own_folders
+from memmapdict.disk.folder import Folder
 from memmapdict.disk.heap import Heap
 from memmapdict.disk.leaves import LeafFile, LeafFiles
 from memmapdict.disk.links import check_inside
@@ -30,7 +31,7 @@ from memmapdict.engine.source import Table
 from memmapdict.engine.storage import HEAP_START, Spans, values_per_slot
 from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
-from memmapdict.replay.files import TAILS, array_file, map_rows
+from memmapdict.replay.files import TAILS, array_file, check_rows, map_rows
 from memmapdict.replay.schemas import OBS, under
 from memmapdict.schema import Field, Key, Schema
 
@@ -131,14 +132,16 @@ def create_tails(directory: str, schema: Schema) -> None:
     sync_own_folders(directory)
 
 
-def check_tails(directory: str, schema: Schema, counters: Array) -> None:
+def check_tails(folder: Folder, schema: Schema, counters: Array) -> None:
     """Raise unless the pool can be mapped."""
     count = max(kernels.load(counters, TAILS), 1)
     for file, per_tail in _files(schema):
-        check_inside(directory, os.path.dirname(file.name))
-        map_rows(directory, file, count * per_tail, False)
+        folder.check_inside(os.path.dirname(file.name))
+        with file.open_in(folder) as opened:
+            check_rows(file, opened, count * per_tail)
     for file in _heap_files(schema).values():
-        _map_heap(directory, file, False)
+        with file.open_in(folder) as opened:
+            check_rows(file, opened, HEAP_START)
 
 
 def _files(schema: Schema) -> Iterator[tuple[LeafFile, int]]:

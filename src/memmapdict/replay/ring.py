@@ -13,6 +13,7 @@ from memmapdict import kernels, system
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Column
 from memmapdict.disk import links, names
+from memmapdict.disk.folder import LocalFolder
 from memmapdict.disk.ring import live_ids
 from memmapdict.disk.state import CLAIMED, CLEAN, COMMITTED, DIRTY, GENERATION, OVERWRITTEN, REPLACED
 from memmapdict.disk.store import Store
@@ -42,7 +43,7 @@ class Ring:
         if store.capacity is None:
             raise FileExistsError(f"{path} is a store, not a buffer. Open it with md.open, or choose another path.")
         self.capacity: int = store.capacity
-        self.settings = Settings.read(path, self.capacity)
+        self.settings = Settings.read(LocalFolder(path), self.capacity)
         self.arrays = map_arrays(path, self.settings, self.capacity, store.read_write)
         store.map_all()
         self.state = store.state

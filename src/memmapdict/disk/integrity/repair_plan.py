@@ -15,7 +15,7 @@ from memmapdict.disk import checksums, contents, names, npy, scan, state
 from memmapdict.disk.compressed_rows import NO_DICTIONARY, UNDECODABLE, dictionary_in, unstated_dictionary
 from memmapdict.disk.contents import NOT_BOOL, OUTSIDE, name_rows, runs_of
 from memmapdict.disk.directory import check_agreement, read_own_schema
-from memmapdict.disk.folder import LocalFolder
+from memmapdict.disk.folder import Folder, LocalFolder
 from memmapdict.disk.integrity import bad_slots
 from memmapdict.disk.integrity.bad_slots import BadSlots
 from memmapdict.disk.integrity.verify import changed_companions, changed_rows
@@ -28,7 +28,7 @@ from memmapdict.schema import Schema
 from memmapdict.schema.keys import Key, show
 
 #: Given a ring's directory, schema and capacity: new contents for its buffer's files. Raises if one cannot be made.
-Rebuild = Callable[[str, Schema, int], dict[str, bytes]]
+Rebuild = Callable[[Folder, Schema, int], dict[str, bytes]]
 
 
 class FileExtent(NamedTuple):
@@ -307,7 +307,7 @@ class RepairPlan:
 
     def _check_buffer(self, rebuild: Rebuild, capacity: int) -> None:
         try:
-            self.rebuilt = rebuild(self.path, self.schema, capacity)
+            self.rebuilt = rebuild(self.folder, self.schema, capacity)
         except FormatError as error:
             if error.advice:
                 raise
