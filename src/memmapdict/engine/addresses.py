@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from memmapdict import kernels
+from memmapdict.engine.cached import Cache, Wanted, rows_wanted
 from memmapdict.engine.runs import Runs
 from memmapdict.engine.source import LeafLocation, Segment, Table
+from memmapdict.engine.storage import Spans
 from memmapdict.kernels.interface import BatchFormat
 from memmapdict.kernels.reasons import NeedsMapping
 from memmapdict.kernels.types import INT64, Array
@@ -38,6 +41,8 @@ class Addresses:
         #: The leaves and the values of each segment that is attached.
         self.arrays: dict[int, tuple[list[Array], list[Array]]] = {}
         self._fetches = any(segment.table.fetch for segment in segments)
+        #: Whether some rows lie in a cache. If the kernel finds one missing, all are copied by segment.
+        self.cached = any(segment.table.cache for segment in segments)
         #: Whether some rows are copied by their table, or by NumPy: a transposed tensor's are not contiguous.
         self._by_segment = any(segment.table.copy_spans for segment in segments)
         #: Whether a gather is the kernel's and no more.
@@ -47,7 +52,9 @@ class Addresses:
 
     def attach(self, number: int, leaves: list[Array], values: list[Array]) -> None:
         if all(leaf[:1].flags.c_contiguous for leaf in leaves):
-            self.table.attach(number, [as_rows(leaf, len(leaf)) for leaf in leaves], values)
+            cache = self.segments[number].table.cache
+            presence = cache.presence([*leaves, *values]) if cache else None
+            self.table.attach(number, [as_rows(leaf, len(leaf)) for leaf in leaves], values, presence)
         else:
             self._by_segment, self.plain = True, False
         self.arrays[number] = leaves, values
@@ -68,15 +75,20 @@ class Addresses:
         """`AddressTable.gather` of flat slots, with the steps that some table asks for."""
         self.fetch(slots)
         if not self._by_segment:
-            self.table.gather(slots, outs)
-            return
+            with contextlib.suppress(NeedsMapping):
+                self.table.gather(slots, outs)
+                return
+        cached: list[tuple[Table, Wanted]] = []
         for table, leaves, _, which, positions in self._parts(slots):
             for leaf, out in zip(leaves, outs, strict=True):
-                if table.copy_spans and leaf[:1].flags.c_contiguous:
+                if table.cache and table.cache.holds(leaf):
+                    cached.append((table, rows_wanted(leaf, positions, out, np.arange(len(slots))[which])))
+                elif table.copy_spans and leaf[:1].flags.c_contiguous:
                     size, places = leaf[:1].nbytes, np.arange(len(slots))[which]
                     table.copy_spans(leaf, positions * leaf.strides[0], np.full_like(places, size), out, places * size)
                 else:
                     out.reshape(len(slots), *leaf.shape[1:])[which] = leaf[positions]
+        _copy_from_caches(cached)
 
     def gather_spans(self, at: int, slots: Array, starts: Array, sizes: Array, out: Array, places: Array) -> None:
         """`AddressTable.gather_spans`, likewise."""
@@ -85,10 +97,31 @@ class Addresses:
                 raise OverflowError("a span lies outside its values")
             if table.fetch:
                 table.fetch(values[at : at + 1], starts[which], sizes[which])
-            if self._by_segment:
-                (table.copy_spans or kernels.copy_spans)(values[at], starts[which], sizes[which], out, places[which])
         if not self._by_segment:
-            self.table.gather_spans(at, slots, starts, sizes, out, places)
+            with contextlib.suppress(NeedsMapping):
+                return self.table.gather_spans(at, slots, starts, sizes, out, places)
+        cached: list[tuple[Table, Wanted]] = []
+        for table, _, values, which, _ in self._parts(slots):
+            spans = values[at], starts[which], sizes[which], out, places[which]
+            if table.cache and table.cache.holds(values[at]):
+                cached.append((table, Wanted(*spans)))
+            else:
+                (table.copy_spans or kernels.copy_spans)(*spans)
+        _copy_from_caches(cached)
+
+    def wanted(self, slots: Array, storages: Mapping[int, Spans] | None) -> Iterator[tuple[Cache, Wanted]]:
+        """The parts of caches that these slots lie in; given the leaves that have values, those that they point to.
+
+        An entry may be missing, and read as zeros, so the latter is only a guess.
+        """
+        for table, leaves, values, _, positions in self._parts(slots):
+            if table.cache and storages is None:
+                yield from ((table.cache, rows_wanted(leaf, positions)) for leaf in leaves)
+            elif table.cache and storages:
+                for (leaf, storage), own in zip(storages.items(), values, strict=True):
+                    entries, size = leaves[leaf][positions], 1 if storage.field.codec else storage.field.numpy.itemsize
+                    starts = (entries[:, 0] * size).clip(0, len(own))
+                    yield table.cache, Wanted(own, starts, (storage.counts(entries) * size).clip(0, len(own) - starts))
 
     def unaliased(self, slots: Array) -> Array:
         """The same rows, with one slot for each, so that the kernels see repeats in a store joined with itself."""
@@ -112,6 +145,15 @@ class Addresses:
             if number not in self.arrays:
                 raise NeedsMapping
             yield self.segments[number].table, *self.arrays[number], which, positions
+
+
+def _copy_from_caches(cached: list[tuple[Table, Wanted]]) -> None:
+    """All that lies in one cache is fetched at once."""
+    for cache in {table.cache for table, _ in cached if table.cache}:
+        own = [(table, wanted) for table, wanted in cached if table.cache is cache]
+        cache.copy([wanted for _, wanted in own])
+        for table in {table for table, wanted in own if cache.is_outdated(wanted.array)}:
+            table.unmap()
 
 
 def as_rows(column: Array | bytes, count: int) -> Array:

@@ -16,6 +16,7 @@ from memmapdict.schema import Field, Key, Schema
 if TYPE_CHECKING:
     from memmapdict.engine.join import Member
     from memmapdict.engine.plan import Plan
+    from memmapdict.engine.row_map import RowMap
 
 
 class Assembled(Source):
@@ -85,9 +86,9 @@ class Assembler(ABC):
         for plan, own in self.sources_of(numbers):
             plan.prefetch(own)
 
-    def extents(self, numbers: Array) -> Iterator[Array]:
+    def stored(self, numbers: Array) -> Iterator[tuple[RowMap, Array]]:
         for plan, own in self.sources_of(numbers):
-            yield from plan.extents(own)
+            yield from plan.stored(own)
 
     def empty_columns(self, numbers: Array, outs: Sequence[Any] | None) -> tuple[list[Any], list[Array]]:
         """For dense leaves: the columns of these rows, and the same memory as arrays with one batch dim."""

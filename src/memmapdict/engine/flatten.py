@@ -128,7 +128,7 @@ class _Reshaped(Table):
     def __init__(self, table: Table, dims: int, count: int) -> None:
         self._table, self._dims, self._count = table, dims, count
         self.path, self.sparse, self.fetch, self.copy_spans = table.path, table.sparse, table.fetch, table.copy_spans
-        self.observations = table.observations
+        self.observations, self.cache = table.observations, table.cache
 
     @property
     def writable(self) -> bool:  # type: ignore[override]

@@ -98,9 +98,8 @@ class MixedRowMap:
     def locate(self, rows: Any) -> None:
         return None
 
-    def extents(self, slots: Array) -> Iterator[Array]:
-        for row_map, _, own in self.split(slots):
-            yield from row_map.extents(own)
+    def stored(self, slots: Array) -> Iterator[tuple[RowMap, Array]]:
+        return ((row_map, own) for row_map, _, own in self.split(slots))
 
     def split(self, slots: Array) -> Iterator[tuple[RowMap, Array, Array]]:
         """For each way that is touched: its row map, which of the flat slots are its, and its own slots for those."""

@@ -121,10 +121,15 @@ class Plan(BatchType):
         for _, _, row_map in self.row_maps:
             row_map.prefetch(row_map.slots_of(numbers))
 
+    def stored(self, numbers: Array) -> Iterator[tuple[RowMap, Array]]:
+        """Where these rows lie, under any views: the row maps that copy them, each with some of its slots."""
+        for _, _, row_map in self.row_maps:
+            yield from row_map.stored(row_map.slots_of(numbers))
+
     def extents(self, numbers: Array) -> Iterator[Array]:
         """For each leaf of each table that is touched, its memory from the first to the last of these rows."""
-        for _, _, row_map in self.row_maps:
-            yield from row_map.extents(row_map.slots_of(numbers))
+        for row_map, slots in self.stored(numbers):
+            yield from row_map.extents(slots)
 
     # Writing
 

@@ -14,6 +14,7 @@ from memmapdict import kernels
 from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.ragged import Ragged, element_counts, row_shape
 from memmapdict.engine.addresses import EVERY, Addresses, as_rows
+from memmapdict.engine.cached import Cache, Wanted, fetch_rows
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import LeafLocation, Segment, Source, Table
 from memmapdict.engine.storage import Spans, spans_of, storage_of
@@ -113,8 +114,18 @@ class RowMap:
         with contextlib.suppress(_Outdated):
             for addresses, some, _ in self._attach(slots.ravel()):
                 addresses.fetch(some)
-                with contextlib.suppress(NeedsMapping):  # rows that are not contiguous
+                with contextlib.suppress(NeedsMapping):  # rows that are not contiguous, or not in their cache
                     addresses.table.prefetch(some)
+
+    def stored(self, slots: Array) -> Iterator[tuple[RowMap, Array]]:
+        """See `Plan.stored`."""
+        yield self, slots
+
+    def wanted(self, slots: Array, values: bool) -> Iterator[tuple[Cache, Wanted]]:
+        """The parts of caches that these slots lie in, or the values that they point to."""
+        with contextlib.suppress(_Outdated):
+            for addresses, some, _ in self._attach(slots.ravel()) if self._spans or not values else ():
+                yield from addresses.wanted(some, self._spans if values else None)
 
     def prepare(self, slots: Array, columns: Sequence[Any] = ()) -> list[Table]:
         """Raise unless these slots can be overwritten (with `columns`, if given), and return their tables."""
@@ -198,6 +209,8 @@ class RowMap:
                 return None
         segment = addresses.segments[number]
         table, key, first = segment.table, segment.key(self._key), first + segment.start
+        if table.cache:  # a view of it could turn to zeros
+            return None
         try:
             if number not in addresses.arrays:
                 self._attach_segment(addresses, number)
@@ -218,7 +231,7 @@ class RowMap:
     def extents(self, slots: Array) -> Iterator[Array]:
         """For each leaf of each table that is touched, its memory from the first to the last of these slots."""
         for segment, _, own in self._split(slots) if slots.size else ():
-            for leaf, key in enumerate(map(segment.key, self.keys)):
+            for leaf, key in enumerate(() if segment.table.cache else map(segment.key, self.keys)):
                 rows = segment.table.array(key)[own.min() : own.max() + 1]
                 if leaf in self._spans:
                     stop = (rows[:, 0] + self._spans[leaf].counts(rows)).max()
@@ -314,6 +327,8 @@ class RowMap:
                 return addresses.table.gather_spans(at, slots, starts, sizes, out, places)
             except (NeedsMapping, IndexError, OverflowError):
                 pass
+        if addresses and addresses.cached and at + 1 < len(self._spans):  # one trip for the values of all the leaves
+            fetch_rows(self.stored(slots))
         while True:
             with contextlib.suppress(OverflowError):
                 for addresses, some, which in self._attach(slots):

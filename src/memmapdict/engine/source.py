@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Ragged
+from memmapdict.engine.cached import Cache
 from memmapdict.engine.edges import edges_of_lines
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import warn
@@ -129,6 +130,8 @@ class Table(Source):
     fetch: Callable[[Sequence[Array], Array, Array | int], None] | None = None
     #: How its bytes are read, if not from the mappings. The arguments are those of `kernels.copy_spans`.
     copy_spans: Callable[[Array, Array, Array, Array, Array], None] | None = None
+    #: The cache that its arrays lie in, if they do. They then have holes, so only `Addresses` may read them.
+    cache: Cache | None = None
     #: Rises whenever a key of any table loses its file. Arrays that were taken at one version belong together.
     version: ClassVar[int] = 0
 

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from memmapdict.kernels.types import Array, RowType, Shape
 
 #: How keys nest: for each name, the position of its leaf, or another tree.
 Tree = dict[str, Any]
+#: The size of the pages that a `Presence` tells of.
+MARKED_BYTES = 4096
+
+
+class Presence(NamedTuple):
+    """Which pages of a segment are there, if its memory is a cache. Other processes may change that at any time."""
+
+    #: A uint64 that rises after marks are cleared, and before their pages go.
+    evictions: Array
+    #: For each leaf and then each array of values: a byte for each page, from that of its first byte on, which is 1 if
+    #: the page is there and 0 if not. None for an array that is all there.
+    marks: Sequence[Array | None]
 
 
 class BatchFormat(Protocol):
@@ -41,11 +53,15 @@ class AddressTable(Protocol):
     def __init__(self, format: BatchFormat, lengths: Sequence[int], values: int) -> None:
         """For these leaves, segments of these lengths, and this many arrays of values in each segment."""
 
-    def attach(self, segment: int, leaves: Sequence[Array], values: Sequence[Array]) -> None:
+    def attach(
+        self, segment: int, leaves: Sequence[Array], values: Sequence[Array], presence: Presence | None = None
+    ) -> None:
         """Give a segment its memory, which the table keeps alive. A second call for a segment does nothing.
 
         A leaf is uint8 `[length, row bytes]` with any first stride and contiguous rows. Each of `values` is the flat
         uint8 values of a variable-length leaf. Either may be read-only.
+
+        With a `presence`, a read raises `NeedsMapping` if a page is missing, or if any was evicted while it copied.
         """
 
     def gather(self, slots: Array, outs: Sequence[Any] | None = None, tensors: bool = False, /) -> list[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels import pool
+from memmapdict.kernels.interface import MARKED_BYTES, Presence
 from memmapdict.kernels.numpy_inputs import BatchFormat, find_runs, nest, pick, slots_in_runs, steps_around  # noqa: F401
 from memmapdict.kernels.reasons import NeedsMapping
 from memmapdict.kernels.threads import get_threads, set_threads  # noqa: F401
@@ -29,6 +30,18 @@ _Ranges = Iterator[tuple[Array, Any]]  # addresses, and their sizes
 class _Segment(NamedTuple):
     leaves: tuple[Array, ...]
     values: tuple[Array, ...]
+    presence: Presence | None
+
+    def check_present(self, number: int, starts: Array, sizes: Any) -> None:
+        """Raise unless these spans of a leaf, or of the values that follow the leaves, are there."""
+        array = (*self.leaves, *self.values)[number]
+        if self.presence and array.size and (marks := self.presence.marks[number]) is not None:
+            starts = starts + array.ctypes.data % MARKED_BYTES
+            firsts = starts // MARKED_BYTES
+            counts = np.where(sizes, (starts + sizes - 1) // MARKED_BYTES + 1 - firsts, 0)
+            if not marks[np.repeat(firsts - counts.cumsum() + counts, counts) + np.arange(counts.sum())].all():
+                raise NeedsMapping
+            _fence()
 
 
 class _Heat:
@@ -110,7 +123,9 @@ class AddressTable:
         self._segments: dict[int, _Segment] = {}
         self._heat = [_Heat() for _ in range(self._values + 1)]  # the last is the leaves'
 
-    def attach(self, segment: int, leaves: Sequence[Array], values: Sequence[Array]) -> None:
+    def attach(
+        self, segment: int, leaves: Sequence[Array], values: Sequence[Array], presence: Presence | None = None
+    ) -> None:
         segment = operator.index(segment)
         if not 0 <= segment < len(self._lengths):
             raise IndexError(f"segment {segment} is out of range for {len(self._lengths)} segments")
@@ -123,7 +138,7 @@ class AddressTable:
         for number, (leaf, size) in enumerate(zip(arrays, self._row_bytes, strict=True)):
             if leaf.itemsize != 1 or leaf.shape != (length, size) or (length and size > 1 and leaf.strides[1] != 1):
                 raise ValueError(f"leaf {number} must be uint8 [{length}, {size}] with contiguous rows")
-        attached = _Segment(tuple(leaf.view(np.uint8) for leaf in arrays), tuple(map(_bytes, values)))
+        attached = _Segment(tuple(leaf.view(np.uint8) for leaf in arrays), tuple(map(_bytes, values)), presence)
         self._segments.setdefault(segment, attached)
 
     def gather(self, slots: Array, outs: Sequence[Any] | None = None, tensors: bool = False, /) -> list[Any]:
@@ -135,6 +150,8 @@ class AddressTable:
         ]
         tables = self._tables(len(rows), outs, gathering=True)
         parts = self._split(rows)
+        evictions = self._evictions(parts)
+        self._check_rows(parts)
         with self._watch(rows, parts):
             for segment, where, local in parts:
                 for leaf, table in zip(self._segments[segment].leaves, tables, strict=True):
@@ -142,6 +159,8 @@ class AddressTable:
                         leaf.take(local, axis=0, out=table, mode="clip")
                     else:
                         table[where] = leaf[local]
+        if self._evictions(parts) != evictions:
+            raise NeedsMapping
         return outs
 
     def scatter(self, slots: Array, values: Sequence[Any], /) -> None:
@@ -172,19 +191,34 @@ class AddressTable:
                 raise OverflowError("a span lies outside its values")
         if _outside(places, sizes, len(target)):
             raise ValueError("a span lies outside the output")
+        evictions = self._evictions(parts)
+        for segment, where, _ in parts if evictions else ():
+            self._segments[segment].check_present(len(self._leaves) + values, starts[where], sizes[where])
         owners = np.empty(len(rows), np.intp)
         for number, (_, where) in enumerate(sources):
             owners[where] = number
         with self._heat[values].watch(lambda: ((s.ctypes.data + starts[w], sizes[w]) for s, w in sources)):
             for owner, start, size, place in np.stack([owners, starts, sizes, places], axis=1).tolist():
                 target[place : place + size] = sources[owner][0][start : start + size]
+        if self._evictions(parts) != evictions:
+            raise NeedsMapping
 
     def prefetch(self, slots: Array, /) -> None:
         rows = _integers(slots, "slots")
         parts = self._split(rows)
+        self._check_rows(parts)
         if self._heat[-1].cold:
             with self._watch(rows, parts):
                 pass
+
+    def _evictions(self, parts: list[_Part]) -> list[int]:
+        return [load(own.evictions, 0) for segment, _, _ in parts if (own := self._segments[segment].presence)]
+
+    def _check_rows(self, parts: list[_Part]) -> None:
+        for number, _, local in parts:
+            segment = self._segments[number]
+            for at, leaf in enumerate(segment.leaves if segment.presence else ()):
+                segment.check_present(at, local * leaf.strides[0], leaf.shape[1])
 
     def _tables(self, count: int, arrays: Sequence[Array], *, gathering: bool) -> list[Array]:
         _expect(arrays, len(self._row_bytes), "arrays")

@@ -6,7 +6,7 @@ class NeedsChecking(Exception):
 
 
 class NeedsMapping(Exception):
-    """A row lies in a segment that is not attached."""
+    """A row lies in a segment that is not attached, or in a page that is missing from a cache."""
 
 
 class NeedsLock(Exception):

@@ -24,6 +24,7 @@ from memmapdict.errors import warn
 from memmapdict.loading.batch_reader import BatchReader, Job
 from memmapdict.loading.buckets import Bucketing, BucketOrder, Buckets, Lengths
 from memmapdict.loading.buffers import OutputBuffers
+from memmapdict.loading.fetch_ahead import fetched_ahead
 from memmapdict.loading.lightning import Sampler, TrainerEpochs, default_seed
 from memmapdict.loading.order import Order, RankShare, Shuffle, cumulative, order_of
 from memmapdict.loading.place import Place, check_state, places_of
@@ -309,6 +310,9 @@ class Loader:
         threads, ahead = self._concurrency()
         jobs = _jobs(order, rows, range(place.batch, order.batches), max(threads, 1))
         with contextlib.ExitStack() as stack:
+            if caches := {table.cache for table in plan.source.tables() if table.cache}:
+                room = min(cache.limit for cache in caches)
+                jobs = stack.enter_context(contextlib.closing(fetched_ahead(plan, jobs, room, threads and ahead)))
             load: Callable[[Job], Any] = reader.load
             interrupt = None
             if self._workers:

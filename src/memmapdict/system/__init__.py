@@ -18,6 +18,8 @@ from memmapdict.system.files import (
     allocate,
     announce,
     nameless_file,
+    private_folder,
+    punch,
     read_into,
     rename,
     sync,

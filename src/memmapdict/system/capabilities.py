@@ -13,6 +13,9 @@ from memmapdict.system.libc import MACOS, UNSUPPORTED, last_error, libc
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 NO_LOCKS = (errno.ENOLCK, *UNSUPPORTED)
+#: Linux's numbers for NFS, SMB (three), AFS, Ceph, Lustre, GPFS, BeeGFS and Weka.
+_SHARED = {0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x5346414F, 0xC36400, 0xBD00BD0, 0x47504653, 0x19830326, 0x18031977}
+_MNT_LOCAL = 0x1000
 
 
 class FileSystem:
@@ -38,8 +41,24 @@ class FileSystem:
         return not failed
 
     def free_bytes(self) -> int:
-        found = os.statvfs(self.path if os.path.exists(self.path) else os.path.dirname(self.path))
+        found = os.statvfs(self._nearest())
         return (found.f_bfree if os.geteuid() == 0 else found.f_bavail) * found.f_frsize
+
+    def is_local(self) -> bool:
+        """False if it is of a kind that machines share."""
+        found = (ctypes.c_uint32 * 1024)()  # a `struct statfs`
+        if libc.statfs(os.fsencode(self._nearest()), found):
+            raise last_error(self.path)
+        return bool(found[16] & _MNT_LOCAL) if MACOS else found[0] not in _SHARED
+
+    def is_writable(self) -> bool:
+        return os.access(self._nearest(), os.W_OK | os.X_OK)
+
+    def _nearest(self) -> str:
+        path = os.path.abspath(self.path)
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+        return path
 
 
 def filesystem(path: str) -> FileSystem:

@@ -17,7 +17,8 @@ from memmapdict.system.capabilities import filesystem
 from memmapdict.system.libc import MACOS, UNSUPPORTED, last_error, libc
 from memmapdict.system.pages import ADVISED_BYTES
 
-_F_PREALLOCATE, _F_FULLFSYNC = 42, 51
+_F_PREALLOCATE, _F_FULLFSYNC, _F_PUNCHHOLE = 42, 51, 99
+_KEEP_SIZE, _PUNCH_HOLE = 1, 2
 _AT_HANDLE_FID, _AT_EMPTY_PATH = 0x200, 0x1000
 #: `struct file_handle`: its room in bytes, its type, and that room.
 _FileHandle = ctypes.c_uint * (2 + 128 // 4)
@@ -88,6 +89,21 @@ def write(file: File, data: Any, offset: int) -> None:
         rest, offset = rest[done:], offset + done
 
 
+def punch(file: File, start: int, size: int) -> bool:
+    """Give back the disk space of whole blocks, which then read as zeros. False if the file system cannot."""
+    try:
+        if size and MACOS:
+            fcntl.fcntl(file.fd, _F_PUNCHHOLE, struct.pack("IIqq", 0, 0, start, size))
+        while size and not MACOS and libc.fallocate(file.fd, _KEEP_SIZE | _PUNCH_HOLE, start, size):
+            if ctypes.get_errno() != errno.EINTR:
+                raise last_error(file.path)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
 def read_into(file: File | int, target: memoryview, offset: int) -> int:
     """Fill a buffer from a file or a descriptor, and return how much of it there were bytes for."""
     fd, done = file if isinstance(file, int) else file.fd, 0
@@ -130,6 +146,16 @@ def sync(path: str) -> None:
 
 def rename(source: str, target: str) -> None:
     os.replace(source, target)
+
+
+def private_folder(stem: str) -> str:
+    """A folder for this user alone, in a place where others can make folders too."""
+    path = f"{stem}-{os.geteuid()}"
+    os.makedirs(path, 0o700, exist_ok=True)
+    found = os.lstat(path)
+    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(errno.EACCES, "it is not a folder of this user's", path)
+    return path
 
 
 def nameless_file() -> int:

@@ -10,6 +10,8 @@ import contextlib
 import fcntl
 import io
 import os
+import struct
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -51,6 +53,25 @@ class HeldLock(FileLock):
             super().close()
 
     close = __del__ = release
+
+
+class RangeLocks(HeldLock):
+    """Locks on numbered places of one file, which keep out other threads too. Where there are none, all succeed."""
+
+    def take(self, start: int, count: int) -> bool:
+        """False if another holds some of them."""
+        try:
+            self._set(fcntl.F_WRLCK, start, count)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def give(self, start: int, count: int) -> None:
+        self._set(fcntl.F_UNLCK, start, count)
+
+    def _set(self, kind: int, start: int, count: int) -> None:
+        if sys.platform == "linux":
+            fcntl.fcntl(self, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, count, 0))
 
 
 #: The locks of the calls of `run` that are under way, by path and thread.

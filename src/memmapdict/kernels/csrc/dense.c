@@ -86,7 +86,11 @@ static PyObject *copy_dense(AddressTable *table, const Py_buffer *rows, const Py
     Outcome outcome = look_up(&lookup, table, rows);
     bool refused = outcome == FOUND && action == SCATTER && lookup.read_only;
     if (action == SCATTER && table->aliased) dense.job.threads = 1;
+    bool cached = outcome == FOUND && action != SCATTER && table->cached;
+    uint64_t evictions = cached ? count_evictions(table, &lookup, count) : 0;
+    if (cached && !rows_are_present(table, &lookup, count)) outcome = NOT_ATTACHED;
     if (outcome == FOUND && !refused) carry_out(&dense, &lookup, action);
+    if (cached && count_evictions(table, &lookup, count) != evictions) outcome = NOT_ATTACHED;
     end_lookup(&lookup);
     if (released) PyEval_RestoreThread(released);
 

@@ -74,6 +74,14 @@ static Fit list_spans(Spans *all, const Lookup *lookup, size_t view, const Py_bu
     return fit;
 }
 
+static bool spans_are_present(const Spans *all, const Lookup *lookup, size_t view) {
+    for (size_t i = 0; i < all->job.rows; i++)
+        if (!span_is_present(lookup->spots[i].segment, view, (uintptr_t)all->spans[i].from, all->spans[i].size))
+            return false;
+    atomic_thread_fence(memory_order_acquire);
+    return true;
+}
+
 static PyObject *perform(AddressTable *table, size_t values, const Py_buffer *arrays) {
     Spans all = {
         .job.rows = integer_count(&arrays[ROWS]),
@@ -94,7 +102,11 @@ static PyObject *perform(AddressTable *table, size_t values, const Py_buffer *ar
     PyThreadState *released = job_is_brief(&all.job) ? NULL : PyEval_SaveThread();
     Outcome outcome = look_up(&lookup, table, &arrays[ROWS]);
     Fit fit = outcome == FOUND ? list_spans(&all, &lookup, table->leaf_count + values, arrays) : FITS;
+    bool cached = outcome == FOUND && fit == FITS && table->cached;
+    uint64_t evictions = cached ? count_evictions(table, &lookup, all.job.rows) : 0;
+    if (cached && !spans_are_present(&all, &lookup, table->leaf_count + values)) outcome = NOT_ATTACHED;
     if (outcome == FOUND && fit == FITS) run_job(&all.job);
+    if (cached && count_evictions(table, &lookup, all.job.rows) != evictions) outcome = NOT_ATTACHED;
     end_lookup(&lookup);
     free(all.spans);
     if (released) PyEval_RestoreThread(released);

@@ -72,6 +72,8 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 static void free_segment(Segment *segment, size_t held) {
     if (!segment) return;
     release_all(segment->views, held);
+    if (segment->marks) release_all(segment->marks, held + 1);
+    PyMem_Free(segment->marks);
     PyMem_Free(segment->views);
     PyMem_Free(segment);
 }
@@ -128,11 +130,12 @@ static Segment *new_segment(AddressTable *table, size_t length, PyObject *leaves
 }
 
 static PyObject *table_attach(PyObject *self, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"segment", "leaves", "values", NULL};
+    static char *names[] = {"segment", "leaves", "values", "presence", NULL};
     AddressTable *table = (AddressTable *)self;
-    PyObject *leaves, *values;
+    PyObject *leaves, *values, *presence = Py_None;
     Py_ssize_t number;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOO:attach", names, &number, &leaves, &values)) return NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "nOO|O:attach", names, &number, &leaves, &values, &presence))
+        return NULL;
     if (number < 0 || (size_t)number >= table->segment_count)
         return PyErr_Format(PyExc_IndexError, "segment %zd is out of range for %zu segments", number,
                             table->segment_count);
@@ -144,9 +147,14 @@ static PyObject *table_attach(PyObject *self, PyObject *args, PyObject *keywords
     Py_DECREF(leaves);
     Py_XDECREF(values);
     if (!segment) return NULL;
+    size_t count = table->leaf_count + table->values_count;
+    if (presence != Py_None && borrow_presence(segment, table->leaf_count, count, presence) < 0) {
+        free_segment(segment, count);
+        return NULL;
+    }
+    if (segment->marks) table->cached = true;
     Segment *none = NULL; /* reading the sequences can run Python code, so another thread may have come first */
-    if (!atomic_compare_exchange_strong(&table->segments[number], &none, segment))
-        free_segment(segment, table->leaf_count + table->values_count);
+    if (!atomic_compare_exchange_strong(&table->segments[number], &none, segment)) free_segment(segment, count);
     Py_RETURN_NONE;
 }
 
@@ -155,7 +163,7 @@ static PyObject *table_attach(PyObject *self, PyObject *args, PyObject *keywords
      #name "($self, " arguments ")\n--\n\n" summary}
 
 static PyMethodDef methods[] = {
-    METHOD(attach, "segment, leaves, values", "Give a segment its memory."),
+    METHOD(attach, "segment, leaves, values, presence=None", "Give a segment its memory."),
     {"gather", FAST(table_gather), NULL},
     {"scatter", FAST(table_scatter), NULL},
     METHOD(gather_spans, "values, rows, starts, sizes, out, places", "Copy spans out of some values."),

@@ -13,7 +13,9 @@ typedef struct {
 /* Allocated when it is attached, and unchanged until the table goes, so it may be read without the GIL. */
 typedef struct {
     Py_buffer *views; /* the leaves, then the values */
-    bool read_only;   /* some leaf is */
+    Py_buffer *marks; /* if it is a cache: those of each view, or zeros; and then the count of evictions */
+    const _Atomic uint64_t *evictions;
+    bool read_only; /* some leaf is */
     Strip strips[];
 } Segment;
 
@@ -26,6 +28,7 @@ typedef struct {
     _Atomic(Segment *) *segments;
     Heat *heats;         /* one for each array of values, and then the leaves' */
     atomic_bool aliased; /* the rows of some leaf overlap, so only one thread may write */
+    atomic_bool cached;  /* some segment has marks */
 } AddressTable;
 
 /* A row of a batch, found. */
@@ -53,6 +56,14 @@ void end_lookup(Lookup *lookup);
 
 /* Of each repeated row, leave a segment to the last spot alone. False if memory ran out. Needs no GIL. */
 bool drop_repeats(Lookup *lookup, size_t count);
+
+/* Give a segment of `count` views its marks. On failure, those that were borrowed are still to be released. */
+int borrow_presence(Segment *segment, size_t leaves, size_t count, PyObject *presence);
+
+/* A copy from a cache is good if its pages are present, and this is the same before that check and after the copy. */
+uint64_t count_evictions(const AddressTable *table, const Lookup *lookup, size_t count);
+bool rows_are_present(const AddressTable *table, const Lookup *lookup, size_t count);
+bool span_is_present(const Segment *segment, size_t array, uintptr_t start, size_t size);
 
 /* What a copying method returns for an outcome: None, or NULL with an exception set. */
 PyObject *report(Outcome outcome, const Lookup *lookup, const AddressTable *table);

@@ -1,0 +1,45 @@
+"""Brings the rows of coming batches into a cache, many batches at a time, so that few requests fetch them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Generator, Iterator
+
+import numpy as np
+
+from memmapdict.engine.cached import fetch_rows
+from memmapdict.engine.plan import Plan
+from memmapdict.loading.batch_reader import Job
+from memmapdict.workers.prefetch import in_order
+
+_MOST_BYTES, _MOST_ROWS = 64 << 20, 1 << 15
+#: One group's slowest requests overlap the next group's.
+_THREADS = 2
+
+
+def fetched_ahead(plan: Plan, jobs: Iterator[Job], room: int, ahead: int) -> Generator[Job, None, None]:
+    """The same jobs, each once the rows that it wants soon have been fetched into a cache of `room` bytes.
+
+    The first does not wait, nor do the `ahead` that start with it, and they have the network to themselves.
+    """
+    first = list(itertools.islice(jobs, 1 + ahead))
+    yield from first
+    stop, most_bytes, most_jobs = threading.Event(), min(room // 32, _MOST_BYTES), 4
+
+    def fetch(group: list[Job]) -> list[Job]:
+        nonlocal most_jobs
+        soon = np.concatenate([job.soon.ravel() for job in group])
+        size = fetch_rows(plan.stored(soon), stop.is_set) if soon.size else 0
+        most_jobs = int(len(group) * min(most_bytes / max(size, 1), _MOST_ROWS / max(soon.size, 1)))
+        return group
+
+    def groups() -> Iterator[list[Job]]:
+        group = [*first, *itertools.islice(jobs, 1)]
+        while group:
+            yield group
+            group = list(itertools.islice(jobs, max(min(2 * len(group), most_jobs), 1)))
+
+    with contextlib.closing(in_order(fetch, groups(), _THREADS, _THREADS, stop.set)) as fetched:
+        yield from itertools.islice(itertools.chain.from_iterable(fetched), len(first), None)

@@ -1,0 +1,272 @@
+"""The files of a cache, which any number of processes share, and any of which may be killed at any moment.
+
+    memmapdict.lock     held for every change
+    pages-BOOT/         nothing is synced, so what another boot wrote is dropped
+        ledger          its own inode, the count of evictions, the log's head and tail, and the bytes in use
+        log             the runs of pages that were written, oldest first
+        claims          locks on the runs that are being fetched
+        NAME            for each version of an object: a header, a mark for each page, and the pages, with holes
+
+A run is logged, then written, then marked. It is unmarked, then the count of evictions rises, then it is punched. So a
+reader that finds its marks set, and the count the same before that and after its copy, has read no hole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import hashlib
+import os
+import re
+import shutil
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from memmapdict import system
+from memmapdict.kernels.interface import MARKED_BYTES as PAGE
+from memmapdict.kernels.types import Array
+from memmapdict.remote.service import RemoteFile
+from memmapdict.system import lock
+from memmapdict.system.memory_map import MemoryMap, map_bytes
+
+T = TypeVar("T")
+_LEDGER = struct.Struct("5Q")
+#: An object's name, a first page and a count.
+_RECORD = struct.Struct("16sQQ")
+#: The place in the log of a file's last run, where its pages start, and its URL.
+_HEADER = struct.Struct("<QQ1008s")
+#: The blocks of the folders, the ledger and the two ends of the log.
+_OWN_BYTES = 8 * PAGE
+_MOST_RECORDS = 4096
+_ADVICE = "Give cache= or MEMMAPDICT_CACHE a directory on a local disk."
+
+
+class CachedFile(MemoryMap):
+    """The mapping of an object's file."""
+
+    #: Whether the file has been found to be gone.
+    outdated = False
+    #: The pages that this process has asked for.
+    fetched = 0
+
+    def __init__(self, opened: system.File, remote: RemoteFile, evictions: Array) -> None:
+        super().__init__(opened, 0, _data_offset(remote) + remote.size, False)
+        self.remote, self.evictions, self.start = remote, evictions, _data_offset(remote)
+
+    def marks(self) -> Array:
+        return np.asarray(self)[_HEADER.size : _HEADER.size + -(-self.remote.size // PAGE)]
+
+    def has_pages(self, first: int, count: int) -> bool:
+        return 0 not in bytes(system.bytes_at(self.address + _HEADER.size + first, count))
+
+    def data(self) -> Array:
+        return np.asarray(self)[self.start :]
+
+
+class CacheFolder:
+    def __init__(self, directory: str) -> None:
+        self.directory, self.path = directory, f"{directory}/pages-{system.boot_id().hex()}"
+        #: The ledger that was last mapped, and its count of evictions.
+        self._counter: tuple[object, Array] | None = None
+
+    def map(self, remote: RemoteFile, limit: int) -> CachedFile:
+        def work(ledger: _Ledger) -> CachedFile:
+            if not os.path.exists(path := self._path_of(name_of(remote))):
+                self._make_room(ledger, _charge(0, 0), limit)
+            with self._open(ledger, remote, path) as file:
+                if not self._counter or self._counter[0] != ledger.file.id:
+                    self._counter = ledger.file.id, map_bytes(ledger.file, _LEDGER.size, False)[8:16]
+                return CachedFile(file, remote, self._counter[1])
+
+        return self._locked(work)
+
+    def write(self, runs: Mapping[RemoteFile, list[tuple[int, Any]]], limit: int) -> None:
+        """Keep some bytes of each file, given with their first page. Only a file's last page may be short."""
+
+        def work(ledger: _Ledger) -> None:
+            needed = sum(_charge(first, -(-len(data) // PAGE)) for own in runs.values() for first, data in own)
+            self._make_room(ledger, needed + len(runs) * _charge(0, 0), limit)
+            for remote, own in runs.items():
+                self._write(ledger, remote, own)
+
+        self._locked(work)
+
+    def claims(self) -> lock.RangeLocks:
+        return self._locked(lambda _: lock.RangeLocks(f"{self.path}/claims", create=True))
+
+    def usage(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for entry in os.scandir(self.path) if os.path.isdir(self.path) else ():
+            with contextlib.suppress(FileNotFoundError, struct.error):
+                if re.fullmatch("[0-9a-f]{32}", entry.name):
+                    with system.File(entry.path) as file:
+                        url = _HEADER.unpack(file.read(_HEADER.size))[2].rstrip(b"\0").decode(errors="replace")
+                        found[url] = found.get(url, 0) + file.stat.st_blocks * 512
+        return dict(sorted(found.items()))
+
+    def clear(self) -> None:
+        if os.path.exists(f"{self.directory}/memmapdict.lock"):
+            self._locked(lambda ledger: self._evict(ledger, 0))
+
+    def _locked(self, work: Callable[[_Ledger], T]) -> T:
+        def with_ledger() -> T:
+            with contextlib.suppress(_NoLedger), _Ledger(self.path) as ledger:
+                return work(ledger)
+            self._begin()
+            with _Ledger(self.path) as ledger:
+                return work(ledger)
+
+        if not os.path.isdir(self.directory):
+            os.makedirs(self.directory, 0o700, exist_ok=True)
+        return lock.run(f"{self.directory}/memmapdict.lock", with_ledger)
+
+    def _begin(self) -> None:
+        """Start with nothing. Old files are removed as they are, so those who have them mapped come to no harm."""
+        if not system.filesystem(self.directory).is_local():
+            raise OSError(errno.ENOTSUP, f"a cache cannot be on a network file system. {_ADVICE}", self.directory)
+        for name in os.listdir(self.directory):
+            if re.fullmatch("pages-[0-9a-f]{32}", name):
+                shutil.rmtree(f"{self.directory}/{name}")
+        os.mkdir(self.path)
+        with system.File(f"{self.path}/log", os.O_RDWR | os.O_CREAT) as log:
+            if not system.punch(log, 0, PAGE):
+                raise OSError(
+                    errno.ENOTSUP, f"a cache needs a file system with sparse files. {_ADVICE}", self.directory
+                )
+        with system.File(f"{self.path}/ledger", os.O_RDWR | os.O_CREAT) as file:
+            system.write(file, _LEDGER.pack(file.stat.st_ino, 0, 0, 0, _OWN_BYTES), 0)
+
+    def _path_of(self, name: bytes) -> str:
+        return f"{self.path}/{name.hex()}"
+
+    def _open(self, ledger: _Ledger, remote: RemoteFile, path: str) -> system.File:
+        size = _data_offset(remote) + remote.size
+        if not os.path.exists(path) or os.path.getsize(path) != size:
+            last = ledger.log(name_of(remote), [(0, 0)])
+            with system.File(path, os.O_RDWR | os.O_CREAT) as file:
+                system.write(file, _HEADER.pack(last, _data_offset(remote), remote.url.encode(errors="replace")), 0)
+                os.ftruncate(file.fd, size)
+        return system.File(path, os.O_RDWR)
+
+    def _write(self, ledger: _Ledger, remote: RemoteFile, runs: list[tuple[int, Any]]) -> None:
+        name, offset = name_of(remote), _data_offset(remote)
+        with self._open(ledger, remote, self._path_of(name)) as file:
+            new = [
+                (first + gap.start(), len(gap[0]), memoryview(data)[gap.start() * PAGE : gap.end() * PAGE])
+                for first, data in runs
+                for gap in re.finditer(b"\0+", file.read(-(-len(data) // PAGE), _HEADER.size + first))
+            ]
+            if new:
+                system.write(file, struct.pack("<Q", ledger.log(name, [run[:2] for run in new])), 0)
+            for first, count, data in new:
+                system.write(file, data, offset + first * PAGE)
+                system.write(file, b"\1" * count, _HEADER.size + first)
+
+    def _make_room(self, ledger: _Ledger, needed: int, limit: int) -> None:
+        """Each eviction makes the copies that are under way start again, so it frees more than is needed."""
+        if ledger.used + needed > limit:
+            self._evict(ledger, limit - needed - min(limit // 32, 64 << 20))
+
+    def _evict(self, ledger: _Ledger, most: int) -> None:
+        """Drop the oldest runs until at most so many bytes are in use."""
+        while ledger.used > most and ledger.head < ledger.tail:
+            by_name: dict[bytes, list[tuple[int, int]]] = {}
+            head, used = ledger.head, ledger.used
+            for name, first, count in ledger.oldest():
+                if used > most:
+                    by_name.setdefault(name, []).append((first, count))
+                    head, used = head + 1, used - _charge(first, count)
+            for name, runs in by_name.items():
+                with contextlib.suppress(FileNotFoundError), system.File(self._path_of(name), os.O_RDWR) as file:
+                    _unmark(file, runs)
+            ledger.evictions += 1
+            ledger.save()
+            for name, runs in by_name.items():
+                with contextlib.suppress(FileNotFoundError), system.File(self._path_of(name), os.O_RDWR) as file:
+                    _punch(file, runs)
+                    if int.from_bytes(file.read(8), "little") < head:
+                        os.unlink(file.path)
+            ledger.drop(head, used)
+
+
+class _NoLedger(Exception):
+    """There is none, or it was not finished, or it is a copy, whose marks may vouch for pages that it never got."""
+
+
+class _Ledger:
+    """The ledger and the log, open, for one who has the lock."""
+
+    def __init__(self, folder: str) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                self.file = stack.enter_context(system.File(f"{folder}/ledger", os.O_RDWR))
+                self._log = stack.enter_context(system.File(f"{folder}/log", os.O_RDWR))
+                inode, self.evictions, self.head, self.tail, self.used = _LEDGER.unpack(self.file.read(_LEDGER.size))
+            except (FileNotFoundError, struct.error):
+                raise _NoLedger from None
+            if inode != self.file.stat.st_ino or self._log.stat.st_size < self.tail * _RECORD.size:
+                raise _NoLedger
+            self._files = stack.pop_all()
+
+    def __enter__(self) -> _Ledger:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._files.close()
+
+    def save(self) -> None:
+        system.write(self.file, _LEDGER.pack(self.file.stat.st_ino, self.evictions, self.head, self.tail, self.used), 0)
+
+    def log(self, name: bytes, runs: list[tuple[int, int]]) -> int:
+        """Note runs that are about to be written, and return the place of the last."""
+        system.write(self._log, b"".join(_RECORD.pack(name, *run) for run in runs), self.tail * _RECORD.size)
+        self.tail, self.used = self.tail + len(runs), self.used + sum(_charge(*run) for run in runs)
+        self.save()
+        return self.tail - 1
+
+    def oldest(self) -> Iterable[tuple[bytes, int, int]]:
+        count = min(self.tail - self.head, _MOST_RECORDS)
+        return _RECORD.iter_unpack(self._log.read(count * _RECORD.size, self.head * _RECORD.size))
+
+    def drop(self, head: int, used: int) -> None:
+        self.head, self.used = head, used
+        self.save()
+        system.punch(self._log, 0, head * _RECORD.size // PAGE * PAGE)
+
+
+def name_of(remote: RemoteFile) -> bytes:
+    identity = remote.service.origin, remote.key, remote.size, remote.version
+    return hashlib.sha256(ascii(identity).encode()).digest()[:16]
+
+
+def _data_offset(remote: RemoteFile) -> int:
+    return _mark_pages(0, -(-remote.size // PAGE)).stop * PAGE
+
+
+def _mark_pages(first: int, count: int) -> range:
+    """The pages of a file that hold the marks of a run."""
+    return range((_HEADER.size + first) // PAGE, -(-(_HEADER.size + first + count) // PAGE))
+
+
+def _charge(first: int, count: int) -> int:
+    """The most disk space that a run can need: as if no other shared its marks' pages and the header's."""
+    marks = _mark_pages(first, count)
+    return (count + len(marks) + (marks.start > 0)) * PAGE + 8 * _RECORD.size
+
+
+def _unmark(file: system.File, runs: list[tuple[int, int]]) -> None:
+    for first, count in runs:
+        if any(file.read(count, _HEADER.size + first)):  # or writing could need space
+            system.write(file, bytes(count), _HEADER.size + first)
+
+
+def _punch(file: system.File, runs: list[tuple[int, int]]) -> None:
+    offset = int.from_bytes(file.read(8, 8), "little")
+    for first, count in runs if offset else ():  # its maker may have been killed
+        system.punch(file, offset + first * PAGE, count * PAGE)
+    for page in {page for run in runs for page in _mark_pages(*run)} - {0}:
+        if file.read(PAGE, page * PAGE) == bytes(PAGE):
+            system.punch(file, page * PAGE, PAGE)
