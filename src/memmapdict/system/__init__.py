@@ -47,6 +47,7 @@ from memmapdict.system.process import (
     is_shared,
     memory_bytes,
     most_mappings,
+    most_open_files,
     private_memory_left,
     trim_memory,
     usable_cpus,

@@ -88,6 +88,12 @@ def most_mappings() -> int:
     return int(_proc("/proc/sys/vm/max_map_count") or 65530)
 
 
+def most_open_files() -> int:
+    """How many files and sockets this process may have open."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1 << 20 if limit == resource.RLIM_INFINITY else limit
+
+
 class MappedFile(NamedTuple):
     """Plain memory has neither."""
 
