@@ -18,6 +18,8 @@ class RemoteFile(NamedTuple):
     version: str
     #: What it holds, for a message, such as `leaf 'obs'`.
     about: str = ""
+    #: The URL of the store that it is a part of, if any. The cache's usage is told by that.
+    store: str = ""
 
     @property
     def url(self) -> str:
