@@ -1,0 +1,69 @@
+"""From a URL to its service and key."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from memmapdict.remote.bucket import Bucket
+from memmapdict.remote.service import Service
+from memmapdict.remote.web import Web
+
+_CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az"}
+_HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]{1,5})?")
+
+
+def without_secrets(url: str) -> str:
+    """With no user, password or query. It takes any text, and leaves a path as it is."""
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        return url
+    authority = re.split(r"[/?#]", rest)[0]
+    if not _HOST.fullmatch(authority.rpartition("@")[2]) and "@" in rest:
+        rest = rest.rpartition("@")[2]  # a password that was not escaped may have a slash
+    else:
+        rest = rest[authority.rfind("@") + 1 :]
+    return f"{scheme}://{re.split(r'[?]' if scheme.lower() in _CLOUDS else r'[?#]', rest)[0]}"
+
+
+def locate(url: str, storage_options: Mapping[str, Any] | None = None) -> tuple[Service, str]:
+    """It makes no request. The key has no slash at either end, and an option that is None counts as not given."""
+    options = {name: value for name, value in (storage_options or {}).items() if value is not None}
+    scheme, _, rest = url.partition("://")
+    scheme, place = scheme.lower(), without_secrets(url)
+    if scheme in ("http", "https"):
+        return _on_the_web(scheme, rest, options, place)
+    if scheme not in _CLOUDS:
+        hub = " For the Hub, give https://huggingface.co/datasets/OWNER/NAME/resolve/main/PATH." * (scheme == "hf")
+        raise ValueError(f"{place}: a URL must start with s3://, gs://, az://, https:// or http://.{hub}")
+    name, _, key = rest.partition("/")
+    if place.partition("://")[2] != rest:
+        raise ValueError(f"{place}: the URL of a bucket has no login and no query. Give keys in storage_options.")
+    if not re.fullmatch(r"[\w$.-]+", name, re.ASCII):
+        raise ValueError(f"{place}: the name of a bucket must follow {scheme}://")
+    key = key.strip("/")
+    if key and {"", ".", ".."} & set(key.split("/")):
+        raise ValueError(f"{place}: no part of a key can be empty, '.' or '..'")
+    return Bucket(_CLOUDS[scheme], name, options), key
+
+
+def _on_the_web(scheme: str, rest: str, options: dict[str, Any], place: str) -> tuple[Service, str]:
+    rest, _, query = rest.partition("#")[0].partition("?")
+    authority, _, path = rest.partition("/")
+    login, _, host = authority.rpartition("@")
+    if not (_HOST.fullmatch(host) and host.isascii()):
+        raise ValueError(
+            f"{place}: a host must follow {scheme}://. In a password, escape / ? and # as %2F %3F and %23."
+        )
+    parts = quote(path.strip("/"), safe=string.punctuation).split("/")
+    # A key cannot tell an escaped slash from a plain one. The Hub has them in revisions, such as refs%2Fpr%2F1.
+    fixed = max((number + 1 for number, part in enumerate(parts) if "%2f" in part.lower()), default=0)
+    web = Web("/".join([f"{scheme}://{host.lower()}", *parts[:fixed]]), login, query, options)
+    spelling = "/".join(parts[fixed:])
+    key = unquote(spelling, errors="surrogateescape")
+    if query and key:
+        web.spellings[key] = spelling
+    return web, key
