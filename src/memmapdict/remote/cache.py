@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import os
-import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,31 +21,15 @@ from memmapdict.lazy import lazy
 from memmapdict.remote import page_runs
 from memmapdict.remote.cache_folder import CachedFile, CacheFolder, name_of
 from memmapdict.remote.cache_settings import LEAST_BYTES, checked_size, default_directory, usual_directory
-from memmapdict.remote.claims import Claims
-from memmapdict.remote.service import Range, RemoteFile
-from memmapdict.system.memory_map import address_of, span_of
+from memmapdict.remote.download import Download, Run
+from memmapdict.remote.file_spans import FileSpans, bytes_in, file_of, pieces, spans_of, start_of
+from memmapdict.remote.service import RemoteFile
+from memmapdict.system.memory_map import span_of
 from memmapdict.system.paths import PathLike, absolute
 
 #: The most that is asked for at once, and so held in memory.
 _MOST_FETCHED = 128 << 20
-#: What arrives is written once there is this much, since each write takes the lock.
-_WRITTEN_BYTES, _WRITTEN_RUNS = 4 << 20, 64
-#: How long to wait for pages that another has claimed. It may have been stopped.
-_PATIENCE_SECONDS = 10.0
 _MOST_FRUITLESS_ROUNDS = 100
-
-
-class _Spans(NamedTuple):
-    """`Wanted`, as bytes of a file, in order. None is empty."""
-
-    file: CachedFile
-    starts: Array
-    sizes: Array
-    places: Array
-    out: Array | None
-
-    def some(self, which: Any) -> _Spans:
-        return _Spans(self.file, self.starts[which], self.sizes[which], self.places[which], self.out)
 
 
 def cache_at(directory: PathLike | None = None, size: int | str | None = None) -> Cache:
@@ -104,13 +86,13 @@ class Cache:
         return before
 
     def holds(self, array: Array) -> bool:
-        return _file_of(array) is not None
+        return file_of(array) is not None
 
     def is_outdated(self, array: Array) -> bool:
-        return bool((file := _file_of(array)) and file.outdated)
+        return bool((file := file_of(array)) and file.outdated)
 
     def presence(self, arrays: Sequence[Array]) -> Presence | None:
-        files = [_file_of(array) if array.size else None for array in arrays]
+        files = [file_of(array) if array.size else None for array in arrays]
         if not (first := next(filter(None, files), None)):
             return None
         marks: list[Array | None] = []
@@ -118,27 +100,27 @@ class Cache:
             if file is None:
                 marks.append(None)
             elif file.evictions is first.evictions:
-                marks.append(file.marks()[_start_of(array, file) // PAGE :])
+                marks.append(file.marks()[start_of(array, file) // PAGE :])
             else:  # the folder was removed between the two, so one is outdated, as `copy` will find
                 marks.append(np.zeros(span_of(array) // PAGE + 2, np.uint8))
         return Presence(first.evictions, marks)
 
     def copy(self, wanted: Sequence[Wanted]) -> None:
-        left, fruitless = _spans_of(wanted), 0
+        left, fruitless = spans_of(wanted), 0
         while left:
             pending, left = left, []
-            for piece in _pieces(pending, self._piece_pages):
+            for piece in pieces(pending, self._piece_pages):
                 self._fill(piece, bool)
                 left += filter(None, map(self._copy_present, piece))
-            fruitless = fruitless + 1 if _bytes_in(left) == _bytes_in(pending) else 0
+            fruitless = fruitless + 1 if bytes_in(left) == bytes_in(pending) else 0
             if fruitless > _MOST_FRUITLESS_ROUNDS:
                 problem = "other readers evict pages before they can be read. Give a larger cache_size"
                 raise NoSpaceError(errno.ENOSPC, problem, self.directory)
 
     def fetch(self, wanted: Sequence[Wanted], stopped: Callable[[], bool]) -> int:
         total = 0
-        for piece in _pieces(_spans_of(wanted), self._piece_pages):
-            if total < self.limit // 4:
+        for piece in pieces(spans_of(wanted), self._piece_pages):
+            if total < self.limit // 4 and not stopped():
                 self._fill(piece, stopped)
             total += sum(int(page_runs.new_pages(spans.starts, spans.sizes)[1].sum()) for spans in piece) * PAGE
         return total
@@ -165,7 +147,7 @@ class Cache:
             return self._mapped(file.remote)
         return file
 
-    def _copy_present(self, spans: _Spans) -> _Spans | None:
+    def _copy_present(self, spans: FileSpans) -> FileSpans | None:
         """Copy those that are there, and return the rest."""
         file = self._current(spans.file)
         while True:
@@ -178,16 +160,17 @@ class Cache:
             if kernels.load(file.evictions, 0) == evictions:
                 return None if lacking is None else spans.some(lacking)
 
-    def _fill(self, piece: list[_Spans], stopped: Callable[[], bool]) -> None:
+    def _fill(self, piece: list[FileSpans], stopped: Callable[[], bool]) -> None:
         """Fetch what is missing, or wait for those who are at it."""
-        deadline, claimed = time.monotonic() + _PATIENCE_SECONDS, True
-        while claimed and not stopped() and (requests := self._requests(piece)):
-            with Claims(self._folder) as claims:
-                self._download(requests if time.monotonic() > deadline else claims.take(requests), claims, stopped)
-                claimed = claims.wait_for_others(deadline, stopped)
+        download = Download(self._folder, self._keep, stopped)
+        while (runs := self._runs(piece)) and download.get(runs):
+            pass
 
-    def _requests(self, piece: list[_Spans]) -> list[tuple[CachedFile, int, int]]:
-        """A file, a first page and a count for each."""
+    def _keep(self, runs: Mapping[RemoteFile, list[tuple[int, bytes]]]) -> None:
+        self._with_room(lambda: self._folder.write(runs, self.limit))
+
+    def _runs(self, piece: list[FileSpans]) -> list[Run]:
+        """The requests for what is missing."""
         absent: dict[CachedFile, Array] = {}
         for spans in piece:
             file = self._current(spans.file)
@@ -197,7 +180,7 @@ class Cache:
             return []
         files = list(absent)
         wider = page_runs.widened([file.marks() for file in files], list(absent.values()), self._spare_pages(files))
-        return [(files[at], first, count) for at, first, count in page_runs.runs(wider, self._piece_pages)]
+        return [Run(files[at], first, count) for at, first, count in page_runs.runs(wider, self._piece_pages)]
 
     def _spare_pages(self, files: list[CachedFile]) -> int:
         """How many pages to fetch that are not wanted yet.
@@ -208,38 +191,6 @@ class Cache:
         mapped = sum(file.size for reference in self._files.valuerefs() if (file := reference()))
         spare = max(sum(file.fetched for file in files) // 4, 64) if mapped <= self.limit else 16
         return min(spare, self._piece_pages)
-
-    def _download(
-        self, requests: Iterable[tuple[CachedFile, int, int]], claims: Claims, stopped: Callable[[], bool]
-    ) -> None:
-        from memmapdict.remote.transfers import get_ranges
-
-        asked: list[tuple[CachedFile, int, int]] = []
-        arrived: list[tuple[int, Any]] = []
-
-        def ranges() -> Iterator[Range]:
-            for file, first, count in requests:
-                asked.append((file, first, count))
-                file.fetched += count
-                yield Range(file.remote, first * PAGE, min((first + count) * PAGE, file.remote.size))
-
-        def keep() -> None:
-            runs: dict[RemoteFile, list[tuple[int, Any]]] = {}
-            for at, data in arrived:
-                runs.setdefault(asked[at][0].remote, []).append((asked[at][1], data))
-            if runs:
-                self._with_room(lambda: self._folder.write(runs, self.limit))
-            claims.release(asked[at] for at, _ in arrived)
-            arrived.clear()
-
-        with contextlib.closing(get_ranges(ranges())) as bunches:
-            for bunch in bunches:
-                arrived += bunch
-                if not bunch or len(arrived) >= _WRITTEN_RUNS or sum(len(run[1]) for run in arrived) >= _WRITTEN_BYTES:
-                    keep()
-                if stopped():
-                    break
-        keep()
 
     def _with_room(self, change: Callable[[], Any]) -> Any:
         """If the disk fills, the cache makes do with less than it has."""
@@ -254,47 +205,3 @@ class Cache:
                     problem = f"{os.strerror(error.errno)} for the cache. Free some, or give cache= another directory"
                     raise NoSpaceError(error.errno, problem, self.directory) from None
                 self.__dict__["limit"] = smaller
-
-
-def _file_of(array: Any) -> CachedFile | None:
-    while array is not None and not isinstance(array, CachedFile):
-        array = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
-    return array
-
-
-def _start_of(array: Array, file: CachedFile) -> int:
-    return address_of(array) - file.address - file.start
-
-
-def _bytes_in(spans: list[_Spans]) -> int:
-    return sum(int(own.sizes.sum()) for own in spans)
-
-
-def _spans_of(wanted: Sequence[Wanted]) -> list[_Spans]:
-    found = []
-    for array, starts, sizes, out, places in wanted:
-        which = np.flatnonzero(sizes)
-        if len(which) and (file := _file_of(array)):
-            spans = _Spans(file, starts + _start_of(array, file), sizes, starts if places is None else places, out)
-            found.append(spans.some(which[starts[which].argsort()]))
-    return found
-
-
-def _pieces(wanted: list[_Spans], most: int) -> Iterator[list[_Spans]]:
-    """All the spans, in lots of about `most` pages, and never much more than twice that."""
-    piece: list[_Spans] = []
-    pages = 0
-    for spans in wanted:
-        if spans.sizes.max() > most * PAGE:
-            which, within, sizes = page_runs.cut(spans.starts, spans.sizes, most * PAGE)
-            spans = _Spans(spans.file, spans.starts[which] + within, sizes, spans.places[which] + within, spans.out)
-            spans = spans.some(spans.starts.argsort())
-        ends, first = pages + page_runs.new_pages(spans.starts, spans.sizes)[1].cumsum(), 0
-        while (stop := int(ends.searchsorted(ends[first - 1] + most if first else most)) + 1) <= len(ends):
-            yield [*piece, spans.some(slice(first, stop))]
-            piece, first = [], stop
-        pages = int(ends[-1] - (ends[first - 1] if first else 0))
-        if first < len(ends):
-            piece.append(spans.some(slice(first, None)))
-    if piece:
-        yield piece
