@@ -53,7 +53,9 @@ def test_a_read_that_an_eviction_overtakes_is_refused(kernels, spans):
     memory, marks, evictions = pages(1024), np.ones(1024, np.uint8), np.zeros(1, np.uint64)
     table, rows, out = byte_table(kernels, [PAGE], [1024], 1), np.arange(1024), np.empty(1024 * PAGE, np.uint8)
     table.attach(0, [memory.reshape(1024, PAGE)], [memory], Presence(evictions, [marks, marks]))
-    call = (table.gather_spans, 0, rows, rows * PAGE, rows * 0 + PAGE, out, rows * PAGE) if spans else (table.gather, rows)
+    call = (
+        (table.gather_spans, 0, rows, rows * PAGE, rows * 0 + PAGE, out, rows * PAGE) if spans else (table.gather, rows)
+    )
     done = threading.Event()
 
     def evict():

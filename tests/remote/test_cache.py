@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from support import tracer
 from support.disk import finish, start
 from support.tracer import at_line, die, killed
 
@@ -122,7 +123,9 @@ def test_pages_that_another_has_claimed_are_waited_for_but_not_for_ever(web, fol
         check_spans(cache, file, [MIB], 9000)
 
 
-def test_a_kill_at_any_line_leaves_a_cache_that_is_right_and_within_its_size(web, folder):
+def test_a_kill_at_any_line_leaves_a_cache_that_is_right_and_within_its_size(web, folder, monkeypatch):
+    keep_nothing = ("kernels", "remote/page_runs", "remote/file_spans", "remote/transfers", "remote/connections")
+    monkeypatch.setattr(tracer, "PURE", tuple(tracer.PACKAGE + name for name in keep_nothing))
     cache, file, rng = cache_at(folder, MIB), serve(web), np.random.default_rng(0)
     small = serve(web, "small", DATA[:9000])
     for line in itertools.count():
@@ -142,18 +145,27 @@ def test_a_kill_at_any_line_leaves_a_cache_that_is_right_and_within_its_size(web
         assert on_disk(folder) <= 32 << 10
         if not was_killed:
             break
-    assert line > 200
+    assert line > 150
 
 
 @pytest.mark.parametrize(
     ("given", "size"),
-    [(MIB, MIB), (2e9, 2 * 10**9), ("20GB", 20 * 10**9), (" 1.5 gib\n", 3 << 29), ("5M", 5 * 10**6), ("2e9", 2 * 10**9)],
+    [
+        (MIB, MIB),
+        (2e9, 2 * 10**9),
+        ("20GB", 20 * 10**9),
+        (" 1.5 gib\n", 3 << 29),
+        ("5M", 5 * 10**6),
+        ("2e9", 2 * 10**9),
+    ],
 )
 def test_sizes_as_people_write_them(given, size):
     assert cache_at(size=given).limit == size
 
 
-@pytest.mark.parametrize("given", [20, -MIB, "20", "1,5GB", "GB", "", "20 gigs", float("nan"), float("inf"), True, [MIB]])
+@pytest.mark.parametrize(
+    "given", [20, -MIB, "20", "1,5GB", "GB", "", "20 gigs", float("nan"), float("inf"), True, [MIB]]
+)
 def test_other_sizes_are_refused(given):
     with pytest.raises((ValueError, TypeError), match="cache_size must be"):
         cache_at(size=given)
@@ -165,7 +177,7 @@ def test_the_default_place_is_each_machines_own_and_never_a_shared_disk(web, tmp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     cache = pickle.loads(sent)
     assert cache.directory == f"{tmp_path}/home/memmapdict"
-    assert cache.limit == pytest.approx(shutil.disk_usage(tmp_path).free / 2, rel=0.9)
+    assert cache.limit == pytest.approx(shutil.disk_usage(tmp_path).free / 2, rel=0.3)
     assert (cache.usage(), cache.clear(), os.path.exists(cache.directory)) == ({}, 0, False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "nfs"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

@@ -59,7 +59,9 @@ class Cache:
     @lazy
     def limit(self) -> int:
         """By default, half of the space that it could have."""
-        return self._size or max((system.filesystem(self.directory).free_bytes() + self._used()) // 2, LEAST_BYTES)
+        if self._size:
+            return self._size
+        return max((system.filesystem(self.directory).free_bytes(with_reserve=False) + self._used()) // 2, LEAST_BYTES)
 
     @lazy
     def _folder(self) -> CacheFolder:

@@ -40,9 +40,10 @@ class FileSystem:
             raise last_error(self.path)
         return not failed
 
-    def free_bytes(self) -> int:
+    def free_bytes(self, with_reserve: bool = True) -> int:
+        """The reserve is what only root may use."""
         found = os.statvfs(self._nearest())
-        return (found.f_bfree if os.geteuid() == 0 else found.f_bavail) * found.f_frsize
+        return (found.f_bfree if with_reserve and os.geteuid() == 0 else found.f_bavail) * found.f_frsize
 
     def is_local(self) -> bool:
         """False if it is of a kind that machines share."""
