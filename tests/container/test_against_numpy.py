@@ -400,13 +400,14 @@ def run_case(world):
 
 
 @pytest.mark.parametrize("limits", ["usual limits", "tiny limits"])
-def test_against_numpy(backend, limits, monkeypatch):
+def test_against_numpy(backend, limits, monkeypatch, web, tmp_path):
     if limits == "tiny limits":
         c.lower(monkeypatch, **TINY)
     first, done = CASES * (2 * (limits == "tiny limits") + (backend == "torch")), set()
     for seed in range(first, first + CASES):
         with c.scratch() as folder, without_syncs():
             world = World(folder, backend, np.random.default_rng(seed), writable=seed % 4 > 0)
+            web.folder, world.url, world.cache = folder, web.url, tmp_path / "cache"
             try:
                 run_case(world)
             except BaseException as error:

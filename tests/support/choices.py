@@ -140,6 +140,16 @@ def wrapped_ring(world, path, rows):
     return replace(rows, handle=reopened(world, path), ring=True)
 
 
+@STORES.add
+def over_http(world, path, rows):
+    if world.writable:
+        return None
+    local = world.pick([grown, wrapped_ring, created])(world, path, rows) or created(world, path, rows)
+    md.open(path, "r+").close()  # which flushes
+    remote = md.open(f"{world.url}/{path.name}", backend=world.backend, cache=world.cache, cache_size="1MiB")
+    return replace(local, handle=remote)
+
+
 def new_store(world, kinds, batch):
     path = world.folder / str(len(world.stores))
     world.stores[path] = STORES.run(world, path, world.new_rows(kinds, batch))

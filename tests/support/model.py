@@ -96,6 +96,9 @@ class World:
     writable: bool = True
     #: The name of its entry in `choices.STORAGE`.
     storage: str = "as_it_is"
+    #: The URL of `folder`, and the cache that it is read through.
+    url: str = ""
+    cache: object = None
     pools: dict = field(default_factory=dict)
     cells: list = field(default_factory=list)
     #: A view of each whole store, by its path.

@@ -8,6 +8,14 @@ from typing import Any
 from memmapdict.disk import changes
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Source
+from memmapdict.system.paths import is_url, read_only
+
+
+def refuse_urls(source: Source) -> None:
+    """Before a change that only a store on this machine allows."""
+    for table in source.tables():
+        if is_url(table.path):
+            raise read_only(table.path)
 
 
 def _saved(method: Callable[..., Any]) -> Any:
@@ -31,6 +39,7 @@ class Attrs(dict[str, Any]):
 
     def _change(self, change: Callable[[dict[str, Any]], object]) -> None:
         if not isinstance(self._source, Store):
+            refuse_urls(self._source)
             raise PermissionError("attrs can be changed only on a single store in memmapdict's own format")
         changes.change_attrs(self._source, change)
         dict.clear(self)

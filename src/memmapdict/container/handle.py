@@ -15,6 +15,7 @@ from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.schema import Key, Schema, is_tree
 from memmapdict.schema.keys import as_key, is_key
+from memmapdict.system.paths import is_url
 
 _TO_TENSORDICT = "For a TensorDict, call read(), which copies, or as_tensordict(), which does not."
 
@@ -68,15 +69,15 @@ class Handle(Dataset):
         return schema._with(self.batch_size, schema.attrs)
 
     @property
-    def path(self) -> Path | None:
-        """The store's directory or file. None for a stack or a concat."""
+    def path(self) -> Path | Any | None:
+        """The store's directory or file; or its URL, as a str with no secret. None for a stack or a concat."""
         path = self._last_plan.path if isinstance(self._last_plan, Closed) else self._last_plan.source.path
-        return None if path is None else Path(path)
+        return None if path is None else _for_user(path)
 
     @property
-    def paths(self) -> list[Path]:
-        """The directory or file of each store that it reads from, in order: the members of a stack or a concat."""
-        return [Path(path) for path in dict.fromkeys(table.path for table in self._last_plan.source.tables())]
+    def paths(self) -> list[Path | Any]:
+        """The `path` of each store that it reads from, in order: the members of a stack or a concat."""
+        return [_for_user(path) for path in dict.fromkeys(table.path for table in self._last_plan.source.tables())]
 
     @property
     def nbytes(self) -> int:
@@ -180,6 +181,11 @@ class Handle(Dataset):
         """Every leaf as a `Leaf`, and the groups. How a handle serves as a value."""
         plan = self._plan
         return {name: Leaf(plan, name, self._selection) for name in plan.fields}, list(plan.groups)
+
+
+def _for_user(path: str) -> Path | str:
+    """A `Path` would make one slash of a URL's two."""
+    return path if is_url(path) else Path(path)
 
 
 def _not_a_tensordict() -> NoReturn:

@@ -29,6 +29,7 @@ from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import show
+from memmapdict.system.paths import is_url
 
 
 def leaf_of(plan: LeafPlan, rows: Selection) -> Any:
@@ -416,7 +417,14 @@ class Leaf(Stored):
         batch_dims = len(self._rows.shape)
         leaf = self._at(self._rows.view(piece[:batch_dims]))
         block = leaf._window() if len(piece) > batch_dims else None
+        if block is None and len(piece) > batch_dims and self._lies_at_url():  # one row may be larger than memory
+            return np.asarray(self[piece])
         return (np.asarray(leaf) if block is None else block)[*piece[batch_dims:], ...]
+
+    def _lies_at_url(self) -> bool:
+        """Whether some of its rows do, and are stored as they are read."""
+        source = self._plan.source
+        return not (source.assembled or self._coded) and any(is_url(table.path) for table in source.tables())
 
     def _is_at(self, plan: LeafPlan, rows: Selection) -> bool:
         own = self._rows

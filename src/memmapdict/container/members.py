@@ -16,6 +16,10 @@ def member_of(name: str, plan: Plan, rows: Selection | None) -> Member:
     return Member(name, plan.source, plan.schema, rename, rows or plan.source.rows, rows is None)
 
 
+def whole_member(name: str, source: Source) -> Member:
+    return Member(name, source, source.schema, None, source.rows, True)
+
+
 def stack_siblings(plan: Plan, rows: Selection | None, prefix: Key, dim: int) -> Source:
     """The groups, or the leaves, whose last name starts with that of `prefix`, along a new dim."""
     names = [

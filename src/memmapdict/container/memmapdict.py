@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 from memmapdict.batch.image_files import join_image_dicts
 from memmapdict.batch.values import holds_keys, leaves_of, value_for, zero
-from memmapdict.container.attrs import Attrs
+from memmapdict.container.attrs import Attrs, refuse_urls
 from memmapdict.container.batch_function import BatchFunction
 from memmapdict.container.handle import Closed
 from memmapdict.container.mapper import Mapper
@@ -340,6 +340,7 @@ class MemmapDict(View):
         """
         if path is None:
             if not isinstance(self._last_plan.source, Store) or self._rows is not None:
+                refuse_urls(self._last_plan.source)
                 raise TypeError("map adds keys only to a whole store in memmapdict's own format. Give it a path.")
             self.refresh()  # a new leaf needs every row
         plan = self._plan
@@ -353,6 +354,8 @@ class MemmapDict(View):
 
     def refresh(self) -> Self:
         """Take in the rows, keys, attrs and members that others have added. A view of some rows keeps to those.
+
+        A handle on a URL moves on to the version of the store that is there now.
 
         Returns:
             This handle.
@@ -475,6 +478,7 @@ class MemmapDict(View):
         stores = []
         for table in tables_of(self):
             if not isinstance(table, Store):
+                refuse_urls(table)
                 raise PermissionError(f"{table.path} is not in memmapdict's own format. Copy it with md.save first.")
             stores.append(table)
         return stores
@@ -484,6 +488,7 @@ class MemmapDict(View):
         source = self._last_plan.source
         if isinstance(source, Store) and self._rows is None and self._last_plan.chosen is None:
             return source
+        refuse_urls(source)
         if isinstance(source, Table) and not isinstance(source, Store):
             raise PermissionError(f"{action} only in memmapdict's own format. Copy {source.path} with md.save first.")
         raise TypeError(f"{action} {_ONLY_WHOLE}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from memmapdict import system
@@ -52,28 +52,41 @@ def read_with_identity(directory: str) -> tuple[Schema, StoreIdentity | None]:
             raise FormatError(error.problem, place=error.place, advice=error.advice) from None
         raise FormatError(f"{path} is missing") from None
     if identity is not None and not has_end(data):
-        _check_names_all(directory, schema)
+        check_names(directory, schema, _names_in(directory))
     return schema, identity
 
 
-def _check_names_all(directory: str, schema: Schema) -> None:
+def check_names(place: str, schema: Schema, found: Iterable[str]) -> None:
     """A schema without its last line was edited or cut short. The files tell which."""
     named = {file.name for leaf in files_of(schema).values() for file in leaf}
+    for name in found:
+        if name.endswith(".npy") and name not in named:
+            raise FormatError(
+                f"{place}/{names.SCHEMA} is cut short: it has no field for {name}, and no last line of `...`. "
+                "Was the copy interrupted? Copy the file again, or type its end back in."
+            )
+
+
+def may_hold_leaves(folder: str) -> bool:
+    """By the name of a folder in a store."""
+    return not folder.startswith(".") and names.OWN not in folder
+
+
+def _names_in(directory: str) -> Iterator[str]:
     for folder, inner, found in os.walk(directory):
-        inner[:] = [name for name in inner if name[0] != "." and names.OWN not in name]
+        inner[:] = filter(may_hold_leaves, inner)
         if folder != directory and names.SCHEMA in found:  # another store
             inner.clear()
-            continue
-        for name in sorted(os.path.relpath(f"{folder}/{name}", directory) for name in found):
-            if name.endswith(".npy") and name not in named:
-                raise FormatError(
-                    f"{directory}/{names.SCHEMA} is cut short: it has no field for {name}, and no last line of `...`. "
-                    "Was the copy interrupted? Copy the file again, or type its end back in."
-                )
+        else:
+            yield from sorted(os.path.relpath(f"{folder}/{name}", directory) for name in found)
 
 
 def read_own_schema(directory: str) -> tuple[Schema, StoreIdentity]:
-    schema, identity = read_with_identity(directory)
+    return as_own(directory, *read_with_identity(directory))
+
+
+def as_own(directory: str, schema: Schema, identity: StoreIdentity | None) -> tuple[Schema, StoreIdentity]:
+    """Raise unless the schema is a store's own."""
     if identity is None or schema.batch_size is None:
         raise FormatError(f"{directory}/{names.SCHEMA} has lost its `{'batch_size' if identity else 'store'}:` line")
     return schema, identity
@@ -121,11 +134,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
             if (rows := leaf.rows.rows_in_header(file)) > stated:
                 stated, ahead = rows, file.path
             if rows < counters.published and identity.capacity is None and not counters.unclean_shutdown:
-                raise FormatError(
-                    f"{file.path}: leaf {show(key)} has {rows:,} rows, but the store had {counters.published:,} at its "
-                    "last flush. Were the files copied at different times?",
-                    advice=KEEP_WHOLE,
-                )
+                raise behind_error(file.path, key, rows, counters)
             reserved = min(reserved, leaf.rows.whole_rows(file.stat.st_size))
             stamps[leaf.rows.name], holes = file.stamp(), holes or missing_bytes(file) > 0
         if leaf.values:
@@ -155,6 +164,14 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
                 committed = slot // per_row
         counters = counters._replace(reserved=reserved, committed=committed)
     return Directory(schema, identity, counters, files, stamps, holes)
+
+
+def behind_error(path: str, key: Key, rows: int, counters: state.Snapshot) -> FormatError:
+    return FormatError(
+        f"{path}: leaf {show(key)} has {rows:,} rows, but the store had {counters.published:,} at its last flush. Were "
+        "the files copied at different times?",
+        advice=KEEP_WHOLE,
+    )
 
 
 def check_agreement(directory: str, schema: Schema, identity: StoreIdentity, counters: state.Snapshot) -> None:

@@ -52,24 +52,39 @@ class Pattern(NamedTuple):
 
 
 def find_members(pattern: Pattern, is_foreign: Callable[[str], bool]) -> list[str]:
-    """The stores that a pattern matches, in natural order; failing any, the files of other formats.
+    """The stores that a pattern matches, in natural order; failing any, the files of other formats."""
+    found, glob = pattern.matches(), bool(pattern.glob)
+    members = choose_members(pattern.path, found, is_native, is_foreign, os.path.isfile, whole=pattern.whole, glob=glob)
+    _check_distinct(pattern.path, members)
+    return members
+
+
+def choose_members(
+    pattern: str,
+    found: list[str],
+    is_store: Callable[[str], bool],
+    is_foreign: Callable[[str], bool],
+    is_file: Callable[[str], bool],
+    *,
+    whole: bool,
+    glob: bool,
+) -> list[str]:
+    """Of the paths or URLs that were found, those to join.
 
     A directory or a link that is numbered like the stores counts as one, so that opening it reports what is wrong.
     """
-    found = pattern.matches()
-    stores = {path for path in found if is_native(path)} or {path for path in found if is_foreign(path)}
+    stores = {path for path in found if is_store(path)} or {path for path in found if is_foreign(path)}
     if not stores:
-        ways = "a store, a folder of stores" if pattern.whole else "a path prefix, a folder of stores"
-        raise FileNotFoundError(f"no store matches {pattern.path!r} as {ways} or a glob")
-    if others := [path for path in found if path not in stores and not os.path.isfile(path)]:
+        ways = "a store, a folder of stores" if whole else "a path prefix, a folder of stores"
+        raise FileNotFoundError(f"no store matches {pattern!r} as {ways} or a glob")
+    if others := [path for path in found if path not in stores and not is_file(path)]:
         forms = {_unnumbered(path) for path in stores}
         stores.update(path for path in others if _unnumbered(path) in forms)
     members = sorted(stores, key=natural)
     if ignored := [path for path in found if path not in stores]:
-        _check_none_hidden(pattern.path, members, ignored, is_foreign)
-    _check_distinct(pattern.path, members)
-    if not pattern.glob:
-        _warn_of_missing(pattern.path, members)
+        _check_none_hidden(pattern, members, ignored, is_foreign, is_store(members[0]))
+    if not glob:
+        _warn_of_missing(pattern, members)
     return members
 
 
@@ -92,7 +107,9 @@ def _warn_of_missing(pattern: str, members: list[str]) -> None:
             warn(f"{pattern!r} matches only {count:,} of the {int(total):,} shards that start with {start!r}")
 
 
-def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_foreign: Callable[[str], bool]) -> None:
+def _check_none_hidden(
+    pattern: str, members: list[str], others: list[str], is_foreign: Callable[[str], bool], are_stores: bool
+) -> None:
     """Where only some of `shard_0.pt`, `shard_1.pt`, ... were converted, the stores must not pass for all of them."""
     stems = {os.path.splitext(path)[0] for path in members}
     forms = set(map(_unnumbered, stems))
@@ -104,7 +121,7 @@ def _check_none_hidden(pattern: str, members: list[str], others: list[str], is_f
                 f"{pattern!r} matches stores, such as {members[0]}, and also {path}, which has no store. Convert it "
                 "too, or choose one kind with a glob."
             )
-    if is_native(members[0]):
+    if are_stores:
         warn_of_series(pattern, (path for path in others if os.path.splitext(path)[0] not in stems), is_foreign)
 
 

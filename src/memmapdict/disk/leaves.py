@@ -221,6 +221,14 @@ def files_of(schema: Schema) -> Mapping[Key, LeafFiles]:
     return found[1]
 
 
+def array_on(memory: Array, field: Field, values: bool, count: int) -> Array:
+    """The first `count` slots, or values, in the bytes of a leaf's whole file."""
+    if values:
+        return np.ndarray((count,), np.uint8 if field.codec else field.numpy, memory, npy.DATA_OFFSET)
+    slot = storage_of(field).slot_type
+    return np.ndarray((count, *slot.shape), slot.dtype, memory, npy.DATA_OFFSET)
+
+
 def with_ties(files: Mapping[Key, LeafFiles], tied: Iterable[tuple[Key, Key]]) -> Mapping[Key, LeafFiles]:
     """What each leaf is read from: a tied one has the files of its owner."""
     return {**files, **{key: files[owner] for key, owner in tied}}

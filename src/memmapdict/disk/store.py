@@ -12,8 +12,6 @@ from collections import abc
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, links, names, npy, state, unclean_shutdown
@@ -21,7 +19,7 @@ from memmapdict.disk.coded_table import CodedTable
 from memmapdict.disk.directory import read_directory, read_own_schema
 from memmapdict.disk.exit_flush import Unflushed, unflushed
 from memmapdict.disk.journal import Journal
-from memmapdict.disk.leaves import LeafFile, LeafFiles
+from memmapdict.disk.leaves import LeafFile, LeafFiles, array_on
 from memmapdict.disk.state import (
     APPENDED,
     COMMITTED,
@@ -40,7 +38,7 @@ from memmapdict.disk.updates import Gate, Update
 from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table
-from memmapdict.engine.storage import Spans, storage_of, values_per_slot
+from memmapdict.engine.storage import Spans, values_per_slot
 from memmapdict.errors import FormatError, SchemaError, warn
 from memmapdict.kernels.appender import Appender
 from memmapdict.kernels.reasons import NeedsLock
@@ -548,10 +546,7 @@ class Store(CodedTable):
             if self._map_state(False).words[GENERATION] != generation and not self._has(file, stamps[file.name]):
                 raise self._leaf_gone(key) from None
             raise
-        if values:
-            return np.ndarray((rows,), np.uint8 if field.codec else field.numpy, memory, npy.DATA_OFFSET)
-        slot = storage_of(field).slot_type
-        return np.ndarray((rows * self._per_row, *slot.shape), slot.dtype, memory, npy.DATA_OFFSET)
+        return array_on(memory, field, values, rows if values else rows * self._per_row)
 
 
 def _reopen(path: str, read_write: bool, store_id: str, first: int, stop: int) -> Store:

@@ -47,10 +47,10 @@ class Member(NamedTuple):
         return self._replace(source=source, schema=schema, rows=source.rows if self.whole else self.rows)
 
 
-def join(members: list[Member], dim: int | None) -> Source:
+def join(members: list[Member], dim: int | None, find: Callable[[list[Member]], list[Member]] | None = None) -> Source:
     """Members end to end (`dim` is None) or along a new dim. Episodes and windows are taken from their joined steps."""
     if not any(member.source.assembled for member in members):
-        return Joined(members, dim)
+        return Joined(members, dim, find)
     for member in members:
         if isinstance(member.source, Assembled) and (spliced := member.source.spliced(members, dim)):
             return spliced

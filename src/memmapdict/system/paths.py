@@ -13,6 +13,14 @@ def is_url(path: object) -> TypeGuard[str]:
     return isinstance(path, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path))
 
 
+def read_only(url: str) -> PermissionError:
+    """For any write to a store at a URL, which has no secret."""
+    return PermissionError(
+        f"{url} is read-only, as all that is opened by a URL is. Fetch it with md.copy(url, path), change that store, "
+        "and send it back with md.copy(path, url)."
+    )
+
+
 def absolute(path: PathLike) -> str:
     """The path that a handle keeps, so that it does not depend on the working directory."""
     if not isinstance(path, str | os.PathLike):
@@ -21,7 +29,13 @@ def absolute(path: PathLike) -> str:
     if not text:
         raise FileNotFoundError("the path is empty")
     if is_url(text):
-        raise ValueError(f"{text!r} is a URL, and files can be mapped only from a file system. Give a path.")
+        shown = re.sub(r"(?<=://).*@|[?#].*", "", text, flags=re.DOTALL)  # either may be a secret
+        raise ValueError(
+            f"{shown!r} is a URL, and this needs a path. Work on a store on this machine, and move it either way with "
+            "md.copy(source, destination). md.open reads a URL."
+        )
+    if not isinstance(path, str) and (scheme := re.match(r"(s3|gs|az|https?):/", text)):
+        raise ValueError(f"a Path cannot hold a URL: it has made {scheme[0]!r} of {scheme[0] + '/'!r}. Give a str.")
     # What `..` means depends on the links before it. Those after it stay, as a name in a download cache must.
     if found := re.fullmatch(r"((?:.*/)?\.\.)(?:/+(.*))?", text, re.DOTALL):
         text = os.path.join(os.path.realpath(found[1]), found[2] or "")

@@ -16,12 +16,14 @@ from memmapdict.container.checkpoint.values import AT
 from memmapdict.container.leaf import Leaf
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
-from memmapdict.disk.store import Store
 from memmapdict.engine.source import Source
 from memmapdict.errors import SchemaError, warn
+from memmapdict.remote.discovery import side_by_side
+from memmapdict.remote.store import AnyStore
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import nest, show
 from memmapdict.schema.structure import Notes, damaged, has_key, parse_notes
+from memmapdict.system.paths import is_url
 from memmapdict.system.private_map import own_copy
 
 
@@ -32,13 +34,14 @@ class _ListChanged(SchemaError):
 def restore(store: MemmapDict, backend: str) -> Any:
     """`store` is whole, and has the NumPy backend."""
     source, leaves = store._plan.source, store._lazy_leaves()[0]
-    owners = dict(source.identity.tied) if isinstance(source, Store) else {}
-    data = {key: _data_of(leaf) for key, leaf in leaves.items() if key not in owners}
+    owners = dict(source.identity.tied) if isinstance(source, AnyStore) else {}
+    own = {key: leaf for key, leaf in leaves.items() if key not in owners}
+    data = dict(zip(own, (side_by_side if is_url(source.path) else map)(_data_of, [*own.values()]), strict=True))
     with _notes_of(source) as notes:
         return _Restorer(source.schema, notes, data, owners, backend).whole()
 
 
-def check_notes(store: Store) -> None:
+def check_notes(store: AnyStore) -> None:
     """Raise if `load` would find them damaged. No leaf is read."""
     if store.identity.structure is not None:
         with contextlib.suppress(SchemaError), _notes_of(store) as notes:
@@ -48,7 +51,8 @@ def check_notes(store: Store) -> None:
 def warn_of_lost_values(store: MemmapDict) -> None:
     """Before the leaves of a handle are copied."""
     plan = store._plan
-    for table in {table.identity.structure: table for table in tables_of(store) if isinstance(table, Store)}.values():
+    noted = {table.identity.structure: table for table in tables_of(store) if isinstance(table, AnyStore)}
+    for table in noted.values():
         with _notes_of(table) as notes:
             lost = {key for key, note in notes.items() if holds_values(note)}
         around = (key[:depth] for key in plan.keys for depth in range(len(plan.prefix), len(key)))
@@ -64,7 +68,7 @@ def _notes_of(source: Source) -> Iterator[Notes]:
     """Whatever goes wrong while they are followed comes of damage to them."""
     path = str(source.path)
     try:
-        yield parse_notes(source.identity.structure, path) if isinstance(source, Store) else {}
+        yield parse_notes(source.identity.structure, path) if isinstance(source, AnyStore) else {}
     except _ListChanged as error:
         raise SchemaError(error.problem, place=path, advice=error.advice) from None
     except (ValueError, TypeError, LookupError, OverflowError, RuntimeError) as error:

@@ -10,8 +10,8 @@ import numpy as np
 
 from memmapdict.batch.casts import check_storage, is_tensor
 from memmapdict.container.leaf import Leaf
-from memmapdict.disk.store import Store
 from memmapdict.errors import SchemaError
+from memmapdict.remote.store import AnyStore
 from memmapdict.schema import Field, Key, dtype_name
 from memmapdict.schema.field import with_its_codec
 from memmapdict.schema.keys import show
@@ -53,7 +53,7 @@ def _memory_of(key: Key, value: Any) -> Hashable | None:
     """Equal for the same elements in the same order: not for a part, a transpose or a cast. None for no elements."""
     if isinstance(value, Leaf):
         source, name = value._plan.source, value._plan.key
-        owner = dict(source.identity.tied).get(name, name) if isinstance(source, Store) else name
+        owner = dict(source.identity.tied).get(name, name) if isinstance(source, AnyStore) else name
         return id(source), owner, id(value._rows)
     if isinstance(value, np.ndarray) and value.size and value.dtype.kind not in "OT":
         return _span(
