@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from memmapdict.batch.image_files import has_files, image_stand_in, is_picture, join_image_dicts, listed
+from memmapdict.batch.image_files import has_files, image_stand_in, is_picture, join_image_dicts, listed, naming
 from memmapdict.batch.values import Stored
 from memmapdict.compression.coders import coder_of
 from memmapdict.compression.image_headers import BadImage, codec_of
@@ -15,6 +15,7 @@ from memmapdict.schema.codec import Codec
 from memmapdict.schema.codec_choice import check_named
 from memmapdict.schema.infer import describe
 from memmapdict.schema.limits import MAX_DIMS
+from memmapdict.tables.image_survey import ImageSurvey
 
 #: That of a leaf of files, until `codec=` gives it another. It holds JPEG files too, and later writes to it are exact.
 _FOR_FILES = Codec("png")
@@ -80,21 +81,14 @@ class ImageKeys:
 def field_of_files(key: Key, value: Any, batch_dims: int) -> tuple[Field, tuple[int, ...]]:
     """As `describe`, for image files. Only their headers are looked at."""
     if isinstance(value, Stored):
-        return field_of_files(key, _one_of_each_kind(key, value), 1)[0], value.shape  # type: ignore[return-value]
+        survey = ImageSurvey()
+        for row, data in enumerate(bytes(data) for block in value._ragged_blocks() for data in block.rows()):
+            with naming(key, f"row {row}", data):
+                codec_of(data)  # which refuses an empty row
+                survey.add(data)
+        return survey.field(key, _FOR_FILES), value.shape  # type: ignore[return-value]
     field, batch = describe(image_stand_in(key, value, batch_dims), batch_dims)
     return Field(field.dtype, field.shape, codec=_FOR_FILES), batch
-
-
-def _one_of_each_kind(key: Key, leaf: Stored) -> list[bytes]:
-    """The few files of a `bytes` leaf that show all that its field must hold."""
-    found: dict[Any, bytes] = {}
-    sides = None
-    for block in leaf._ragged_blocks():
-        for data in map(bytes, block.rows()):
-            form = image_stand_in(key, data, 0)
-            sides = sides or form.shape[:2]
-            found.setdefault((form.dtype, form.shape[2:], form.shape[:2] == sides), data)
-    return list(found.values())
 
 
 def _starts_with_image(value: Any) -> bool:

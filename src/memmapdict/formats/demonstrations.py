@@ -18,6 +18,7 @@ from memmapdict.formats.episodes import ATTRS, Episode, add_episodes, steps_in
 from memmapdict.formats.minari_folder import dataset_around
 from memmapdict.schema import Key
 from memmapdict.schema.keys import KeyLike, natural
+from memmapdict.schema.meaning import attr_name
 from memmapdict.schema.step_keys import EPISODE
 
 Episodes = bool | KeyLike | list[KeyLike] | None
@@ -166,7 +167,7 @@ def _split(source: Contents, prefix: str) -> tuple[dict[str, Contents], Contents
         owner = "/".join(source.attr_owners.get(attr, ()))
         name, inner = parted(owner) if owner else ("", ())
         if name in members:
-            members[name].attrs.update({f"/{'/'.join(inner)}": value} if inner else value)
+            members[name].attrs.update({attr_name(inner): value} if inner else value)
         elif owner and start.startswith(f"{owner}/") and not value.keys() & {*source.attrs, *outside.attrs}:
             outside.attrs.update(value)  # the group around the episodes is now the whole
         else:

@@ -19,6 +19,7 @@ from memmapdict.schema.codec import Codec
 from memmapdict.schema.dtypes import EXTENDED, PLAIN, numpy_dtype
 from memmapdict.schema.keys import KeyLike, show
 from memmapdict.schema.limits import MAX_BYTES, MAX_DEPTH, MAX_DIMS, MAX_FIELDS
+from memmapdict.schema.meaning import attr_name
 
 #: A slice for every dim, each with a start and a stop.
 Box = tuple[Any, ...]
@@ -172,7 +173,7 @@ class Contents:
     def add_attributes(self, key: Key, found: dict[str, Any]) -> None:
         """Those of the whole go at the top of attrs, and those of a group or an array under its path, as "/a/b"."""
         if found and key:
-            name = f"/{'/'.join(key)}"
+            name = attr_name(key)
             self.attrs[name], self.attr_owners[name] = found, key
         else:
             self.attrs.update(found)

@@ -11,7 +11,7 @@ from memmapdict.replay import schemas
 from memmapdict.replay.schemas import NEXT_OBS, OBS
 from memmapdict.schema import CodecLike, Key, Schema, with_codecs
 from memmapdict.schema.codec import Codec, as_codec
-from memmapdict.schema.codec_choice import codecs_by_key
+from memmapdict.schema.codec_choice import codecs_by_key, nearest_choice
 from memmapdict.schema.keys import as_key, show
 
 #: By leaf or group. The empty key stands for every leaf.
@@ -41,7 +41,7 @@ def with_choices(schema: Schema, choices: Choices, steps: bool) -> Schema:
 def wants_image(choices: Choices, steps: bool, key: Key) -> bool:
     """Whether `bytes` or a path under this key is an image's file."""
     key = (OBS, *key[1:]) if steps and key[0] == NEXT_OBS else key
-    codec = next((choices[key[:depth]] for depth in range(len(key), -1, -1) if key[:depth] in choices), None)
+    codec = nearest_choice(choices, key)
     return bool(codec and codec.for_images)
 
 

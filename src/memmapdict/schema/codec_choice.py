@@ -66,9 +66,11 @@ def with_codecs(schema: Schema, codec: CodecLike) -> Schema:
 
 def codec_for(codec: CodecLike, key: Key) -> Codec | None:
     """What a `codec=` argument asks for one leaf, by name or through a group, for a caller that has no schema yet."""
-    if codec is None:
-        return None
-    chosen = _by_key(codec, (), {key[:depth] for depth in range(1, len(key) + 1)})
+    return nearest_choice(codecs_by_key(codec, {key[:depth] for depth in range(1, len(key) + 1)}), key)
+
+
+def nearest_choice(chosen: Mapping[Key, Codec | None], key: Key) -> Codec | None:
+    """Of what `codecs_by_key` gave, that for the leaf itself or else for the innermost of its groups."""
     return chosen[places[-1]] if (places := _places(key, chosen)) else None
 
 
