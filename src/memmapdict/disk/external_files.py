@@ -52,6 +52,10 @@ class ExternalFiles(MappedTable):
         """One directory may hold the files of many tables."""
         return frozenset((found.file_id, found.offset) for found in self._found.values())
 
+    @staticmethod
+    def name_of(key: Key, field: Field) -> str:
+        return field.file or f"{names.stem(key)}.npy"
+
     def inodes(self) -> list[int]:
         return [found.file_id[1] for found in self._found.values()]
 
@@ -86,6 +90,12 @@ class ExternalFiles(MappedTable):
                 "make a new store from this schema with md.create."
             ) from None
 
+    def _size(self, name: str) -> int:
+        return os.path.getsize(f"{self.path}/{name}")
+
+    def _memory(self, file: system.File, size: int) -> Array:
+        return map_bytes(file, size, self.writable)
+
     def _find(self, key: Key, field: Field) -> _Found:
         if field.codec:
             raise SchemaError(
@@ -95,11 +105,11 @@ class ExternalFiles(MappedTable):
             )
         if field.varying_dims:
             raise SchemaError(f"{self.path}/{names.SCHEMA}: {show(key)} varies in size, which a plain file cannot")
-        name = field.file or f"{names.stem(key)}.npy"
+        name = self.name_of(key, field)
         with self._open(key, name) as file:
             start = file.read(npy.MOST_HEADER_BYTES)
         if field.offset or (npy.is_raw(start) if name.endswith(".npy") else not npy.is_header(start)):
-            return _Found(name, field.offset, max(file.stat.st_size - field.offset, 0), file.id)
+            return _Found(name, field.offset, max(self._size(name) - field.offset, 0), file.id)
         header = npy.parse(start, file.path)
         dims = len(header.shape) - len(field.shape)
         descr = npy.descr_of(field.dtype)
@@ -111,7 +121,7 @@ class ExternalFiles(MappedTable):
             )
         with self._open(key, name) as file:
             end = header.offset + math.prod(header.shape) * field.numpy.itemsize
-            if end < file.stat.st_size:
+            if end < self._size(name):
                 npy.warn_if_more(file.path, file.read(len(npy.MAGIC), end))
         return _Found(name, header.offset, header.shape[:dims], file.id)
 
@@ -140,7 +150,7 @@ class ExternalFiles(MappedTable):
         name, offset, extent, _ = self._found[key]
         if not isinstance(extent, int) and extent != self.rows.shape:
             raise FormatError(f"{self.path}/{name} has batch size {list(extent)}, the schema {list(self.rows.shape)}")
-        needed, size = offset + self.slots * self._row_bytes(key), os.path.getsize(f"{self.path}/{name}")
+        needed, size = offset + self.slots * self._row_bytes(key), self._size(name)
         if size < needed:
             # Of raw bytes, only the schema says how many there should be.
             doubt = "Check its dtype, shape and offset, the `batch_size`, and that the file is whole."
@@ -155,7 +165,7 @@ class ExternalFiles(MappedTable):
         with self._open(key, found.name) as file:
             if file.id != found.file_id:
                 raise FormatError(f"{file.path} was replaced after it was opened. Open it again.")
-            memory = map_bytes(file, found.offset + self.slots * self._row_bytes(key), self.writable)
+            memory = self._memory(file, found.offset + self.slots * self._row_bytes(key))
         shape, dtype = (self.slots, *storage_of(field).slot_shape), field.numpy
         return np.ndarray(shape, dtype, memory, found.offset) if math.prod(shape) else np.empty(shape, dtype)
 

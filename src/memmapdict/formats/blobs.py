@@ -39,6 +39,8 @@ def parsing(path: str) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, *_FAILURES) as error:
+        if isinstance(error, ConnectionError | PermissionError):
+            raise
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.ENAMETOOLONG):
             raise
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
@@ -53,6 +55,9 @@ class FileVersion(NamedTuple):
     inode: int
     size: int
     modified: int | None
+
+    #: Whether what `map` gives can be read as it is.
+    is_local = True  # type: ignore[misc]
 
     @classmethod
     def of(cls, path: str, live: bool = False) -> FileVersion:
@@ -108,6 +113,11 @@ class Blob:
     @classmethod
     def whole(cls, file: FileVersion) -> Blob:
         return cls(file, 0, file.size)
+
+    @property
+    def streamed(self) -> bool:
+        """Whether its bytes lie in no file of this machine, and so are best read once and in order."""
+        return self.unpack is not None or not self.file.is_local
 
     def read(self, count: int | None = None, start: int = 0) -> bytes:
         """Up to `count` bytes from `start` on; by default, all."""
@@ -172,7 +182,7 @@ class Cursor:
 
 
 class Scratch:
-    """Gives the bytes of blobs as arrays, for one pass over a source. Large ones are inflated in `directory`."""
+    """Gives the bytes of blobs as arrays, for one pass over a source. Large streamed ones go to `directory`."""
 
     def __init__(self, directory: str | None = None) -> None:
         self.directory = directory
@@ -180,7 +190,7 @@ class Scratch:
         self._unpacked: tuple[Blob, Array] | None = None
 
     def bytes_of(self, blob: Blob) -> Array:
-        if blob.unpack is not None:
+        if blob.streamed:
             if self._unpacked is None or self._unpacked[0] is not blob:
                 self._unpacked = None  # give its space back first
                 self._unpacked = (blob, self._unpack(blob))

@@ -101,8 +101,8 @@ class EntryCopier:
         dtype = numpy_dtype(entry.dtype)
         tile = self._tile(entry)
         place = entry.place
-        if place and place.blob.unpack and place.contiguous and 2 * entry.nbytes > place.blob.size:
-            # Compressed, but in the right order already: no need to inflate it to a file first.
+        if place and place.blob.streamed and place.contiguous and 2 * entry.nbytes > place.blob.size:
+            # In the right order already: no need to inflate or download it to a file first.
             with contextlib.closing(Cursor(place.blob)) as cursor:
                 cursor.skip(place.offset)
                 for box in boxes(entry.shape, tile):

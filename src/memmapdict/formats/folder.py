@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import glob
-import os
 
 from memmapdict.disk import names
-from memmapdict.disk.discovery import is_native
 from memmapdict.errors import FormatError
-from memmapdict.formats import npy
+from memmapdict.formats import npy, places
 from memmapdict.formats.blobs import Blob, FileVersion
 from memmapdict.formats.entries import Contents, Refused
 from memmapdict.schema import Key
@@ -20,10 +17,24 @@ from memmapdict.schema.keys import natural
 _MOST_SEARCHED = 200
 #: How the name of a sharded checkpoint's index ends, the preferred first. A folder that has one is that checkpoint.
 INDEX_ENDINGS = (".safetensors.index.json", ".bin.index.json")
+_USUAL_INDEXES = (
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+)
 
 
 def indexes_in(path: str) -> list[str]:
-    found = (sorted(glob.glob(f"*{ending}", root_dir=path)) for ending in INDEX_ENDINGS)
+    """Their paths. A web server is asked for the usual names."""
+    try:
+        paths = [item.path for item in places.listing(path)]
+    except PermissionError:
+        if isinstance(path, places.Url):
+            raise
+        paths = []
+    if not places.can_list(path):
+        paths = list(filter(places.is_file, places.inside(path, _USUAL_INDEXES)))
+    found = (sorted(one for one in paths if one.endswith(ending)) for ending in INDEX_ENDINGS)
     return next(filter(None, found), [])
 
 
@@ -32,29 +43,35 @@ def has_arrays(path: str) -> bool:
     for _ in range(_MOST_SEARCHED):
         if not waiting:
             break
-        with contextlib.suppress(OSError):
-            for entry in _listing(waiting.popleft()):
-                if not entry.is_dir():
+        with contextlib.suppress(PermissionError if isinstance(path, places.Url) else OSError):
+            for item in _listing(waiting.popleft()):
+                if not item.is_folder:
                     return True
-                if len(waiting) < _MOST_SEARCHED and not is_native(entry.path):
-                    waiting.append(entry.path)
+                if len(waiting) < _MOST_SEARCHED and not places.is_native(item.path):
+                    waiting.append(item.path)
     return False
 
 
 def read(contents: Contents) -> None:
-    _walk(contents, (), [os.path.realpath(contents.path)], contents.path)
+    _walk(contents, (), [places.real(contents.path)], contents.path)
     if store := store_around(contents):
         raise FormatError(f"{contents.path} is a group of the store {store}, which has its true length. Open that.")
 
 
 def store_around(contents: Contents) -> str | None:
     """The store whose leaves these files are."""
-    parent = os.path.dirname(path := os.path.realpath(contents.path))
-    while parent != os.path.dirname(parent) and not os.path.isfile(f"{parent}/{names.SCHEMA}"):
-        parent = os.path.dirname(parent)
-    if os.path.relpath(path, parent).startswith(names.REPAIR):
+    if not all(map(_is_leaf_file, contents.files)):
         return None
-    return parent if os.path.isfile(f"{parent}/{names.STATE}") and all(map(_is_leaf_file, contents.files)) else None
+    parent = places.parent(path := places.real(contents.path))
+    while parent != places.parent(parent) and not _has(parent, names.SCHEMA):
+        parent = places.parent(parent)
+    if path.removeprefix(parent).lstrip("/").startswith(names.REPAIR):
+        return None
+    return parent if _has(parent, names.STATE) else None
+
+
+def _has(folder: str, name: str) -> bool:
+    return places.is_file(places.inside(folder, [name])[0])
 
 
 def _is_leaf_file(file: FileVersion) -> bool:
@@ -62,21 +79,22 @@ def _is_leaf_file(file: FileVersion) -> bool:
     return Blob.whole(file).read(2, 8) == (4096 - 10).to_bytes(2, "little")
 
 
-def _listing(path: str) -> list[os.DirEntry[str]]:
-    with os.scandir(path) as entries:
-        return [one for one in entries if not one.name.startswith(".") and (one.name.endswith(".npy") or one.is_dir())]
+def _listing(path: str) -> list[places.Item]:
+    return [item for item in places.listing(path) if item.name.endswith(".npy") or item.is_folder]
 
 
 def _walk(contents: Contents, key: Key, within: list[str], path: str) -> None:
     contents.enter(key)
-    for entry in sorted(_listing(path), key=lambda entry: natural(entry.name)):
-        if not entry.is_dir():
+    items = sorted(_listing(path), key=lambda item: natural(item.name))
+    places.fetch_headers(item.path for item in items)
+    for name, inner, is_folder in items:
+        if not is_folder:
             try:
-                contents.files.append(FileVersion.of(entry.path))
+                contents.files.append(places.version_of(inner))
             except FileNotFoundError:
-                raise FormatError(f"{entry.path} is a link to nothing") from None
-            npy.add_file(contents, (*key, entry.name.removesuffix(".npy")), Blob.whole(contents.files[-1]))
-        elif is_native(entry.path):
-            contents.add((*key, entry.name), Refused("is a store of its own"))
-        elif (real := os.path.realpath(entry.path)) not in within and entry.name != "lost+found":
-            _walk(contents, (*key, entry.name), [*within, real], entry.path)
+                raise FormatError(f"{inner} is a link to nothing") from None
+            npy.add_file(contents, (*key, name.removesuffix(".npy")), Blob.whole(contents.files[-1]))
+        elif places.is_native(inner):
+            contents.add((*key, name), Refused("is a store of its own"))
+        elif (real := places.real(inner)) not in within and name != "lost+found":
+            _walk(contents, (*key, name), [*within, real], inner)

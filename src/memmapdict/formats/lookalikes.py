@@ -6,9 +6,13 @@ import os
 import re
 from collections.abc import Iterable
 
-from memmapdict import system
 from memmapdict.errors import FormatError
+from memmapdict.formats import places
+from memmapdict.formats.blobs import Blob
+from memmapdict.system.paths import is_url
 
+#: How much of a file is looked at.
+START_BYTES = 4096
 _UNPACK = "Unpack it, and open what it holds."
 
 
@@ -17,9 +21,20 @@ def _built(data: str) -> str:
 
 
 _LFS = (rb"version https://git-lfs", "a Git LFS pointer, not the data", "Fetch that with `git lfs pull`.")
+_PAGE = (
+    rb"(?i)(\xef\xbb\xbf)?\s*(<!--.*?-->\s*|<\?xml [^>]*>\s*)?<(!doctype html|html|head)[\s>]",
+    "a web page, not the data",
+    "Download it again, from the address of the file itself.",
+)
+#: For either of those two at a URL.
+_ADDRESS = (
+    "Give the address of the file itself, and any token that it needs in storage_options. On the Hugging Face Hub, "
+    "that has /resolve/ in place of /blob/, /tree/ or /raw/."
+)
 #: By how a file starts: what it is, and what to do. The first that matches counts.
 _FILES = (
     _LFS,
+    _PAGE,
     (rb"PK\x03\x04", "a zip archive of other files than arrays", _UNPACK),
     (rb"\x1f\x8b\x08", "compressed with gzip", _UNPACK),
     (rb"BZh[1-9]1AY&SY", "compressed with bzip2", _UNPACK),
@@ -50,14 +65,22 @@ _FILES = (
 def refuse(path: str) -> None:
     """Raise if a file, or a directory as a whole, is in one of these formats."""
     if not os.path.isdir(path):
-        _refuse(path, _FILES)
+        _refuse(path, start_of(path), _FILES)
     elif found := _of_directory(path):
         raise FormatError(f"{path} is {found[0]}", advice=found[1])
 
 
-def refuse_pointer(path: str) -> None:
-    """Raise if the file only stands for data that Git has not fetched."""
-    _refuse(path, [_LFS])
+def refuse_stand_in(path: str, start: bytes) -> None:
+    """Raise if a file that starts so only stands for the data: Git has not fetched that, or a server sent a page."""
+    _refuse(path, start, [(*kind[:2], _ADDRESS) if is_url(path) else kind for kind in (_LFS, _PAGE)])
+
+
+def is_page(start: bytes) -> bool:
+    return bool(re.match(_PAGE[0], start, re.DOTALL))
+
+
+def start_of(path: str) -> bytes:
+    return Blob.whole(places.version_of(path)).read(START_BYTES)
 
 
 def _of_directory(path: str) -> tuple[str, str] | None:
@@ -76,9 +99,7 @@ def _is_minari_data(path: str) -> bool:
     return any(all(os.path.isfile(f"{path}/{name}") for name in names) for names in layouts)
 
 
-def _refuse(path: str, kinds: Iterable[tuple[bytes, str, str]]) -> None:
-    with system.File(path) as file:
-        start = file.read(4096)
+def _refuse(path: str, start: bytes, kinds: Iterable[tuple[bytes, str, str]]) -> None:
     for pattern, what, advice in kinds:
         if re.match(pattern, start, re.DOTALL):
             raise FormatError(f"{path} is {what}", advice=advice)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import itertools
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,22 +22,30 @@ class RawFiles(ExternalFiles):
         return _reopen, (self.path, self.writable, self.schema._with(self.rows.shape, self.schema.attrs), self.inodes())
 
 
-def open_raw(path: str, write: bool, schema: Schema) -> RawFiles:
+def open_raw(path: str, write: bool, schema: Schema) -> ExternalFiles:
     """`path` is the file that holds every leaf, or the directory in which each names its `file`."""
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "no such file or directory", path)
     if os.path.isdir(path):
         return RawFiles(path, write, schema)
     directory, name = os.path.split(os.path.realpath(path))
+    return without_overlaps(path, RawFiles(directory, write, in_one_file(path, [name, os.path.basename(path)], schema)))
+
+
+def in_one_file(path: str, names: Sequence[str], schema: Schema) -> Schema:
+    """The schema with every leaf in the file at `path`. Of the `names` that this goes by, the first is its own."""
     for key, field in schema.fields.items():
-        if field.file not in (None, name, os.path.basename(path)):
-            raise SchemaError(f"{show(key)} names the file {field.file!r}, not {name!r}. Open their directory.")
-    fields = {key: replace(field, file=name) for key, field in schema.fields.items()}
-    in_order = sorted(fields, key=lambda key: fields[key].offset)
+        if field.file not in (None, *names):
+            raise SchemaError(f"{show(key)} names the file {field.file!r}, not {names[0]!r}. Open their directory.")
+    fields = {key: replace(field, file=names[0]) for key, field in schema.fields.items()}
     if len(fields) > 1 and schema.batch_size is None:
         raise SchemaError(f"{path}: several leaves in one file need a `batch_size`, and an `offset` each")
-    table = RawFiles(directory, write, Schema._of(fields, schema.groups, schema.batch_size, schema.attrs))
-    for first, second in itertools.pairwise(in_order):
+    return Schema._of(fields, schema.groups, schema.batch_size, schema.attrs)
+
+
+def without_overlaps(path: str, table: ExternalFiles) -> ExternalFiles:
+    fields = table.schema.fields
+    for first, second in itertools.pairwise(sorted(fields, key=lambda key: fields[key].offset)):
         stop = fields[first].offset + table.slots * fields[first].fixed_items * fields[first].numpy.itemsize
         if stop > fields[second].offset:
             raise SchemaError(

@@ -17,9 +17,10 @@ from memmapdict import system
 from memmapdict.disk import names, npy
 from memmapdict.disk.discovery import Pattern, find_members, is_native, warn_of_series
 from memmapdict.errors import FormatError
-from memmapdict.formats import folder, lookalikes, table_folder, zarr_tree
-from memmapdict.formats.blobs import FileVersion, open_zip, parsing
+from memmapdict.formats import folder, lookalikes, places, table_folder, zarr_tree
+from memmapdict.formats.blobs import open_zip, parsing
 from memmapdict.formats.entries import Contents
+from memmapdict.formats.places import Url
 from memmapdict.formats.table_folder import ARROW_SUFFIXES, PARQUET_SUFFIXES
 from memmapdict.schema.keys import KeyLike, natural
 
@@ -70,6 +71,7 @@ _TAR_ENDINGS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _RANKS = {WEBDATASET: 1, PARQUET: 2, ARROW: 2}
 #: A pickle of torch's magic number, in any binary protocol.
 _LEGACY = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46|L119547037146038801333356L", re.DOTALL)
+_SAFETENSORS_START = re.compile(rb'.{4}\0{4}\s*\{\s*["}]', re.DOTALL)
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 #: The start of a file of each format, for telling one that is too short from one that is something else.
 _STARTS = (npy.MAGIC, b"PK\x03\x04", _HDF5_MAGIC, b"MATLAB", b"PAR1", b"ARROW1", b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46")
@@ -94,12 +96,17 @@ def by_suffix(path: str) -> Format | None:
     return _BY_SUFFIX.get(os.path.splitext(path)[1].lower())
 
 
+def is_named(path: str) -> bool:
+    """Whether its name is that of a file of some format."""
+    return by_suffix(path) is not None or path.endswith(_TAR_ENDINGS + folder.INDEX_ENDINGS)
+
+
 def is_foreign(path: str) -> bool:
     """Whether a path is in another format, or is named as if it were."""
-    if os.path.isdir(path):
+    if places.is_folder(path):
         return _of_directory(path) is not None
     try:
-        return by_suffix(path) is not None or path.endswith(_TAR_ENDINGS) or _of_file(path) is not None
+        return is_named(path) or _of_file(path) is not None
     except (FormatError, OSError):
         return False
 
@@ -133,13 +140,13 @@ def _rank(path: str) -> int:
 
 
 def detect(path: str) -> Format:
-    if not os.path.exists(path):
+    if not isinstance(path, Url) and not os.path.exists(path):
         hint = " (md.concat and md.stack take a prefix)" if glob.glob(f"{glob.escape(path)}*[0-9]*") else ""
         raise FileNotFoundError(errno.ENOENT, f"no such store or file{hint}", path)
-    if os.path.isdir(path):
+    if places.is_folder(path):
         if kind := _of_directory(path):
             return kind
-        raise _unknown_directory(path)
+        raise _unknown_remote_folder(path) if isinstance(path, Url) else _unknown_directory(path)
     named, kind = by_suffix(path), _of_file(path)
     if kind is None:
         raise _unknown_file(path, named or (WEBDATASET if path.endswith(_TAR_ENDINGS) else None))
@@ -161,13 +168,28 @@ def _unknown_directory(path: str) -> FormatError:
     )
 
 
+def _unknown_remote_folder(url: Url) -> Exception:
+    if not (inside := sorted((item.path for item in places.listing(url)), key=natural)):
+        hint = "" if places.can_list(url) else " (a web server lists no folders, so give the address of each file)"
+        return FileNotFoundError(f"no such store or file{hint}: {url}")
+    first = next(filter(is_named, inside), inside[0])
+    return FormatError(
+        f"{url} is not a store, and is neither a sharded checkpoint nor a folder of .npy files",
+        advice=f"Open one thing in it, such as {first}, or join them with md.concat or md.stack. {places.DOWNLOAD}",
+    )
+
+
 def _unknown_file(path: str, named: Format | None) -> FormatError:
-    with system.File(path) as file:
-        start = file.read(128)
+    start = lookalikes.start_of(path)
     begun = len(start) < 128 and any(magic.startswith(start[: len(magic)]) for magic in _STARTS)
     if named and (begun or (named is SAFETENSORS and len(start) < 10)):
         problem = f"is named as {named.title}, but has only {len(start)} bytes"
         return FormatError(f"{path} {problem}", advice="Was the copy interrupted?")
+    lookalikes.refuse_stand_in(path, start)
+    if isinstance(path, Url) and named not in (NPY, SAFETENSORS):
+        raw = "" if named else ' If it is raw bytes, describe them: md.open(url, schema={"data": "float32[128]"}).'
+        problem = f"is named as {named.title}" if named else "is no .npy or safetensors file"
+        return FormatError(f"{path} {problem}", advice=places.DOWNLOAD + raw)
     lookalikes.refuse(path)
     problem = "is not a store, and is in no known format"
     return FormatError(
@@ -183,10 +205,10 @@ def reading(
     """What lies at a path, and in the `others` of its series, with whatever is needed to read it held open."""
     contents = Contents(f"{path} (and {len(others):,} more)" if others else path, sources=(path, *others), wanted=keys)
     with contents.closing:
-        if not any(map(os.path.isdir, contents.sources)):
-            contents.files.extend(map(FileVersion.of, contents.sources))
+        if not any(map(places.is_folder, contents.sources)):
+            contents.files.extend(map(places.version_of, contents.sources))
         elif kind is FOLDER:
-            ignored = (entry.path for entry in os.scandir(path) if by_suffix(entry.path) not in (None, NPY))
+            ignored = (item.path for item in places.listing(path) if by_suffix(item.name) not in (None, NPY))
             warn_of_series(path, ignored, is_foreign)
         module = kind.load()
         try:
@@ -194,12 +216,14 @@ def reading(
                 module.read(contents)
         except FormatError:
             for file in contents.files[-1:]:
-                lookalikes.refuse_pointer(file.path)
+                lookalikes.refuse_stand_in(file.path, lookalikes.start_of(file.path))
             raise
         yield contents
 
 
 def _of_directory(path: str) -> Format | None:
+    if isinstance(path, Url):
+        return SHARDED if folder.indexes_in(path) else FOLDER if folder.has_arrays(path) else None
     if any(os.path.isfile(f"{path}/{name}") for name in zarr_tree.MARKS):
         return ZARR
     if _is_lerobot(path):
@@ -266,6 +290,9 @@ def _has_text(path: str, text: bytes) -> bool:
 def _of_file(path: str) -> Format | None:
     if path.endswith(folder.INDEX_ENDINGS):
         return SHARDED
+    if isinstance(path, Url):
+        start = lookalikes.start_of(path)
+        return NPY if start.startswith(npy.MAGIC) else SAFETENSORS if _SAFETENSORS_START.match(start[:128]) else None
     with system.File(path) as file:
         size = file.stat.st_size
         start, end = file.read(128), file.read(9, max(size - 9, 0))
@@ -290,7 +317,7 @@ def _of_file(path: str) -> Format | None:
         length = int.from_bytes(end[1:], "little")
         if end[:1] == b"}" and length <= size - 8 and file.read(6, size - 8 - length) == b'{"cls"':
             return CONSOLIDATED
-    return SAFETENSORS if re.match(rb'.{4}\0{4}\s*\{\s*["}]', start, re.DOTALL) else None
+    return SAFETENSORS if _SAFETENSORS_START.match(start) else None
 
 
 def _opens_as_tar(path: str) -> bool:

@@ -22,13 +22,14 @@ from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError, SchemaError, UnmappableError, reworded
-from memmapdict.formats import folder, registry
+from memmapdict.formats import folder, places, registry
 from memmapdict.formats.arrangement import Arrangement, Unstorable, arrange, enumerated
 from memmapdict.formats.blobs import Archive, Blob, FileVersion, Scratch, parsing
 from memmapdict.formats.entries import BlobArray, Contents, Dense, Varying
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
 from memmapdict.system.memory_map import MemoryMap
+from memmapdict.system.paths import is_url
 
 #: What lies in no mappable form (texts, lists, NumPy arrays in a pickle) is held in memory, up to this much.
 MOST_HELD_BYTES = 1 << 26
@@ -131,7 +132,7 @@ class ForeignTable(MappedTable):
         return hashlib.sha256(text.replace(", codec=None)", ")").encode()).digest()  # as in pickles from before codecs
 
 
-def open_foreign(path: str, write: bool = False) -> Source:
+def open_foreign(path: str, write: bool = False, table: type[ForeignTable] = ForeignTable) -> Source:
     """Raises a `FormatError` that gives the command for converting what cannot be mapped."""
     kind = registry.detect(path)
     if write and not kind.writable:
@@ -158,16 +159,17 @@ def open_foreign(path: str, write: bool = False) -> Source:
         if write and not all(isinstance(leaf, Dense) for leaf in arranged.leaves.values()):
             raise PermissionError(f"{path} has text, which cannot be written in place. Convert it: {command(path)}")
         with parsing(path):
-            return ForeignTable(contents, arranged, kind, write)
+            return table(contents, arranged, kind, write)
 
 
 def command(path: str, keys: Iterable[str] = ()) -> str:
-    stem = os.path.splitext(path)[0] if os.path.isfile(path) else path
+    stem = os.path.splitext(path)[0] if places.is_file(path) else path
+    stem = os.path.basename(stem.rstrip("/")) if is_url(path) else stem
     return shlex.join(["memmapdict", "convert", path, f"{stem}.store", *(word for key in keys for word in ("-k", key))])
 
 
 def read_only(path: str, kind: registry.Format) -> PermissionError:
-    if kind.writable:
+    if kind.writable and not is_url(path):
         return PermissionError(
             f'{path} is open read-only. To write, open it with mode="r+", or copy it: {command(path)}'
         )
