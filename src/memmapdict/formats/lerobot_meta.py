@@ -50,7 +50,7 @@ class Meta:
             path = f"{self.root}/{name}"
             if not os.path.exists(path):
                 raise FormatError(f"{path} is missing", advice=_INCOMPLETE)
-            lookalikes.refuse_pointer(path)
+            lookalikes.refuse_stand_in(path)
             self._files[name] = FileVersion.of(path)
             self._seen.append(self._files[name])
         return self._files[name]

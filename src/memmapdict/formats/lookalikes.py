@@ -70,8 +70,9 @@ def refuse(path: str) -> None:
         raise FormatError(f"{path} is {found[0]}", advice=found[1])
 
 
-def refuse_stand_in(path: str, start: bytes) -> None:
-    """Raise if a file that starts so only stands for the data: Git has not fetched that, or a server sent a page."""
+def refuse_stand_in(path: str, start: bytes | None = None) -> None:
+    """Raise if a file only stands for the data: Git has not fetched that, or a server sent a page."""
+    start = start_of(path) if start is None else start
     _refuse(path, start, [(*kind[:2], _ADDRESS) if is_url(path) else kind for kind in (_LFS, _PAGE)])
 
 

@@ -216,7 +216,7 @@ def reading(
                 module.read(contents)
         except FormatError:
             for file in contents.files[-1:]:
-                lookalikes.refuse_stand_in(file.path, lookalikes.start_of(file.path))
+                lookalikes.refuse_stand_in(file.path)
             raise
         yield contents
 

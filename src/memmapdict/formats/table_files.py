@@ -180,7 +180,7 @@ def _part(file: FileVersion, room: int) -> _Parquet | _Arrow:
             raise FormatError(f"{file.path} is empty", advice=_INTERRUPTED)
         return _Parquet(file, room) if is_parquet(file.path) else _Arrow(file)
     except FormatError:
-        lookalikes.refuse_pointer(file.path)
+        lookalikes.refuse_stand_in(file.path)
         raise
 
 
