@@ -12,7 +12,7 @@ from typing import Any
 from memmapdict.api.export import EXPORTS
 from memmapdict.api.open import concat
 from memmapdict.api.output import Output
-from memmapdict.api.sources import Keys, arranged_for_copy, reading
+from memmapdict.api.sources import Keys, arranged_for_copy, located, reading, refuse_url
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle, warn_of_lost_attrs
@@ -49,14 +49,16 @@ def convert(
     backend: BackendName = "torch",
     episodes: bool | KeyLike | list[KeyLike] | None = None,
     codec: CodecLike = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> MemmapDict:
     """Copy a file, a directory or a store into a new store, all or nothing and in bounded memory.
 
     Args:
         source: A path in any format that can be read, such as `.npz`, `.pt`, HDF5, Zarr, MATLAB, Parquet, Arrow
             or WebDataset; a store or a view; or shards to join end to end, as a list of paths, braces such as
-            "shard-{000..009}.tar", or a prefix, a folder or a glob in natural order.
-        path: The new store's directory.
+            "shard-{000..009}.tar", or a prefix, a folder or a glob in natural order. Any path may be the URL
+            of a store, or of `.npy` or safetensors files.
+        path: The new store's directory. To put it in a bucket, give it to `copy` afterwards.
         keys: The leaves and groups to take, as keys or as paths such as "a/b". By default, all. The masks of their
             nulls, under `is_null`, come with them.
         axis: The axis that holds the rows: one for all the keys, or a dict by key, with 0 for those left out.
@@ -69,6 +71,7 @@ def convert(
         codec: How to compress rows: `"zstd"`, `"jpeg"`, `"png"` or `"none"`, for the leaves that it suits, or a dict of
             them by key or group. A store keeps its codecs where this says nothing. JPEG and PNG files in the source
             are stored as they are by either image codec, and a leaf of their bytes becomes one of images.
+        storage_options: How to reach a URL, as in `open`.
 
     Returns:
         A writable handle on the new store.
@@ -97,6 +100,7 @@ def convert(
         'zstd'
     """
     check_backend(backend)
+    refuse_url(path, "Convert to a directory, and then put that in the bucket with md.copy or `memmapdict copy`.")
     target = absolute(path)
     if (named := registry.by_suffix(target)) and not os.path.exists(target):
         advice = "To write that format, use md.export." if named in EXPORTS.values() else "Leave the suffix out."
@@ -104,6 +108,7 @@ def convert(
     chosen = keys if keys is None or isinstance(keys, str) else list(keys)
     episodes = demonstrations.checked(episodes)
     output = Output(target, overwrite, codec)
+    source = located(source, storage_options)
     if paths := shards.episode_files(source) if episodes is True else shards.paths_of(source):
         check_apart(paths, target)
         if episodes is not None and isinstance(source, str | os.PathLike):
@@ -181,7 +186,7 @@ def convert_shards(
 
 def _convert_episodes(paths: Sequence[str], output: Output, keys: Keys, axis: Axis, episodes: Episodes) -> Store:
     """Copy the episodes of several sources into one store, with one source open at a time, as for shards."""
-    whole = Contents(os.path.commonpath([os.path.dirname(path) for path in paths]))
+    whole = Contents(os.path.dirname(os.path.commonprefix(paths)))  # noqa: RUF071 (commonpath would spoil a URL)
     search = demonstrations.Search(episodes, keys, axis, whole.path)
     #: Of each source, how many episodes have steps.
     counts = []

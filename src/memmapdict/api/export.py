@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from typing import Literal, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
 
 from memmapdict import system
-from memmapdict.api.sources import Keys, arranged_for_copy, check_unchanged, progress_bar, reading
+from memmapdict.api.sources import Keys, arranged_for_copy, check_unchanged, located, progress_bar, reading, refuse_url
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import is_native
 from memmapdict.errors import SchemaError
@@ -28,6 +29,7 @@ def export(
     *,
     format: ExportFormat | None = None,
     overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a store in another format, all or nothing and in bounded memory.
 
@@ -39,13 +41,15 @@ def export(
     go to its infos. The first and the third are needed; a warning says what stands in for any other that is missing.
 
     Args:
-        store_or_path: A store, a view, a join, or any one file or directory that `convert` reads. For Minari: a view
-            of episodes, an `EpisodeBuffer`, or a store whose `episodes()` needs no argument.
+        store_or_path: A store, a view, a join, or any one file or directory that `convert` reads, by its path or
+            its URL. For Minari: a view of episodes, an `EpisodeBuffer`, or a store whose `episodes()` needs no
+            argument.
         path: The file to make, or for tensordict, Zarr and Minari the directory.
         format: `"tensordict"`, `"safetensors"`, `"npz"`, `"hdf5"`, `"parquet"`, `"arrow"`, `"zarr"` or `"minari"`. By
             default the suffix tells: `.safetensors`, `.npz`, `.h5` or `.hdf5`, `.parquet`, `.arrow` or `.feather`,
             `.zarr`, and `.tdz` or none for tensordict's archive or directory.
         overwrite: Replace a file at `path`, or a directory that holds only that format, with its modes kept.
+        storage_options: How to reach a URL, as in `open`.
 
     Raises:
         SchemaError: The format cannot hold some leaves, which are named.
@@ -62,7 +66,7 @@ def export(
         ...     arrays["label"]
         array([7, 0])
     """
-    export_keys(store_or_path, path, None, format, overwrite)
+    export_keys(store_or_path, path, None, format, overwrite, storage_options)
 
 
 def export_keys(
@@ -71,10 +75,13 @@ def export_keys(
     keys: Keys,
     format: str | None,
     overwrite: bool,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """`export`, of the keys chosen as in `convert`."""
+    refuse_url(path, "Export to a path, and upload the result. A store itself goes to a bucket with md.copy.")
     target = os.path.realpath(absolute(path))
     kind = _export_format(absolute(path), format)
+    store_or_path = located(store_or_path, storage_options)
     if kind is registry.MINARI:
         return _export_minari(store_or_path, target, keys, overwrite)
     module = kind.load()

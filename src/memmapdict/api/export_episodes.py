@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from memmapdict.api.open import open as open_store
-from memmapdict.api.sources import Keys
+from memmapdict.api.sources import Keys, opened
 from memmapdict.batch.values import leaves_of
 from memmapdict.container.episodes import lengths_of
 from memmapdict.container.memmapdict import MemmapDict
@@ -32,7 +31,7 @@ from memmapdict.schema.step_keys import EPISODE
 def steps_of(source: object, keys: Keys) -> Iterator[Steps]:
     with contextlib.ExitStack() as closing:
         if isinstance(source, EpisodeBuffer | str | os.PathLike):
-            source = closing.enter_context(open_store(source.path if isinstance(source, EpisodeBuffer) else source))
+            source = closing.enter_context(opened(source.path if isinstance(source, EpisodeBuffer) else source))
         if not isinstance(source, MemmapDict):
             raise TypeError(
                 f"Minari takes a store, episodes, an EpisodeBuffer or a path, not a {type(source).__name__}"

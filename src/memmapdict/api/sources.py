@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from memmapdict.api.open import open as open_store
 from memmapdict.container.episodes import warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import warn_of_lost_attrs, warn_of_lost_next_obs
 from memmapdict.disk import scan
-from memmapdict.disk.discovery import is_native
+from memmapdict.engine.plan import Plan
 from memmapdict.errors import FormatError
-from memmapdict.formats import arrangement, native, registry
+from memmapdict.formats import arrangement, native, places, registry, remote
 from memmapdict.formats.arrangement import (
     Arrangement,
     Axis,
@@ -23,9 +24,13 @@ from memmapdict.formats.arrangement import (
     some_of,
 )
 from memmapdict.formats.entries import Contents
+from memmapdict.remote.access import Access
+from memmapdict.remote.store import RemoteStore
+from memmapdict.remote.urls import without_secrets
+from memmapdict.remote.version import read_version
 from memmapdict.schema.keys import KeyLike, printable
 from memmapdict.schema.step_keys import EPISODE
-from memmapdict.system.paths import absolute
+from memmapdict.system.paths import PathLike, is_url
 
 Keys = arrangement.Keys
 
@@ -47,12 +52,32 @@ def reading(source: object, keys: Keys) -> Iterator[Contents]:
             f"the source is a path or a store, not a {type(source).__name__}. Join several stores with md.concat, "
             "and put data that is in memory in a store with md.save."
         )
-    elif is_native(path := absolute(source)):
-        with open_store(path, backend="numpy") as store, reading(store, keys) as contents:
+    elif places.is_native(path := places.whole_path(source)):
+        with opened(path) as store, reading(store, keys) as contents:
             yield contents
     else:
         with registry.reading(path, registry.detect(path), keys=keys) as contents:
             yield contents
+
+
+def located(source: Any, storage_options: Mapping[str, Any] | None) -> Any:
+    """A source that has URLs must come through here first. What stands for each then knows how to reach it."""
+    return remote.located(source, Access(storage_options))
+
+
+def opened(path: PathLike) -> MemmapDict:
+    if not isinstance(path, places.Url):
+        return open_store(path, backend="numpy")
+    version = None if path.file else read_version(path.service, path.key)
+    if version is None:
+        return MemmapDict(Plan(remote.open_found(path), "numpy"))
+    (store := RemoteStore(version, path.access.cache)).warn_if_unflushed()
+    return MemmapDict(Plan(store, "numpy"))
+
+
+def refuse_url(path: PathLike, advice: str) -> None:
+    if is_url(path):
+        raise ValueError(f"{without_secrets(path)} is a URL, and the output must be a path. {advice}")
 
 
 def check_unchanged(contents: Contents) -> None:

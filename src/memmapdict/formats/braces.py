@@ -19,14 +19,14 @@ def expanded(source: PathLike) -> list[str]:
     last = max((found.end() for found in _BRACES.finditer(typed)), default=0)
     if not last or glob.glob(f"{glob.escape(absolute(typed[:last]))}*"):
         return []
-    for path in map(absolute, _spelt_out(typed)):
+    for path in map(absolute, spelt_out(typed)):
         if not os.path.exists(path):
             raise FileNotFoundError(errno.ENOENT, f"no such shard of {typed}", path)
         paths.append(path)
     return paths
 
 
-def _spelt_out(typed: str) -> Iterator[str]:
+def spelt_out(typed: str) -> Iterator[str]:
     if not (found := _BRACES.search(typed)):
         yield typed
         return
@@ -38,4 +38,4 @@ def _spelt_out(typed: str) -> Iterator[str]:
     else:
         names = iter(words.split(","))
     for name in names:
-        yield from (typed[: found.start()] + name + rest for rest in _spelt_out(typed[found.end() :]))
+        yield from (typed[: found.start()] + name + rest for rest in spelt_out(typed[found.end() :]))

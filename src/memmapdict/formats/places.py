@@ -15,6 +15,7 @@ from memmapdict.kernels.types import Array
 from memmapdict.remote.access import Access
 from memmapdict.remote.service import Range, RemoteFile, Service
 from memmapdict.remote.transfers import get_ranges
+from memmapdict.system.paths import PathLike, absolute
 
 DOWNLOAD = (
     "Only stores, .npy files and safetensors files are read at a URL. Download any other format, and give its path. "
@@ -35,6 +36,8 @@ class Url(str):
     key: str
     #: None for a folder, and for what is not there.
     file: RemoteFile | None
+    #: As a user gave it, secrets and all, if it may yet turn out to be a prefix or a glob.
+    typed = ""
 
     def __new__(cls, access: Access, service: Service, key: str, file: RemoteFile | None = None) -> Self:
         self = super().__new__(cls, service.url_of(key))
@@ -92,6 +95,10 @@ class Item(NamedTuple):
     name: str
     path: str
     is_folder: bool
+
+
+def whole_path(path: PathLike) -> str:
+    return path if isinstance(path, Url) else absolute(path)
 
 
 def version_of(path: str) -> FileVersion:

@@ -11,7 +11,7 @@ from memmapdict.disk import names
 from memmapdict.disk.external_files import ExternalFiles
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError
-from memmapdict.formats import lookalikes, places, raw, registry
+from memmapdict.formats import braces, lookalikes, places, raw, registry
 from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Blob
 from memmapdict.formats.entries import Contents
@@ -19,9 +19,11 @@ from memmapdict.formats.places import FetchedFile, Url
 from memmapdict.formats.table import ForeignTable, open_foreign
 from memmapdict.kernels.types import Array
 from memmapdict.remote.access import Access
+from memmapdict.remote.discovery import find_members, side_by_side
 from memmapdict.remote.service import RemoteFile
 from memmapdict.schema import Key, Schema, parse_schema
 from memmapdict.schema.keys import show
+from memmapdict.system.paths import is_url
 
 
 def is_file_name(name: str) -> bool:
@@ -31,14 +33,46 @@ def is_file_name(name: str) -> bool:
 
 def open_remote_file(url: str, access: Access, schema: Schema | None = None) -> Source:
     """What lies at a URL, if that is no store: a file, or a folder of them. `schema` describes raw bytes."""
-    service, key = access.locate(url)
-    return open_found(find(Url(access, service, key.rstrip("/"))), schema)
+    return open_found(find(_url(url, access)), schema)
 
 
 def open_remote_files(files: Sequence[RemoteFile], access: Access) -> list[Source]:
     urls = [Url.of(access, file) for file in files]
     places.fetch_headers(urls)
     return [open_found(url) for url in urls]
+
+
+def located(source: Any, access: Access) -> Any:
+    """The source of a copy, with a `Url` in the place of each URL."""
+
+    def one(item: Any) -> Any:
+        return find(_url(item, access)) if is_url(item) and not isinstance(item, Url) else item
+
+    if is_url(source) and not isinstance(source, Url):
+        if len(listed := list(braces.spelt_out(source))) == 1:
+            url = _url(source, access)
+            try:
+                url = find(url)
+            except FileNotFoundError:
+                if not url.service.can_list:
+                    raise
+            url.typed = source
+            return url
+        source = listed
+    if isinstance(source, list | tuple) and any(map(is_url, source)):
+        return side_by_side(one, source)
+    return source
+
+
+def members_of(url: Url) -> list[str]:
+    """What a prefix, a folder or a glob stands for."""
+    found = find_members(url.typed, url.access, is_file_name).values()
+    return [Url(url.access, one.service, one.key, one if isinstance(one, RemoteFile) else None) for one in found]
+
+
+def _url(url: str, access: Access) -> Url:
+    service, key = access.locate(url)
+    return Url(access, service, key.rstrip("/"))
 
 
 def find(url: Url) -> Url:

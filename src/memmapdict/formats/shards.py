@@ -8,17 +8,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from memmapdict.disk.discovery import Pattern, is_native
+from memmapdict.disk.discovery import Pattern
 from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Segment, Source, Table
 from memmapdict.errors import SchemaError, warn
-from memmapdict.formats import braces, registry
+from memmapdict.formats import braces, places, registry, remote
 from memmapdict.formats.arrangement import listing
+from memmapdict.formats.places import Url
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show
 from memmapdict.schema.meaning import classes_of
-from memmapdict.system.paths import PathLike, absolute
+from memmapdict.system.paths import PathLike
 
 
 class _Unread(Source):
@@ -34,25 +35,44 @@ class _Unread(Source):
 def paths_of(source: object) -> list[str]:
     """The paths that a source stands for: none if it is one thing, or nothing that can be read."""
     if isinstance(source, list | tuple) and all(isinstance(one, str | os.PathLike) for one in source):
-        return [absolute(one) for one in source]
+        return list(map(places.whole_path, source))
     if not isinstance(source, str | os.PathLike):
         return []
-    if listed := braces.expanded(source):
+    if not isinstance(source, Url) and (listed := braces.expanded(source)):
         return listed
-    path, pattern = absolute(source), Pattern.of(source)
-    if os.path.exists(path) and (not os.path.isdir(path) or is_native(path) or registry.is_foreign(path)):
+    path = places.whole_path(source)
+    if _is_one_thing(path):
         return []
     try:
-        found = registry.members_of(pattern)
+        found = _members_of(source)
     except FileNotFoundError:
-        if os.path.exists(path) or not pattern.matches():
+        if isinstance(path, Url) or os.path.exists(path) or not Pattern.of(source).matches():
             return []
         raise
     # A missing `train` must not become `train_old`: what follows a prefix is a shard's number.
-    prefix = not pattern.glob and not os.path.isdir(path)
-    if prefix and not all(re.match(r"[-_.]?[0-9]", one.removeprefix(pattern.path)) for one in found):
-        raise FileNotFoundError(errno.ENOENT, "no such store or file (for names that start so, end it with *)", path)
+    start = path if isinstance(path, Url) else Pattern.of(source).path
+    prefix = not _is_glob(source) and not found[0].startswith(f"{path.rstrip('/')}/")
+    if prefix and not all(re.match(r"[-_.]?[0-9]", one.removeprefix(start)) for one in found):
+        raise FileNotFoundError(
+            errno.ENOENT, "no such store or file (for names that start so, end it with *)", str(path)
+        )
     return found
+
+
+def _is_one_thing(path: str) -> bool:
+    if isinstance(path, Url) and not (path.typed and places.can_list(path)):
+        return True
+    if not isinstance(path, Url) and not os.path.exists(path):
+        return False
+    return not places.is_folder(path) or places.is_native(path) or registry.is_foreign(path)
+
+
+def _members_of(source: PathLike) -> list[str]:
+    return remote.members_of(source) if isinstance(source, Url) else registry.members_of(Pattern.of(source))
+
+
+def _is_glob(source: PathLike) -> bool:
+    return bool(re.search(r"[*?[]", source.key) if isinstance(source, Url) else Pattern.of(source).glob)
 
 
 def episode_files(source: object) -> list[str]:
@@ -62,8 +82,9 @@ def episode_files(source: object) -> list[str]:
     paths = paths_of(source)
     if paths or not isinstance(source, str | os.PathLike):
         return paths
-    if os.path.isdir(path := absolute(source)) and not is_native(path) and registry.detect(path) is registry.FOLDER:
-        paths = registry.members_of(Pattern.of(source))
+    path = places.whole_path(source)
+    if places.is_folder(path) and not places.is_native(path) and registry.detect(path) is registry.FOLDER:
+        paths = _members_of(source)
         if len(set(map(_form, paths))) > 1:
             raise ValueError(
                 f"{path} holds {', '.join(map(os.path.basename, paths[:3]))}, which are not named alike. "
@@ -83,7 +104,7 @@ def without_strays(source: PathLike, paths: list[str]) -> list[str]:
         is_backup = (original := re.sub(r"(~|\.[a-zA-Z]+)$", "", path)) != path and original in present
         return is_backup or ("0" in stem and form != usual and (form.startswith(stem) or is_alone))
 
-    strays, is_glob = dict.fromkeys(filter(is_stray, paths)), bool(Pattern.of(source).glob)
+    strays, is_glob = dict.fromkeys(filter(is_stray, paths)), _is_glob(source)
     others = [path for path in paths if path not in strays]
     if strays:
         names = listing(list(map(os.path.basename, strays)))
