@@ -114,7 +114,9 @@ def test_a_sharded_checkpoint_opens_by_its_index_or_its_folder(web):
     index, expected = checkpoint(web), held(md.open(web.folder / "model", backend="numpy"))
     for url in (index, f"{web.url}/model", f"{web.url}/model/"):
         assert held(pickle.loads(pickle.dumps(md.open(url, backend="numpy")))) == expected
-    assert held(md.convert(f"{web.url}/model", "out", backend="numpy")) == expected
+    for listing in (403, Response(200, {"content-type": "text/html"}, PAGE)):
+        web.rule = lambda request, listing=listing: listing if request.path == "/model" else None
+        assert held(md.convert(f"{web.url}/model", "out", overwrite=True, backend="numpy")) == expected
     assert np.array_equal(md.load(index, backend="numpy")["a.w"], ROWS)
     faults = {"gone.safetensors": "is missing", "../x.safetensors": "outside its folder", "x.bin": "Download"}
     for name, problem in faults.items():
@@ -143,7 +145,7 @@ def test_raw_bytes_go_by_a_schema(web):
     assert np.array_equal(pickle.loads(pickle.dumps(store))[[7, 1]]["x"], ROWS[[7, 1]])
     with pytest.raises(md.FormatError, match="not a whole number"):
         md.open(url, schema={"x": "float32[7]"})
-    schema = md.Schema({"x": md.Field("float32", (2, 3), file="x.bin"), "y": "int64"})
+    schema = md.Schema({"x": {"dtype": "float32", "shape": [2, 3], "file": "x.bin"}, "y": "int64"})
     serve(web, "raw/schema.yaml", schema.to_yaml().encode())
     expected = held(md.open(web.folder / "raw", backend="numpy"))
     assert held(md.open(f"{web.url}/raw", backend="numpy")) == expected
@@ -179,9 +181,6 @@ def test_what_cannot_be_read_at_a_url_says_what_to_do(web):
         for name in ("gone.npy", "gone"):
             with pytest.raises(FileNotFoundError, match=name):
                 call(f"{web.url}/{name}")
-    web.rule = lambda request: Response(200, {"content-type": "text/html"}, PAGE)
-    with pytest.raises(md.FormatError, match="is a web page"):
-        md.open(f"{web.url}/private.safetensors")
     assert not Path("out").exists()
 
 

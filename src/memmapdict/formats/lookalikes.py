@@ -76,10 +76,6 @@ def refuse_stand_in(path: str, start: bytes | None = None) -> None:
     _refuse(path, start, [(*kind[:2], _ADDRESS) if is_url(path) else kind for kind in (_LFS, _PAGE)])
 
 
-def is_page(start: bytes) -> bool:
-    return bool(re.match(_PAGE[0], start, re.DOTALL))
-
-
 def start_of(path: str) -> bytes:
     return Blob.whole(places.version_of(path)).read(START_BYTES)
 

@@ -16,7 +16,7 @@ from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Blob
 from memmapdict.formats.entries import Contents
 from memmapdict.formats.places import FetchedFile, Url
-from memmapdict.formats.table import ForeignTable, open_foreign
+from memmapdict.formats.table import ForeignTable, open_foreign, read_only
 from memmapdict.kernels.types import Array
 from memmapdict.remote.access import Access
 from memmapdict.remote.discovery import find_members, side_by_side
@@ -78,18 +78,28 @@ def _url(url: str, access: Access) -> Url:
 def find(url: Url) -> Url:
     """The file that is there now. Failing that, the folder, which may well have nothing in it."""
     folder, is_named = Url(url.access, url.service, url.key), registry.is_named(url.key)
+    if not url.key:
+        return folder
     try:
-        file, start = url.service.read(url.key, lookalikes.START_BYTES) if url.key else (None, b"")
+        file, start = url.service.read(url.key, lookalikes.START_BYTES)
+        lookalikes.refuse_stand_in(url, start)
     except FileNotFoundError:
-        if is_named and not (places.listing(folder) or places.is_native(folder)):
+        if is_named and not _holds_data(folder):
             raise
         return folder
-    # For a folder, a server may answer with a page that lists it, and a bucket with an empty object.
-    may_be_folder = not is_named and (not start or lookalikes.is_page(start))
-    if file is None or (may_be_folder and (places.is_native(folder) or registry.is_foreign(folder))):
+    except (FormatError, OSError) as error:  # asked for a folder, a web server may refuse, or send a page that lists it
+        if is_named or isinstance(error, ConnectionError) or not _holds_data(folder):
+            raise
         return folder
-    lookalikes.refuse_stand_in(url, start)
-    return Url.of(url.access, file)
+    is_marker = not (file.size or is_named) and _holds_data(folder)  # as some programs put in a bucket for a folder
+    return folder if is_marker else Url.of(url.access, file)
+
+
+def _holds_data(folder: Url) -> bool:
+    try:
+        return bool(places.listing(folder)) or places.is_native(folder) or registry.is_foreign(folder)
+    except (FormatError, OSError):
+        return False
 
 
 def open_found(url: Url, schema: Schema | None = None) -> Source:
@@ -157,7 +167,7 @@ class RemoteRawFiles(ExternalFiles):
         return RemoteRawFiles(self._folder, self.schema, places.inside(self._folder, list(self._urls)))
 
     def before_write(self) -> None:
-        raise PermissionError(f"{self.path} is read-only, as is all at a URL. To write, copy it with md.convert.")
+        raise read_only(self.path, registry.NPY)
 
     def _open(self, key: Key, name: str) -> Any:
         if not places.is_file(url := self._urls[name]):

@@ -169,7 +169,9 @@ def command(path: str, keys: Iterable[str] = ()) -> str:
 
 
 def read_only(path: str, kind: registry.Format) -> PermissionError:
-    if kind.writable and not is_url(path):
+    if is_url(path):
+        return PermissionError(f"{path} is at a URL, and so read-only. To write, convert it: {command(path)}")
+    if kind.writable:
         return PermissionError(
             f'{path} is open read-only. To write, open it with mode="r+", or copy it: {command(path)}'
         )
