@@ -25,6 +25,8 @@ _PARTS = 4
 _SLOWEST = 1 << 17
 #: In the metadata of a conditional put. If the answer is lost, it tells whose put it was that took effect.
 _MARK = "memmapdict_put"
+_REFUSED, _NOT_FOUND = "the connection was refused", "the host was not found"
+_UNTRUSTED = "the server's certificate is not trusted. Give its authority as 'ca_bundle' in storage_options."
 
 
 class Bucket(LinkedService):
@@ -149,17 +151,20 @@ class Bucket(LinkedService):
             "provider": cloud.provider,
             "allow_http": cloud.address.startswith("http://"),
             "ca_bundle": self.ca_bundle,
-            "retries": self.patience.retries,
             # It is for a whole request. It rises in steps, since each value takes a client of its own.
             "timeout": self.patience.timeout + (1 << sending.bit_length()) // _SLOWEST,
         }
         pieces = arguments[-1] if isinstance(arguments[-1], _Pieces) else None
         tries = 0
         while True:
+            recipe["retries"] = min(
+                self.patience.retries - tries, self.patience.retries if sending else self.first_retries
+            )
             kind, result = obstore_process.call(
                 recipe, name, *arguments[:-1], pieces.begin() if pieces else arguments[-1]
             )
             if not kind:
+                self.has_answered |= name != "sign"
                 return result
             if pieces and pieces.error:
                 raise pieces.error
@@ -185,6 +190,8 @@ class Bucket(LinkedService):
             return TypeError(
                 f"{place}: in a forked process, 'credential_provider' must be importable and pickle"
             ), False
+        if kind == "ProfileNotFound":
+            return PermissionError(f"{place}: there is no AWS profile {self._cloud.provider!r}"), False
         if kind == "HelperError":
             return errors.gave_up(place, tries, "the process that makes the requests of this forked one ended"), True
         if kind == "InvalidPathError" or "Could not parse path" in text:
@@ -202,7 +209,8 @@ class Bucket(LinkedService):
         if status:
             return errors.refused(place, status, text, self.advice), errors.has_expired(status, text)
         if cause := _cause_in(text):
-            return errors.gave_up(place, tries, cause), "certificate" not in cause
+            is_mistyped = cause in (_REFUSED, _NOT_FOUND) and tries > self.first_retries
+            return errors.gave_up(place, tries, cause), not is_mistyped and cause != _UNTRUSTED
         if code := re.search(r"\(code: (\w+)\)", text):  # one key of many that were to be deleted
             denied = code[1] == "AccessDenied"
             return errors.refused(place, 403 if denied else 400, f"<Code>{code[1]}</Code>", self.advice), False
@@ -212,10 +220,10 @@ class Bucket(LinkedService):
 def _cause_in(text: str) -> str:
     """What went wrong with a connection, if anything did."""
     for sign, cause in [
-        (r"InvalidCertificate", "the server's certificate is not trusted"),
+        (r"InvalidCertificate", _UNTRUSTED),
         (r"TimedOut|timed out", "the server did not answer in time"),
-        (r"ConnectionRefused", "the connection was refused"),
-        (r"dns error", "the host was not found"),
+        (r"ConnectionRefused", _REFUSED),
+        (r"dns error", _NOT_FOUND),
         (r"HTTP error|error sending request|response body", "the connection failed"),
     ]:
         if re.search(sign, text):

@@ -37,7 +37,6 @@ class LinkedService(Service):
         self.patience, self.ca_bundle = patience, ca_bundle
         #: By key and version, the links that are thought to work.
         self.links: dict[tuple[str, str], Link] = {}
-        #: Until it has, an address that cannot be reached is likelier mistyped than down.
         self.has_answered = False
 
     def __repr__(self) -> str:
@@ -45,6 +44,11 @@ class LinkedService(Service):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "links": {}}
+
+    @property
+    def first_retries(self) -> int:
+        """Until it has answered, an address that cannot be reached is likelier mistyped than down."""
+        return self.patience.retries if self.has_answered else min(self.patience.retries, 3)
 
     @abstractmethod
     def new_link(self, key: str) -> Link:

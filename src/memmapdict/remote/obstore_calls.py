@@ -21,7 +21,7 @@ _MOST_STORES = 32
 #: A reply that asks for the next piece of an upload. The answer is bytes, True at the end, or False to give up.
 MORE = "", "more", ""
 #: obstore's stores, which hold connections and credentials. The oldest is first.
-stores: dict[tuple[str, float], Any] = {}
+stores: dict[tuple[str, float, int], Any] = {}
 _lock = threading.Lock()
 
 
@@ -34,7 +34,7 @@ def call(recipe: dict[str, Any], name: str, *arguments: Any) -> tuple[str, Any]:
 
 
 def _store_of(recipe: dict[str, Any]) -> Any:
-    name = recipe["id"], recipe["timeout"]
+    name = recipe["id"], recipe["timeout"], recipe["retries"]
     with _lock:
         store = stores.pop(name, None) or _new_store(recipe)
         stores[name] = store
@@ -130,7 +130,7 @@ def _serve() -> None:
                 raise EOFError
             yield piece
 
-    while sys.stdin.buffer.peek(1):
+    while True:  # until its input ends
         message = pickle.load(sys.stdin.buffer)
         try:
             environment, arguments, has_pieces = pickle.loads(message)

@@ -120,6 +120,8 @@ class _Job:
     #: For the next request. Without one, `find_link` is asked.
     link: Link | None = None
     failures = hops = 0
+    #: What a link that has expired may be answered with. Not every server says why, so a new one is tried once.
+    stale: tuple[int, ...] = (400, 401, 403)
     was_refused = False
 
     @property
@@ -170,7 +172,7 @@ class _Job:
             return self._again(answer, errors.answered(status, body))
         if errors.has_expired(status, body) and self.failures < self.service.patience.retries:
             self.failures += 1
-        elif self._may_be_stale(status) and not self.was_refused:
+        elif status in self.stale and cast(Link, self.link).may_expire and not self.was_refused:
             self.was_refused = True
         else:
             self.reject(answer)
@@ -178,16 +180,10 @@ class _Job:
         self.drop_link()
         return 0
 
-    def _may_be_stale(self, status: int) -> bool:
-        """Not every server says that a link has expired. One that was just made has not, if its file is missing."""
-        statuses = (400, 401, 403, 404, 410) if isinstance(self, _RangeJob) else (400, 401, 403)
-        return status in statuses and cast(Link, self.link).may_expire
-
     def _again(self, answer: Answer, cause: str) -> float:
         self.failures += 1
         patience = self.service.patience
-        is_mistyped = answer.kind == "unreachable" and not self.service.has_answered
-        if self.failures > (min(patience.retries, 3) if is_mistyped else patience.retries):
+        if self.failures > (self.service.first_retries if answer.kind == "unreachable" else patience.retries):
             raise errors.gave_up(self.place, self.failures, cause)
         asked = answer.headers.get("retry-after", "")
         return patience.pause(self.failures) + (min(float(asked), _LONGEST_PAUSE) if asked.isdecimal() else 0)
@@ -207,6 +203,7 @@ class _Job:
 
 
 class _RangeJob(_Job):
+    stale = (*_Job.stale, 404, 410)
     is_scout = False
 
     def __init__(

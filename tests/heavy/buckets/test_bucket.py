@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import socket
 import sys
 import time
 import traceback
@@ -141,6 +142,13 @@ def test_every_call_gets_over_a_fault_and_gives_up_in_the_end(s3, proxy, fault):
     proxy.rule = lambda request: fault
     kind, words = (PermissionError, "expired") if fault == "expired" else (ConnectionError, "gave up after 2 tries")
     raises_without_secrets(kind, words, lambda: bucket.files(top))
+
+
+def test_an_endpoint_that_never_answered_is_given_up_early(s3):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        bucket, top = locate(s3.new_url(), {**s3.options, "endpoint": f"http://127.0.0.1:{closed.getsockname()[1]}"})
+        raises_without_secrets(ConnectionError, "after 4 tries: the connection was refused", lambda: bucket.files(top))
 
 
 def test_a_storm_of_faults(s3, proxy):
