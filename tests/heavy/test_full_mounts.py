@@ -3,11 +3,13 @@
 import os
 import subprocess
 
+import numpy as np
 import pytest
 from support.disk import load
 from support.full_disk import SIZE, FullDiskTests, SmallDisk, no_space
 
 import memmapdict as md
+from memmapdict.remote.cache import cache_at
 
 
 def run(*command):
@@ -68,5 +70,22 @@ def test_writing_to_a_store_that_was_copied_with_holes(disk, hand_written):
         disk.fill()
         store["x"][...] = 3
         assert (load(path)["x"] == 3).all()
+
+    assert disk.run(work) == 0
+
+
+def test_a_cache_shrinks_to_what_its_disk_has(disk, web):
+    data = np.random.default_rng(0).integers(1, 256, (12, 1 << 20), np.uint8)
+    md.save(web.folder / "store", {"x": data}, backend="numpy")
+
+    def work():
+        store = md.open(f"{web.url}/store", backend="numpy", cache=disk.path / "cache", cache_size="1GB")
+        assert np.array_equal(store[np.arange(12)]["x"], data)
+        cache_at(disk.path / "cache").clear()
+        disk.fill()
+        with pytest.raises(OSError, match=r"No space.*cache="):
+            store[[0]]
+        disk.make_room()
+        assert np.array_equal(store[[0]]["x"], data[:1])
 
     assert disk.run(work) == 0

@@ -34,9 +34,10 @@ def test_a_read_is_refused_just_when_it_touches_a_missing_page(kernels, size, st
     leaf = memory[: count * stride].reshape(count, stride)[:, :size]
     table = byte_table(kernels, [size], [count, count], 1)
     table.attach(0, [leaf], [memory])
-    table.attach(1, [leaf], [memory], Presence(np.zeros(1, np.uint64), [marks, marks]))
-    for missing in range(12):
+    table.attach(1, [leaf], [memory], Presence(evictions := np.zeros(1, np.uint64), [marks, marks]))
+    for missing in (12, *range(12)):
         marks[:] = np.arange(12) != missing
+        evictions += 1
         for row in range(count):
             start, out = row * stride, np.empty(size, np.uint8)
             touches = (offset + start) // PAGE <= missing <= (offset + start + size - 1) // PAGE

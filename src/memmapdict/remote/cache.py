@@ -6,7 +6,7 @@ import errno
 import functools
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from memmapdict.kernels.interface import Presence
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.lazy import lazy
 from memmapdict.remote import page_runs
-from memmapdict.remote.cache_folder import CachedFile, CacheFolder, name_of
+from memmapdict.remote.cache_folder import Arrived, CachedFile, CacheFolder, name_of
 from memmapdict.remote.cache_settings import LEAST_BYTES, checked_size, default_directory, usual_directory
 from memmapdict.remote.download import Download, Run
 from memmapdict.remote.file_spans import FileSpans, bytes_in, file_of, pieces, spans_of, start_of
@@ -168,7 +168,7 @@ class Cache:
         while (runs := self._runs(piece)) and download.get(runs):
             pass
 
-    def _keep(self, runs: Mapping[RemoteFile, list[tuple[int, bytes]]]) -> None:
+    def _keep(self, runs: list[Arrived]) -> None:
         self._with_room(lambda: self._folder.write(runs, self.limit))
 
     def _runs(self, piece: list[FileSpans]) -> list[Run]:

@@ -20,8 +20,8 @@ import os
 import re
 import shutil
 import struct
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -33,10 +33,12 @@ from memmapdict.system import lock
 from memmapdict.system.memory_map import MemoryMap, map_bytes
 
 T = TypeVar("T")
+#: An object, a first page, and the bytes from there on.
+Arrived = tuple[RemoteFile, int, bytes]
 _LEDGER = struct.Struct("5Q")
 #: An object's name, a first page and a count.
 _RECORD = struct.Struct("16sQQ")
-#: The place in the log of a file's last run, where its pages start, and its URL.
+#: The place in the log of a file's last run, where its pages start, and its URL or that of its store.
 _HEADER = struct.Struct("<QQ1008s")
 #: The blocks of the folders, the ledger and the two ends of the log.
 _OWN_BYTES = 8 * PAGE
@@ -83,13 +85,22 @@ class CacheFolder:
 
         return self._locked(work)
 
-    def write(self, runs: Mapping[RemoteFile, list[tuple[int, Any]]], limit: int) -> None:
-        """Keep some bytes of each file, given with their first page. Only a file's last page may be short."""
+    def write(self, runs: Sequence[Arrived], limit: int) -> None:
+        """Keep these. Only a file's last page may be short.
+
+        Runs are left out if they come to nearly all of `limit`, which a full disk may just have lowered.
+        """
+        kept: dict[RemoteFile, list[tuple[int, bytes]]] = {}
+        needed = 0
+        for remote, first, data in runs:
+            charge = _charge(first, -(-len(data) // PAGE)) + (remote not in kept) * _charge(0, 0)
+            if needed + charge <= limit * 3 // 4:
+                kept.setdefault(remote, []).append((first, data))
+                needed += charge
 
         def work(ledger: _Ledger) -> None:
-            needed = sum(_charge(first, -(-len(data) // PAGE)) for own in runs.values() for first, data in own)
-            self._make_room(ledger, needed + len(runs) * _charge(0, 0), limit)
-            for remote, own in runs.items():
+            self._make_room(ledger, needed, limit)
+            for remote, own in kept.items():
                 self._write(ledger, remote, own)
 
         self._locked(work)
@@ -147,11 +158,12 @@ class CacheFolder:
         if not os.path.exists(path) or os.path.getsize(path) != size:
             last = ledger.log(name_of(remote), [(0, 0)])
             with system.File(path, os.O_RDWR | os.O_CREAT) as file:
-                system.write(file, _HEADER.pack(last, _data_offset(remote), remote.url.encode(errors="replace")), 0)
+                url = (remote.store or remote.url).encode(errors="replace")
+                system.write(file, _HEADER.pack(last, _data_offset(remote), url), 0)
                 os.ftruncate(file.fd, size)
         return system.File(path, os.O_RDWR)
 
-    def _write(self, ledger: _Ledger, remote: RemoteFile, runs: list[tuple[int, Any]]) -> None:
+    def _write(self, ledger: _Ledger, remote: RemoteFile, runs: list[tuple[int, bytes]]) -> None:
         name, offset = name_of(remote), _data_offset(remote)
         with self._open(ledger, remote, self._path_of(name)) as file:
             new = [

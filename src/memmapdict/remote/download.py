@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from memmapdict.kernels.interface import MARKED_BYTES as PAGE
-from memmapdict.remote.cache_folder import CachedFile, CacheFolder
-from memmapdict.remote.service import Range, RemoteFile
+from memmapdict.remote.cache_folder import Arrived, CachedFile, CacheFolder
+from memmapdict.remote.service import Range
 from memmapdict.remote.transfers import get_ranges
 from memmapdict.system.lock import RangeLocks
 
@@ -39,14 +39,7 @@ class Run(NamedTuple):
 
 
 class Download:
-    """`keep` is given what arrives, as `CacheFolder.write` takes it."""
-
-    def __init__(
-        self,
-        folder: CacheFolder,
-        keep: Callable[[Mapping[RemoteFile, list[tuple[int, bytes]]]], None],
-        stopped: Callable[[], bool],
-    ) -> None:
+    def __init__(self, folder: CacheFolder, keep: Callable[[list[Arrived]], None], stopped: Callable[[], bool]) -> None:
         self._folder, self._keep, self._stopped = folder, keep, stopped
         self._patience = PATIENCE_SECONDS
 
@@ -68,10 +61,7 @@ class Download:
 
         with self._folder.claims() as claims, contextlib.closing(get_ranges(ranges())) as bunches:
             for arrived in self._in_lots(bunches):
-                by_file: dict[RemoteFile, list[tuple[int, bytes]]] = {}
-                for at, data in arrived:
-                    by_file.setdefault(asked[at].file.remote, []).append((asked[at].first, data))
-                self._keep(by_file)
+                self._keep([(asked[at].file.remote, asked[at].first, data) for at, data in arrived])
                 for at, _ in arrived:
                     claims.give(*asked[at].claim)
             self._wait_for(refused, claims)

@@ -10,11 +10,15 @@ typedef struct {
     uintptr_t base, stride;
 } Strip;
 
-/* Allocated when it is attached, and unchanged until the table goes, so it may be read without the GIL. */
+/* Allocated when it is attached, and unchanged until the table goes, so it may be read without the GIL. The two
+ * atomics are hints, on which threads race freely. */
 typedef struct {
     Py_buffer *views; /* the leaves, then the values */
     Py_buffer *marks; /* if it is a cache: those of each view, or zeros; and then the count of evictions */
     const _Atomic uint64_t *evictions;
+    _Atomic uint64_t whole_at; /* one more than the count at which all the leaves' pages were last found present */
+    atomic_size_t checked;     /* rows, since they were last looked for */
+    size_t pages;              /* of all the leaves */
     bool read_only; /* some leaf is */
     Strip strips[];
 } Segment;
