@@ -15,6 +15,7 @@ import pytest
 from support.server import PASSING, Response, refusal
 from support.web import WebServer
 
+from memmapdict.errors import FormatError
 from memmapdict.remote import transfers
 from memmapdict.remote.errors import ChangedError
 from memmapdict.remote.options import Patience
@@ -179,6 +180,13 @@ def test_a_server_whose_ranges_cannot_be_trusted(tmp_path, headers, words):
         web.version = lambda tag: headers
         with pytest.raises(OSError, match=words):
             served(web)
+
+
+@pytest.mark.parametrize(("headers", "size"), [({}, 10), ({"etag": '"x"'}, 100_000)])
+def test_a_page_in_place_of_the_file(web, headers, size):
+    web.script(Response(200, {"content-type": "text/html; charset=utf-8", **headers}, bytes(size)))
+    with pytest.raises(FormatError, match=r"is a web page.*/resolve/"):
+        opened(f"{web.url}/x")
 
 
 class Hub(WebServer):

@@ -10,6 +10,10 @@ from memmapdict.remote.service import RemoteFile
 
 #: The statuses after which the same request may succeed.
 PASSING = frozenset({408, 429, *range(500, 600)} - {501, 505})
+ADDRESS_ADVICE = (
+    "Give the address of the file itself, and any token that it needs in storage_options. On the Hugging Face Hub, "
+    "that has /resolve/ in place of /blob/, /tree/ or /raw/."
+)
 _DENIALS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidSecurity", "AuthenticationRequired")
 
 
@@ -29,6 +33,10 @@ def changed(file: RemoteFile, how: str = "has changed") -> ChangedError:
 
 def missing(place: str, what: str = "file") -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, f"No such {what}", place)
+
+
+def web_page(place: str) -> FormatError:
+    return FormatError(f"{place} is a web page, not the data", advice=ADDRESS_ADVICE)
 
 
 def gave_up(place: str, tries: int, cause: str) -> ConnectionError:

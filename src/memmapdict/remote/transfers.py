@@ -273,6 +273,9 @@ class _LookJob(_Job):
 
     def take(self, answer: Answer) -> float | None:
         """An empty file has no first byte, so it is asked for again with no range. It may have grown by then."""
+        is_page = answer.status == 200 and answer.headers.get("content-type", "").startswith("text/html")
+        if is_page and (answer.kind == "too long" or not _version_in(answer.headers)):
+            raise errors.web_page(self.place)
         if answer.status == 416 and self.stop:
             self.stop = 0
         elif answer.kind == "too long" and not self.stop:
