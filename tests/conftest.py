@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import re
@@ -8,6 +9,17 @@ pytest.register_assert_rewrite("support")
 
 #: What would give a test the keys of whoever runs it, or send its requests elsewhere.
 CLOUD_SETTINGS = re.compile(r"(AWS|AZURE|GOOGLE)_.*|SERVICE_ACCOUNT|HF_TOKEN|(HTTPS?|ALL)_PROXY", re.IGNORECASE)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector the million objects of torch and the other imports, which all live to the end."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

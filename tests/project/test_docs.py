@@ -1,14 +1,25 @@
 import re
 
 import pytest
-from support.pages import HEAVY_PAGE, PAGES, blocks, run_page
+from support.pages import HEAVY_PAGE, PAGES, blocks, page_runner, run_page
+
+
+@pytest.fixture(scope="module")
+def run_with_torch_loaded():
+    with page_runner() as run:
+        yield run
+
+
+def test_the_readme_runs_in_a_new_interpreter(tmp_path):
+    done = run_page(PAGES[0], tmp_path)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python") and page != HEAVY_PAGE], ids=lambda page: page.name
+    "page", [page for page in PAGES[1:] if blocks(page, "python") and page != HEAVY_PAGE], ids=lambda page: page.name
 )
-def test_python_blocks_run(page, tmp_path):
-    done = run_page(page, tmp_path)
+def test_python_blocks_run(page, tmp_path, run_with_torch_loaded):
+    done = run_with_torch_loaded(page, tmp_path)
     assert done.returncode == 0, done.stderr
 
 
