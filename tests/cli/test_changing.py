@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.cli import error, load, output, run, save
+from support.cli import error, load, output, parsed, run, save
 
 import memmapdict as md
 
@@ -120,3 +120,10 @@ def test_convert_takes_a_prefix_and_an_unquoted_glob_is_explained(shards):
     assert load("all")["x"].tolist() == [1, 1, 2, 2, 10, 10]
     assert "in quotes" in error("info", "runs/ep_1", "runs/ep_2", status=2)
     assert "all has 6 rows" in run("show", "all", "-r", "10:20").err
+
+
+def test_a_buffer_that_lacks_a_file_is_not_sealed():
+    md.ReplayBuffer("buffer", 4, {"x": "int64"}, backend="numpy").close()
+    os.unlink("buffer/@replay/counters.npy")
+    assert "counters.npy" in error("seal", "buffer")
+    assert not parsed("info", "buffer")["sealed"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,31 +17,36 @@ from memmapdict.container.view import tables_of
 from memmapdict.disk import contents, names, scan, store_stage
 from memmapdict.disk.directory import read_with_identity
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.folder import LocalFolder
+from memmapdict.disk.folder import Folder, LocalFolder
 from memmapdict.disk.integrity.repair import repair_store
 from memmapdict.disk.integrity.verify import Opened, findings
 from memmapdict.disk.store import Store
+from memmapdict.engine.plan import Plan
 from memmapdict.engine.source import Table
 from memmapdict.engine.storage import storage_of
 from memmapdict.errors import FormatError
 from memmapdict.formats.table import ForeignTable
+from memmapdict.kernels.types import Array
+from memmapdict.remote.store import RemoteStore
+from memmapdict.remote.urls import without_secrets
 from memmapdict.replay.integrity import buffer_findings, rebuilt_files
-from memmapdict.schema.keys import show
-from memmapdict.system.paths import PathLike, absolute
+from memmapdict.schema.keys import Key, show
+from memmapdict.system.paths import PathLike, absolute, is_url, read_only
 from memmapdict.system.publish import OLD, hidden_folder
 
 _MOST_FINDINGS = 20
 
 
-def verify(path: PathLike | MemmapDict) -> None:
+def verify(path: PathLike | MemmapDict, *, storage_options: Mapping[str, Any] | None = None) -> None:
     """Read a whole store, and raise if any of it is damaged. Nothing on disk changes.
 
     A sealed store is checked against its checksums. In any store, entries must lie within their values, text must be
     UTF-8 and bools 0 or 1. Each compressed row must match its own checksum, and must decode if its codec is installed.
-    A buffer must have all the files that its class needs.
+    A buffer must have all the files that its class needs. A store at a URL is read anew, not from the cache.
 
     Args:
         path: Whatever `open` takes; or a handle, which stands for all of each store that it reads from.
+        storage_options: For a URL, as in `open`.
 
     Raises:
         FormatError: It is damaged. The message names leaves and rows; damage to rows is listed in `findings` too.
@@ -50,9 +56,9 @@ def verify(path: PathLike | MemmapDict) -> None:
         >>> md.verify("digits")
     """
     if isinstance(path, MemmapDict):
-        tables: Iterable[Table] = map(_reopened, tables_of(path))
+        tables: Iterable[Table] = itertools.chain.from_iterable(map(_reopened, tables_of(path)))
     else:
-        tables = tables_of(open_store(path, backend="numpy"))
+        tables = tables_of(open_store(path, backend="numpy", storage_options=storage_options))
     found = list(itertools.islice(itertools.chain.from_iterable(map(_findings, tables)), _MOST_FINDINGS + 1))
     if found:
         shown = found[:_MOST_FINDINGS] + ["and more"] * (len(found) > _MOST_FINDINGS)
@@ -78,7 +84,7 @@ def repair(path: PathLike, *, drop_unflushed: bool = False, dry_run: bool = Fals
     Raises:
         FormatError: A repair would be a guess, as with a broken seal or a ring that has lost rows. Nothing is
             changed.
-        PermissionError: It needs repair, and cannot be written.
+        PermissionError: It needs repair, and cannot be written. Or `path` is a URL.
         OSError: There is no room for what is to be kept. Nothing is changed.
 
     Example:
@@ -88,6 +94,8 @@ def repair(path: PathLike, *, drop_unflushed: bool = False, dry_run: bool = Fals
         >>> md.repair("digits")
         ["Dropped leaf 'image', whose file was missing. The originals are kept in repair@1/."]
     """
+    if is_url(path):
+        raise read_only(without_secrets(path))
     directory = absolute(path)
     notes, mended = [], []
     if store_stage.set_aside(directory):
@@ -108,35 +116,48 @@ def _has_identity(directory: str) -> bool:
     return os.path.isfile(f"{directory}/{names.SCHEMA}") and read_with_identity(directory)[1] is not None
 
 
-def _reopened(table: Table) -> Table:
-    """The table as it is on disk now, checked as opening checks it."""
+def _reopened(table: Table) -> Iterable[Table]:
+    """The table as it is now, checked as opening checks it."""
     if isinstance(table, Store):
         table.check_current()
-        return Store(table.path, False)
+        return [Store(table.path, False)]
+    if isinstance(table, RemoteStore):
+        return [table.reopened()]
+    if table.cache:
+        return table.refreshed().tables()
     open_store(table.path, backend="numpy")
-    return table
+    return [table]
 
 
 def _findings(table: Table) -> Iterator[str]:
-    if isinstance(table, Store):
-        journaled = table.unfinished_update.ids if table.unfinished_update else None
-        yield from findings(
-            Opened(LocalFolder(table.path), table.schema, table.identity, table.first, table.stop, journaled)
-        )
-        check_notes(table)
-        if table.capacity is not None:
-            yield from buffer_findings(LocalFolder(table.path), table.schema, table.capacity)
-        return
-    if isinstance(table, ForeignTable):  # whose own libraries take any byte but 0 for True
+    if isinstance(table, RemoteStore):
+        yield from _in_store(table, table.folder, None)
+    elif isinstance(table, Store):
+        update = table.unfinished_update
+        yield from _in_store(table, LocalFolder(table.path), update.ids if update else None)
+    elif isinstance(table, ForeignTable):  # whose own libraries take any byte but 0 for True
         for name in table.damaged_members():
             yield f"{table.path}: the member {name!r:.200} does not match its checksum"
-        return
-    for key, field in table.schema.fields.items():
-        if field.dtype == "bool" and "values" not in storage_of(field).files and field.fixed_items:
-            leaf, step = table.array(key).view(np.uint8), max(scan.CHUNK_BYTES // field.fixed_items, 1)
-            runs: list[range] = []
-            for first in range(0, len(leaf), step):
-                bad = np.flatnonzero(leaf[first : first + step].max(axis=tuple(range(1, leaf.ndim))) > 1)
-                runs += contents.runs_of(first + bad) if bad.size else []
-            if runs:
+    else:
+        for key, field in table.schema.fields.items():
+            has_bools = field.dtype == "bool" and "values" not in storage_of(field).files and field.fixed_items
+            if has_bools and (runs := _bad_bools(table, key)):
                 yield f"{table.path}: leaf {show(key)} has {contents.NOT_BOOL} in {contents.name_rows(runs)}"
+
+
+def _in_store(store: Store | RemoteStore, folder: Folder, journaled: Array | None) -> Iterator[str]:
+    yield from findings(Opened(folder, store.schema, store.identity, store.first, store.stop, journaled))
+    check_notes(store)
+    if store.capacity is not None:
+        yield from buffer_findings(folder, store.schema, store.capacity)
+
+
+def _bad_bools(table: Table, key: Key) -> list[range]:
+    rows = MemmapDict(Plan(table, "numpy")).select(key).flatten()
+    step = max(scan.WINDOW_BYTES // table.schema.fields[key].fixed_items, 1)
+    runs: list[range] = []
+    for first in range(0, len(rows), step):
+        found = np.asarray(rows[first : first + step][key]).view(np.uint8)
+        bad = np.flatnonzero(found.reshape(len(found), -1).max(axis=1) > 1)
+        runs += contents.runs_of(first + bad) if bad.size else []
+    return runs

@@ -3,6 +3,7 @@
 import click
 
 from memmapdict.cli import integrity_commands, read_commands, write_commands
+from memmapdict.cli.cache_command import cache
 from memmapdict.cli.preview import preview
 from memmapdict.cli.terminal import Commands
 
@@ -15,8 +16,9 @@ def main() -> None:
     """Look inside, make and check stores of memory-mapped tensors.
 
     A SOURCE is a store or a file that can be mapped; or a path prefix, a folder or a glob that stands for several.
+    It may be a URL: s3://, gs://, az://, https:// or http://.
     """
 
 
-for _command in (*read_commands.COMMANDS, preview, *write_commands.COMMANDS, *integrity_commands.COMMANDS):
+for _command in (*read_commands.COMMANDS, preview, *write_commands.COMMANDS, *integrity_commands.COMMANDS, cache):
     main.add_command(_command)

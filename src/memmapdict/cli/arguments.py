@@ -14,17 +14,21 @@ import numpy as np
 
 from memmapdict.api.open import concat, open_table
 from memmapdict.api.open import stack as stack_stores
+from memmapdict.api.sources import opened
+from memmapdict.cli import url_options
 from memmapdict.cli.terminal import Note, counted
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk.discovery import Pattern, is_native
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
-from memmapdict.formats import braces
+from memmapdict.formats import braces, places, remote
 from memmapdict.formats.registry import is_foreign, members_of
+from memmapdict.remote.discovery import member_urls, side_by_side
+from memmapdict.remote.urls import without_secrets
 from memmapdict.schema import CodecLike, Key
 from memmapdict.schema.codec import Codec, as_codec
 from memmapdict.schema.keys import suggestion
-from memmapdict.system.paths import absolute
+from memmapdict.system.paths import absolute, is_url
 
 PATH = click.Path(readable=False)
 
@@ -38,7 +42,12 @@ overwrite_option = click.option("--overwrite", is_flag=True, help="Replace the o
 
 
 def members(source: str) -> list[str]:
-    """The paths that a source stands for: itself, unless it is a prefix, a glob or a folder of stores."""
+    """The paths that a source stands for: itself, unless it is a prefix, a glob or a folder of stores.
+
+    A URL comes back as a `Url`, which knows how to reach it, and whose text has no secret.
+    """
+    if is_url(source):
+        return _members_at(source)
     if listed := braces.expanded(source):
         return listed
     path = absolute(source)
@@ -54,8 +63,33 @@ def members(source: str) -> list[str]:
         raise FileNotFoundError(errno.ENOENT, "no such store or file, and no store starts so", source) from None
     if os.path.isdir(path) and is_foreign(path) and not is_native(found[0]):
         return [path]  # one store in another format, such as a folder of .npy files
-    warnings.warn(f"{source} stands for {counted(len(found), 'store')}", Note, stacklevel=1)
+    return _noted(source, found)
+
+
+def _members_at(source: str) -> list[str]:
+    access = url_options.access()
+    url = remote.located(source, access)
+    if isinstance(url, list):  # by braces
+        return url
+    if not places.can_list(url) or places.is_file(url) or places.is_native(url):
+        return [url]
+    try:
+        found = remote.located(member_urls(source, access, remote.is_file_name), access)
+    except FileNotFoundError:
+        if is_foreign(url):
+            return [url]
+        raise
+    return [url] if places.is_file(found[0]) and is_foreign(url) else _noted(source, found)
+
+
+def _noted(source: str, found: list[str]) -> list[str]:
+    warnings.warn(f"{shown(source)} stands for {counted(len(found), 'store')}", Note, stacklevel=1)
     return found
+
+
+def shown(source: str) -> str:
+    """As it was typed, less the login and the query of a URL."""
+    return without_secrets(source) if is_url(source) else source
 
 
 def open_source(source: str, stack: bool = False, keys: Sequence[str] = ()) -> MemmapDict:
@@ -63,8 +97,12 @@ def open_source(source: str, stack: bool = False, keys: Sequence[str] = ()) -> M
 
 
 def open_paths(paths: list[str], stack: bool, keys: Sequence[str]) -> MemmapDict:
+    urls = list(filter(is_url, paths))
+    handles = dict(zip(urls, side_by_side(opened, urls), strict=True))
     if stack or len(paths) > 1:
-        store = (stack_stores if stack else concat)(paths, backend="numpy")
+        store = (stack_stores if stack else concat)([handles.get(path, path) for path in paths], backend="numpy")
+    elif urls:
+        store = handles[urls[0]]
     else:  # unlike md.open, this maps a leaf only if it is read
         store = MemmapDict(Plan(open_table(paths[0], False), "numpy"))
     return select_keys(store, keys)

@@ -22,6 +22,7 @@ from memmapdict.formats.arrangement import options_for
 from memmapdict.formats.demonstrations import best_argument
 from memmapdict.formats.minari_folder import dataset_around
 from memmapdict.schema.step_keys import EPISODE
+from memmapdict.system.paths import is_url
 
 _FIGURES = ("count", "shortest", "median", "longest")
 #: Counting episodes takes a pass over the key. `info` spends this many bytes on it, and takes a step for 8 at least.
@@ -74,7 +75,7 @@ def open_steps(source: str, stack: bool) -> MemmapDict:
     try:
         return arguments.open_paths(paths, stack, ())
     except UnmappableError as error:
-        if is_native(first := paths[0]):
+        if is_url(first := paths[0]) or is_native(first):
             raise
         options: list[str] = []
         if dataset := dataset_around(first):

@@ -7,11 +7,16 @@ from collections.abc import Callable, Sequence
 import click
 
 import memmapdict as md
-from memmapdict.cli import arguments, terminal
+from memmapdict.api.sources import opened
+from memmapdict.cli import arguments, terminal, url_options
 from memmapdict.cli.arguments import PATH
 from memmapdict.container.view import tables_of
 from memmapdict.disk.discovery import is_native
+from memmapdict.disk.folder import LocalFolder
+from memmapdict.disk.store import Store
+from memmapdict.replay.integrity import buffer_findings
 from memmapdict.schema.codec import RAW
+from memmapdict.system.paths import is_url, read_only
 
 sources_argument = click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
 
@@ -36,6 +41,13 @@ def _members(sources: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(path for source in sources for path in arguments.members(source)))
 
 
+def _on_this_machine(sources: Sequence[str]) -> Sequence[str]:
+    """Raises before any store is changed, or any request is made."""
+    for url in filter(is_url, sources):
+        raise read_only(arguments.shown(url))
+    return sources
+
+
 def _change(sources: Sequence[str], change: Callable[[md.MemmapDict], object], done: str) -> None:
     def work(path: str) -> list[str]:
         if not is_native(path):
@@ -45,16 +57,17 @@ def _change(sources: Sequence[str], change: Callable[[md.MemmapDict], object], d
             change(store)
         return [done]
 
-    _each(_members(sources), work)
+    _each(_members(_on_this_machine(sources)), work)
 
 
 @click.command()
 @sources_argument
+@url_options.all_options
 def check(sources: tuple[str, ...]) -> None:
     """Read everything, and name what is damaged."""
 
     def work(path: str) -> list[str]:
-        store = md.open(path, backend="numpy")
+        store = opened(path)
         md.verify(store)
         if all(table.checksummed for table in tables_of(store)):
             return ["ok, and its checksums match"]
@@ -69,7 +82,16 @@ def check(sources: tuple[str, ...]) -> None:
 @sources_argument
 def seal(sources: tuple[str, ...]) -> None:
     """Record checksums, and refuse writes from now on."""
-    _change(sources, md.MemmapDict.seal, "sealed")
+    _change(sources, _seal_if_whole, "sealed")
+
+
+def _seal_if_whole(store: md.MemmapDict) -> None:
+    """Opening has checked the leaves' files, but not those of a buffer."""
+    for table in tables_of(store):
+        if isinstance(table, Store) and table.capacity is not None:
+            for finding in buffer_findings(LocalFolder(table.path), table.schema, table.capacity):
+                raise md.FormatError(finding)
+    store.seal()
 
 
 @click.command()
@@ -94,7 +116,7 @@ def repair(stores: tuple[str, ...], drop_unflushed: bool, dry_run: bool) -> None
         heading = ["dry run, so nothing was changed. A repair would report:"] if dry_run else []
         return heading + notes if notes else ["nothing to repair"]
 
-    _each(stores, work)
+    _each(_on_this_machine(stores), work)
 
 
 COMMANDS = (check, seal, unseal, repair)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import numpy as np
 
-from memmapdict.cli import arguments
+from memmapdict.cli import arguments, url_options
 from memmapdict.cli.arguments import PATH, RowList, spelt
 from memmapdict.cli.boxes import FORMATS, BoxKeys, box_keys, find_boxes, with_format
 from memmapdict.cli.classes import class_names
@@ -45,6 +45,7 @@ _FRAMES, _FEW_STEPS = 8, 12
 @click.option("--columns", type=click.IntRange(1), help="Images across the sheet.")
 @arguments.stack_option
 @arguments.overwrite_option
+@url_options.all_options
 def preview(
     source: str,
     output: str,

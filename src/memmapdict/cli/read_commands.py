@@ -14,7 +14,7 @@ import numpy as np
 
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.values import leaves_of
-from memmapdict.cli import arguments, terminal
+from memmapdict.cli import arguments, terminal, url_options
 from memmapdict.cli.arguments import RowList, spelt
 from memmapdict.cli.classes import Names, class_names, listed
 from memmapdict.cli.episodes import episode_figures, episode_line
@@ -24,11 +24,11 @@ from memmapdict.container import display
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.disk import scan
-from memmapdict.disk.store import Store
 from memmapdict.errors import UnmappableError
 from memmapdict.formats import demonstrations, registry
 from memmapdict.formats.arrangement import chosen_entries
 from memmapdict.formats.entries import Dense, Refused, Varying
+from memmapdict.remote.store import AnyStore
 from memmapdict.schema import Field, Key, with_codecs
 from memmapdict.schema.dtypes import EXTENDED
 from memmapdict.schema.meaning import attr_name, classes_of
@@ -40,6 +40,7 @@ from memmapdict.summary.stats import summarise
 @arguments.keys_option
 @arguments.stack_option
 @arguments.json_option
+@url_options.all_options
 def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None:
     """Print the tree of keys, with dtypes, shapes, sizes and codecs, and the lengths of episodes."""
     paths = arguments.members(source)
@@ -53,8 +54,8 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
         return
     store, episodes = arguments.select_keys(whole, keys), episode_figures(whole)
     schema, tables, sizes = store.schema, tables_of(store), sizes_of(store)
-    sealed = all(isinstance(table, Store) and table.checksummed for table in tables)
-    capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], Store) else None
+    sealed = all(isinstance(table, AnyStore) and table.checksummed for table in tables)
+    capacity = tables[0].capacity if len(tables) == 1 and isinstance(tables[0], AnyStore) else None
     if as_json:
         described = [
             _named(key, field, store) | {"dims": field.dims, "doc": field.doc} | _stored_as(sizes[key])
@@ -77,7 +78,7 @@ def info(source: str, keys: tuple[str, ...], stack: bool, as_json: bool) -> None
     facts = [f"batch_size {list(store.batch_size)}", total_text(sizes)]
     facts += [counted(len(tables), "store")] * (len(tables) > 1) + ["sealed"] * sealed
     facts += [f"a ring of capacity {capacity:,}"] if capacity else []
-    say(f"{source}: {', '.join(facts)}")
+    say(f"{arguments.shown(source)}: {', '.join(facts)}")
     lines, left = [], iter(sizes.values())
     bare = with_codecs(schema, "none")  # they have a column of their own
     for depth, name, kind, _ in display.outline(BatchType(bare.fields, bare.groups), store.batch_size):
@@ -129,7 +130,7 @@ def _list_unmapped(source: str, path: str, keys: tuple[str, ...]) -> None:
             lines.append((f"  {spelt(key)}", what, size))
         if advice := demonstrations.hint(contents):
             warnings.warn(advice, terminal.Note, stacklevel=1)
-    say(f"{source}: {kind.title}")
+    say(f"{arguments.shown(source)}: {kind.title}")
     terminal.say_table(lines, left=2)
 
 
@@ -147,6 +148,7 @@ def _cut(text: str) -> str:
 @arguments.keys_option
 @click.option("--full", is_flag=True, help="Print every element and digit of large values.")
 @arguments.stack_option
+@url_options.all_options
 def show(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], full: bool, stack: bool) -> None:
     """Print some rows."""
     whole = arguments.open_source(source, stack)
@@ -157,7 +159,8 @@ def show(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], ful
     arguments.require_rows(store)
     chosen = arguments.ranges(rows or [slice(5)], len(store))
     if not any(chosen):
-        warnings.warn(f"nothing to show: {source} has {counted(len(store), 'row')}", terminal.Note, stacklevel=1)
+        size = counted(len(store), "row")
+        warnings.warn(f"nothing to show: {arguments.shown(source)} has {size}", terminal.Note, stacklevel=1)
     for number in itertools.chain.from_iterable(chosen):
         say(f"row {number}")
         _show_row(store[number], full, names)
@@ -210,6 +213,7 @@ def _show_value(head: str, field: Field, value: Any, full: bool, names: Sequence
 @arguments.keys_option
 @arguments.stack_option
 @arguments.json_option
+@url_options.all_options
 def stats(source: str, rows: list[int | slice] | None, keys: tuple[str, ...], stack: bool, as_json: bool) -> None:
     """Print each leaf's range, mean, spread, NaNs and infinities."""
     store = arguments.open_source(source, stack, keys)

@@ -12,8 +12,8 @@ from memmapdict.container.display import human_bytes
 from memmapdict.container.leaf import nbytes_of, stored_nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
-from memmapdict.disk.store import Store
 from memmapdict.engine.storage import storage_of
+from memmapdict.remote.store import AnyStore
 from memmapdict.schema import Key
 from memmapdict.schema.codec import RAW, Codec
 
@@ -97,7 +97,7 @@ def total_text(sizes: dict[Key, Size]) -> str:
 def _ties_of(store: MemmapDict) -> set[tuple[Key, Key]]:
     """Those that all the stores have."""
     return set.intersection(
-        *(set(table.identity.tied if isinstance(table, Store) else ()) for table in tables_of(store))
+        *(set(table.identity.tied if isinstance(table, AnyStore) else ()) for table in tables_of(store))
     )
 
 

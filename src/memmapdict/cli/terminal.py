@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 import click
 
 from memmapdict.errors import FormatError
+from memmapdict.remote.urls import without_secrets
 
 #: The library's advice, as it is given on a command line.
-_ADVICE = {
+_ADVICE: dict[str, Any] = {
     r"Open it with md\.open, or pass overwrite=True.*": "Pass --overwrite to replace it, which deletes it.",
     r'md\.open\(path, "r\+"\)\.unseal\(\)': "`memmapdict unseal`",
     r'Pass by="episode_index" for a key.*': "Add that key, with a number for each episode.",
@@ -27,7 +28,10 @@ _ADVICE = {
     r"\boverwrite=True": "--overwrite",
     r"\bdrop_unflushed=True": "--drop-unflushed",
     r"\bCall unseal\(\)": "Run `memmapdict unseal`",
-    r"(?<= )md\.(repair|convert|export)(?![\w(])": r"`memmapdict \1`",
+    r"\bmd\.copy\((\w+), (\w+)\)": lambda found: f"`memmapdict copy {found[1].upper()} {found[2].upper()}`",
+    r" md\.open reads a URL\.": "",
+    r"\bstorage_options\b": "--storage-option",
+    r"(?<= )md\.(repair|convert|export|copy)(?![\w(])": r"`memmapdict \1`",
     r"(?<= )md\.save(?![\w(])": "`memmapdict convert`",
 }
 _EXPECTED = (OSError, ValueError, LookupError, TypeError, ImportError, FormatError)
@@ -77,7 +81,8 @@ def counted(count: int, noun: str) -> str:
 
 def complain(error: Exception) -> None:
     if isinstance(error, click.ClickException):
-        text = error.format_message()
+        # click repeats what was typed.
+        text = re.sub(r"\w+://\S*[^\s').,]", lambda url: without_secrets(url[0]), error.format_message())
         if isinstance(error, click.UsageError) and error.ctx:
             if text.startswith("Got unexpected extra arg"):
                 text += ". If a glob gave them, put it in quotes."

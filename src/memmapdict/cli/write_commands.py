@@ -13,17 +13,17 @@ import memmapdict as md
 from memmapdict.api.convert import check_apart, convert_shards
 from memmapdict.api.export import ExportFormat, export_keys
 from memmapdict.api.output import Output
-from memmapdict.cli import arguments
+from memmapdict.cli import arguments, url_options
 from memmapdict.cli.arguments import PATH
 from memmapdict.cli.sizes import sizes_of, total_text
 from memmapdict.cli.terminal import Note, say
 from memmapdict.container import display
 from memmapdict.container.new_store import handle, save_store
 from memmapdict.disk import scan
-from memmapdict.disk.discovery import is_native
+from memmapdict.formats.places import is_native
 from memmapdict.formats.registry import is_foreign, series_of
 from memmapdict.formats.shards import without_strays
-from memmapdict.system.paths import absolute
+from memmapdict.system.paths import absolute, is_url
 
 _Axis = int | dict[str, int] | None
 #: What `--episodes` is with no value, as `episodes=True`.
@@ -73,6 +73,8 @@ def _report(output: str, store: md.MemmapDict) -> None:
 @arguments.overwrite_option
 def create(schema: str, output: str, batch_size: list[int] | None, sparse: bool, overwrite: bool) -> None:
     """Make a store of zeros from a YAML schema."""
+    if is_url(schema):
+        raise ValueError(f"{arguments.shown(schema)} is a URL, and the schema must be a file on this machine")
     store = md.create(output, md.Schema.from_yaml(schema), batch_size, overwrite, sparse, backend="numpy")
     with store:
         store.flush()
@@ -109,12 +111,13 @@ def create(schema: str, output: str, batch_size: list[int] | None, sparse: bool,
     "group. Options follow a colon, as in image=jpeg:quality=80.  [default: a store's own]",
 )
 @arguments.overwrite_option
+@url_options.all_options
 def convert(file: str, output: str, keys: tuple[str, ...], episodes: Any, **options: Any) -> None:
     """Copy Parquet, HDF5, .pt, tar or other files into a store, or compress one."""
     paths = [file] if os.path.exists(file) and is_foreign(file) else arguments.members(file)
-    if list(map(absolute, paths)) != [absolute(file)]:
+    if len(paths) > 1 or (not is_url(file) and absolute(paths[0]) != absolute(file)):
         check_apart(paths, output)
-        paths = paths if episodes is None else without_strays(file, paths)
+        paths = paths if episodes is None or is_url(file) else without_strays(file, paths)
     source = paths[0] if len(paths) == 1 else paths
     store = md.convert(source, output, keys=list(keys) or None, backend="numpy", episodes=episodes, **options)
     if not store.batch_size:
@@ -135,6 +138,7 @@ def convert(file: str, output: str, keys: tuple[str, ...], episodes: Any, **opti
 @arguments.keys_option
 @arguments.stack_option
 @arguments.overwrite_option
+@url_options.all_options
 def export(source: str, output: str, kind: Any, keys: tuple[str, ...], stack: bool, overwrite: bool) -> None:
     """Copy a store into another library's format."""
     paths = arguments.members(source)
@@ -156,6 +160,7 @@ def export(source: str, output: str, kind: Any, keys: tuple[str, ...], stack: bo
 @arguments.keys_option
 @arguments.stack_option
 @arguments.overwrite_option
+@url_options.all_options
 def merge(sources: tuple[str, ...], output: str, keys: tuple[str, ...], stack: bool, overwrite: bool) -> None:
     """Copy several stores or files into one, in the order given."""
     paths = [path for source in sources for path in arguments.members(source)]

@@ -39,8 +39,6 @@ class Folder(ABC):
 
     #: A path or a URL, for messages.
     path: str
-    #: Whether files may have more rows than `state` says, as they do while an append is being copied to a bucket.
-    may_be_ahead: bool
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Readable]:
@@ -74,8 +72,6 @@ class Folder(ABC):
 
 
 class LocalFolder(Folder):
-    may_be_ahead = False
-
     def __init__(self, path: str) -> None:
         self.path = path
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import errno
 import itertools
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from memmapdict.disk import names, state
 from memmapdict.disk.folder import OUR_NAME, Folder
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
+from memmapdict.lazy import lazy
 from memmapdict.remote.service import Range, RemoteFile, Service
 from memmapdict.remote.transfers import get_ranges
 
@@ -30,8 +32,6 @@ class RemoteFolder(Folder):
     `files` and `counters` are those that were found already. It is for one thread.
     """
 
-    may_be_ahead = True
-
     def __init__(
         self, service: Service, key: str, files: Iterable[RemoteFile] = (), counters: state.Snapshot | None = None
     ) -> None:
@@ -39,7 +39,6 @@ class RemoteFolder(Folder):
         self._prefix = f"{key}/" if key else ""
         self._files: dict[str, RemoteFile | None] = {file.key.removeprefix(self._prefix): file for file in files}
         self._counters = counters
-        self._listed = False
         self._expected: list[str] = []
         self._heads: dict[str, bytes] = {}
 
@@ -49,12 +48,10 @@ class RemoteFolder(Folder):
 
     def look_for(self, files: Iterable[str]) -> None:
         """Find out about many files at once."""
-        if unknown := [name for name in files if name not in self._files]:
-            if self.service.can_list:
-                self._list()
-            else:
-                found = self.service.find([self._prefix + name for name in unknown])
-                self._files.update(zip(unknown, found, strict=True))
+        unknown = [name for name in files if name not in self._files]
+        if unknown and not self._is_listed:
+            found = self.service.find([self._prefix + name for name in unknown])
+            self._files.update(zip(unknown, found, strict=True))
 
     def expect(self, files: Iterable[str]) -> None:
         self._expected = list(files)
@@ -89,9 +86,7 @@ class RemoteFolder(Folder):
         return self._counters
 
     def companions(self, expected: Iterable[str] = ()) -> dict[str, int]:
-        if self.service.can_list:
-            self._list()
-        else:
+        if not self._is_listed:
             self.look_for(expected)
         found = {name: file.size for name, file in self._files.items() if file and file.size and _is_companion(name)}
         return dict(sorted(found.items()))
@@ -104,11 +99,15 @@ class RemoteFolder(Folder):
             raise FileNotFoundError(errno.ENOENT, "no such object", f"{self.path}/{name}")
         return file
 
-    def _list(self) -> None:
-        if not self._listed:
-            for file in self.service.files(self.key):
-                self._files.setdefault(file.key.removeprefix(self._prefix), file)
-            self._listed = True
+    @lazy
+    def _is_listed(self) -> bool:
+        """Takes in all the files, where they can be listed."""
+        if self.service.can_list:
+            with contextlib.suppress(PermissionError):  # one may have leave to read, and none to list
+                for file in self.service.files(self.key):
+                    self._files.setdefault(file.key.removeprefix(self._prefix), file)
+                return True
+        return False
 
 
 class _Reader:

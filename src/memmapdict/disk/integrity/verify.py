@@ -58,6 +58,7 @@ def findings(store: Opened) -> Iterator[str]:
     own = own_files(store.schema, store.identity)
     scanned = [key for key, leaf in own.items() if leaf.values or store.schema.fields[key].dtype == "bool"]
     sizes = {key: store.files[key].rows.row_bytes * (store.stop - store.first) for key in scanned}
+    store.folder.expect(file.name for key in scanned for file in own[key])
     with scan.progress("checking rows", sum(sizes.values())) as advance:
         for key in scanned:
             for look in (_bad_dictionary, _bad_rows, _bad_tails):
@@ -94,12 +95,12 @@ def _against_checksums(store: Opened, counters: state.Snapshot) -> Iterator[str]
     own = own_files(store.schema, store.identity)
     files = [(leaf, file) for leaf in own.values() for file in leaf if file.name in sealed.files]
     slots = min(store.stop, store.capacity or store.stop)
+    store.folder.expect(file.name for _, file in files)
     with scan.progress("verifying", sum(sealed.files[f.name].rows * f.row_bytes for _, f in files)) as advance:
         for leaf, file in files:
             sums, place = sealed.files[file.name], f"{store.path}/{file.name}: leaf {show(file.key)}"
             with file.open_in(store.folder) as opened:
-                stated = file.rows_in_header(opened)
-                if stated < sums.rows or (stated > sums.rows and not store.folder.may_be_ahead):
+                if file.rows_in_header(opened) != sums.rows:
                     yield f"{place} has another length in its header than it was sealed with"
             if runs := checksums.mismatches(store.folder, file, sums, sums.rows, advance):
                 field, per_row = store.schema.fields[file.key], store.per_row
@@ -114,6 +115,7 @@ def _against_checksums(store: Opened, counters: state.Snapshot) -> Iterator[str]
 def changed_companions(folder: Folder, sealed: checksums.Checksums) -> Iterator[str]:
     wanted = {name: sums for name, sums in sealed.files.items() if name.startswith(names.OWN)}
     present = folder.companions(wanted)
+    folder.expect(wanted)
     with scan.progress("verifying", sum(present.values())) as advance:
         for name, sums in wanted.items():
             if name not in present:
