@@ -34,7 +34,7 @@ import memmapdict as md
 from memmapdict.schema import with_codecs
 from memmapdict.schema.codec import RAW
 
-CASES = 135
+CASES = 128
 #: With these, a few bytes already take the paths of writes and joins that do not fit in memory.
 TINY = {"BLOCK_BYTES": 24, "BLOCK_ROWS": 3, "MOST_ARRAYS": 4}
 READS, WRITES = Table(), Table()

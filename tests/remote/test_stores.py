@@ -74,6 +74,8 @@ def test_the_frozen_stores_read_as_they_do_on_a_disk(web):
     for name in names:
         local, remote = opened(web.folder / name), opened(f"{web.url}/{name}")
         assert (remote.schema, exactly(remote.read())) == (local.schema, exactly(local.read())), name
+        if "episodes" in name:
+            assert exactly(remote.episodes().read()) == exactly(local.episodes().read()), name
     with pytest.raises(md.FormatError, match="middle of an update"):
         opened(f"{web.url}/replay-2/updating")
     loaded = md.load(f"{web.url}/v2/checkpoint")

@@ -9,6 +9,7 @@ from typing import Any
 from memmapdict.container.members import whole_member
 from memmapdict.engine.join import Member
 from memmapdict.engine.source import Source
+from memmapdict.errors import FormatError
 from memmapdict.remote.access import Access
 from memmapdict.remote.discovery import find_members, side_by_side
 from memmapdict.remote.service import RemoteFile
@@ -29,9 +30,11 @@ def open_url(url: str, write: bool, access: Access, schema: Schema | None = None
         return _store(version, access)
     try:
         return _formats().open_remote_file(url, access)
-    except FileNotFoundError:
+    except (FileNotFoundError, FormatError) as error:
         if is_file and (version := read_version(service, key)):  # a store that is named like a file
             return _store(version, access)
+        if isinstance(error, FormatError):
+            raise
     hint = " (md.concat and md.stack take a prefix)" * (service.can_list and not is_file)
     raise FileNotFoundError(errno.ENOENT, f"no such store or file{hint}", service.url_of(key))
 

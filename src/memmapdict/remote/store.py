@@ -10,6 +10,7 @@ from memmapdict import system
 from memmapdict.compression.zstd import Dictionary
 from memmapdict.disk import state
 from memmapdict.disk.compressor import read_dictionary
+from memmapdict.disk.episode_links import LINKS
 from memmapdict.disk.leaves import array_on
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.store import Store
@@ -133,7 +134,7 @@ class RemoteStore(MappedTable):
         inner = (schema.batch_size or ())[1:]
         self._per_row = math.prod(inner)
         rows = Selection.run((stop - first, *inner) if schema.batch_size else (), first)
-        self.observations = {key for key in schema.fields if key[0] == "obs"} if version.is_episodes else ()
+        self.observations = {key for key in schema.fields if key[0] == "obs"} if LINKS.name in version.files else ()
         with _changing:
             old = self._arrays  # held, since unmapping them lets other threads in
             self._dictionaries: dict[Key, Dictionary | None] = {}

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from memmapdict.disk import names, npy, state
 from memmapdict.disk.compressor import MOST_DICTIONARY_BYTES
 from memmapdict.disk.directory import as_own, behind_error, check_agreement, check_names, may_hold_leaves
+from memmapdict.disk.episode_links import LINKS
 from memmapdict.disk.leaves import LeafFile, LeafFiles, files_of, with_ties
 from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded
@@ -54,11 +55,10 @@ class Version(NamedTuple):
     key: str
     text: bytes
     counters: state.Snapshot
-    #: `state`, the schema and the files of the leaves, by their names in the store.
+    #: `state`, the schema, the files of the leaves and the links of an `EpisodeBuffer`, by their names in the store.
     files: Mapping[str, RemoteFile]
     #: All of each file that holds a dictionary. A first batch would otherwise ask for one after another.
     dictionaries: Mapping[str, Start]
-    is_episodes: bool
 
     @property
     def url(self) -> str:
@@ -112,9 +112,8 @@ def _read_once(service: Service, key: str) -> Version | None:
             return None
         raise
     own = {file.name: file for leaf in leaves.values() for file in leaf}
-    observations = [leaf for key, leaf in leaves.items() if key[0] == "obs" and identity.capacity]
-    tails = [f"{names.TAILS}/{leaf.rows.name}" for leaf in observations[:1]]
-    found, listed = _versions(service, prefix, [names.STATE, *own, *tails], listing)
+    own |= {LINKS.name: LINKS} if identity.capacity else {}
+    found, listed = _versions(service, prefix, [names.STATE, *own], listing)
     if names.STATE not in found:
         raise FormatError(
             f"{url}/{names.STATE} is missing, and it holds the store's length. Is the copy under way, or was it "
@@ -131,7 +130,7 @@ def _read_once(service: Service, key: str) -> Version | None:
         _check_whole(url, schema, list(found) if listed else None)
     _check_files(url, schema, identity, leaves, counters, starts)
     kept = {name: starts[name] for name in dictionaries}
-    return Version(service, key, text, counters, files, kept, any(name in found for name in tails))
+    return Version(service, key, text, counters, files, kept)
 
 
 def _in_background(work: Callable[[str], list[RemoteFile]], folder: str) -> Future[list[RemoteFile]]:
