@@ -20,7 +20,7 @@ from memmapdict.disk.discovery import is_native
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.errors import FormatError
-from memmapdict.formats import demonstrations, registry, shards
+from memmapdict.formats import demonstrations, places, registry, shards
 from memmapdict.formats.arrangement import (
     Arrangement,
     Axis,
@@ -111,6 +111,7 @@ def convert(
     source = located(source, storage_options)
     if paths := shards.episode_files(source) if episodes is True else shards.paths_of(source):
         check_apart(paths, target)
+        places.fetch_headers(paths)
         if episodes is not None and isinstance(source, str | os.PathLike):
             paths = shards.without_strays(source, paths)
         if episodes is not None and len(paths) == 1:

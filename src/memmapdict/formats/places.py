@@ -21,9 +21,9 @@ DOWNLOAD = (
     "Only stores, .npy files and safetensors files are read at a URL. Download any other format, and give its path. "
     "md.convert then makes a store of it, and md.copy puts that in a bucket."
 )
-#: So much of a file is taken for its header, and kept in the cache.
-_HEAD_BYTES = npy.MOST_HEADER_BYTES
-#: The rest is asked for in parts of this size, side by side.
+#: Reads of up to this size go through the cache.
+_SMALL_BYTES = npy.MOST_HEADER_BYTES
+#: Larger ones are asked for in parts of this size, side by side.
 _PART_BYTES = 1 << 20
 _MOST_THREADS = 32
 
@@ -78,12 +78,12 @@ class FetchedFile(FileVersion):
         return self.path.access.cache.map(self.remote)
 
     def read(self, size: int, offset: int = 0) -> bytes:
-        """What follows the header is read once, for a copy, and would only push other rows out of the cache."""
+        """Headers and small arrays share requests in the cache. A large one is read once, and would only crowd that."""
         stop = min(offset + size, self.size)
         if stop <= offset:
             return b""
-        if stop <= _HEAD_BYTES:
-            return self.path.access.cache.read(self.remote, 0, min(self.size, _HEAD_BYTES))[offset:stop]
+        if stop - offset <= _SMALL_BYTES:
+            return self.path.access.cache.read(self.remote, offset, stop - offset)
         ranges = (Range(self.remote, at, min(at + _PART_BYTES, stop)) for at in range(offset, stop, _PART_BYTES))
         parts = {position: data for bunch in get_ranges(ranges) for position, data in bunch}
         return b"".join(parts[position] for position in sorted(parts))
@@ -114,7 +114,7 @@ def fetch_headers(paths: Iterable[str]) -> None:
     files = [version_of(path) for path in paths if isinstance(path, Url) and path.file]
     if len(files) > 1:
         with ThreadPoolExecutor(_MOST_THREADS) as threads:
-            list(threads.map(lambda file: file.read(1), files))  # type: ignore[attr-defined]
+            list(threads.map(lambda file: file.read(_SMALL_BYTES), files))  # type: ignore[attr-defined]
 
 
 def is_folder(path: str) -> bool:

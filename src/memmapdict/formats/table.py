@@ -22,7 +22,7 @@ from memmapdict.engine.join import Joined, Member
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError, SchemaError, UnmappableError, reworded
-from memmapdict.formats import folder, places, registry
+from memmapdict.formats import folder, registry
 from memmapdict.formats.arrangement import Arrangement, Unstorable, arrange, enumerated
 from memmapdict.formats.blobs import Archive, Blob, FileVersion, Scratch, parsing
 from memmapdict.formats.entries import BlobArray, Contents, Dense, Varying
@@ -163,7 +163,7 @@ def open_foreign(path: str, write: bool = False, table: type[ForeignTable] = For
 
 
 def command(path: str, keys: Iterable[str] = ()) -> str:
-    stem = os.path.splitext(path)[0] if places.is_file(path) else path
+    stem = os.path.splitext(path)[0] if os.path.isfile(path) or (is_url(path) and registry.is_named(path)) else path
     stem = os.path.basename(stem.rstrip("/")) if is_url(path) else stem
     return shlex.join(["memmapdict", "convert", path, f"{stem}.store", *(word for key in keys for word in ("-k", key))])
 
