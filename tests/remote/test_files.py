@@ -181,6 +181,9 @@ def test_what_cannot_be_read_at_a_url_says_what_to_do(web):
         for name in ("gone.npy", "gone"):
             with pytest.raises(FileNotFoundError, match=name):
                 call(f"{web.url}/{name}")
+    web.rule = lambda request: Response(200, {"content-type": "text/html"}, PAGE)
+    with pytest.raises(md.FormatError, match="is a web page"):
+        md.open(f"{web.url}/private.safetensors")
     assert not Path("out").exists()
 
 

@@ -100,7 +100,7 @@ def convert(
         'zstd'
     """
     check_backend(backend)
-    refuse_url(path, "Convert to a directory, and then put that in the bucket with md.copy or `memmapdict copy`.")
+    refuse_url(path, "Convert to a directory, and then put that in the bucket with md.copy.")
     target = absolute(path)
     if (named := registry.by_suffix(target)) and not os.path.exists(target):
         advice = "To write that format, use md.export." if named in EXPORTS.values() else "Leave the suffix out."

@@ -56,13 +56,15 @@ class FileVersion(NamedTuple):
     size: int
     modified: int | None
 
-    #: Whether what `map` gives can be read as it is.
-    is_local = True  # type: ignore[misc]
-
     @classmethod
     def of(cls, path: str, live: bool = False) -> FileVersion:
         with system.File(path) as file:
             return cls(path, file.stat.st_ino, file.stat.st_size, None if live else file.stat.st_mtime_ns)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether what `map` gives can be read as it is."""
+        return True
 
     def check(self, now: os.stat_result) -> None:
         if now.st_ino != self.inode:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from memmapdict.errors import FormatError
 from memmapdict.formats import places
 from memmapdict.formats.blobs import Blob
+from memmapdict.remote.errors import ADDRESS_ADVICE
 from memmapdict.system.paths import is_url
 
 #: How much of a file is looked at.
@@ -25,11 +26,6 @@ _PAGE = (
     rb"(?i)(\xef\xbb\xbf)?\s*(<!--.*?-->\s*|<\?xml [^>]*>\s*)?<(!doctype html|html|head)[\s>]",
     "a web page, not the data",
     "Download it again, from the address of the file itself.",
-)
-#: For either of those two at a URL.
-_ADDRESS = (
-    "Give the address of the file itself, and any token that it needs in storage_options. On the Hugging Face Hub, "
-    "that has /resolve/ in place of /blob/, /tree/ or /raw/."
 )
 #: By how a file starts: what it is, and what to do. The first that matches counts.
 _FILES = (
@@ -73,7 +69,7 @@ def refuse(path: str) -> None:
 def refuse_stand_in(path: str, start: bytes | None = None) -> None:
     """Raise if a file only stands for the data: Git has not fetched that, or a server sent a page."""
     start = start_of(path) if start is None else start
-    _refuse(path, start, [(*kind[:2], _ADDRESS) if is_url(path) else kind for kind in (_LFS, _PAGE)])
+    _refuse(path, start, [(*kind[:2], ADDRESS_ADVICE) if is_url(path) else kind for kind in (_LFS, _PAGE)])
 
 
 def start_of(path: str) -> bytes:

@@ -6,12 +6,12 @@ import contextlib
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
-from memmapdict.disk import discovery, names, npy
+from memmapdict.disk import discovery, npy
 from memmapdict.formats.blobs import FileVersion
 from memmapdict.kernels.types import Array
+from memmapdict.remote import discovery as remote_discovery
 from memmapdict.remote.access import Access
 from memmapdict.remote.service import Range, RemoteFile, Service
 from memmapdict.remote.transfers import get_ranges
@@ -25,7 +25,6 @@ DOWNLOAD = (
 _SMALL_BYTES = npy.MOST_HEADER_BYTES
 #: Larger ones are asked for in parts of this size, side by side.
 _PART_BYTES = 1 << 20
-_MOST_THREADS = 32
 
 
 class Url(str):
@@ -112,9 +111,7 @@ def version_of(path: str) -> FileVersion:
 def fetch_headers(paths: Iterable[str]) -> None:
     """Ask for all at once what would be asked for one by one."""
     files = [version_of(path) for path in paths if isinstance(path, Url) and path.file]
-    if len(files) > 1:
-        with ThreadPoolExecutor(_MOST_THREADS) as threads:
-            list(threads.map(lambda file: file.read(_SMALL_BYTES), files))  # type: ignore[attr-defined]
+    remote_discovery.side_by_side(lambda file: len(file.read(_SMALL_BYTES)), files)  # type: ignore[attr-defined]
 
 
 def is_folder(path: str) -> bool:
@@ -128,7 +125,7 @@ def is_file(path: str) -> bool:
 def is_native(path: str) -> bool:
     if not isinstance(path, Url):
         return discovery.is_native(path)
-    return is_folder(path) and any(map(is_file, inside(path, [names.SCHEMA, names.STATE])))
+    return is_folder(path) and remote_discovery.is_native(path.service, path.key)
 
 
 def inside(folder: str, wanted: Sequence[str]) -> Sequence[str]:

@@ -123,7 +123,7 @@ def open_found(url: Url, schema: Schema | None = None) -> Source:
 class RemoteTable(ForeignTable):
     """Its arrays lie in the cache. Its pickle names the versions that it has."""
 
-    checksummed = False  # type: ignore[assignment]
+    checksummed = False
 
     def __init__(self, contents: Contents, arranged: Arrangement, kind: registry.Format, writable: bool) -> None:
         super().__init__(contents, arranged, kind, writable)
