@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from memmapdict.activations.recorder import record
     from memmapdict.activations.steps import save_step
     from memmapdict.api.convert import convert
+    from memmapdict.api.copy import copy
     from memmapdict.api.export import export
     from memmapdict.api.load import load
     from memmapdict.api.verify import repair, verify
@@ -36,6 +37,7 @@ _MODULES = {
     "ReplayBuffer": "replay",
     "build": "loading.builder",
     "convert": "api.convert",
+    "copy": "api.copy",
     "export": "api.export",
     "load": "api.load",
     "offload": "activations.offloader",
@@ -59,6 +61,7 @@ __all__ = [
     "build",
     "concat",
     "convert",
+    "copy",
     "create",
     "export",
     "get_threads",

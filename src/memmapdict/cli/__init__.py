@@ -4,6 +4,7 @@ import click
 
 from memmapdict.cli import integrity_commands, read_commands, write_commands
 from memmapdict.cli.cache_command import cache
+from memmapdict.cli.copy_command import copy
 from memmapdict.cli.preview import preview
 from memmapdict.cli.terminal import Commands
 
@@ -20,5 +21,5 @@ def main() -> None:
     """
 
 
-for _command in (*read_commands.COMMANDS, preview, *write_commands.COMMANDS, *integrity_commands.COMMANDS, cache):
+for _command in (*read_commands.COMMANDS, preview, *write_commands.COMMANDS, copy, *integrity_commands.COMMANDS, cache):
     main.add_command(_command)

@@ -43,7 +43,7 @@ def publish_store(path: str, build: Callable[[str], None], overwrite: bool, sync
         build(draft)
 
     path = os.path.realpath(path)
-    check = functools.partial(_check_free, path, overwrite)
+    check = functools.partial(check_free, path, overwrite)
     if os.path.isdir(path) and not is_store(path):
         _StageInside(path, f"{path}/{_INSIDE}", check, sync).run(build_in_folder)
     else:
@@ -120,7 +120,7 @@ def _never(draft: str) -> None:
     raise FileExistsError(draft)
 
 
-def _check_free(path: str, overwrite: bool) -> bool:
+def check_free(path: str, overwrite: bool) -> bool:
     """Raise unless a store may be put at `path`. Returns whether it replaces another."""
     if not is_store(path):
         ours = _IGNORED.union(_moved_up(path))
