@@ -20,8 +20,9 @@ OUR_NAME = re.compile(r"[!-\-/-~][!-~]*")
 class Readable(Protocol):
     """An open file."""
 
-    #: For messages.
-    path: str
+    @property
+    def path(self) -> str:
+        """For messages."""
 
     @property
     def size(self) -> int:

@@ -1,5 +1,8 @@
 """`verify` and the command line, on a bucket."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.cli import error, load, output, parsed, run, save
@@ -35,6 +38,21 @@ def test_a_sealed_buffer_is_verified(s3, tmp_path):
     s3.objects(url).delete("@replay/links.npy")
     with pytest.raises(md.FormatError, match=r"links\.npy is missing or empty"):
         md.verify(url, storage_options=s3.options)
+
+
+def test_a_flip_in_any_file_of_a_buffer_is_found_alike(s3, tmp_path):
+    path = shutil.copytree(Path(__file__).parents[2] / "stores/v2/episodes-zstd", tmp_path / "s")
+    output("seal", path)
+    url = s3.upload(path)
+    files = [file for file in path.rglob("*.npy") if file.stat().st_size > 4097]  # an empty one has a spare byte
+    assert len(files) > 8
+    for file in files:
+        for status in (1, 0):
+            flip(file, 4096)
+            s3.objects(url).put(str(file.relative_to(path)), file)
+            here = run("check", path)
+            assert here.status == status
+            assert run("check", url, *flags(s3.options)).err == here.err.replace(str(path), url)
 
 
 def test_a_prefix_a_folder_and_a_glob_stand_for_stores(s3, tmp_path):
