@@ -97,20 +97,33 @@ def zarr_reader(store: md.MemmapDict, path: Path) -> Callable[[np.ndarray], Any]
     return lambda index: [array.oindex[index] for array in arrays]
 
 
-def lance_reader(store: md.MemmapDict, path: Path) -> Callable[[np.ndarray], Any]:
-    """Fixed-size list columns. The result is left as an Arrow table."""
+def write_lance(store: md.MemmapDict, path: Path, packed: bool = False) -> None:
+    """A fixed-size list column for each leaf, or one packed struct of them, which keeps a row's bytes together."""
     import lance
     import pyarrow as pa
 
     arrays = list(npy_files(store).values())
+    if packed:  # it cannot pack bits
+        arrays = [array.view(np.uint8) if array.dtype == bool else array for array in arrays]
     step = max((1 << 26) // sum(array[0].nbytes for array in arrays), 1)
 
     def batch(start: int) -> Any:
         parts = [array[start : start + step] for array in arrays]
         columns = [pa.FixedSizeListArray.from_arrays(pa.array(part.ravel()), part[0].size) for part in parts]
-        return pa.record_batch(columns, [f"c{number}" for number in range(len(columns))])
+        rows = pa.record_batch(columns, [f"c{number}" for number in range(len(columns))])
+        if packed:
+            field = pa.field("row", pa.struct(rows.schema), metadata={"lance-encoding:packed": "true"})
+            return pa.record_batch([rows.to_struct_array()], pa.schema([field]))
+        return rows
 
     lance.write_dataset(map(batch, range(0, len(store), step)), path, schema=batch(0).schema)
+
+
+def lance_reader(store: md.MemmapDict, path: Path) -> Callable[[np.ndarray], Any]:
+    """The result is left as an Arrow table."""
+    import lance
+
+    write_lance(store, path)
     return lance.dataset(path).take
 
 
