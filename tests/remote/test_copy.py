@@ -79,7 +79,7 @@ def test_a_failed_download_leaves_the_old_store_and_goes_on_inside_the_file(web,
     with writing(source) as store:
         store["x"][:] = np.arange(3 << 20).reshape(3, -1) % 251
     monkeypatch.setattr(original, "PIECE_BYTES", 1 << 17)
-    web.rule = lambda request: 400 if request.range and request.range[1] > 3 << 20 else None
+    web.rule = lambda request: 400 if request.range and request.range[0] > 2 << 20 else None
     with pytest.raises(OSError, match="400"):
         md.copy(url, target)
     assert contents(target) == old
