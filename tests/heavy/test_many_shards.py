@@ -4,6 +4,7 @@ import resource
 
 import numpy as np
 import pytest
+import yaml
 from support.container import scratch
 
 import memmapdict as md
@@ -18,10 +19,22 @@ def directory():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+def write_shards(directory, count):
+    """Shard n has rows 2n and 2n + 1. They are the first one's files, edited: to save each takes far longer."""
+    md.save(directory / "shard_0", dict.fromkeys("abcd", np.arange(2)), backend="numpy")
+    files = {path.name: path.read_bytes() for path in (directory / "shard_0").iterdir()}
+    first_id = yaml.safe_load(files["schema.yaml"])["store"]["id"]
+    for number in range(1, count):
+        folder, rows = directory / f"shard_{number}", np.arange(2 * number, 2 * number + 2).tobytes()
+        folder.mkdir()
+        for name, data in files.items():
+            data = data.replace(first_id.encode(), b"%032x" % number)
+            data = data.replace(bytes.fromhex(first_id), number.to_bytes(16))
+            (folder / name).write_bytes(data[: -len(rows)] + rows if name.endswith(".npy") else data)
+
+
 def test_20000_shards_of_4_leaves(directory):
-    for number in range(20_000):
-        rows = np.arange(2 * number, 2 * number + 2)
-        md.save(directory / f"shard_{number}", dict.fromkeys("abcd", rows), sync=False, backend="numpy")
+    write_shards(directory, 20_000)
     joined = md.concat(directory / "shard_", backend="numpy")
     order = np.random.default_rng(0).permutation(40_000)
     for rows in (order, *order[:2560].reshape(10, 256)):
