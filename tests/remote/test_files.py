@@ -45,9 +45,9 @@ def unaligned():
 FILES = {
     "plain.npy": npy(ROWS),
     "no suffix": npy(ROWS),
-    "long.npy": npy(np.arange(20_000)),
-    "fortran.npy": npy(np.asfortranarray(np.arange(20_000).reshape(-1, 4))),
-    "big_endian.npy": npy(np.arange(20_000, dtype=">i8")),
+    # These two go on past what is fetched with a header.
+    "fortran.npy": npy(np.asfortranarray(np.arange(80_000).reshape(-1, 400))),
+    "big_endian.npy": npy(np.arange(80_000, dtype=">i8")),
     "no_rows.npy": npy(ROWS[:0]),
     "scalar.npy": npy(np.float64(3)),
     "text.npy": npy(np.array(["a", "bé"])),
