@@ -237,6 +237,8 @@ def test_a_copy_at_any_moment_of_an_open_gives_one_version(web, url, path, tmp_p
     with md.open(new, "r+") as store:
         store[:] = rows(10, 14)
     set_words(new, boot=b"other" * 3 + b"!")  # as md.copy tells one content from another
+    assert holds(opened(url), 0, 4)  # now in the cache, where no condition guards the old rows
+    web.totals()
     opened(url)
     count, seen = web.totals().requests, set()
     for first, second in [(at, later) for at in range(count) for later in (at + 1, at + 4, count)]:

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from memmapdict.disk import names, npy, state
@@ -34,7 +35,8 @@ _TRIES, _PAUSE_SECONDS = 8, 0.2
 _COPY_AGAIN = "Copy the store there again, with md.copy."
 
 
-class Start(NamedTuple):
+@dataclass
+class Start:
     """The first bytes of a file, which pass for the open file."""
 
     path: str
