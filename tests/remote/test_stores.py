@@ -163,6 +163,8 @@ def test_writes_are_refused(url):
     for write in WRITES:
         with pytest.raises(PermissionError, match=r"read-only.*md\.copy"):
             write(store)
+    with pytest.raises(PermissionError, match=r"read-only.*md\.convert"):
+        md.open(f"{url}/x.npy", "r+")
 
 
 MAKERS = [
@@ -222,6 +224,7 @@ def test_a_view_of_a_ring_does_not_show_the_rows_that_took_its_slots(web):
     with md.ReplayBuffer(web.folder / "ring", 3, {"x": "int64"}) as buffer:
         buffer.extend({"x": np.arange(4)})
         buffer.flush()
+        web.rule = lambda request: None if (web.folder / request.path[1:]).exists() else 403  # as S3 may answer
         reader = opened(f"{web.url}/ring")
         view = reader[:]
         buffer.add({"x": 4})

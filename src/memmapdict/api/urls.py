@@ -95,4 +95,5 @@ def _store(version: Version, access: Access) -> RemoteStore:
 
 def _check_reads(url: str, write: bool) -> None:
     if write:
-        raise read_only(without_secrets(url))
+        place = without_secrets(url)
+        raise read_only(place, not _is_file_name(place))

@@ -8,6 +8,7 @@ from typing import Any
 from memmapdict.disk import changes
 from memmapdict.disk.store import Store
 from memmapdict.engine.source import Source
+from memmapdict.remote.store import RemoteStore
 from memmapdict.system.paths import is_url, read_only
 
 
@@ -15,7 +16,7 @@ def refuse_urls(source: Source) -> None:
     """Before a change that only a store on this machine allows."""
     for table in source.tables():
         if is_url(table.path):
-            raise read_only(table.path)
+            raise read_only(table.path, isinstance(table, RemoteStore))
 
 
 def _saved(method: Callable[..., Any]) -> Any:

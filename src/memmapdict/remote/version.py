@@ -156,7 +156,12 @@ def _versions(
     if listing:
         with contextlib.suppress(PermissionError):  # one may have leave to read, and none to list
             return {file.key.removeprefix(prefix): file for file in listing.result()}, True
-    found = service.find([prefix + name for name in wanted])
+    try:
+        found = service.find([prefix + name for name in wanted])
+    except PermissionError:  # without leave to list, that is how S3 says that a ring has no links
+        if LINKS.name not in wanted:
+            raise
+        return _versions(service, prefix, [name for name in wanted if name != LINKS.name], None)
     return {name: file for name, file in zip(wanted, found, strict=True) if file}, False
 
 

@@ -13,12 +13,14 @@ def is_url(path: object) -> TypeGuard[str]:
     return isinstance(path, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path))
 
 
-def read_only(url: str) -> PermissionError:
-    """For any write to a store at a URL, which has no secret."""
-    return PermissionError(
-        f"{url} is read-only, as all that is opened by a URL is. Fetch it with md.copy(url, path), change that store, "
-        "and send it back with md.copy(path, url)."
+def read_only(url: str, is_store: bool = True) -> PermissionError:
+    """For any write to what is at a URL, which has no secret."""
+    advice = (
+        "Fetch it with md.copy(url, path), change that store, and send it back with md.copy(path, url)."
+        if is_store
+        else "For a store of its data that you can change, use md.convert(url, path)."
     )
+    return PermissionError(f"{url} is read-only, as all that is opened by a URL is. {advice}")
 
 
 def absolute(path: PathLike) -> str:
