@@ -126,8 +126,8 @@ def test_an_append_is_not_pure_if_an_old_row_or_the_attrs_changed_too(s3, proxy,
 
 @pytest.mark.parametrize("write", [append, change_keys])
 def test_a_copy_that_stops_at_any_write_leaves_no_mix_and_can_be_resumed(s3, proxy, tmp_path, write):
-    source, outcomes = make(tmp_path / "run"), []
-    md.copy(source, first := tmp_path / "first")
+    first, outcomes = make(tmp_path / "first"), []
+    md.copy(first, source := tmp_path / "run")
     write(source)
     old, new = contents(first), contents(source)
     for allowed in itertools.count():
@@ -143,7 +143,7 @@ def test_a_copy_that_stops_at_any_write_leaves_no_mix_and_can_be_resumed(s3, pro
             assert contents(down) == old
         md.copy(source, url, s3.options)
         assert seen(s3, url) == new
-        assert listed(s3, url).keys() == files_in(source).keys() - {"lock"}
+        assert listed(s3, url).keys() == files_in(source).keys() - {"lock", "@copied"}
     steps = [outcome for outcome, _ in itertools.groupby([*outcomes, seen(s3, url)])]
     assert steps == ([old, new] if write is append else [old, "not complete", new])
 
@@ -207,11 +207,11 @@ def test_a_second_writer_is_detected_and_leaves_no_mix(s3, proxy, url, source, t
     append(source)
     with writing(other) as store:
         store.extend(store[np.array([0, 0, 0])])
-    meanwhile(proxy, name, lambda: md.copy(other, url, s3.options), skip)
+    meanwhile(proxy, name, lambda: md.copy(other, url, s3.options, overwrite=True), skip)
     with pytest.raises(md.FormatError, match="another copy"):
         md.copy(source, url, proxy.options)
     assert seen(s3, url) == ("not complete" if name == "x.npy" else contents(other))
-    md.copy(source, url, s3.options)
+    md.copy(source, url, s3.options, overwrite=name != "x.npy")
     assert seen(s3, url) == contents(source)
 
 
@@ -266,6 +266,21 @@ def test_nothing_in_a_bucket_is_lost_without_overwrite(s3, url, source, tmp_path
     assert md.copy(other, url, s3.options, overwrite=True) == (other / "schema.yaml").stat().st_size
     assert {name for name in listed(s3, url) if "inner" not in name} == {"state", "schema.yaml", "x.npy", "new.npy"}
     assert seen(s3, f"{url}/inner/run") == contents(earlier)
+
+
+def test_two_machines_may_take_turns_but_neither_undoes_the_other(s3, url, source, tmp_path):
+    md.copy(url, other := tmp_path / "other", s3.options)
+    for value in (-1, -2):
+        change(other, value)
+        md.copy(other, url, s3.options)
+    change(source, -3)
+    with pytest.raises(FileExistsError, match="last written from somewhere else"):
+        md.copy(source, url, s3.options)
+    assert seen(s3, url) == contents(other)
+    md.copy(url, source, s3.options, overwrite=True)
+    change(source, -3)
+    md.copy(source.rename(tmp_path / "moved"), url, s3.options)
+    assert seen(s3, url) == contents(tmp_path / "moved")
 
 
 def test_a_sealed_store_changes_only_with_overwrite(s3, url, source):

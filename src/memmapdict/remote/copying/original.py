@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,8 @@ from memmapdict.schema import Schema, dump_schema
 from memmapdict.schema.reader import read_bytes
 
 PIECE_BYTES = 1 << 22
+#: In a directory that a copy wrote: each file's tag at the source, and its digest when it arrived.
+RECORD = f"{names.OWN}copied"
 #: What a buffer may have in its folder, for a server that cannot list. docs/replay.md has the format.
 _BUFFER_ARRAYS = ("counters", "priorities", "tree", "links", "owners", "envs")
 
@@ -48,6 +51,9 @@ class Item:
 
 
 class Original(ABC):
+    #: Tells it from any other copy of the same store, whatever is written to it.
+    replica: str
+
     def __init__(self, folder: Folder, found: state.Snapshot, data: bytes) -> None:
         """The store has been checked as opening checks it. `found` is its state, and `data` its schema file."""
         self.path, self._state = folder.path, found
@@ -95,6 +101,10 @@ class Original(ABC):
     @abstractmethod
     def check_unchanged(self) -> None:
         """Raise unless all that was read of it so far is of one moment."""
+
+    def record(self) -> dict[str, tuple[str, str]]:
+        """What it was last copied from, if that is known."""
+        return {}
 
     def pieces(self, item: Item, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
         stop = item.size if stop is None else stop
@@ -176,6 +186,15 @@ class LocalOriginal(Original):
         read_directory(path)
         super().__init__(self._folder, found, read_bytes(f"{path}/{names.SCHEMA}"))
         self._stamps = self._look(self.items) | self._stamps
+        with state.open_state(path) as file:
+            self.replica = fingerprint(*file.stamp()).hex()
+
+    def record(self) -> dict[str, tuple[str, str]]:
+        try:
+            with self._folder.open(RECORD) as file:
+                return {name: (tag, digest) for name, (tag, digest) in json.loads(file.read(file.size)).items()}
+        except (OSError, ValueError, TypeError, AttributeError, FormatError):
+            return {}
 
     @property
     def bytes_to_digest(self) -> int:
@@ -214,6 +233,7 @@ class RemoteOriginal(Original):
 
     def __init__(self, version: Version) -> None:
         self._service, self._key, self._files = version.service, version.key, dict(version.files)
+        self.replica = fingerprint(self._service.origin, self._key).hex()
         folder = RemoteFolder(self._service, self._key, self._files.values(), version.counters)
         super().__init__(folder, version.counters, version.text)
         self._files |= {name: file for name in self.items if (file := folder.file(name))}

@@ -27,6 +27,9 @@ from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.limits import MAX_FILE_BYTES
 from memmapdict.workers.prefetch import in_order
 
+#: In the metadata of `state`: which copy of the store it was sent from.
+_REPLICA = "memmapdict_source"
+
 
 class _Pieces:
     """Those of one file, as often as its upload is begun. Each counts as progress once."""
@@ -66,7 +69,7 @@ class ToBucket(Destination):
         original.learn_digests(crew)
         mark = fingerprint(*(f"{name} {item.tag}" for name, item in original.items.items()))
         self._final = original.counters._replace(boot=mark)
-        tags = self._tags(original.items.keys() & self._files.keys(), crew)
+        tags = self._tags(self._files, crew)
         self.changed = [item for name, item in original.items.items() if tags.get(name) != item.tag]
         self._dropped = sorted((self._own & self._files.keys()) - original.items.keys())
         if found and found.sealed and found != self._final:
@@ -75,11 +78,17 @@ class ToBucket(Destination):
             if self._schema and not tags[name]:
                 raise FileExistsError(f"{self.path}/{name} is in the way of a new leaf, and is no part of the store")
         self._claim = self._final._replace(unfinished=1, sealed=0)
-        if found and self._schema and not (found.unfinished or found.sealed) and found.id == self._final.id:
-            there = {name: (file.size, Digest.parse(tags.get(name))) for name, file in self._files.items()}
-            there = {name: there[name] for name in there.keys() & self._own - {checksums.NAME}}
-            if found.committed <= self._final.committed and self._is_append_to(*self._schema, there, crew):
-                self._claim = found._replace(boot=mark)
+        if not found or found.unfinished or found.id != self._final.id or not (self.changed or found != self._final):
+            return
+        there = (self._own & self._files.keys()) - {checksums.NAME}
+        files = {name: (self._files[name].size, Digest.parse(tags[name])) for name in there}
+        may_be_append = not found.sealed and found.committed <= self._final.committed
+        if self._schema and may_be_append and self._is_append_to(*self._schema, files, crew):
+            self._claim = found._replace(boot=mark)
+        elif found.boot != mark and not self._is_known({name: tags[name] for name in self._own & tags.keys()}):
+            self._require_overwrite(
+                f"was last written from somewhere else, and may have changes that {original.path} lacks"
+            )
 
     def write(self, crew: Crew) -> None:
         listed = names.PENDING in self._files
@@ -117,6 +126,12 @@ class ToBucket(Destination):
         self._own -= {names.STATE, names.PENDING}
         concerned = {*self._own, *self.original.items, names.PENDING}
         self._files = {name: file for name in concerned if (file := folder.file(name))}
+
+    def _is_known(self, tags: dict[str, str | None]) -> bool:
+        """Whether what is there came from the original, or the original from it."""
+        found = self._bucket.head(self._prefix + names.STATE)
+        is_ours = found is not None and found[1].get(_REPLICA) == self.original.replica
+        return is_ours or tags == {name: tag for name, (tag, _) in self.original.record().items()}
 
     def _read(self, name: str) -> tuple[RemoteFile | None, bytes]:
         try:
@@ -158,7 +173,9 @@ class ToBucket(Destination):
     def _put_state(self, counters: state.Snapshot) -> None:
         key, data = self._prefix + names.STATE, counters.pack()
         try:
-            self._state_file = self._bucket.put(key, data, replaces=self._state_file or "nothing")
+            self._state_file = self._bucket.put(
+                key, data, metadata={_REPLICA: self.original.replica}, replaces=self._state_file or "nothing"
+            )
         except ChangedError:
             # Another may be copying the very same store.
             self._state_file, found = self._read(names.STATE)

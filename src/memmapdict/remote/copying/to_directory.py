@@ -16,10 +16,8 @@ from memmapdict.errors import FormatError
 from memmapdict.remote.copying.crew import Crew
 from memmapdict.remote.copying.destination import Destination
 from memmapdict.remote.copying.digests import Digest, Digester, fingerprint
-from memmapdict.remote.copying.original import PIECE_BYTES, Item, LocalOriginal, Original
+from memmapdict.remote.copying.original import PIECE_BYTES, RECORD, Item, LocalOriginal, Original
 
-#: In a store that was copied here: each file's tag at the source, and its digest when it arrived.
-RECORD = f"{names.OWN}copied"
 _ARRIVALS = "arrivals"
 #: In a sparse store, so many zeros together are left as a hole.
 _HOLE_BYTES = 1 << 16
@@ -53,7 +51,7 @@ class ToDirectory(Destination):
         original.learn_digests(crew)
         if old:
             old.learn_digests(crew)
-            record, there = self._read_record(), {name: item.digest for name, item in old.items.items()}
+            record, there = old.record(), {name: item.digest for name, item in old.items.items()}
             for name, item in original.items.items():
                 digest = there.get(name)
                 if digest and (digest == item.digest or record.get(name) == (item.tag, str(digest))):
@@ -138,13 +136,6 @@ class ToDirectory(Destination):
                 raise
             return False
         return item.digest in (None, digester.digest())
-
-    def _read_record(self) -> dict[str, tuple[str, str]]:
-        try:
-            with system.File(f"{self.path}/{RECORD}") as file:
-                return {name: (tag, digest) for name, (tag, digest) in json.loads(file.read(file.stat.st_size)).items()}
-        except (OSError, ValueError, TypeError, AttributeError, FormatError):
-            return {}
 
 
 def _write(file: system.File, piece: bytes, offset: int, sparse: bool) -> None:
