@@ -14,7 +14,7 @@ from support.tracer import at_line, die, killed
 
 from memmapdict import system
 from memmapdict.engine.cached import Wanted
-from memmapdict.remote import download
+from memmapdict.remote import download, page_runs
 from memmapdict.remote.cache import Cache, cache_at
 from memmapdict.remote.urls import locate
 
@@ -65,6 +65,10 @@ def test_near_rows_share_a_request_and_are_fetched_once(web, folder):
     assert totals.sent < MIB
     check_spans(Cache(str(folder), str(folder), None), file, starts, 100)
     assert web.totals().requests == 0
+
+
+def test_pages_that_arrive_while_requests_are_planned_need_none():
+    assert page_runs.runs(page_runs.widened([np.ones(99, np.uint8)], [np.array([7])], 64), 64) == []
 
 
 def test_requests_widen_only_if_all_can_be_kept(web, folder):

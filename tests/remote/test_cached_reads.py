@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -87,11 +86,13 @@ def test_a_loader_fetches_ahead_of_its_batches(web, url, tmp_path, options, monk
 
 
 def test_leaving_a_loop_ends_a_fetch_that_has_stalled(web, url, tmp_path):
-    store, before = md.open(url, backend="numpy", cache=tmp_path, cache_size="3MB"), set(threading.enumerate())
-    loop = iter(md.Loader(store.select("x"), 2, shuffle=True, seed=0, prefetch=0))
+    store = md.open(
+        url, backend="numpy", cache=tmp_path, cache_size="2MB", storage_options={"timeout": 5, "retries": 0}
+    )
+    before, stalled = set(threading.enumerate()), threading.Event()
+    web.rule = lambda request: (stalled.set() or "stall") if request.range[0] > 250 * 5000 else None
+    loop = iter(md.Loader(store.select("x")[::100], 1, prefetch=0))
     next(loop), next(loop)
-    web.rule = lambda request: "stall"
-    next(loop)
-    time.sleep(0.02)
+    assert stalled.wait(30)
     loop.close()
     assert set(threading.enumerate()) <= before

@@ -129,7 +129,7 @@ class Cache:
 
     @property
     def _piece_pages(self) -> int:
-        return min(self.limit // 16, _MOST_FETCHED) // PAGE
+        return min(self.limit // 8, _MOST_FETCHED) // PAGE
 
     def _used(self) -> int:
         return sum(self.usage().values())
@@ -182,7 +182,7 @@ class Cache:
             return []
         files = list(absent)
         wider = page_runs.widened([file.marks() for file in files], list(absent.values()), self._spare_pages(files))
-        return [Run(files[at], first, count) for at, first, count in page_runs.runs(wider, self._piece_pages)]
+        return [Run(files[at], first, count) for at, first, count in page_runs.runs(wider, self._piece_pages // 2)]
 
     def _spare_pages(self, files: list[CachedFile]) -> int:
         """How many pages to fetch that are not wanted yet.
@@ -192,7 +192,7 @@ class Cache:
         """
         mapped = sum(file.size for reference in self._files.valuerefs() if (file := reference()))
         spare = max(sum(file.fetched for file in files) // 4, 64) if mapped <= self.limit else 16
-        return min(spare, self._piece_pages)
+        return min(spare, self._piece_pages // 2)
 
     def _with_room(self, change: Callable[[], Any]) -> Any:
         """If the disk fills, the cache makes do with less than it has."""

@@ -69,7 +69,8 @@ def runs(pages: Sequence[Array], spare: int) -> list[tuple[int, int, int]]:
     Short gaps are fetched too, the shortest first, until they come to `spare` pages.
     """
     owners = np.repeat(np.arange(len(pages)), list(map(len, pages)))
-    flat = np.concatenate(pages)
+    if not len(flat := np.concatenate(pages)):  # others have fetched them meanwhile
+        return []
     gaps = np.where(np.diff(owners), GAP + 1, np.minimum(np.diff(flat) - 1, GAP + 1))
     waste = (np.bincount(gaps, minlength=GAP + 1)[: GAP + 1] * np.arange(GAP + 1)).cumsum()
     apart = gaps >= waste.searchsorted(spare, "right")
