@@ -17,11 +17,9 @@ os.environ.update(RAY_ENABLE_AUTO_CONNECT="0", RAY_USAGE_STATS_ENABLED="0", RAY_
 
 import pyarrow as pa
 import ray
-from ray import cloudpickle
-from ray.data._internal.execution.interfaces import TaskContext
-from ray.data._internal.planner.plan_write_op import generate_write_fn
 from ray.data.block import BlockAccessor
 from ray.data.datasource import WriteResult
+from support.ray_tasks import attempt, contents, read, write
 
 from memmapdict.integrations.ray import MemmapDictSink, MemmapDictSource
 
@@ -60,42 +58,6 @@ def store(tmp_path):
         row |= {"boxes": rng.random((n % 3, 4)), "grid": rng.random((n % 2, n % 5))}
         store.append({**row, "caption": "é\0" * (n % 3), "blob": bytes(n % 4)})
     return store
-
-
-def shipped(thing):
-    return cloudpickle.loads(cloudpickle.dumps(thing))
-
-
-def read(source, parallelism, **options):
-    """The blocks of each task."""
-    tasks = source.get_read_tasks(parallelism, **{"per_task_row_limit": None, "data_context": None, **options})
-    blocks = [shipped(list(shipped(task)())) for task in tasks]
-    assert [task.metadata.num_rows for task in tasks] == [sum(map(len, each)) for each in blocks]
-    return blocks
-
-
-def attempt(sink, number, blocks):
-    context = TaskContext(number, "Write")
-    written = list(generate_write_fn(shipped(sink))(iter(blocks), context))
-    return WriteResult(sum(map(len, written)), 0, [shipped(context.kwargs["_datasink_write_return"])])
-
-
-def write(sink, tasks):
-    """As `Dataset.write_datasink` does, with the tasks ending in reverse order."""
-    try:
-        sink.on_write_start()
-        results = [attempt(sink, number, blocks) for number, blocks in reversed(list(enumerate(tasks)))]
-        sink.on_write_complete(WriteResult.combine(*results))
-    except Exception as error:
-        sink.on_write_failed(error)
-        raise
-
-
-def contents(store):
-    def exactly(row):
-        return row if isinstance(row, str | bytes) else (row.dtype, row.shape, row.tobytes())
-
-    return {key: [exactly(row) for row in store[key][np.arange(len(store))]] for key in store.keys(True, True)}
 
 
 #: What lies between the source and the sink: nothing, or the conversions of a `map_batches` or a repartition.
@@ -146,6 +108,13 @@ def test_the_source_takes_views_limits_and_a_block_size(store):
     whole = MemmapDictSource(store)
     store.extend(store[[0, 1]])
     assert sum(task.metadata.num_rows for task in whole.get_read_tasks(3)) == 23
+
+
+def test_the_size_of_many_rows_is_estimated_from_all_over_the_store(tmp_path):
+    rows = 100_000
+    store = md.save(tmp_path / "s", {"id": np.arange(rows), "text": ["x" * (row // 1000) for row in range(rows)]})
+    assert MemmapDictSource(store).estimate_inmemory_data_size() == pytest.approx(store.nbytes, rel=0.01)
+    assert MemmapDictSource(store.select("id")).estimate_inmemory_data_size() == 8 * rows
 
 
 def test_structs_and_lists_become_groups_and_variable_leaves(tmp_path):
