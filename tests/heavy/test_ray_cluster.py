@@ -1,34 +1,26 @@
 """The source, the sink and the example on a real local Ray cluster, which contacts nothing outside this machine.
 
-Usage reporting and Ray's search for an outward address are turned off by its variables. It also asks the clouds'
-metadata addresses where it is, unless a cluster config in the home directory tells it, so it is given one. In case a
-later Ray does more, the cluster lives in a network namespace that has only loopback.
+In case a later Ray does more than `support.ray_cluster` stops, it lives in a network namespace that has only loopback.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support.pages import ROOT
+from support.ray_cluster import QUIET, keep_from_asking_clouds
 
 import memmapdict as md
 
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 ENTER = """
 import fcntl, os, socket, struct, sys
-from unittest import mock
-from ray._common.usage import usage_lib
 
 with socket.socket() as any_socket:
     fcntl.ioctl(any_socket, 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS, IFF_UP
-with mock.patch.object(usage_lib, "get_cloud_from_metadata_requests") as query:
-    usage_lib.get_cluster_config_to_report(os.path.expanduser("~/ray_bootstrap_config.yaml"))
-query.assert_not_called()
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """
 PIPELINE = """
@@ -72,7 +64,7 @@ finally:
 
 def on_loopback(*arguments):
     with tempfile.TemporaryDirectory() as home:  # a short path, since Ray puts sockets under it
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        keep_from_asking_clouds(home)
         isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
         done = subprocess.run(
             [*isolated, sys.executable, "-c", ENTER, *arguments],
