@@ -119,12 +119,12 @@ def test_a_read_only_leaf_follows_the_file(store):
 
 
 def test_read_only_leaves_do_not_use_up_mappings(frozen, monkeypatch):
-    before = len(memory_map.MemoryMap._live)
+    before = memory_map.MemoryMap.count()
     assert sum(int(frozen[row % 6]["n"]) for row in range(300)) == 750
-    assert len(memory_map.MemoryMap._live) <= before + 2  # idle ones are kept, to be used again
+    assert memory_map.MemoryMap.count() <= before + 2  # idle ones are kept, to be used again
     monkeypatch.setattr(system, "most_mappings", lambda: 2 * before + 100)
     held = [frozen[row % 6]["n"] for row in range(2 * before + 300)]
-    assert len(memory_map.MemoryMap._live) < 2 * before + 100 and held[7] == 1
+    assert memory_map.MemoryMap.count() < 2 * before + 100 and held[7] == 1
 
 
 def test_a_store_that_cannot_be_written(mixed):

@@ -16,11 +16,24 @@ from memmapdict.errors import FormatError
 Array = NDArray[Any]
 
 
+class _Addresses:
+    """Unmaps them when it goes. Its owner cannot: a weak reference still finds an object while its `__del__` runs."""
+
+    __slots__ = ("size", "start")
+    live: ClassVar[set[int]] = set()
+
+    def __init__(self, start: int, size: int) -> None:
+        self.start, self.size = start, size
+        self.live.add(start)
+
+    def __del__(self, unmap: Any = system.unmap) -> None:  # bound early: modules may be gone at exit
+        self.live.discard(self.start)
+        unmap(self.start, self.size)
+
+
 class MemoryMap:
     """Bytes `offset` to `offset + size` of a file. `np.asarray` of it keeps it alive."""
 
-    _live: ClassVar[set[int]] = set()
-    address = 0
     #: Private mappings of the same bytes, which private_map.py uses again.
     spares: tuple[Array, ...] = ()
     #: And one that it gives to many views at once.
@@ -33,18 +46,13 @@ class MemoryMap:
             self.address = system.map_file(file.fd, offset, size, writable, private)
         except OSError as error:
             raise OSError(error.errno, f"cannot map {size:,} bytes: {error.strerror}", file.path) from None
-        self._live.add(self.address)
+        self._addresses = _Addresses(self.address, size)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
             "shape": (size,),
             "data": (self.address, not writable),
         }
-
-    def __del__(self, unmap: Any = system.unmap) -> None:  # bound early: modules may be gone at exit
-        if self.address:
-            self._live.discard(self.address)
-            unmap(self.address, self.size)
 
     def reopen(self) -> system.File:
         """The mapped file, if it is still at its path."""
@@ -63,7 +71,7 @@ class MemoryMap:
     @classmethod
     def count(cls) -> int:
         """How many there are in this process."""
-        return len(cls._live)
+        return len(_Addresses.live)
 
     @classmethod
     def of_array(cls, array: Any) -> MemoryMap | None:
