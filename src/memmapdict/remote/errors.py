@@ -35,6 +35,11 @@ def missing(place: str, what: str = "file") -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, f"No such {what}", place)
 
 
+def is_missing_file(error: BaseException) -> bool:
+    """And not a whole bucket."""
+    return isinstance(error, FileNotFoundError) and error.strerror != "No such bucket"
+
+
 def web_page(place: str) -> FormatError:
     return FormatError(f"{place} is a web page, not the data", advice=ADDRESS_ADVICE)
 

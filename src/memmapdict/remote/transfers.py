@@ -306,7 +306,7 @@ class _LookJob(_Job):
 
     def reject(self, answer: Answer) -> None:
         error = self.refusal(answer)
-        if not isinstance(error, FileNotFoundError) or error.strerror == "No such bucket":
+        if not errors.is_missing_file(error):
             raise error
 
 

@@ -22,7 +22,7 @@ from memmapdict.disk.episode_links import LINKS
 from memmapdict.disk.leaves import LeafFile, LeafFiles, files_of, with_ties
 from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded
-from memmapdict.remote.errors import ChangedError
+from memmapdict.remote.errors import ChangedError, is_missing_file
 from memmapdict.remote.service import Range, RemoteFile, Service
 from memmapdict.remote.transfers import get_ranges
 from memmapdict.schema import Key, Schema, StoreIdentity, parse_schema
@@ -103,7 +103,9 @@ def _read_once(service: Service, key: str) -> Version | None:
     listing = _in_background(service.files, key) if service.can_list else None
     try:
         schema_file, text = service.read(prefix + names.SCHEMA, MAX_FILE_BYTES + 1)
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        if not is_missing_file(error):
+            raise
         if _counters(service, prefix, url) is None:
             return None
         raise FormatError(f"{url}/{names.SCHEMA} is missing. Was the copy interrupted?") from None
