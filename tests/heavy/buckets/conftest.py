@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from support.buckets import save
 from support.seaweed import S3, seaweed
 
 
@@ -18,3 +19,10 @@ def s3():
 def proxy(s3):
     with s3.proxy() as proxy:
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def numbered(s3, tmp_path_factory):
+    """The store of `support.buckets` on the disk, and its URL. No test may change either."""
+    local = save(tmp_path_factory.mktemp("numbered") / "store")
+    return local, s3.upload(local.path)
