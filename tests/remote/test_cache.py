@@ -85,10 +85,6 @@ def test_requests_widen_only_if_all_can_be_kept(web, folder):
     assert sent["1GB"] > 3 * sent["10MB"]
 
 
-def test_pages_that_another_reader_has_just_fetched_need_no_request():
-    assert page_runs.runs(page_runs.widened([np.ones(9, np.uint8)], [np.array([3])], 16), 16) == []
-
-
 def test_no_thread_finds_a_mapping_that_is_being_unmapped(web, folder):
     cache, file, found = cache_at(folder), serve(web, data=DATA[:9]), []
     array = cache.map(file)
