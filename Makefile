@@ -100,6 +100,12 @@ clean:
 
 peers: $(PEERS)
 
+# Both environments build the extension in place. Under -j they take turns, and no test runs meanwhile.
+ifneq ($(filter peers test-heavy,$(MAKECMDGOALS)),)
+.venv-bench/bench.done: | .venv/package.done
+$(HEAVY_PARTS): | .venv-bench/bench.done
+endif
+
 # Each has a folder of its own, which benchmarks/peers.py puts on the path.
 .venv-bench/peers/%.done: | .venv-bench/bench.done
 	.venv-bench/bin/python -m pip install -q --no-deps --upgrade --target $(basename $@) $(subst -,==,$*)
