@@ -69,7 +69,7 @@ def test_near_rows_share_a_request_and_are_fetched_once(web, folder):
 
 
 def test_pages_that_arrive_while_requests_are_planned_need_none():
-    assert page_runs.runs(page_runs.widened([np.ones(99, np.uint8)], [np.array([7])], 64), 64) == []
+    assert page_runs.runs(page_runs.widened([np.ones(99, np.uint8)], [np.array([7])], 64, 1), 64) == []
 
 
 def test_requests_widen_only_if_all_can_be_kept(web, folder):
@@ -100,7 +100,7 @@ def test_two_versions_of_an_object_never_mix(web, folder):
     assert cache.read(serve(web, data=b"new"), 0, 9) == b"new"
 
 
-@pytest.mark.parametrize("how", ["clear", "remove", "copy", "restart"])
+@pytest.mark.parametrize("how", ["clear", "remove", "unlock", "copy", "restart"])
 def test_what_cannot_be_trusted_is_fetched_again(web, folder, how, monkeypatch):
     cache, file = cache_at(folder), serve(web)
     mapped = cache.map(file)
@@ -111,6 +111,9 @@ def test_what_cannot_be_trusted_is_fetched_again(web, folder, how, monkeypatch):
         assert cache.usage() == {}
     elif how == "remove":
         shutil.rmtree(folder)
+    elif how == "unlock":  # whoever holds the old lock must not share files with those who take the new one
+        (folder / "memmapdict.lock").rename(folder / "old.lock")
+        cache.map(serve(web, "other", b"x"))
     else:
         if how == "copy":
             subprocess.run(["cp", "-a", folder, folder := folder.with_name("copy")], check=True)
@@ -122,7 +125,25 @@ def test_what_cannot_be_trusted_is_fetched_again(web, folder, how, monkeypatch):
     assert web.totals().requests == 1
     assert len(list(folder.glob("pages-*"))) == 1
     assert (folder / "mine").exists() == (how != "remove")
-    assert cache.is_outdated(mapped) == (how in ("clear", "remove"))
+    assert cache.is_outdated(mapped) == (how in ("clear", "remove", "unlock"))
+
+
+def test_work_that_began_in_a_removed_cache_stays_out_of_the_next(web, folder):
+    cache, file, ledgers = cache_at(folder), serve(web), []
+    check_spans(cache, file, [0], 9000)
+
+    def evict(ledger):
+        if not ledgers:
+            ledgers.append(ledger)
+            shutil.rmtree(folder)
+            assert finish(start(lambda: check_spans(cache, file, [0], 9000))) == 0
+            with pytest.raises(OSError, match="removed while it was in use"):
+                cache._folder._evict(ledger, 0)
+
+    cache._folder._locked(evict)
+    web.totals()
+    check_spans(cache, file, [0], 9000)
+    assert web.totals().requests == 0
 
 
 def test_pages_that_another_has_claimed_are_waited_for_but_not_for_ever(web, folder, monkeypatch):

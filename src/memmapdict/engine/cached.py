@@ -43,11 +43,14 @@ class Cache(Protocol):
     def copy(self, wanted: Sequence[Wanted]) -> None:
         """Fill each `out`, fetching what is missing. There may be more than it can keep."""
 
-    def fetch(self, wanted: Sequence[Wanted], stopped: Callable[[], bool]) -> int:
-        """Fetch as much as it can keep of what is missing. Returns the bytes of all the pages that are wanted."""
+    def fetch(self, wanted: Sequence[Wanted], share: float, stopped: Callable[[], bool]) -> int:
+        """Fetch as much as it can keep of what is missing. Returns about the room that all of it takes.
+
+        `share` is how much of the rest of these arrays is known to be wanted later.
+        """
 
 
-def fetch_rows(parts: Iterable[tuple[RowMap, Array]], stopped: Callable[[], bool] = bool) -> int:
+def fetch_rows(parts: Iterable[tuple[RowMap, Array]], share: float = 0, stopped: Callable[[], bool] = bool) -> int:
     """Bring these slots into their caches in two trips: all the slots, and then all the values that they point to.
 
     That only saves time, since a gather fetches what it finds missing. Returns the room that they take, in bytes.
@@ -58,7 +61,7 @@ def fetch_rows(parts: Iterable[tuple[RowMap, Array]], stopped: Callable[[], bool
         for row_map, slots in parts:
             for cache, wanted in row_map.wanted(slots, values):
                 by_cache.setdefault(cache, []).append(wanted)
-        total += sum(cache.fetch(wanted, stopped) for cache, wanted in by_cache.items())
+        total += sum(cache.fetch(wanted, share, stopped) for cache, wanted in by_cache.items())
     return total
 
 

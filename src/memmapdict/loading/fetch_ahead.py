@@ -19,19 +19,23 @@ _MOST_BYTES, _MOST_ROWS = 64 << 20, 1 << 15
 _THREADS = 2
 
 
-def fetched_ahead(plan: Plan, jobs: Iterator[Job], room: int, ahead: int) -> Generator[Job, None, None]:
-    """The same jobs, each once the rows that it wants soon have been fetched into a cache of `room` bytes.
+def fetched_ahead(plan: Plan, jobs: Iterator[Job], rows: int, ahead: int) -> Generator[Job, None, None]:
+    """The same jobs, each once the rows that it wants soon have been fetched into the plan's caches.
 
-    The first does not wait, nor do the `ahead` that start with it, and they have the network to themselves.
+    They have about `rows` rows. The first does not wait, nor do the `ahead` that start with it,
+    and they have the network to themselves.
     """
     first = list(itertools.islice(jobs, 1 + ahead))
     yield from first
+    tables = [table for table in dict.fromkeys(plan.source.tables()) if table.cache]
+    room = min(table.cache.limit for table in tables if table.cache)
+    share = min(rows / max(sum(table.slots for table in tables), 1), 1)
     stop, most_bytes, most_jobs = threading.Event(), min(room // 32, _MOST_BYTES), 4
 
     def fetch(group: list[Job]) -> list[Job]:
         nonlocal most_jobs
         soon = np.concatenate([job.soon.ravel() for job in group])
-        size = fetch_rows(plan.stored(soon), stop.is_set) if soon.size else 0
+        size = fetch_rows(plan.stored(soon), share, stop.is_set) if soon.size else 0
         most_jobs = int(len(group) * min(most_bytes / max(size, 1), _MOST_ROWS / max(soon.size, 1)))
         return group
 

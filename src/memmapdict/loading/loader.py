@@ -310,9 +310,9 @@ class Loader:
         threads, ahead = self._concurrency()
         jobs = _jobs(order, rows, range(place.batch, order.batches), max(threads, 1))
         with contextlib.ExitStack() as stack:
-            if caches := {table.cache for table in plan.source.tables() if table.cache}:
-                room = min(cache.limit for cache in caches)
-                jobs = stack.enter_context(contextlib.closing(fetched_ahead(plan, jobs, room, threads and ahead)))
+            if any(table.cache for table in plan.source.tables()):
+                own = rows.size // self._world_size
+                jobs = stack.enter_context(contextlib.closing(fetched_ahead(plan, jobs, own, threads and ahead)))
             load: Callable[[Job], Any] = reader.load
             interrupt = None
             if self._workers:

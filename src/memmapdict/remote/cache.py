@@ -22,13 +22,15 @@ from memmapdict.remote import page_runs
 from memmapdict.remote.cache_folder import Arrived, CachedFile, CacheFolder, name_of
 from memmapdict.remote.cache_settings import LEAST_BYTES, checked_size, default_directory, usual_directory
 from memmapdict.remote.download import Download, Run
-from memmapdict.remote.file_spans import FileSpans, bytes_in, file_of, pieces, spans_of, start_of
+from memmapdict.remote.file_spans import FileSpans, bytes_in, file_of, pieces, seemingly_missing, spans_of, start_of
 from memmapdict.remote.service import RemoteFile
 from memmapdict.system.memory_map import span_of
 from memmapdict.system.paths import PathLike, absolute
 
-#: The most that is asked for at once, and so held in memory.
-_MOST_FETCHED = 128 << 20
+#: The most that is fetched before it is copied; and beyond that, for one who will read all of a store.
+_MOST_FETCHED, _MOST_AHEAD = 128 << 20, 512 << 20
+#: How much of a store its readers are taken to want in the end, at the least.
+_ASSUMED_SHARE = 0.25
 _MOST_FRUITLESS_ROUNDS = 100
 
 
@@ -112,20 +114,20 @@ class Cache:
         while left:
             pending, left = left, []
             for piece in pieces(pending, self._piece_pages):
-                self._fill(piece, bool)
+                self._fill(piece, 0, bool)
                 left += filter(None, map(self._copy_present, piece))
             fruitless = fruitless + 1 if bytes_in(left) == bytes_in(pending) else 0
             if fruitless > _MOST_FRUITLESS_ROUNDS:
                 problem = "other readers evict pages before they can be read. Give a larger cache_size"
                 raise NoSpaceError(errno.ENOSPC, problem, self.directory)
 
-    def fetch(self, wanted: Sequence[Wanted], stopped: Callable[[], bool]) -> int:
+    def fetch(self, wanted: Sequence[Wanted], share: float, stopped: Callable[[], bool]) -> int:
         total = 0
-        for piece in pieces(spans_of(wanted), self._piece_pages):
+        for piece in pieces(spans_of(list(map(seemingly_missing, wanted))), self._piece_pages):
             if total < self.limit // 4 and not stopped():
-                self._fill(piece, stopped)
+                self._fill(piece, share, stopped)
             total += sum(int(page_runs.new_pages(spans.starts, spans.sizes)[1].sum()) for spans in piece) * PAGE
-        return total
+        return max(total, sum(int(own.sizes.sum()) for own in wanted))
 
     @property
     def _piece_pages(self) -> int:
@@ -162,16 +164,16 @@ class Cache:
             if kernels.load(file.evictions, 0) == evictions:
                 return None if lacking is None else spans.some(lacking)
 
-    def _fill(self, piece: list[FileSpans], stopped: Callable[[], bool]) -> None:
+    def _fill(self, piece: list[FileSpans], share: float, stopped: Callable[[], bool]) -> None:
         """Fetch what is missing, or wait for those who are at it."""
         download = Download(self._folder, self._keep, stopped)
-        while (runs := self._runs(piece)) and download.get(runs):
+        while (runs := self._runs(piece, share)) and download.get(runs):
             pass
 
     def _keep(self, runs: list[Arrived]) -> None:
         self._with_room(lambda: self._folder.write(runs, self.limit))
 
-    def _runs(self, piece: list[FileSpans]) -> list[Run]:
+    def _runs(self, piece: list[FileSpans], share: float) -> list[Run]:
         """The requests for what is missing."""
         absent: dict[CachedFile, Array] = {}
         for spans in piece:
@@ -181,18 +183,20 @@ class Cache:
         if not absent:
             return []
         files = list(absent)
-        wider = page_runs.widened([file.marks() for file in files], list(absent.values()), self._spare_pages(files))
+        marks, spare = [file.marks() for file in files], self._spare_pages(files, share)
+        wider = page_runs.widened(marks, list(absent.values()), spare, max(share, _ASSUMED_SHARE))
         return [Run(files[at], first, count) for at, first, count in page_runs.runs(wider, self._piece_pages // 2)]
 
-    def _spare_pages(self, files: list[CachedFile]) -> int:
+    def _spare_pages(self, files: list[CachedFile], share: float) -> int:
         """How many pages to fetch that are not wanted yet.
 
-        Where all can be kept, that grows with what has been fetched: one batch costs little more than its rows, and an
-        epoch ends up with few, large requests.
+        Where all can be kept, that grows with what has been fetched, so one batch costs little more than its rows, and
+        many end up with few, large requests. A reader who is known to want much of the store starts with more.
         """
-        mapped = sum(file.size for reference in self._files.valuerefs() if (file := reference()))
-        spare = max(sum(file.fetched for file in files) // 4, 64) if mapped <= self.limit else 16
-        return min(spare, self._piece_pages // 2)
+        if sum(file.size for reference in self._files.valuerefs() if (file := reference())) > self.limit:
+            return 16
+        earned = min(max(sum(file.fetched for file in files) // 4, 64), self._piece_pages // 2)
+        return max(earned, int(share * min(_MOST_AHEAD, self.limit // 4)) // PAGE)
 
     def _with_room(self, change: Callable[[], Any]) -> Any:
         """If the disk fills, the cache makes do with less than it has."""

@@ -2,7 +2,7 @@
 
     memmapdict.lock     held for every change
     pages-BOOT/         nothing is synced, so what another boot wrote is dropped
-        ledger          its own inode, the count of evictions, the log's head and tail, and the bytes in use
+        ledger          whose it is, the count of evictions, the log's head and tail, and the bytes in use
         log             the runs of pages that were written, oldest first
         claims          locks on the runs that are being fetched
         NAME            for each version of an object: a header, a mark for each page, and the pages, with holes
@@ -20,7 +20,8 @@ import os
 import re
 import shutil
 import struct
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -28,21 +29,19 @@ import numpy as np
 from memmapdict import system
 from memmapdict.kernels.interface import MARKED_BYTES as PAGE
 from memmapdict.kernels.types import Array
+from memmapdict.remote.cache_ledger import Ledger, NoLedger
 from memmapdict.remote.service import RemoteFile
 from memmapdict.system import lock
-from memmapdict.system.memory_map import MemoryMap, map_bytes
+from memmapdict.system.memory_map import MemoryMap
 
 T = TypeVar("T")
 #: An object, a first page, and the bytes from there on.
 Arrived = tuple[RemoteFile, int, bytes]
-_LEDGER = struct.Struct("5Q")
-#: An object's name, a first page and a count.
-_RECORD = struct.Struct("16sQQ")
 #: The place in the log of a file's last run, where its pages start, and its URL or that of its store.
 _HEADER = struct.Struct("<QQ1008s")
 #: The blocks of the folders, the ledger and the two ends of the log.
 _OWN_BYTES = 8 * PAGE
-_MOST_RECORDS = 4096
+_TRIES = 50
 _ADVICE = "Give cache= or MEMMAPDICT_CACHE a directory on a local disk."
 
 
@@ -71,16 +70,17 @@ class CachedFile(MemoryMap):
 class CacheFolder:
     def __init__(self, directory: str) -> None:
         self.directory, self.path = directory, f"{directory}/pages-{system.boot_id().hex()}"
+        self._lock = f"{directory}/memmapdict.lock"
         #: The ledger that was last mapped, and its count of evictions.
         self._counter: tuple[object, Array] | None = None
 
     def map(self, remote: RemoteFile, limit: int) -> CachedFile:
-        def work(ledger: _Ledger) -> CachedFile:
+        def work(ledger: Ledger) -> CachedFile:
             if not os.path.exists(path := self._path_of(name_of(remote))):
                 self._make_room(ledger, _charge(0, 0), limit)
             with self._open(ledger, remote, path) as file:
                 if not self._counter or self._counter[0] != ledger.file.id:
-                    self._counter = ledger.file.id, map_bytes(ledger.file, _LEDGER.size, False)[8:16]
+                    self._counter = ledger.file.id, ledger.map_evictions()
                 return CachedFile(file, remote, self._counter[1])
 
         return self._locked(work)
@@ -98,7 +98,7 @@ class CacheFolder:
                 kept.setdefault(remote, []).append((first, data))
                 needed += charge
 
-        def work(ledger: _Ledger) -> None:
+        def work(ledger: Ledger) -> None:
             self._make_room(ledger, needed, limit)
             for remote, own in kept.items():
                 self._write(ledger, remote, own)
@@ -119,22 +119,33 @@ class CacheFolder:
         return dict(sorted(found.items()))
 
     def clear(self) -> None:
-        if os.path.exists(f"{self.directory}/memmapdict.lock"):
+        if os.path.exists(self._lock):
             self._locked(lambda ledger: self._evict(ledger, 0))
 
-    def _locked(self, work: Callable[[_Ledger], T]) -> T:
+    def _locked(self, work: Callable[[Ledger], T]) -> T:
         def with_ledger() -> T:
-            with contextlib.suppress(_NoLedger), _Ledger(self.path) as ledger:
+            holder = os.fstat(lock.held_here(self._lock).fileno()).st_ino  # type: ignore[union-attr]
+            with contextlib.suppress(NoLedger), Ledger(self.path, holder) as ledger:
                 return work(ledger)
-            self._begin()
-            with _Ledger(self.path) as ledger:
+            self._begin(holder)
+            with Ledger(self.path, holder) as ledger:
                 return work(ledger)
 
-        if not os.path.isdir(self.directory):
-            os.makedirs(self.directory, 0o700, exist_ok=True)
-        return lock.run(f"{self.directory}/memmapdict.lock", with_ledger)
+        def attempt() -> T:
+            if not os.path.isdir(self.directory):
+                os.makedirs(self.directory, 0o700, exist_ok=True)
+            return lock.run(self._lock, with_ledger)
 
-    def _begin(self) -> None:
+        for _ in range(_TRIES):
+            try:
+                return attempt()
+            except OSError as error:  # someone may be removing the directory
+                if error.errno not in (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ESTALE):
+                    raise
+                time.sleep(0.002)
+        return attempt()
+
+    def _begin(self, holder: int) -> None:
         """Start with nothing. Old files are removed as they are, so those who have them mapped come to no harm."""
         if not system.filesystem(self.directory).is_local():
             raise OSError(errno.ENOTSUP, f"a cache cannot be on a network file system. {_ADVICE}", self.directory)
@@ -142,28 +153,26 @@ class CacheFolder:
             if re.fullmatch("pages-[0-9a-f]{32}", name):
                 shutil.rmtree(f"{self.directory}/{name}")
         os.mkdir(self.path)
-        with system.File(f"{self.path}/log", os.O_RDWR | os.O_CREAT) as log:
-            if not system.punch(log, 0, PAGE):
-                raise OSError(
-                    errno.ENOTSUP, f"a cache needs a file system with sparse files. {_ADVICE}", self.directory
-                )
-        with system.File(f"{self.path}/ledger", os.O_RDWR | os.O_CREAT) as file:
-            system.write(file, _LEDGER.pack(file.stat.st_ino, 0, 0, 0, _OWN_BYTES), 0)
+        with system.File(f"{self.path}/claims", os.O_RDWR | os.O_CREAT) as file:
+            if not system.punch(file, 0, PAGE):
+                problem = f"a cache needs a file system with sparse files. {_ADVICE}"
+                raise OSError(errno.ENOTSUP, problem, self.directory)
+        Ledger.create(self.path, holder, _OWN_BYTES)
 
     def _path_of(self, name: bytes) -> str:
         return f"{self.path}/{name.hex()}"
 
-    def _open(self, ledger: _Ledger, remote: RemoteFile, path: str) -> system.File:
+    def _open(self, ledger: Ledger, remote: RemoteFile, path: str) -> system.File:
         size = _data_offset(remote) + remote.size
         if not os.path.exists(path) or os.path.getsize(path) != size:
-            last = ledger.log(name_of(remote), [(0, 0)])
-            with system.File(path, os.O_RDWR | os.O_CREAT) as file:
+            last = ledger.log(name_of(remote), [(0, 0)], _charge(0, 0))
+            with ledger.open(path, os.O_CREAT) as file:
                 url = (remote.store or remote.url).encode(errors="replace")
                 system.write(file, _HEADER.pack(last, _data_offset(remote), url), 0)
                 os.ftruncate(file.fd, size)
-        return system.File(path, os.O_RDWR)
+        return ledger.open(path)
 
-    def _write(self, ledger: _Ledger, remote: RemoteFile, runs: list[tuple[int, bytes]]) -> None:
+    def _write(self, ledger: Ledger, remote: RemoteFile, runs: list[tuple[int, bytes]]) -> None:
         name, offset = name_of(remote), _data_offset(remote)
         with self._open(ledger, remote, self._path_of(name)) as file:
             new = [
@@ -172,17 +181,18 @@ class CacheFolder:
                 for gap in re.finditer(b"\0+", file.read(-(-len(data) // PAGE), _HEADER.size + first))
             ]
             if new:
-                system.write(file, struct.pack("<Q", ledger.log(name, [run[:2] for run in new])), 0)
+                last = ledger.log(name, [run[:2] for run in new], sum(_charge(*run[:2]) for run in new))
+                system.write(file, struct.pack("<Q", last), 0)
             for first, count, data in new:
                 system.write(file, data, offset + first * PAGE)
                 system.write(file, b"\1" * count, _HEADER.size + first)
 
-    def _make_room(self, ledger: _Ledger, needed: int, limit: int) -> None:
+    def _make_room(self, ledger: Ledger, needed: int, limit: int) -> None:
         """Each eviction makes the copies that are under way start again, so it frees more than is needed."""
         if ledger.used + needed > limit:
             self._evict(ledger, limit - needed - min(limit // 32, 64 << 20))
 
-    def _evict(self, ledger: _Ledger, most: int) -> None:
+    def _evict(self, ledger: Ledger, most: int) -> None:
         """Drop the oldest runs until at most so many bytes are in use."""
         while ledger.used > most and ledger.head < ledger.tail:
             by_name: dict[bytes, list[tuple[int, int]]] = {}
@@ -192,61 +202,16 @@ class CacheFolder:
                     by_name.setdefault(name, []).append((first, count))
                     head, used = head + 1, used - _charge(first, count)
             for name, runs in by_name.items():
-                with contextlib.suppress(FileNotFoundError), system.File(self._path_of(name), os.O_RDWR) as file:
+                with contextlib.suppress(FileNotFoundError), ledger.open(self._path_of(name)) as file:
                     _unmark(file, runs)
             ledger.evictions += 1
             ledger.save()
             for name, runs in by_name.items():
-                with contextlib.suppress(FileNotFoundError), system.File(self._path_of(name), os.O_RDWR) as file:
+                with contextlib.suppress(FileNotFoundError), ledger.open(self._path_of(name)) as file:
                     _punch(file, runs)
                     if int.from_bytes(file.read(8), "little") < head:
                         os.unlink(file.path)
             ledger.drop(head, used)
-
-
-class _NoLedger(Exception):
-    """There is none, or it was not finished, or it is a copy, whose marks may vouch for pages that it never got."""
-
-
-class _Ledger:
-    """The ledger and the log, open, for one who has the lock."""
-
-    def __init__(self, folder: str) -> None:
-        with contextlib.ExitStack() as stack:
-            try:
-                self.file = stack.enter_context(system.File(f"{folder}/ledger", os.O_RDWR))
-                self._log = stack.enter_context(system.File(f"{folder}/log", os.O_RDWR))
-                inode, self.evictions, self.head, self.tail, self.used = _LEDGER.unpack(self.file.read(_LEDGER.size))
-            except (FileNotFoundError, struct.error):
-                raise _NoLedger from None
-            if inode != self.file.stat.st_ino or self._log.stat.st_size < self.tail * _RECORD.size:
-                raise _NoLedger
-            self._files = stack.pop_all()
-
-    def __enter__(self) -> _Ledger:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._files.close()
-
-    def save(self) -> None:
-        system.write(self.file, _LEDGER.pack(self.file.stat.st_ino, self.evictions, self.head, self.tail, self.used), 0)
-
-    def log(self, name: bytes, runs: list[tuple[int, int]]) -> int:
-        """Note runs that are about to be written, and return the place of the last."""
-        system.write(self._log, b"".join(_RECORD.pack(name, *run) for run in runs), self.tail * _RECORD.size)
-        self.tail, self.used = self.tail + len(runs), self.used + sum(_charge(*run) for run in runs)
-        self.save()
-        return self.tail - 1
-
-    def oldest(self) -> Iterable[tuple[bytes, int, int]]:
-        count = min(self.tail - self.head, _MOST_RECORDS)
-        return _RECORD.iter_unpack(self._log.read(count * _RECORD.size, self.head * _RECORD.size))
-
-    def drop(self, head: int, used: int) -> None:
-        self.head, self.used = head, used
-        self.save()
-        system.punch(self._log, 0, head * _RECORD.size // PAGE * PAGE)
 
 
 def name_of(remote: RemoteFile) -> bytes:
@@ -266,7 +231,7 @@ def _mark_pages(first: int, count: int) -> range:
 def _charge(first: int, count: int) -> int:
     """The most disk space that a run can need: as if no other shared its marks' pages and the header's."""
     marks = _mark_pages(first, count)
-    return (count + len(marks) + (marks.start > 0)) * PAGE + 8 * _RECORD.size
+    return (count + len(marks) + (marks.start > 0)) * PAGE + 256  # that is for the log, and the file system's index
 
 
 def _unmark(file: system.File, runs: list[tuple[int, int]]) -> None:

@@ -42,6 +42,16 @@ def bytes_in(spans: list[FileSpans]) -> int:
     return sum(int(own.sizes.sum()) for own in spans)
 
 
+def seemingly_missing(wanted: Wanted) -> Wanted:
+    """The spans that lack their first or their last page. That is far quicker to tell than which lack any."""
+    if not (file := file_of(wanted.array)) or not wanted.array.size:
+        return wanted
+    marks, starts = file.marks(), wanted.starts + start_of(wanted.array, file)
+    ends = marks.take(starts // PAGE, mode="clip") & marks.take((starts + wanted.sizes - 1) // PAGE, mode="clip")
+    which = np.flatnonzero(ends == 0)
+    return Wanted(wanted.array, wanted.starts[which], wanted.sizes[which])
+
+
 def spans_of(wanted: Sequence[Wanted]) -> list[FileSpans]:
     found = []
     for array, starts, sizes, out, places in wanted:

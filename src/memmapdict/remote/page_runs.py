@@ -13,7 +13,7 @@ from memmapdict.kernels.types import Array
 GAP = (128 << 10) // PAGE
 #: The longest run, so that a large read has many requests in flight, and a retry loses little.
 LONGEST = (2 << 20) // PAGE
-_WIDEST = (256 << 10) // PAGE
+_WIDTHS = 4, 16, 64, LONGEST
 
 
 def cut(starts: Array, sizes: Array, most: int) -> tuple[Array, Array, Array]:
@@ -48,15 +48,20 @@ def touching(pages: Array, starts: Array, sizes: Array) -> Array:
     return pages.searchsorted(starts // PAGE) != pages.searchsorted((starts + sizes - 1) // PAGE, "right")
 
 
-def widened(marks: Sequence[Array], pages: Sequence[Array], spare: int) -> Sequence[Array]:
-    """The missing pages of some files with those around them, in the widest blocks that add at most `spare`."""
+def widened(marks: Sequence[Array], pages: Sequence[Array], spare: int, share: float) -> Sequence[Array]:
+    """The missing pages of some files with those around them, in the widest blocks that add at most `spare`.
+
+    `share` of those will be wanted. A file is left as it is if its runs are too long for the requests saved to pay.
+    """
+    lengths = [len(some) / (1 + np.count_nonzero(np.diff(some) > 1)) for some in pages]
     most, best = sum(map(len, pages)) + spare, pages
-    for width in (_WIDEST // 16, _WIDEST // 4, _WIDEST):
-        wider = []
-        for own, some in zip(marks, best, strict=True):
-            firsts = np.unique(some // width) * width
-            around = pages_in(firsts, np.minimum(len(own) - firsts, width))
-            wider.append(around[own[around] == 0])
+    for width in _WIDTHS:
+        wider = list(best)
+        for at, own in enumerate(marks):
+            if share * (lengths[at] + GAP) >= lengths[at]:
+                firsts = np.unique(best[at] // width) * width
+                around = pages_in(firsts, np.minimum(len(own) - firsts, width))
+                wider[at] = around[own[around] == 0]
         if sum(map(len, wider)) > most:
             break
         best = wider
