@@ -13,7 +13,6 @@ from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.numpy_backend import items_of
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk.episode_links import episode_ids
-from memmapdict.disk.folder import LocalFolder
 from memmapdict.engine.addresses import as_rows
 from memmapdict.engine.edges import edges_of_lines, edges_of_runs, edges_within, enclosed
 from memmapdict.engine.episodes import Episodes, FlatEpisodes
@@ -230,9 +229,10 @@ def _in_buffer_order(plan: Plan, steps: Selection) -> tuple[Selection, Array]:
     for at, which, positions in Runs([segment.length for segment in segments]).split(slots):
         table, _, start, _ = segments[at]
         labels[1, which] = at
-        if table.observations:
-            folder = table.folder if isinstance(table, RemoteStore) else LocalFolder(table.path)
-            labels[0, which] = episode_ids(folder, table.slots, positions + start)
+        if table.observations and isinstance(table, RemoteStore):
+            labels[0, which] = table.episode_ids(positions + start)
+        elif table.observations:
+            labels[0, which] = episode_ids(table.path, table.slots, positions + start)
     source.slots_of(key, numbers)  # raises if a step was evicted meanwhile
     if (order := np.lexsort(labels)).size and (np.diff(order) < 0).any():
         steps = Selection.of(numbers[order])

@@ -6,22 +6,25 @@ import math
 import threading
 from typing import Any
 
+import numpy as np
+
 from memmapdict import system
 from memmapdict.compression.zstd import Dictionary
-from memmapdict.disk import state
+from memmapdict.disk import npy, state
 from memmapdict.disk.compressor import read_dictionary
-from memmapdict.disk.episode_links import LINKS
+from memmapdict.disk.episode_links import LINKS, check_links, episode_column
 from memmapdict.disk.leaves import array_on
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.store import Store
+from memmapdict.engine.cached import rows_wanted
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table
 from memmapdict.errors import FormatError, warn
-from memmapdict.kernels.types import Array
+from memmapdict.kernels.types import INT64, Array
 from memmapdict.lazy import lazy
 from memmapdict.remote.cache import Cache
 from memmapdict.remote.folder import RemoteFolder
-from memmapdict.remote.version import Version, parsed, read_version, rows_in
+from memmapdict.remote.version import Start, Version, parsed, read_version, rows_in
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import read_only
@@ -90,6 +93,14 @@ class RemoteStore(MappedTable):
                     raise
                 known.setdefault(key, None)
         return known.get(key)
+
+    def episode_ids(self, slots: Array) -> Array:
+        """As `disk.episode_links.episode_ids`, through the cache."""
+        file, ids = self._version.files[LINKS.name], np.empty(len(slots), INT64)
+        check_links(Start(file.url, file.size, self.cache.read(file, 0, npy.DATA_OFFSET)), self.slots)
+        column = episode_column(self.cache.map(file), self.slots)
+        self.cache.copy([rows_wanted(column, slots, ids, np.arange(len(slots)))])
+        return ids
 
     def refresh_values(self, key: Key) -> Array:
         return self.values(key)
