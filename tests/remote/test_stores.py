@@ -85,6 +85,21 @@ def test_the_frozen_stores_read_as_they_do_on_a_disk(web):
         md.save(web.folder / "steps", opened(f"{web.url}/v1/episodes"))
 
 
+def test_the_episodes_of_a_buffer_are_fetched_once(web):
+    shutil.copytree(FROZEN / "v1/episodes", web.folder / "run")
+    store = opened(f"{web.url}/run")
+    first = exactly(store.episodes().read())
+    web.totals()
+    assert exactly(store.episodes().read()) == first
+    assert web.totals().requests == 0
+
+
+@pytest.mark.parametrize("end", ["?user=me@hush&sig=hush", "#me@hush"])
+def test_a_url_that_is_refused_is_shown_without_its_query(web, end):
+    with pytest.raises(ValueError, match=f"'{web.url}/run' is a URL"):
+        md.save(f"{web.url}/run{end}", rows(0, 1))
+
+
 def test_opening_costs_by_leaves_and_a_pickle_costs_nothing(web):
     costs = []
     for length in (10, 100_000):

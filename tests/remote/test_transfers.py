@@ -21,7 +21,8 @@ from memmapdict.remote.errors import ChangedError
 from memmapdict.remote.options import Patience
 from memmapdict.remote.service import Range
 from memmapdict.remote.transfers import get_ranges, read_range
-from memmapdict.remote.urls import locate, without_secrets
+from memmapdict.remote.urls import locate
+from memmapdict.system.paths import without_secrets
 
 DATA = random.Random(0).randbytes(100_000)
 SECRET = "MadeUpSecret"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from memmapdict.api.open import open as open_store
+from memmapdict.api.urls import open_version
 from memmapdict.container.episodes import warn_of_fused_episodes
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import warn_of_lost_attrs, warn_of_lost_next_obs
@@ -25,12 +26,10 @@ from memmapdict.formats.arrangement import (
 )
 from memmapdict.formats.entries import Contents
 from memmapdict.remote.access import Access
-from memmapdict.remote.store import RemoteStore
-from memmapdict.remote.urls import without_secrets
 from memmapdict.remote.version import read_version
 from memmapdict.schema.keys import KeyLike, printable
 from memmapdict.schema.step_keys import EPISODE
-from memmapdict.system.paths import PathLike, is_url
+from memmapdict.system.paths import PathLike, is_url, without_secrets
 
 Keys = arrangement.Keys
 
@@ -69,10 +68,7 @@ def opened(path: PathLike) -> MemmapDict:
     if not isinstance(path, places.Url):
         return open_store(path, backend="numpy")
     version = None if path.file else read_version(path.service, path.key)
-    if version is None:
-        return MemmapDict(Plan(remote.open_found(path), "numpy"))
-    (store := RemoteStore(version, path.access.cache)).warn_if_unflushed()
-    return MemmapDict(Plan(store, "numpy"))
+    return MemmapDict(Plan(open_version(version, path.access) if version else remote.open_found(path), "numpy"))
 
 
 def refuse_url(path: PathLike, advice: str) -> None:

@@ -11,13 +11,13 @@ from memmapdict.engine.join import Member
 from memmapdict.engine.source import Source
 from memmapdict.errors import FormatError
 from memmapdict.remote.access import Access
-from memmapdict.remote.discovery import find_members, side_by_side
+from memmapdict.remote.discovery import find_members
 from memmapdict.remote.service import RemoteFile
 from memmapdict.remote.store import RemoteStore
-from memmapdict.remote.urls import without_secrets
 from memmapdict.remote.version import Version, read_version
 from memmapdict.schema import Schema
-from memmapdict.system.paths import read_only
+from memmapdict.system.paths import read_only, without_secrets
+from memmapdict.workers.prefetch import side_by_side
 
 
 def open_url(url: str, write: bool, access: Access, schema: Schema | None = None) -> Source:
@@ -27,12 +27,12 @@ def open_url(url: str, write: bool, access: Access, schema: Schema | None = None
         return _formats().open_remote_file(url, access, schema)
     service, key = access.locate(url)
     if not (is_file := _is_file_name(key)) and (version := read_version(service, key)):
-        return _store(version, access)
+        return open_version(version, access)
     try:
         return _formats().open_remote_file(url, access)
     except (FileNotFoundError, FormatError) as error:
         if is_file and (version := read_version(service, key)):  # a store that is named like a file
-            return _store(version, access)
+            return open_version(version, access)
         if isinstance(error, FormatError):
             raise
     hint = " (md.concat and md.stack take a prefix)" * (service.can_list and not is_file)
@@ -73,7 +73,9 @@ def refreshed(members: list[Member]) -> list[Member]:
 def _tables(found: Mapping[str, Version | RemoteFile], access: Access) -> dict[str, Source]:
     files = {url: file for url, file in found.items() if isinstance(file, RemoteFile)}
     tables = dict(zip(files, _formats().open_remote_files(list(files.values()), access) if files else (), strict=True))
-    return tables | {url: _store(version, access) for url, version in found.items() if isinstance(version, Version)}
+    return tables | {
+        url: open_version(version, access) for url, version in found.items() if isinstance(version, Version)
+    }
 
 
 def _formats() -> Any:
@@ -87,7 +89,7 @@ def _is_file_name(name: str) -> bool:
     return "." in name.rpartition("/")[2] and _formats().is_file_name(name)
 
 
-def _store(version: Version, access: Access) -> RemoteStore:
+def open_version(version: Version, access: Access) -> RemoteStore:
     store = RemoteStore(version, access.cache)
     store.warn_if_unflushed()
     return store

@@ -28,10 +28,9 @@ from memmapdict.errors import FormatError
 from memmapdict.formats.table import ForeignTable
 from memmapdict.kernels.types import Array
 from memmapdict.remote.store import RemoteStore
-from memmapdict.remote.urls import without_secrets
 from memmapdict.replay.integrity import buffer_findings, rebuilt_files
 from memmapdict.schema.keys import Key, show
-from memmapdict.system.paths import PathLike, absolute, is_url, read_only
+from memmapdict.system.paths import PathLike, absolute, is_url, read_only, without_secrets
 from memmapdict.system.publish import OLD, hidden_folder
 
 _MOST_FINDINGS = 20

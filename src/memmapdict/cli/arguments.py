@@ -23,12 +23,12 @@ from memmapdict.engine.plan import Plan
 from memmapdict.errors import SchemaError
 from memmapdict.formats import braces, places, remote
 from memmapdict.formats.registry import is_foreign, members_of
-from memmapdict.remote.discovery import member_urls, side_by_side
-from memmapdict.remote.urls import without_secrets
+from memmapdict.remote.discovery import member_urls
 from memmapdict.schema import CodecLike, Key
 from memmapdict.schema.codec import Codec, as_codec
 from memmapdict.schema.keys import suggestion
-from memmapdict.system.paths import absolute, is_url
+from memmapdict.system.paths import absolute, is_url, without_secrets
+from memmapdict.workers.prefetch import side_by_side
 
 PATH = click.Path(readable=False)
 

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import click
 
 from memmapdict.errors import FormatError
-from memmapdict.remote.urls import without_secrets
+from memmapdict.system.paths import without_secrets
 
 #: The library's advice, as it is given on a command line.
 _ADVICE: dict[str, Any] = {

@@ -13,9 +13,10 @@ from memmapdict.formats.blobs import FileVersion
 from memmapdict.kernels.types import Array
 from memmapdict.remote import discovery as remote_discovery
 from memmapdict.remote.access import Access
+from memmapdict.remote.folder import read_ranges
 from memmapdict.remote.service import Range, RemoteFile, Service
-from memmapdict.remote.transfers import get_ranges
 from memmapdict.system.paths import PathLike, absolute
+from memmapdict.workers.prefetch import side_by_side
 
 DOWNLOAD = (
     "Only stores, .npy files and safetensors files are read at a URL. Download any other format, and give its path. "
@@ -83,9 +84,8 @@ class FetchedFile(FileVersion):
             return b""
         if stop - offset <= _SMALL_BYTES:
             return self.path.access.cache.read(self.remote, offset, stop - offset)
-        ranges = (Range(self.remote, at, min(at + _PART_BYTES, stop)) for at in range(offset, stop, _PART_BYTES))
-        parts = {position: data for bunch in get_ranges(ranges) for position, data in bunch}
-        return b"".join(parts[position] for position in sorted(parts))
+        ranges = [Range(self.remote, at, min(at + _PART_BYTES, stop)) for at in range(offset, stop, _PART_BYTES)]
+        return b"".join(read_ranges(ranges))
 
 
 class Item(NamedTuple):
@@ -111,7 +111,7 @@ def version_of(path: str) -> FileVersion:
 def fetch_headers(paths: Iterable[str]) -> None:
     """Ask for all at once what would be asked for one by one."""
     files = [version_of(path) for path in paths if isinstance(path, Url) and path.file]
-    remote_discovery.side_by_side(lambda file: len(file.read(_SMALL_BYTES)), files)  # type: ignore[attr-defined]
+    side_by_side(lambda file: len(file.read(_SMALL_BYTES)), files)  # type: ignore[attr-defined]
 
 
 def is_folder(path: str) -> bool:

@@ -19,11 +19,12 @@ from memmapdict.formats.places import FetchedFile, Url
 from memmapdict.formats.table import ForeignTable, open_foreign, read_only
 from memmapdict.kernels.types import Array
 from memmapdict.remote.access import Access
-from memmapdict.remote.discovery import find_members, side_by_side
+from memmapdict.remote.discovery import find_members
 from memmapdict.remote.service import RemoteFile
 from memmapdict.schema import Key, Schema, parse_schema
 from memmapdict.schema.keys import show
 from memmapdict.system.paths import is_url
+from memmapdict.workers.prefetch import side_by_side
 
 
 def is_file_name(name: str) -> bool:

@@ -13,7 +13,6 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from memmapdict import system
@@ -24,9 +23,7 @@ from memmapdict.remote.bucket import Bucket
 from memmapdict.remote.errors import ChangedError
 from memmapdict.system.paths import PathLike, absolute, is_url
 from memmapdict.system.publish import publish
-
-#: How many files the server is asked to copy at a time.
-_COPIES = 32
+from memmapdict.workers.prefetch import side_by_side
 
 
 def target_at(path: PathLike, storage_options: Mapping[str, Any] | None) -> FolderTarget | BucketTarget:
@@ -113,8 +110,7 @@ class BucketTarget:
         with self._claimed():
             try:
                 for keys in rounds:
-                    with ThreadPoolExecutor(_COPIES) as threads:  # no copy outlasts it
-                        list(threads.map(self._bucket.copy, keys, keys.values()))
+                    side_by_side(lambda pair: self._bucket.copy(*pair), list(keys.items()))  # no copy outlasts it
             except BaseException:
                 with contextlib.suppress(OSError):
                     for keys in reversed(rounds):

@@ -6,10 +6,11 @@ import os
 import re
 import time
 import uuid
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from memmapdict.remote import errors, obstore_process
+from memmapdict.remote import errors, obstore_calls, obstore_process
 from memmapdict.remote.clouds import CLOUDS
 from memmapdict.remote.links import Link, LinkedService
 from memmapdict.remote.options import take_ca_bundle, take_patience
@@ -40,6 +41,7 @@ class Bucket(LinkedService):
         self._cloud = CLOUDS[scheme](name, options)
         self.origin, self.advice = self._cloud.address, self._cloud.advice
         self._id = uuid.uuid4().hex
+        weakref.finalize(self, obstore_calls.forget, self._id).atexit = False
 
     def url_of(self, key: str) -> str:
         return f"{self.scheme}://{self.name}/{key}" if key else f"{self.scheme}://{self.name}"
@@ -58,6 +60,10 @@ class Bucket(LinkedService):
 
     def files(self, folder: str) -> list[RemoteFile]:
         return self._listed(folder, self._call(folder, "files", folder))
+
+    def few_files(self, folder: str) -> list[RemoteFile] | None:
+        rows = self._call(folder, "first_files", folder)
+        return self._listed(folder, rows) if len(rows) < obstore_calls.LISTED_AT_ONCE else None
 
     def children(self, folder: str) -> tuple[list[str], list[RemoteFile]]:
         folders, rows = self._call(folder, "children", folder)

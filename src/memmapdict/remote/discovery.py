@@ -5,28 +5,19 @@ from __future__ import annotations
 import fnmatch
 import posixpath
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from memmapdict.disk import names
 from memmapdict.disk.discovery import choose_members
 from memmapdict.remote.access import Access
 from memmapdict.remote.service import RemoteFile, Service
 from memmapdict.remote.version import Version, read_version
-from memmapdict.workers.prefetch import in_order
+from memmapdict.workers.prefetch import side_by_side
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-#: How many stores are opened at a time.
-_THREADS = 64
 _SPECIAL = re.compile(r"[*?[]")
 #: By key: a file, or None for a folder.
 _Entries = dict[str, RemoteFile | None]
-
-
-def side_by_side(work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
-    """For work that is nearly all waiting for a server."""
-    return list(in_order(work, jobs, min(len(jobs), _THREADS), len(jobs)) if len(jobs) > 1 else map(work, jobs))
 
 
 def find_members(url: str, access: Access, is_foreign: Callable[[str], bool]) -> dict[str, Version | RemoteFile]:

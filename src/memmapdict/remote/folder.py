@@ -64,7 +64,7 @@ class RemoteFolder(Folder):
             files = {each: found for each in after if each not in self._heads and (found := self.file(each))}
             if len(self._heads) + len(files) > 2 * _HEADS:
                 self._heads.clear()
-            heads = _fetched([Range(each, 0, min(each.size, _HEAD_BYTES)) for each in files.values()])
+            heads = read_ranges([Range(each, 0, min(each.size, _HEAD_BYTES)) for each in files.values()])
             self._heads.update(zip(files, heads, strict=True))
         return _Reader(f"{self.path}/{name}", file, self._heads[name])
 
@@ -181,11 +181,11 @@ class _Reader:
             for at in range(max(start, len(self._head)), min(stop, self.size), _PIECE_BYTES)
         ]
         self._pieces, self._starts = [self._head], [0]  # first, so that two lots are never held
-        self._pieces += _fetched(ranges)
+        self._pieces += read_ranges(ranges)
         self._starts += [each.start for each in ranges]
 
 
-def _fetched(ranges: Sequence[Range]) -> list[bytes]:
+def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
     """The bytes of each, all asked for at once. A range may be empty."""
     found, wanted = [b""] * len(ranges), [at for at, each in enumerate(ranges) if each.start < each.stop]
     for position, data in itertools.chain.from_iterable(get_ranges(ranges[at] for at in wanted)):

@@ -18,11 +18,13 @@ from typing import Any
 
 _CLASSES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _MOST_STORES = 32
+#: The keys in a page of a listing.
+LISTED_AT_ONCE = 1000
 #: A reply that asks for the next piece of an upload. The answer is bytes, True at the end, or False to give up.
 MORE = "", "more", ""
 #: obstore's stores, which hold connections and credentials. The oldest is first.
 stores: dict[tuple[str, float, int], Any] = {}
-_lock = threading.Lock()
+making_store = threading.Lock()
 
 
 def call(recipe: dict[str, Any], name: str, *arguments: Any) -> tuple[str, Any]:
@@ -33,13 +35,20 @@ def call(recipe: dict[str, Any], name: str, *arguments: Any) -> tuple[str, Any]:
         return type(error).__name__, str(error)
 
 
+def forget(bucket_id: str) -> None:
+    """Close the connections of a bucket that is gone. The garbage collector calls this, so it takes no lock."""
+    for name in list(stores):
+        if name[0] == bucket_id:
+            stores.pop(name, None)
+
+
 def _store_of(recipe: dict[str, Any]) -> Any:
     name = recipe["id"], recipe["timeout"], recipe["retries"]
-    with _lock:
+    with making_store:
         store = stores.pop(name, None) or _new_store(recipe)
         stores[name] = store
-        if len(stores) > _MOST_STORES:
-            del stores[next(iter(stores))]
+        for old in list(stores)[:-_MOST_STORES]:
+            stores.pop(old, None)
     return store
 
 
@@ -77,7 +86,11 @@ def _rows(objects: Any) -> list[tuple[str, int, str]]:
 
 
 def _files(store: Any, folder: str) -> list[tuple[str, int, str]]:
-    return _rows(store.list(folder or None, chunk_size=1000).collect())
+    return _rows(store.list(folder or None, chunk_size=LISTED_AT_ONCE).collect())
+
+
+def _first_files(store: Any, folder: str) -> list[tuple[str, int, str]]:
+    return _rows(next(store.list(folder or None, chunk_size=LISTED_AT_ONCE), []))
 
 
 def _children(store: Any, folder: str) -> tuple[list[str], list[tuple[str, int, str]]]:
@@ -105,6 +118,7 @@ def _delete(store: Any, keys: list[str]) -> None:
 _CALLS: dict[str, Callable[..., Any]] = {
     "sign": _sign,
     "files": _files,
+    "first_files": _first_files,
     "children": _children,
     "put": _put,
     "copy": _copy,

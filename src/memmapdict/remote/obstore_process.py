@@ -93,7 +93,8 @@ class _Helper:
 
 def _after_fork() -> None:
     global _is_inherited
-    _is_inherited = "obstore" in sys.modules
+    # A thread that was about to import it has left its lock held.
+    _is_inherited = "obstore" in sys.modules or obstore_calls.making_store.locked()
     for helper in _helpers:
         helper.close_pipes()
     # Freeing a store would touch the parent's connections.

@@ -43,7 +43,7 @@ class Service(ABC):
 
     #: Tells it from any other service: the endpoint and the bucket. It has no secret.
     origin: str
-    #: Whether it has `files` and `children`.
+    #: Whether it has `files`, `few_files` and `children`.
     can_list: bool
 
     @abstractmethod
@@ -61,6 +61,10 @@ class Service(ABC):
     @abstractmethod
     def files(self, folder: str) -> list[RemoteFile]:
         """All the files under a folder, at any depth."""
+
+    @abstractmethod
+    def few_files(self, folder: str) -> list[RemoteFile] | None:
+        """The same, or None if one request may not list them all."""
 
     @abstractmethod
     def children(self, folder: str) -> tuple[list[str], list[RemoteFile]]:

@@ -11,22 +11,7 @@ from urllib.parse import quote, unquote
 from memmapdict.remote.bucket import Bucket
 from memmapdict.remote.service import Service
 from memmapdict.remote.web import Web
-
-_CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az"}
-_HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]{1,5})?")
-
-
-def without_secrets(url: str) -> str:
-    """With no user, password or query. It takes any text, and leaves a path as it is."""
-    scheme, separator, rest = url.partition("://")
-    if not separator:
-        return url
-    authority = re.split(r"[/?#]", rest)[0]
-    if not _HOST.fullmatch(authority.rpartition("@")[2]) and "@" in rest:
-        rest = rest.rpartition("@")[2]  # a password that was not escaped may have a slash
-    else:
-        rest = rest[authority.rfind("@") + 1 :]
-    return f"{scheme}://{re.split(r'[?]' if scheme.lower() in _CLOUDS else r'[?#]', rest)[0]}"
+from memmapdict.system.paths import BUCKET_SCHEMES, HOST, without_secrets
 
 
 def locate(url: str, storage_options: Mapping[str, Any] | None = None) -> tuple[Service, str]:
@@ -36,7 +21,7 @@ def locate(url: str, storage_options: Mapping[str, Any] | None = None) -> tuple[
     scheme, place = scheme.lower(), without_secrets(url)
     if scheme in ("http", "https"):
         return _on_the_web(scheme, rest, options, place)
-    if scheme not in _CLOUDS:
+    if scheme not in BUCKET_SCHEMES:
         hub = " For the Hub, give https://huggingface.co/datasets/OWNER/NAME/resolve/main/PATH." * (scheme == "hf")
         raise ValueError(f"{place}: a URL must start with s3://, gs://, az://, https:// or http://.{hub}")
     name, _, key = rest.partition("/")
@@ -47,14 +32,14 @@ def locate(url: str, storage_options: Mapping[str, Any] | None = None) -> tuple[
     key = key.strip("/")
     if key and {"", ".", ".."} & set(key.split("/")):
         raise ValueError(f"{place}: no part of a key can be empty, '.' or '..'")
-    return Bucket(_CLOUDS[scheme], name, options), key
+    return Bucket(BUCKET_SCHEMES[scheme], name, options), key
 
 
 def _on_the_web(scheme: str, rest: str, options: dict[str, Any], place: str) -> tuple[Service, str]:
     rest, _, query = rest.partition("#")[0].partition("?")
     authority, _, path = rest.partition("/")
     login, _, host = authority.rpartition("@")
-    if not (_HOST.fullmatch(host) and host.isascii()):
+    if not (HOST.fullmatch(host) and host.isascii()):
         raise ValueError(
             f"{place}: a host must follow {scheme}://. In a password, escape / ? and # as %2F %3F and %23."
         )

@@ -23,8 +23,8 @@ from memmapdict.disk.leaves import LeafFile, LeafFiles, files_of, with_ties
 from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded
 from memmapdict.remote.errors import ChangedError, is_missing_file
+from memmapdict.remote.folder import read_ranges
 from memmapdict.remote.service import Range, RemoteFile, Service
-from memmapdict.remote.transfers import get_ranges
 from memmapdict.schema import Key, Schema, StoreIdentity, parse_schema
 from memmapdict.schema.keys import show
 from memmapdict.schema.limits import MAX_FILE_BYTES
@@ -33,6 +33,7 @@ from memmapdict.schema.reader import has_end
 #: How often to look at a store that keeps changing, and the longest pause between two looks.
 _TRIES, _PAUSE_SECONDS = 8, 0.2
 _COPY_AGAIN = "Copy the store there again, with md.copy."
+_Listing = Future[list[RemoteFile] | None]
 
 
 @dataclass
@@ -99,8 +100,16 @@ def rows_in(counters: state.Snapshot, capacity: int | None) -> tuple[int, int]:
 
 
 def _read_once(service: Service, key: str) -> Version | None:
+    """Until the folder is known to be a store, it is listed for one request: another may have millions of files."""
+    listing = _in_background(service.few_files, key) if service.can_list else None
+    version = _read_with(service, key, listing)
+    if listing:
+        listing.exception()  # waits, so that no thread is left
+    return version
+
+
+def _read_with(service: Service, key: str, listing: _Listing | None) -> Version | None:
     url, prefix = service.url_of(key).rstrip("/"), f"{key}/" if key else ""
-    listing = _in_background(service.files, key) if service.can_list else None
     try:
         schema_file, text = service.read(prefix + names.SCHEMA, MAX_FILE_BYTES + 1)
     except FileNotFoundError as error:
@@ -137,9 +146,9 @@ def _read_once(service: Service, key: str) -> Version | None:
     return Version(service, key, text, counters, files, kept)
 
 
-def _in_background(work: Callable[[str], list[RemoteFile]], folder: str) -> Future[list[RemoteFile]]:
-    """No one waits for it unless the folder is a store: another may have millions of files."""
-    future: Future[list[RemoteFile]] = Future()
+def _in_background(work: Callable[[str], list[RemoteFile] | None], folder: str) -> _Listing:
+    """An error or a Ctrl-C does not wait for it."""
+    future: _Listing = Future()
 
     def run() -> None:
         try:
@@ -152,12 +161,14 @@ def _in_background(work: Callable[[str], list[RemoteFile]], folder: str) -> Futu
 
 
 def _versions(
-    service: Service, prefix: str, wanted: list[str], listing: Future[list[RemoteFile]] | None
+    service: Service, prefix: str, wanted: list[str], listing: _Listing | None
 ) -> tuple[dict[str, RemoteFile], bool]:
     """The files by name, and whether they are all that the folder has."""
     if listing:
         with contextlib.suppress(PermissionError):  # one may have leave to read, and none to list
-            return {file.key.removeprefix(prefix): file for file in listing.result()}, True
+            if (files := listing.result()) is None:
+                files = service.files(prefix.removesuffix("/"))
+            return {file.key.removeprefix(prefix): file for file in files}, True
     try:
         found = service.find([prefix + name for name in wanted])
     except PermissionError:  # without leave to list, that is how S3 says that a ring has no links
@@ -169,10 +180,9 @@ def _versions(
 
 def _starts(files: Mapping[str, RemoteFile], sizes: Mapping[str, int]) -> dict[str, Start]:
     """A header's worth of each file, but for those that `sizes` names. This second look bypasses the cache."""
-    asked = [name for name, file in files.items() if file.size]
-    ranges = [Range(files[name], 0, min(sizes.get(name, npy.DATA_OFFSET), files[name].size)) for name in asked]
-    data = {asked[at]: bytes(start) for bunch in get_ranges(ranges) for at, start in bunch}
-    return {name: Start(file.url, file.size, data.get(name, b"")) for name, file in files.items()}
+    ranges = [Range(file, 0, min(sizes.get(name, npy.DATA_OFFSET), file.size)) for name, file in files.items()]
+    found = zip(files.items(), read_ranges(ranges), strict=True)
+    return {name: Start(file.url, file.size, data) for (name, file), data in found}
 
 
 def _counters(service: Service, prefix: str, url: str) -> state.Snapshot | None:

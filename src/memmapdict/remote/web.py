@@ -61,6 +61,9 @@ class Web(LinkedService):
     def files(self, folder: str) -> NoReturn:
         raise OSError(f"{self.url_of(folder)}: a web server cannot be listed")
 
+    def few_files(self, folder: str) -> NoReturn:
+        self.files(folder)
+
     def children(self, folder: str) -> NoReturn:
         self.files(folder)
 

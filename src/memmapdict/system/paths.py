@@ -7,10 +7,27 @@ import re
 from typing import TypeGuard
 
 PathLike = str | os.PathLike[str]
+#: Each with its usual spelling.
+BUCKET_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az"}
+HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+)(:[0-9]{1,5})?")
 
 
 def is_url(path: object) -> TypeGuard[str]:
     return isinstance(path, str) and bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path))
+
+
+def without_secrets(url: str) -> str:
+    """With no user, password or query. It takes any text, and leaves a path as it is."""
+    scheme, separator, rest = url.partition("://")
+    if not separator:
+        return url
+    authority = re.split(r"[/?#]", rest)[0]
+    if not HOST.fullmatch(authority.rpartition("@")[2]) and "@" in rest:
+        rest = rest.rpartition("@")[2]  # a password that was not escaped may have a slash
+    else:
+        rest = rest[authority.rfind("@") + 1 :]
+    end = "[?]" if scheme.lower() in BUCKET_SCHEMES else "[?#]"
+    return f"{scheme}://{re.split(end, rest)[0]}"
 
 
 def read_only(url: str, is_store: bool = True) -> PermissionError:
@@ -31,10 +48,9 @@ def absolute(path: PathLike) -> str:
     if not text:
         raise FileNotFoundError("the path is empty")
     if is_url(text):
-        shown = re.sub(r"(?<=://).*@|[?#].*", "", text, flags=re.DOTALL)  # either may be a secret
         raise ValueError(
-            f"{shown!r} is a URL, and this needs a path. Work on a store on this machine, and move it either way with "
-            "md.copy(source, destination). md.open reads a URL."
+            f"{without_secrets(text)!r} is a URL, and this needs a path. Work on a store on this machine, and move it "
+            "either way with md.copy(source, destination). md.open reads a URL."
         )
     if not isinstance(path, str) and (scheme := re.match(r"(s3|gs|az|https?):/", text)):
         raise ValueError(f"a Path cannot hold a URL: it has made {scheme[0]!r} of {scheme[0] + '/'!r}. Give a str.")

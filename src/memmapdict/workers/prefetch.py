@@ -12,7 +12,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 #: A job this quick is not worth a handover between threads. And how far behind that pace jobs may fall in all.
 _QUICK_SECONDS, _PATIENCE_SECONDS = 0.0004, 0.01
+#: How many jobs wait for a server at a time.
+_WAITING_THREADS = 64
 #: Receives a job's result and its error.
 _Reply = SimpleQueue[tuple[Any, BaseException | None]]
 
@@ -65,6 +67,11 @@ def in_order_once_slow(work: Callable[[Job], Result], jobs: Iterable[Job], ahead
         if ahead and behind > _PATIENCE_SECONDS:
             del result
             yield from in_order(work, jobs, 1, ahead)
+
+
+def side_by_side(work: Callable[[Job], Result], jobs: Sequence[Job]) -> list[Result]:
+    """For work that is nearly all waiting for a server."""
+    return list(in_order(work, jobs, min(len(jobs), _WAITING_THREADS), len(jobs)) if len(jobs) > 1 else map(work, jobs))
 
 
 class PrefetchThreads:

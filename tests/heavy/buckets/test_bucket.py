@@ -16,6 +16,7 @@ from support.seaweed import KEY, READER_KEY, SECRET
 from support.server import Response, refusal
 
 from memmapdict.remote import bucket as bucket_module
+from memmapdict.remote import obstore_calls
 from memmapdict.remote.errors import ChangedError
 from memmapdict.remote.service import Range
 from memmapdict.remote.transfers import get_ranges, read_range
@@ -266,3 +267,11 @@ def test_forks_and_their_forks_use_the_bucket(s3):
     found = in_a_fork(lambda: [work("b"), in_a_fork(lambda: work("c")), work("d")][-1])
     assert found == [b"a", b"b", b"c", b"d"]
     assert len(work("e")) == 5
+
+
+@forks
+def test_a_fork_while_another_thread_makes_the_first_client(s3, monkeypatch):
+    bucket, top = locate(s3.new_url(), s3.options)
+    monkeypatch.delitem(sys.modules, "obstore", raising=False)
+    with obstore_calls.making_store:
+        assert in_a_fork(lambda: bucket.files(top)) == []

@@ -1,12 +1,18 @@
 """Stores in a bucket: finding shards, what opening them costs, and what only a listing can tell."""
 
+import gc
 import multiprocessing
 import operator
+import threading
 
 import numpy as np
 import pytest
 
 import memmapdict as md
+from memmapdict.remote import obstore_calls
+from memmapdict.remote.urls import locate
+from memmapdict.remote.version import read_version
+from memmapdict.workers.prefetch import side_by_side
 
 
 def save(path, *numbers):
@@ -98,3 +104,36 @@ def test_a_spawned_process_reads_a_join(s3, tree, tmp_path):
     joined = md.concat(f"{tree[1]}/a/ep_", backend="numpy", storage_options=s3.options, cache=tmp_path)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(operator.getitem, (joined[1:], [4, 0]))["text"] == ["3", "5"]
+
+
+@pytest.fixture(scope="module")
+def crowded(s3, tmp_path_factory):
+    """A folder with more files than one request lists. They are in a store, and come before its own."""
+    folder = tmp_path_factory.mktemp("crowded")
+    save(folder / "run", 1, 2)
+    url = s3.upload(folder)
+    bucket, key = locate(url, s3.options)
+    side_by_side(lambda number: bucket.put(f"{key}/run/logs/{number}", b""), range(1001))
+    return url
+
+
+def test_a_folder_that_is_no_store_is_listed_no_further(proxy, crowded):
+    proxy.delay = 0.05
+    before = set(threading.enumerate())
+    assert read_version(*locate(crowded, proxy.options)) is None
+    assert not [thread for thread in set(threading.enumerate()) - before if thread.name == "memmapdict"]
+    assert sum("list-type" in request.query for request in proxy.requests) == 1
+
+
+def test_a_store_may_have_more_files_than_one_request_lists(s3, crowded):
+    assert numbers_in(md.open(f"{crowded}/run", backend="numpy", storage_options=s3.options)) == [1, 2]
+
+
+def test_the_client_of_a_bucket_and_its_sockets_go_with_the_handle(s3, tree):
+    before = set(obstore_calls.stores)
+    store = md.open(f"{tree[1]}/a/ep_2", backend="numpy", storage_options=s3.options)
+    assert numbers_in(store) == [0, 1]
+    assert obstore_calls.stores.keys() - before
+    del store
+    gc.collect()
+    assert not obstore_calls.stores.keys() - before

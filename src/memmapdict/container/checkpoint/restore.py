@@ -18,13 +18,13 @@ from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.engine.source import Source
 from memmapdict.errors import SchemaError, warn
-from memmapdict.remote.discovery import side_by_side
 from memmapdict.remote.store import AnyStore
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import nest, show
 from memmapdict.schema.structure import Notes, damaged, has_key, parse_notes
 from memmapdict.system.paths import is_url
 from memmapdict.system.private_map import own_copy
+from memmapdict.workers.prefetch import side_by_side
 
 
 class _ListChanged(SchemaError):
