@@ -10,6 +10,7 @@ from support.copies import FROZEN, append, change, contents, files_in, make, row
 
 import memmapdict as md
 from memmapdict.remote.copying import original
+from memmapdict.system.publish import Stage
 
 
 @pytest.fixture
@@ -154,6 +155,16 @@ def test_work_at_the_destination_is_lost_only_with_overwrite(tmp_path, target, w
     assert files_in(target) == before
     md.copy(source, target, overwrite=True)
     assert contents(target) == contents(source)
+
+
+def test_rows_that_are_added_to_the_destination_just_before_the_swap_are_kept(tmp_path, target, monkeypatch):
+    md.copy(source := make(tmp_path / "run"), target)
+    change(source)
+    commit, kept = Stage.commit, []
+    monkeypatch.setattr(Stage, "commit", lambda self: (append(target), kept.append(contents(target)), commit(self)))
+    with pytest.raises(md.FormatError, match="changed"):
+        md.copy(source, target)
+    assert [contents(target)] == kept
 
 
 def test_the_first_store_takes_back_rows_that_were_added_to_its_copy_but_no_other_change(tmp_path, target):

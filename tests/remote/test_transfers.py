@@ -13,14 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.server import PASSING, Response, refusal
-from support.web import WebServer
+from support.web import WebServer, read_range
 
 from memmapdict.errors import FormatError
 from memmapdict.remote import transfers
 from memmapdict.remote.errors import ChangedError
 from memmapdict.remote.options import Patience
 from memmapdict.remote.service import Range
-from memmapdict.remote.transfers import get_ranges, read_range
+from memmapdict.remote.transfers import get_ranges
 from memmapdict.remote.urls import locate
 from memmapdict.system.paths import without_secrets
 

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import xxhash
 
+from memmapdict.remote.service import Range
+from memmapdict.remote.transfers import read_ranges
+
 from .server import Response, Server, refusal
+
+
+def read_range(file, start, stop):
+    return read_ranges([Range(file, start, stop)])[0]
 
 
 class WebServer(Server):

@@ -35,8 +35,13 @@ def is_store(path: str) -> bool:
     return False
 
 
-def publish_store(path: str, build: Callable[[str], None], overwrite: bool, sync: bool) -> None:
-    """Have `build` fill an empty directory, and put that at `path`. With `sync`, `build` has synced what it wrote."""
+def publish_store(
+    path: str, build: Callable[[str], None], overwrite: bool, sync: bool, last_check: Callable[[], None] | None = None
+) -> None:
+    """Have `build` fill an empty directory, and put that at `path`. With `sync`, `build` has synced what it wrote.
+
+    `last_check` may raise to keep the store that is there. It runs under that store's lock, just before it is replaced.
+    """
 
     def build_in_folder(draft: str) -> None:
         os.mkdir(draft)
@@ -47,7 +52,9 @@ def publish_store(path: str, build: Callable[[str], None], overwrite: bool, sync
     if os.path.isdir(path) and not is_store(path):
         _StageInside(path, f"{path}/{_INSIDE}", check, sync).run(build_in_folder)
     else:
-        _StageBeside(path, hidden_folder(path), check, sync).run(build_in_folder)
+        stage = _StageBeside(path, hidden_folder(path), check, sync)
+        stage.last_check = last_check
+        stage.run(build_in_folder)
 
 
 def set_aside(path: str) -> bool:
@@ -72,6 +79,8 @@ def clear_up(path: str) -> None:
 
 
 class _StageBeside(Stage):
+    last_check: Callable[[], None] | None = None
+
     def swap(self) -> None:
         lock.run(f"{self.path}/{names.LOCK}", self._tell_writers_and_swap)
 
@@ -81,6 +90,8 @@ class _StageBeside(Stage):
         super().discard(folder)
 
     def _tell_writers_and_swap(self) -> None:
+        if self.last_check:
+            self.last_check()
         # First, because a kill may follow. The mark only sends writers to the lock, where they find out the truth.
         with contextlib.suppress(FormatError):
             state.State(self.path, True).store(state.REPLACED, 1)

@@ -13,8 +13,8 @@ from memmapdict.formats.blobs import FileVersion
 from memmapdict.kernels.types import Array
 from memmapdict.remote import discovery as remote_discovery
 from memmapdict.remote.access import Access
-from memmapdict.remote.folder import read_ranges
 from memmapdict.remote.service import Range, RemoteFile, Service
+from memmapdict.remote.transfers import read_ranges
 from memmapdict.system.paths import PathLike, absolute
 from memmapdict.workers.prefetch import side_by_side
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -32,17 +31,14 @@ _MOST_FETCHED, _MOST_AHEAD = 128 << 20, 512 << 20
 #: How much of a store its readers are taken to want in the end, at the least.
 _ASSUMED_SHARE = 0.25
 _MOST_FRUITLESS_ROUNDS = 100
+_in_use: weakref.WeakValueDictionary[object, Cache] = weakref.WeakValueDictionary()
 
 
 def cache_at(directory: PathLike | None = None, size: int | str | None = None) -> Cache:
     """The one object in this process for these settings. It touches no disk yet."""
     given = None if directory is None else absolute(directory)
-    return _cache(given, given or usual_directory(), None if size is None else checked_size(size))
-
-
-@functools.cache
-def _cache(given: str | None, place: str, size: int | None) -> Cache:
-    return Cache(given, place, size)
+    settings = given, given or usual_directory(), None if size is None else checked_size(size)
+    return _in_use.setdefault(settings, Cache(*settings))
 
 
 class Cache:

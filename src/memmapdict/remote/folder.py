@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import errno
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -16,7 +15,7 @@ from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
 from memmapdict.remote.service import Range, RemoteFile, Service
-from memmapdict.remote.transfers import get_ranges
+from memmapdict.remote.transfers import read_ranges
 
 #: The start of a file, with its header, comes with those of the files that are expected after it.
 _HEAD_BYTES, _HEADS = 1 << 16, 256
@@ -183,14 +182,6 @@ class _Reader:
         self._pieces, self._starts = [self._head], [0]  # first, so that two lots are never held
         self._pieces += read_ranges(ranges)
         self._starts += [each.start for each in ranges]
-
-
-def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
-    """The bytes of each, all asked for at once. A range may be empty."""
-    found, wanted = [b""] * len(ranges), [at for at, each in enumerate(ranges) if each.start < each.stop]
-    for position, data in itertools.chain.from_iterable(get_ranges(ranges[at] for at in wanted)):
-        found[wanted[position]] = bytes(data)
-    return found
 
 
 def _is_companion(name: str) -> bool:

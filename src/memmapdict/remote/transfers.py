@@ -41,8 +41,12 @@ def get_ranges(ranges: Iterable[Range]) -> Generator[list[tuple[int, bytes]], No
     return _run(_RangeJob(position, *each, scouts) for position, each in enumerate(ranges))
 
 
-def read_range(file: RemoteFile, start: int, stop: int) -> bytes:
-    return b"" if start == stop else _results(get_ranges([Range(file, start, stop)]))[0]
+def read_ranges(ranges: Sequence[Range]) -> list[bytes]:
+    """The bytes of each, all asked for at once. A range may be empty."""
+    found, wanted = [b""] * len(ranges), [at for at, each in enumerate(ranges) if each.start < each.stop]
+    for position, data in itertools.chain.from_iterable(get_ranges(ranges[at] for at in wanted)):
+        found[wanted[position]] = data
+    return found
 
 
 def look_at(service: LinkedService, keys: Sequence[str], most: int = 0) -> list[Look | None]:

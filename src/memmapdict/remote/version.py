@@ -23,8 +23,8 @@ from memmapdict.disk.leaves import LeafFile, LeafFiles, files_of, with_ties
 from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded
 from memmapdict.remote.errors import ChangedError, is_missing_file
-from memmapdict.remote.folder import read_ranges
 from memmapdict.remote.service import Range, RemoteFile, Service
+from memmapdict.remote.transfers import read_ranges
 from memmapdict.schema import Key, Schema, StoreIdentity, parse_schema
 from memmapdict.schema.keys import show
 from memmapdict.schema.limits import MAX_FILE_BYTES

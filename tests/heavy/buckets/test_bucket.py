@@ -14,12 +14,13 @@ import uuid
 import pytest
 from support.seaweed import KEY, READER_KEY, SECRET
 from support.server import Response, refusal
+from support.web import read_range
 
 from memmapdict.remote import bucket as bucket_module
 from memmapdict.remote import obstore_calls
 from memmapdict.remote.errors import ChangedError
 from memmapdict.remote.service import Range
-from memmapdict.remote.transfers import get_ranges, read_range
+from memmapdict.remote.transfers import get_ranges
 from memmapdict.remote.urls import locate
 
 DATA = random.Random(0).randbytes(100_000)

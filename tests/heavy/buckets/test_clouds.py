@@ -9,12 +9,12 @@ import sys
 
 import pytest
 from support.server import Response
-from support.web import WebServer
+from support.web import WebServer, read_range
 
 from memmapdict.remote.clouds import Google
 from memmapdict.remote.errors import ChangedError
 from memmapdict.remote.service import Range
-from memmapdict.remote.transfers import get_ranges, read_range
+from memmapdict.remote.transfers import get_ranges
 from memmapdict.remote.urls import locate
 
 ACCOUNT_KEY = "bWFkZS11cA=="

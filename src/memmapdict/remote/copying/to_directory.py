@@ -72,7 +72,10 @@ class ToDirectory(Destination):
         if self._is_current:
             store_stage.clear_up(self.path)
         else:
-            store_stage.publish_store(self.path, lambda draft: self._build(draft, crew), self._replaces, sync=True)
+            unchanged = self._old.check_unchanged if self._old else None
+            store_stage.publish_store(
+                self.path, lambda draft: self._build(draft, crew), self._replaces, True, unchanged
+            )
 
     def _build(self, draft: str, crew: Crew) -> None:
         original, kept = self.original, list(self._digests)
@@ -103,7 +106,7 @@ class ToDirectory(Destination):
                 with system.File(f"{draft}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
                     system.write(file, data, 0)
                 system.sync(file.path)
-            if self._old:
+            if self._old:  # here too, while what has arrived can still be kept
                 self._old.check_unchanged()
             for name, place in places.items():
                 system.rename(place, f"{draft}/{name}")
