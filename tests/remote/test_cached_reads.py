@@ -85,6 +85,15 @@ def test_a_loader_fetches_ahead_of_its_batches(web, url, tmp_path, options, monk
     assert web.totals().requests < 200
 
 
+def test_blocks_that_the_cache_can_keep_are_fetched_once_and_larger_ones_are_warned_of(web, url, tmp_path):
+    store = md.open(url, backend="numpy", cache=tmp_path, cache_size="2MB").select("x")
+    with pytest.warns(RuntimeWarning, match="Pass block=3 or less"):
+        next(iter(md.Loader(store, 1, shuffle=True, block=4)))
+    web.totals()
+    assert sum(len(batch["x"]) for batch in md.Loader(store, 8, shuffle=True, seed=0, block=3)) == ROWS
+    assert web.totals().sent < 2 * DATA["x"].nbytes
+
+
 def test_leaving_a_loop_ends_a_fetch_that_has_stalled(web, url, tmp_path):
     store = md.open(
         url, backend="numpy", cache=tmp_path, cache_size="2MB", storage_options={"timeout": 5, "retries": 0}

@@ -5,10 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support import cli
 from support.copies import FROZEN, append, change, contents, files_in, make, rows, writing
 
 import memmapdict as md
+from memmapdict.cli import main
 from memmapdict.remote.copying import original
 from memmapdict.system.publish import Stage
 
@@ -165,6 +167,22 @@ def test_rows_that_are_added_to_the_destination_just_before_the_swap_are_kept(tm
     with pytest.raises(md.FormatError, match="changed"):
         md.copy(source, target)
     assert [contents(target)] == kept
+
+
+def test_braces_name_shards_on_a_web_server(web, target):
+    shards = [make(web.folder / f"ep_{number}") for number in range(2)]
+    with pytest.raises(FileNotFoundError, match="ep_2 is not a store"):
+        md.copy(web.url + "/ep_{0..2}", target)
+    md.copy(web.url + "/ep_{0..1}", target)
+    assert [contents(target / shard.name) for shard in shards] == list(map(contents, shards))
+
+
+def test_a_secret_that_lacks_its_flag_is_not_shown():
+    shown = CliRunner().invoke(
+        main, ["copy", "a", "b", "--storage-option", "key=K", "secret=hush", "https://me:hush@x"]
+    )
+    assert "secret=" in shown.output
+    assert "hush" not in shown.output
 
 
 def test_the_first_store_takes_back_rows_that_were_added_to_its_copy_but_no_other_change(tmp_path, target):

@@ -200,6 +200,10 @@ def test_nothing_is_made_at_a_url(web, path, monkeypatch):
         with pytest.raises(ValueError, match=r"is a URL.*md\.copy") as caught:
             make(f"{web.url}/new?token=hunter2".replace("://", "://user:hunter2@"))
         assert "hunter2" not in str(caught.value)
+    with pytest.raises(ValueError, match="lacks the second slash"):
+        md.save("s3:/bucket/run", {"x": [1]})
+    with pytest.raises(ValueError, match="cannot have a line break"):
+        md.open(f"{web.url}/run\n")
     with pytest.raises(ValueError, match="a Path cannot hold a URL"):
         md.save(Path(web.url, "new"), rows(0, 1))
     assert (list(web.folder.iterdir()), web.totals().requests) == ([path], 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from memmapdict.disk import names, store_stage
 from memmapdict.disk.discovery import Pattern, is_native
@@ -23,6 +23,7 @@ from memmapdict.remote.service import Service
 from memmapdict.remote.version import Version, read_version
 from memmapdict.schema.keys import printable
 from memmapdict.system.paths import PathLike, absolute, is_url
+from memmapdict.workers.prefetch import side_by_side
 
 #: A service and a key; or None, and an absolute path.
 _Place = tuple[Service | None, str]
@@ -116,13 +117,16 @@ def _sources(source: PathLike, access: Access) -> dict[str, Version | str]:
     """By their paths from the folder that has them all. A store that was named alone has the empty one."""
     service, key = place = _place(source, access)
     found: dict[str, Version | str]
-    if service:
-        if version := read_version(service, key):
-            return {"": version}
+    if service and (version := read_version(service, key)):
+        return {"": version}
+    if service and len(keys := list(braces.spelt_out(key))) > 1:
+        versions = side_by_side(lambda each: read_version(service, each), keys)
+        found = {each: version or _no_store((service, each)) for each, version in zip(keys, versions, strict=True)}
+    elif service:
         if service.find([key])[0]:
             raise _not_ours(place)
         if not service.can_list:
-            raise FileNotFoundError(f"{_shown(place)} is not a store: there is no {names.STATE} under it")
+            _no_store(place)
         members = find_members(os.fspath(source), access, lambda url: False).values()
         found = {member.key: member for member in members if isinstance(member, Version)}
     else:
@@ -138,6 +142,10 @@ def _sources(source: PathLike, access: Access) -> dict[str, Version | str]:
                 raise _not_ours((None, path))
     parent = posixpath.commonpath([posixpath.dirname(each) for each in found])
     return {each.removeprefix(parent).lstrip("/"): member for each, member in found.items()}
+
+
+def _no_store(place: _Place) -> NoReturn:
+    raise FileNotFoundError(f"{_shown(place)} is not a store: there is no {names.STATE} under it")
 
 
 def _not_ours(place: _Place) -> ValueError:

@@ -138,6 +138,12 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            if "extra argument" in error.message:  # which may be a secret that lacks its --storage-option
+                raise click.UsageError(
+                    re.sub(r"(?<==)[^\s)]+|(?<=://)[^\s)]+", "...", error.message), error.ctx
+                ) from None
+            raise
         except BrokenPipeError:
             _drop_unwritten()
             ctx.exit(128 + signal.SIGPIPE)

@@ -74,7 +74,8 @@ class _OneArray(Table):
     def before_write(self) -> None:
         raise PermissionError(
             f"this is a view of a copy of {show(self._key)}, so a write would not reach the store. Assign to the leaf: "
-            "leaf[index] = value, or store[key] = value. For a copy that you may change, use clone()."
+            "leaf[index] = value, or store[key] = value, if the store can be written. For a copy that you may change, "
+            "use clone()."
         )
 
 

@@ -4,19 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Generator, Iterator
 
 import numpy as np
 
+from memmapdict.container.display import human_bytes
 from memmapdict.engine.cached import fetch_rows
 from memmapdict.engine.plan import Plan
+from memmapdict.engine.selection import Selection
+from memmapdict.errors import warn
 from memmapdict.loading.batch_reader import Job
+from memmapdict.loading.order import MIXED_BLOCKS
 from memmapdict.workers.prefetch import in_order
 
 _MOST_BYTES, _MOST_ROWS = 64 << 20, 1 << 15
 #: One group's slowest requests overlap the next group's.
 _THREADS = 2
+
+
+def warn_of_large_blocks(plan: Plan, rows: Selection, block: int) -> None:
+    """A cache must keep the blocks that are being mixed, and those that come next. Only dense leaves are counted."""
+    room, row_bytes = _room(plan), plan.row_bytes * math.prod(rows.shape[1:])
+    most = room // 4 // max(MIXED_BLOCKS * row_bytes, 1)
+    if block > max(most, 1) and rows.shape[0] * row_bytes > room:
+        warn(
+            f"block={block} mixes {MIXED_BLOCKS} runs of rows at a time, and a cache of {human_bytes(room)} cannot "
+            f"keep those and the next, so rows will be fetched again and again. Pass block={max(most, 1)} or less, or "
+            "a larger cache_size."
+        )
 
 
 def fetched_ahead(plan: Plan, jobs: Iterator[Job], rows: int, ahead: int) -> Generator[Job, None, None]:
@@ -27,9 +44,8 @@ def fetched_ahead(plan: Plan, jobs: Iterator[Job], rows: int, ahead: int) -> Gen
     """
     first = list(itertools.islice(jobs, 1 + ahead))
     yield from first
-    tables = [table for table in dict.fromkeys(plan.source.tables()) if table.cache]
-    room = min(table.cache.limit for table in tables if table.cache)
-    share = min(rows / max(sum(table.slots for table in tables), 1), 1)
+    room = _room(plan)
+    share = min(rows / max(sum(table.slots for table in dict.fromkeys(plan.source.tables()) if table.cache), 1), 1)
     stop, most_bytes, most_jobs = threading.Event(), min(room // 32, _MOST_BYTES), 4
 
     def fetch(group: list[Job]) -> list[Job]:
@@ -47,3 +63,7 @@ def fetched_ahead(plan: Plan, jobs: Iterator[Job], rows: int, ahead: int) -> Gen
 
     with contextlib.closing(in_order(fetch, groups(), _THREADS, _THREADS, stop.set)) as fetched:
         yield from itertools.islice(itertools.chain.from_iterable(fetched), len(first), None)
+
+
+def _room(plan: Plan) -> int:
+    return min(table.cache.limit for table in plan.source.tables() if table.cache)

@@ -24,7 +24,7 @@ from memmapdict.errors import warn
 from memmapdict.loading.batch_reader import BatchReader, Job
 from memmapdict.loading.buckets import Bucketing, BucketOrder, Buckets, Lengths
 from memmapdict.loading.buffers import OutputBuffers
-from memmapdict.loading.fetch_ahead import fetched_ahead
+from memmapdict.loading.fetch_ahead import fetched_ahead, warn_of_large_blocks
 from memmapdict.loading.lightning import Sampler, TrainerEpochs, default_seed
 from memmapdict.loading.order import Order, RankShare, Shuffle, cumulative, order_of
 from memmapdict.loading.place import Place, check_state, places_of
@@ -311,6 +311,7 @@ class Loader:
         jobs = _jobs(order, rows, range(place.batch, order.batches), max(threads, 1))
         with contextlib.ExitStack() as stack:
             if any(table.cache for table in plan.source.tables()):
+                warn_of_large_blocks(plan, rows, self._block or 0)
                 own = rows.size // self._world_size
                 jobs = stack.enter_context(contextlib.closing(fetched_ahead(plan, jobs, own, threads and ahead)))
             load: Callable[[Job], Any] = reader.load

@@ -120,7 +120,7 @@ class Cache:
     def fetch(self, wanted: Sequence[Wanted], share: float, stopped: Callable[[], bool]) -> int:
         total = 0
         for piece in pieces(spans_of(list(map(seemingly_missing, wanted))), self._piece_pages):
-            if total < self.limit // 4 and not stopped():
+            if total < self.limit // 2 and not stopped():
                 self._fill(piece, share, stopped)
             total += sum(int(page_runs.new_pages(spans.starts, spans.sizes)[1].sum()) for spans in piece) * PAGE
         return max(total, sum(int(own.sizes.sum()) for own in wanted))
@@ -128,6 +128,11 @@ class Cache:
     @property
     def _piece_pages(self) -> int:
         return min(self.limit // 8, _MOST_FETCHED) // PAGE
+
+    @property
+    def _wasted_pages(self) -> int:
+        """The most that one trip fetches only to save requests. They push out pages that are wanted."""
+        return min(self.limit // 256, _MOST_FETCHED // 2) // PAGE
 
     def _used(self) -> int:
         return sum(self.usage().values())
@@ -181,7 +186,7 @@ class Cache:
         files = list(absent)
         marks, spare = [file.marks() for file in files], self._spare_pages(files, share)
         wider = page_runs.widened(marks, list(absent.values()), spare, max(share, _ASSUMED_SHARE))
-        return [Run(files[at], first, count) for at, first, count in page_runs.runs(wider, self._piece_pages // 2)]
+        return [Run(files[at], first, count) for at, first, count in page_runs.runs(wider, self._wasted_pages)]
 
     def _spare_pages(self, files: list[CachedFile], share: float) -> int:
         """How many pages to fetch that are not wanted yet.
@@ -190,7 +195,7 @@ class Cache:
         many end up with few, large requests. A reader who is known to want much of the store starts with more.
         """
         if sum(file.size for reference in self._files.valuerefs() if (file := reference())) > self.limit:
-            return 16
+            return min(16, self._wasted_pages)
         earned = min(max(sum(file.fetched for file in files) // 4, 64), self._piece_pages // 2)
         return max(earned, int(share * min(_MOST_AHEAD, self.limit // 4)) // PAGE)
 

@@ -16,9 +16,12 @@ from memmapdict.system.paths import BUCKET_SCHEMES, HOST, without_secrets
 
 def locate(url: str, storage_options: Mapping[str, Any] | None = None) -> tuple[Service, str]:
     """It makes no request. The key has no slash at either end, and an option that is None counts as not given."""
-    options = {name: value for name, value in (storage_options or {}).items() if value is not None}
+    given = {name: value for name, value in (storage_options or {}).items() if value is not None}
+    options = {name: value.strip() if isinstance(value, str) else value for name, value in given.items()}
     scheme, _, rest = url.partition("://")
     scheme, place = scheme.lower(), without_secrets(url)
+    if re.search(r"[\x00-\x1f\x7f]", url):
+        raise ValueError(f"{place!r}: a URL cannot have a line break or any other control character")
     if scheme in ("http", "https"):
         return _on_the_web(scheme, rest, options, place)
     if scheme not in BUCKET_SCHEMES:
@@ -26,7 +29,8 @@ def locate(url: str, storage_options: Mapping[str, Any] | None = None) -> tuple[
         raise ValueError(f"{place}: a URL must start with s3://, gs://, az://, https:// or http://.{hub}")
     name, _, key = rest.partition("/")
     if place.partition("://")[2] != rest:
-        raise ValueError(f"{place}: the URL of a bucket has no login and no query. Give keys in storage_options.")
+        problem = "the URL of a bucket has no login and no query, and so no '?', even in a glob"
+        raise ValueError(f"{place}: {problem}. Give keys in storage_options.")
     if not re.fullmatch(r"[\w$.-]+", name, re.ASCII):
         raise ValueError(f"{place}: the name of a bucket must follow {scheme}://")
     key = key.strip("/")

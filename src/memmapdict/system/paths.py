@@ -52,8 +52,12 @@ def absolute(path: PathLike) -> str:
             f"{without_secrets(text)!r} is a URL, and this needs a path. Work on a store on this machine, and move it "
             "either way with md.copy(source, destination). md.open reads a URL."
         )
-    if not isinstance(path, str) and (scheme := re.match(r"(s3|gs|az|https?):/", text)):
-        raise ValueError(f"a Path cannot hold a URL: it has made {scheme[0]!r} of {scheme[0] + '/'!r}. Give a str.")
+    start, slash, _ = text.partition(":/")
+    if slash and start in (*BUCKET_SCHEMES, "http", "https") and not os.path.isdir(f"{start}:"):
+        raise ValueError(
+            f"'{start}:/' lacks the second slash of a URL. Give a str that starts with '{start}://': a Path cannot "
+            f"hold a URL. For a folder of that name, write './{start}:/'."
+        )
     # What `..` means depends on the links before it. Those after it stay, as a name in a download cache must.
     if found := re.fullmatch(r"((?:.*/)?\.\.)(?:/+(.*))?", text, re.DOTALL):
         text = os.path.join(os.path.realpath(found[1]), found[2] or "")

@@ -315,3 +315,15 @@ def test_a_key_that_may_only_read_changes_nothing(s3, url, source):
         md.copy(source, url, s3.options | {"access_key_id": READER_KEY})
     assert SECRET not in str(error.value)
     assert seen(s3, url) == old
+
+
+def test_a_file_in_the_bucket_is_not_made_a_folder(s3, source, url):
+    before = listed(s3, url)
+    for place in ("schema.yaml", "schema.yaml/inner"):
+        with pytest.raises(FileExistsError, match="is not a store"):
+            md.copy(source, f"{url}/{place}", s3.options, overwrite=True)
+    assert listed(s3, url) == before
+
+
+def test_keys_may_end_in_the_line_break_of_the_file_that_they_were_read_from(s3, source, url):
+    assert md.copy(source, url, {name: f"{value}\n" for name, value in s3.options.items()}) == 0

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import posixpath
 from collections.abc import Iterable, Iterator
 
 from memmapdict.disk import checksums, names, state
@@ -53,7 +54,7 @@ class ToBucket(Destination):
         super().__init__(bucket.url_of(key).rstrip("/"), original, overwrite)
         self._bucket, self._key, self._prefix = bucket, key, f"{key}/" if key else ""
         self._state_file, data = self._read(names.STATE)
-        if not data.startswith(state.MAGIC) and (self._state_file or any(bucket.children(key))):
+        if not data.startswith(state.MAGIC) and (self._state_file or self._is_taken()):
             raise FileExistsError(f"{self.path} exists and is not a store, so it is left alone. Choose another path.")
         #: What is there, as far as it can be read.
         self._counters: state.Snapshot | None = None
@@ -63,6 +64,14 @@ class ToBucket(Destination):
         self._own = {names.SCHEMA, checksums.NAME}
         if self._state_file:
             self._look(data)
+
+    def _is_taken(self) -> bool:
+        """Some servers would put a folder in the place of a file of that name."""
+        with contextlib.suppress(PermissionError):  # a policy may allow only what lies under the key
+            found = self._bucket.find(list(filter(None, [self._key, posixpath.dirname(self._key)])))
+            if any(file and file.size for file in found):
+                return True
+        return any(self._bucket.children(self._key))
 
     def compare(self, crew: Crew) -> None:
         original, found = self.original, self._counters
