@@ -72,6 +72,12 @@ def test_pages_that_arrive_while_requests_are_planned_need_none():
     assert page_runs.runs(page_runs.widened([np.ones(99, np.uint8)], [np.array([7])], 64, 1), 64) == []
 
 
+def test_only_long_runs_are_cut_and_then_at_whole_huge_pages():
+    pages = [np.r_[500:530, 600:1600], np.array([3, 9])]
+    assert page_runs.runs(pages, 5) == [(0, 500, 30), (0, 600, 424), (0, 1024, 512), (0, 1536, 64), (1, 3, 7)]
+    assert page_runs.runs(pages, 4)[-2:] == [(1, 3, 1), (1, 9, 1)]
+
+
 def test_requests_widen_only_if_all_can_be_kept(web, folder):
     file, rows = serve(web), np.random.default_rng(0).permutation(len(DATA) // 1000).reshape(1, -1)[0, :320]
     sent = {}

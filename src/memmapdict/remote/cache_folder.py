@@ -30,6 +30,7 @@ from memmapdict import system
 from memmapdict.kernels.interface import MARKED_BYTES as PAGE
 from memmapdict.kernels.types import Array
 from memmapdict.remote.cache_ledger import Ledger, NoLedger
+from memmapdict.remote.page_runs import LONGEST
 from memmapdict.remote.service import RemoteFile
 from memmapdict.system import lock
 from memmapdict.system.memory_map import MemoryMap
@@ -220,7 +221,8 @@ def name_of(remote: RemoteFile) -> bytes:
 
 
 def _data_offset(remote: RemoteFile) -> int:
-    return _mark_pages(0, -(-remote.size // PAGE)).stop * PAGE
+    """That of a huge page, which the system can map as one if it was written as one. The gap is a hole."""
+    return -(-_mark_pages(0, -(-remote.size // PAGE)).stop // LONGEST) * LONGEST * PAGE
 
 
 def _mark_pages(first: int, count: int) -> range:

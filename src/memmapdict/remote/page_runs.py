@@ -81,5 +81,10 @@ def runs(pages: Sequence[Array], spare: int) -> list[tuple[int, int, int]]:
     apart = gaps >= waste.searchsorted(spare, "right")
     heads, tails = np.append(True, apart), np.append(apart, True)
     firsts = flat[heads]
-    which, within, counts = cut(firsts, flat[tails] + 1 - firsts, LONGEST)
-    return list(map(tuple, np.column_stack([owners[heads][which], firsts[which] + within, counts]).tolist()))
+    stops = flat[tails] + 1
+    bases = np.where(stops - firsts > LONGEST, firsts // LONGEST * LONGEST, firsts)  # cut at whole huge pages
+    which, within, counts = cut(bases, stops - bases, LONGEST)
+    starts = np.maximum(bases[which] + within, firsts[which])
+    return list(
+        map(tuple, np.column_stack([owners[heads][which], starts, bases[which] + within + counts - starts]).tolist())
+    )
