@@ -54,7 +54,7 @@ def draw(page: str) -> None:
     from matplotlib.figure import Figure
 
     bars = re.findall(r"^\| `(\S+)` \|.*?\| speed over (.+?): ([\d.]+) \(target ([\d.]+)", page, re.M)[::-1]
-    figure = Figure(figsize=(8.5, 0.3 * len(bars) + 1), layout="constrained")
+    figure = Figure(figsize=(11, 0.3 * len(bars) + 1), layout="constrained")
     axes = figure.subplots()
     for place, (_, _, value, goal) in enumerate(bars):
         ratio = float(value)
@@ -65,6 +65,6 @@ def draw(page: str) -> None:
     axes.set_xscale("log")
     axes.margins(x=0.1, y=0.01)
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel("Speed over the peer. A black mark is the target; orange misses it.")
+    axes.set_xlabel("The first ratio of each row. A black mark is the target; orange misses it.")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(PAGE.with_suffix(".png"), dpi=100)
