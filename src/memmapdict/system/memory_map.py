@@ -19,16 +19,17 @@ Array = NDArray[Any]
 class _Addresses:
     """Unmaps them when it goes. Its owner cannot: a weak reference still finds an object while its `__del__` runs."""
 
-    __slots__ = ("size", "start")
     live: ClassVar[set[int]] = set()
+    start = size = 0  # a Ctrl-C may land before they are set
 
     def __init__(self, start: int, size: int) -> None:
-        self.start, self.size = start, size
+        self.size, self.start = size, start
         self.live.add(start)
 
     def __del__(self, unmap: Any = system.unmap) -> None:  # bound early: modules may be gone at exit
-        self.live.discard(self.start)
-        unmap(self.start, self.size)
+        if self.start:
+            self.live.discard(self.start)
+            unmap(self.start, self.size)
 
 
 class MemoryMap:
