@@ -123,8 +123,9 @@ class Connections:
         return ended
 
     def cancel(self) -> None:
-        for curl in list(self._busy):
-            self._end(curl)
+        while self._busy:
+            with contextlib.suppress(self._pycurl.error):  # a Ctrl-C may have come just before or after it was in there
+                self._multi.remove_handle(self._busy.popitem()[0])
 
     def disown(self) -> None:
         """In a forked child. libcurl must never tidy up here: it would say goodbye on the parent's connections."""

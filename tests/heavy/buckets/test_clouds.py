@@ -139,6 +139,20 @@ def test_an_interrupt_at_any_moment_comes_out_and_leaves_the_connections_usable(
         gc.enable()
 
 
+def test_an_interrupt_just_after_a_request_has_left_libcurl_comes_out(web, monkeypatch):
+    service, key = locate(f"{web.url}/bucket/run/a+b", {"retries": 0})
+    [file] = service.find([key])
+
+    def end(self, curl):
+        self._multi.remove_handle(curl)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("memmapdict.remote.connections.Connections._end", end)
+        read_range(file, 2, 5)
+    assert read_range(file, 2, 5) == b"234"
+
+
 @pytest.mark.parametrize(("limit", "taken"), [(64, 0), (2000, 1100)])
 def test_few_descriptors_and_high_ones(web, limit, taken):
     code = f"""

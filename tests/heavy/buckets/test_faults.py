@@ -33,7 +33,7 @@ def test_reads_in_a_storm_equal_those_of_the_disk(numbered, proxy, tmp_path):
     assert proxy.totals().faults > 5
 
 
-@pytest.mark.parametrize(("cache_size", "options"), [(None, {}), ("2MiB", {"block": 100})], ids=["roomy", "small"])
+@pytest.mark.parametrize(("cache_size", "options"), [(None, {}), ("2MiB", {"block": 5})], ids=["roomy", "small"])
 def test_an_epoch_in_a_storm_equals_that_of_the_disk(numbered, proxy, tmp_path, cache_size, options):
     local, url = numbered
     store = open_through(proxy, url, tmp_path, cache_size, **HASTY)

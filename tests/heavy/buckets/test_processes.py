@@ -34,7 +34,7 @@ def test_a_loaders_workers_read_through_a_storm(numbered, proxy, tmp_path, metho
     multiprocessing.set_start_method(method, force=True)
     store = open_through(proxy, url, tmp_path, 2 * MIB)
     proxy.storm(0.1, FAULTS, in_a_row=2)
-    options = {"shuffle": True, "seed": 0, "block": 100}
+    options = {"shuffle": True, "seed": 0, "block": 5}
     loader = md.Loader(store, 50, workers=2, transform=dict, **options)
     assert numbers_in(*loader) == numbers_in(*md.Loader(local, 50, **options))
     assert proxy.totals().faults
