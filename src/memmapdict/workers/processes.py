@@ -13,13 +13,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing import connection, reduction
+from multiprocessing import connection
 from typing import Any
 
 import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels import set_threads
+from memmapdict.system.children import InheritedFile, how_it_ended
 from memmapdict.workers import transport
 
 _WATCH_SECONDS = 0.2
@@ -81,8 +82,8 @@ class _Worker:
             self._pipe, theirs = context.Pipe()
             undo.callback(self._pipe.close)
             with theirs:
-                reduction.send_handle(self._pipe, self._file, None)
-                self.process = context.Process(target=_serve, args=(work, theirs), name="memmapdict", daemon=True)
+                arguments = (work, theirs, InheritedFile(self._file))
+                self.process = context.Process(target=_serve, args=arguments, name="memmapdict", daemon=True)
                 try:
                     self.process.start()
                 except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -116,15 +117,10 @@ class _Worker:
 
     def _death(self) -> RuntimeError:
         self.process.join(1)
-        code = self.process.exitcode
-        cause = f"exited with code {code}"
-        if code is not None and code < 0:
-            cause = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        hint = " Did the machine run out of memory?" if code == -signal.SIGKILL else ""
-        return RuntimeError(f"worker process {self.process.pid} {cause}.{hint}")
+        return RuntimeError(f"worker process {self.process.pid} {how_it_ended(self.process.exitcode)}")
 
 
-def _serve(work: Callable[[Any], Any], pipe: connection.Connection) -> None:
+def _serve(work: Callable[[Any], Any], pipe: connection.Connection, file: InheritedFile) -> None:
     gc.freeze()  # a collection would write to every inherited object, and so copy the parent's heap
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which ends its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not a handler that was inherited
@@ -134,13 +130,12 @@ def _serve(work: Callable[[Any], Any], pipe: connection.Connection) -> None:
         torch.set_num_threads(1)
     seed_globals(int.from_bytes(os.urandom(8)))  # or forked workers would all draw the same numbers
     with contextlib.suppress(EOFError, ConnectionError):
-        file = reduction.recv_handle(pipe)
         while True:
             job = pickle.loads(pipe.recv_bytes())
             try:
-                message = transport.pack((work(job), None), file)
+                message = transport.pack((work(job), None), file.fd)
             except Exception as error:
-                message = transport.pack((None, transport.portable(error)), file)
+                message = transport.pack((None, transport.portable(error)), file.fd)
             pipe.send_bytes(message)
 
 
