@@ -3,7 +3,7 @@
     python examples/ray_replay.py FOLDER
 
 This starts a cluster on this machine, bound to loopback. On a real one the actors spread over the nodes, and FOLDER is
-on each node's own disk. docs/integrations.md says what Ray contacts when it starts.
+on each node's own disk. docs/reference/integrations.md says what Ray contacts when it starts.
 """
 
 import argparse

@@ -52,7 +52,7 @@ def test_a_name_with_a_slash_can_be_chosen():
 
 
 def test_help_and_the_manual_list_every_command_and_flag():
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text(encoding="utf-8")
     for name, command in main.commands.items():
         assert name in output() and f"`{name} " in manual and name in output(name, "-h")
         assert [

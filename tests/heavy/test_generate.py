@@ -233,7 +233,7 @@ def test_the_gradients_of_a_model_with_its_own_outputs_and_checkpoints(tmp_path,
 
 def test_the_block_of_the_manual_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (block,) = blocks(ROOT / "docs" / "activations.md", "py")
+    (block,) = blocks(ROOT / "docs" / "reference" / "activations.md", "py")
     exec(block, {"md": md, "model": gpt2(), "tokenizer": tokenizer(), "prompts": ["3 4 5", "6"]})
     assert [row[0] for row in md.open("answers")["inputs", EMBED]] == [3] * 4 + [6] * 4
 

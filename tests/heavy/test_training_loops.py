@@ -20,7 +20,7 @@ ROWS = list(range(15))
 
 def job(folder, library, environments):
     """What each of the two ranks found. They also run the manual's example."""
-    (example,) = [block for block in blocks(ROOT / "docs" / "training.md", "py") if library in block]
+    (example,) = [block for block in blocks(ROOT / "docs" / "reference" / "training.md", "py") if library in block]
     (folder / "manual.txt").write_text(example)
     md.save(folder / "store", {"id": np.array(ROWS), "tokens": [np.ones(1 + row * 4 % 11, np.uint8) for row in ROWS]})
     with socket.socket() as free:

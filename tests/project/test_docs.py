@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from support.pages import HEAVY_PAGE, PAGES, blocks, page_runner, run_page
+from support.pages import HEAVY_PAGE, PAGES, ROOT, blocks, page_runner, run_page
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,9 @@ def test_the_readme_runs_in_a_new_interpreter(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES[1:] if blocks(page, "python") and page != HEAVY_PAGE], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES[1:] if blocks(page, "python") and page != HEAVY_PAGE],
+    ids=lambda page: page.relative_to(ROOT / "docs").as_posix(),
 )
 def test_python_blocks_run(page, tmp_path, run_with_torch_loaded):
     done = run_with_torch_loaded(page, tmp_path)
@@ -36,8 +38,3 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
                 assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

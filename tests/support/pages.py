@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 #: Its blocks need Ray and Stable-Baselines3, so it runs with the heavy tests.
-HEAVY_PAGE = ROOT / "docs" / "integrations.md"
+HEAVY_PAGE = ROOT / "docs" / "reference" / "integrations.md"
 
 
 def blocks(page, language):

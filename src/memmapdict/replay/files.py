@@ -1,4 +1,4 @@
-"""The folder that makes a ring a buffer: its settings, and its arrays. docs/replay.md has the format."""
+"""The folder that makes a ring a buffer: its settings, and its arrays. docs/reference/replay.md has the format."""
 
 from __future__ import annotations
 

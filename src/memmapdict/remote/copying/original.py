@@ -26,7 +26,7 @@ from memmapdict.schema.reader import read_bytes
 PIECE_BYTES = 1 << 22
 #: In a directory that a copy wrote: each file's tag at the source, and its digest when it arrived.
 RECORD = f"{names.OWN}copied"
-#: What a buffer may have in its folder, for a server that cannot list. docs/replay.md has the format.
+#: What a buffer may have in its folder, for a server that cannot list. docs/reference/replay.md has the format.
 _BUFFER_ARRAYS = ("counters", "priorities", "tree", "links", "owners", "envs")
 
 
