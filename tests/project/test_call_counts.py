@@ -81,7 +81,7 @@ CALLS = {
     "ReplayBuffer.add": (5, lambda d: d.buffer.add(d.plain_row)),
     "ReplayBuffer.sample": (21, lambda d: d.full.sample(len(d.list))),
     "ReplayBuffer.read": (20, lambda d: d.full.read(d.index)),
-    "ReplayBuffer.update": (64, lambda d: d.full.update(d.index, {"reward": d.out["reward"]})),
+    "ReplayBuffer.update": (70, lambda d: d.full.update(d.index, {"reward": d.out["reward"]})),
     "EpisodeBuffer.add": (8, lambda d: d.episodes.add(d.step)),
     "EpisodeBuffer.extend": (9, lambda d: d.envs.extend(d.steps)),
 }

@@ -1,6 +1,7 @@
-"""The operating system: every call whose form or meaning depends on the platform. Written for Linux and macOS.
+"""The operating system: every call whose form or meaning depends on the platform.
 
 The plain calls are named here. `lock`, `memory_map` and `publish` are built on them, and are imported by name.
+What differs between systems is in `platforms/`.
 """
 
 from memmapdict.system.capabilities import (
@@ -26,7 +27,6 @@ from memmapdict.system.files import (
     uncache,
     write,
 )
-from memmapdict.system.page_map import is_private
 from memmapdict.system.pages import (
     PAGE,
     blocks_read,
@@ -44,6 +44,7 @@ from memmapdict.system.process import (
     boot_id,
     cpu_quota,
     file_at,
+    is_private,
     is_shared,
     memory_bytes,
     most_mappings,

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
-import fcntl
 import os
 import stat
-import struct
-import tempfile
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from memmapdict.errors import FormatError
-from memmapdict.system.capabilities import filesystem
-from memmapdict.system.libc import MACOS, UNSUPPORTED, last_error, libc
-from memmapdict.system.pages import ADVISED_BYTES
+from memmapdict.system.platforms import current
+from memmapdict.system.platforms.common import UNSUPPORTED
 
-_F_PREALLOCATE, _F_FULLFSYNC, _F_PUNCHHOLE = 42, 51, 99
-_KEEP_SIZE, _PUNCH_HOLE = 1, 2
-_AT_HANDLE_FID, _AT_EMPTY_PATH = 0x200, 0x1000
-#: `struct file_handle`: its room in bytes, its type, and that room.
-_FileHandle = ctypes.c_uint * (2 + 128 // 4)
 Stamp = tuple[int, bytes]
+
+sync = current.sync
+nameless_file = current.nameless_file
 
 
 class File:
@@ -30,7 +23,7 @@ class File:
 
     def __init__(self, path: str, flags: int = os.O_RDONLY, *, follow_link: bool = True) -> None:
         self.path = path
-        self.fd = os.open(path, flags | os.O_NONBLOCK | (0 if follow_link else os.O_NOFOLLOW), 0o666)
+        self.fd = current.open_file(path, flags, follow_link)
         self.stat = os.fstat(self.fd)
         #: What tells it from every other file that exists now.
         self.id = self.stat.st_dev, self.stat.st_ino
@@ -46,18 +39,11 @@ class File:
 
     def read(self, size: int, offset: int = 0) -> bytes:
         """Up to `size` bytes."""
-        return os.pread(self.fd, size, offset)
+        return current.read(self.fd, size, offset)
 
     def stamp(self) -> Stamp:
-        """What tells it from a later file too, which may get its inode number: the handle that NFS would know it by.
-
-        Where the system has none, as overlayfs before Linux 6.7, the number must do.
-        """
-        handle, mount = _FileHandle(128), ctypes.c_int()
-        for flags in () if MACOS else (_AT_EMPTY_PATH | _AT_HANDLE_FID, _AT_EMPTY_PATH):
-            if not libc.name_to_handle_at(self.fd, b"", handle, ctypes.byref(mount), flags):
-                return self.stat.st_ino, bytes(handle).rstrip(b"\0")
-        return self.stat.st_ino, b""
+        """What tells it from a later file too, which may get its inode number, where the system has that."""
+        return self.stat.st_ino, current.generation(self.fd)
 
 
 def allocate(file: File, start: int, stop: int) -> None:
@@ -66,13 +52,7 @@ def allocate(file: File, start: int, stop: int) -> None:
     if stop <= start:
         return
     try:
-        if not MACOS:
-            while libc.fallocate(file.fd, 0, start, stop - start):
-                if ctypes.get_errno() != errno.EINTR:
-                    raise last_error()
-        elif stop > size:
-            fcntl.fcntl(file.fd, _F_PREALLOCATE, struct.pack("Iiqqq", 4, 3, 0, stop - size, 0))
-            os.ftruncate(file.fd, stop)
+        current.allocate(file.fd, start, stop)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
@@ -85,18 +65,15 @@ def write(file: File, data: Any, offset: int) -> None:
     """Write all of a flat buffer of bytes."""
     rest = memoryview(data)
     while rest:
-        done = os.pwrite(file.fd, rest, offset)
+        done = current.write_some(file.fd, rest, offset)
         rest, offset = rest[done:], offset + done
 
 
 def punch(file: File, start: int, size: int) -> bool:
     """Give back the disk space of whole blocks, which then read as zeros. False if the file system cannot."""
     try:
-        if size and MACOS:
-            fcntl.fcntl(file.fd, _F_PUNCHHOLE, struct.pack("IIqq", 0, 0, start, size))
-        while size and not MACOS and libc.fallocate(file.fd, _KEEP_SIZE | _PUNCH_HOLE, start, size):
-            if ctypes.get_errno() != errno.EINTR:
-                raise last_error(file.path)
+        if size:
+            current.punch(file.fd, start, size)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise
@@ -107,41 +84,19 @@ def punch(file: File, start: int, size: int) -> bool:
 def read_into(file: File | int, target: memoryview, offset: int) -> int:
     """Fill a buffer from a file or a descriptor, and return how much of it there were bytes for."""
     fd, done = file if isinstance(file, int) else file.fd, 0
-    while done < len(target) and (count := os.preadv(fd, [target[done:]], offset + done)):
+    while done < len(target) and (count := current.read_some(fd, target[done:], offset + done)):
         done += count
     return done
 
 
 def announce(file: File, spans: Iterable[Sequence[int]]) -> None:
     """Start reading these `(start, size)` spans, all at once, and nothing around them."""
-    if filesystem(file.path).takes_advice:
-        os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_RANDOM)
-        for start, size in spans:
-            for at in range(start, start + size, ADVISED_BYTES):
-                os.posix_fadvise(file.fd, at, min(start + size - at, ADVISED_BYTES), os.POSIX_FADV_WILLNEED)
+    current.announce(file.fd, spans)
 
 
 def uncache(file: File, start: int, size: int) -> None:
     """Let the page cache drop what nobody has mapped of a span. Unwritten pages are sent to the disk, not lost."""
-    if filesystem(file.path).takes_advice:
-        os.posix_fadvise(file.fd, start, size, os.POSIX_FADV_DONTNEED)
-
-
-def sync(path: str) -> None:
-    """Wait until a file, or the names in a directory, are on the disk."""
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        if MACOS:
-            fcntl.fcntl(fd, _F_FULLFSYNC)
-        else:
-            os.fsync(fd)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-        if MACOS:
-            os.fsync(fd)
-    finally:
-        os.close(fd)
+    current.uncache(file.fd, start, size)
 
 
 def rename(source: str, target: str) -> None:
@@ -150,17 +105,9 @@ def rename(source: str, target: str) -> None:
 
 def private_folder(stem: str) -> str:
     """A folder for this user alone, in a place where others can make folders too."""
-    path = f"{stem}-{os.geteuid()}"
+    path = f"{stem}-{current.user_id()}"
     os.makedirs(path, 0o700, exist_ok=True)
     found = os.lstat(path)
-    if found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
+    if found.st_uid != current.user_id() or not stat.S_ISDIR(found.st_mode):
         raise PermissionError(errno.EACCES, "it is not a folder of this user's", path)
     return path
-
-
-def nameless_file() -> int:
-    """The descriptor of an empty file that has no name, in memory where the system allows."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("memmapdict")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

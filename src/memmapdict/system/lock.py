@@ -7,17 +7,15 @@ between uses, and lets the kernel free the lock of a process that is killed. A f
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import io
 import os
-import struct
-import sys
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from memmapdict import system
+from memmapdict.system.platforms import current
 
 T = TypeVar("T")
 
@@ -44,11 +42,11 @@ class HeldLock(FileLock):
         super().__init__(path, "r+", opener=_open_or_create if create else _open)
         _held.add(self)
 
-    def release(self, getpid: Any = os.getpid, flock: Any = fcntl.flock, unlock: int = fcntl.LOCK_UN) -> None:
+    def release(self, getpid: Any = os.getpid, unlock: Any = current.unlock_file) -> None:
         """The arguments are bound early: modules may be gone at exit."""
         try:
             if not self.closed and self._process == getpid():  # a child's unlock would free its parent's lock
-                flock(self, unlock)  # a child forked just now may not have closed its copy yet
+                unlock(self.fileno())  # a child forked just now may not have closed its copy yet
         finally:
             super().close()
 
@@ -61,17 +59,13 @@ class RangeLocks(HeldLock):
     def take(self, start: int, count: int) -> bool:
         """False if another holds some of them."""
         try:
-            self._set(fcntl.F_WRLCK, start, count)
+            current.lock_range(self.fileno(), start, count)
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def give(self, start: int, count: int) -> None:
-        self._set(fcntl.F_UNLCK, start, count)
-
-    def _set(self, kind: int, start: int, count: int) -> None:
-        if sys.platform == "linux":
-            fcntl.fcntl(self, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, start, count, 0))
+        current.unlock_range(self.fileno(), start, count)
 
 
 #: The locks of the calls of `run` that are under way, by path and thread.
@@ -88,17 +82,17 @@ def run(path: str, work: Callable[..., T], *arguments: Any, shared: bool = False
     file is not, so the file is closed, and the lock freed, wherever the interrupt lands.
     """
     if _running and (outer := held_here(path)):
-        fcntl.flock(outer, fcntl.LOCK_EX)  # a signal handler may have come in while this thread was still waiting
+        current.lock_file(outer.fileno())  # a signal handler may have come in while this thread was still waiting
         return work(*arguments)
     key = (path, threading.get_ident())
     with FileLock(path, "r" if shared else "r+", opener=_open if shared else _open_or_create) as file:
         try:
             _running[key] = file
-            fcntl.flock(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+            current.lock_file(file.fileno(), shared)
             return work(*arguments)
         finally:
             if not file.closed:
-                fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile may not have closed its copy yet
+                current.unlock_file(file.fileno())  # a child forked meanwhile may not have closed its copy yet
             _running.pop(key, None)
 
 
@@ -124,7 +118,7 @@ def hold(path: str, *, wait: bool = True, create: bool = True) -> HeldLock:
     while True:
         with contextlib.ExitStack() as failure:
             file = failure.enter_context(HeldLock(path, create))
-            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            current.lock_file(file.fileno(), wait=wait)
             if file.is_at(path):
                 failure.pop_all()
                 return file
@@ -134,8 +128,8 @@ def is_held(path: str) -> bool:
     """Whether someone holds this lock file now. Asking needs no right to write."""
     try:
         with system.File(path, follow_link=False) as file:
-            fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            fcntl.flock(file.fd, fcntl.LOCK_UN)
+            current.lock_file(file.fd, shared=True, wait=False)
+            current.unlock_file(file.fd)
     except BlockingIOError:
         return True
     except FileNotFoundError:
@@ -144,11 +138,11 @@ def is_held(path: str) -> bool:
 
 
 def _open(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW)
+    return current.open_file(path, flags, follow_link=False)
 
 
 def _open_or_create(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    return current.open_file(path, flags | os.O_CREAT, follow_link=False)
 
 
 def _close_in_child() -> None:
