@@ -8,7 +8,7 @@ from support.images import file_of, jpeg, picture, png, seen
 from tensordict import NonTensorStack, TensorDict
 
 import memmapdict as md
-from memmapdict.batch import values
+from memmapdict.batch import image_value
 from memmapdict.batch.image_files import join_image_dicts, with_image_fields
 from memmapdict.container.leaf import Leaf
 
@@ -101,7 +101,7 @@ def test_files_among_arrays_and_pillow_images(tmp_path, paths, shape):
     ids=["cut", "empty", "WebP", "too large"],
 )
 def test_an_error_names_key_item_and_file_and_nothing_is_written(tmp_path, paths, shape, content, message, monkeypatch):
-    monkeypatch.setattr(values, "_MOST_FILES", 2)
+    monkeypatch.setattr(image_value, "_MOST_FILES", 2)
     store = new(tmp_path / "store", shape, **({} if shape == FIXED else {"max_shape": FIXED}))
     paths[3].write_bytes(content)
     for write in (store.update_, store.extend):
@@ -129,9 +129,9 @@ def test_what_is_no_file(tmp_path, paths, shape):
 
 def test_many_files_are_read_a_block_at_a_time(tmp_path, paths, shape, monkeypatch):
     store, sizes, pack = new(tmp_path / "store", shape, 0), [], values.images.pack
-    monkeypatch.setattr(values, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(image_value, "BLOCK_BYTES", 5000)
     monkeypatch.setattr(values.images, "pack", lambda field, items: sizes.append(len(items)) or pack(field, items))
-    assert isinstance(store._plan.check({"image": paths * 25}, (-1,), 1 << 25)[0][0], values.RaggedValue)
+    assert isinstance(store._plan.check({"image": paths * 25}, (-1,), 1 << 25)[0][0], image_value.ImageValue)
     store.extend({"image": paths * 25})
     assert files_in(store) == FILES * 25
     assert max(sizes) < 10

@@ -10,7 +10,7 @@ from support import container as c
 
 import memmapdict as md
 from memmapdict.compression import images, zstd
-from memmapdict.container.leaf import stored_nbytes_of
+from memmapdict.container.leaf_bytes import stored_nbytes_of
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 2, 3, 3), np.uint8).repeat(4, 1).repeat(4, 2)
 

@@ -11,7 +11,7 @@ import torch
 from support import container as c
 
 import memmapdict as md
-from memmapdict.batch import values
+from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.schema.dtypes import EXTENDED, numpy_dtype
 
 
@@ -149,7 +149,7 @@ def test_a_value_may_overlap_its_destination(store, size, source, route):
 
 
 def test_overlap_past_the_real_block_size(tmp_path):
-    count = values.BLOCK_BYTES // 8 + 1000
+    count = BLOCK_BYTES // 8 + 1000
     with md.save(tmp_path / "s", {"n": np.arange(count)}, sync=False, backend="numpy") as store:
         store[1:] = {"n": np.load(store.path / "n.npy", mmap_mode="r")[:-1]}
         assert np.array_equal(store["n"][1:], np.arange(count - 1))

@@ -148,7 +148,7 @@ def test_a_npy_file_is_written_in_place(backend, io):
 
 @pytest.mark.parametrize("source", [lambda store: store[:-1], lambda store: {"data": store["data"][:-1]}])
 def test_a_large_write_may_come_from_the_file_itself(source, monkeypatch):
-    for module in ("engine.plan", "engine.large_write", "batch.values"):
+    for module in ("engine.plan", "engine.large_write", "batch.dense_value"):
         monkeypatch.setattr(f"memmapdict.{module}.BLOCK_BYTES", 64)
     np.save("a.npy", np.arange(100))
     store = md.open("a.npy", "r+")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from memmapdict.api.sources import Keys, opened
-from memmapdict.batch.values import leaves_of
+from memmapdict.batch.leaves import leaves_of
 from memmapdict.container.episodes import lengths_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import warn_of_lost_attrs, warn_of_lost_next_obs

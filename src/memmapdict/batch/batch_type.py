@@ -9,9 +9,12 @@ from typing import Any
 from memmapdict import kernels
 from memmapdict.batch.backends import get_backend
 from memmapdict.batch.image_files import join_image_dicts
+from memmapdict.batch.image_value import passes_through
+from memmapdict.batch.leaves import holds_keys, json_keys, leaves_of
 from memmapdict.batch.numpy_backend import NumpyBackend, tree_of
 from memmapdict.batch.padding import SIZES, padded
-from memmapdict.batch.values import encode, holds_keys, json_keys, leading_size, leaves_of, passes_through, value_for
+from memmapdict.batch.ragged_value import leading_size
+from memmapdict.batch.values import encode, value_for
 from memmapdict.errors import SchemaError
 from memmapdict.kernels.interface import BatchFormat, Tree
 from memmapdict.kernels.reasons import NeedsChecking

@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from memmapdict.batch.batch_type import BatchType
-from memmapdict.batch.values import leaves_of
+from memmapdict.batch.leaves import leaves_of
 from memmapdict.cli import arguments, terminal, url_options
 from memmapdict.cli.arguments import RowList, spelt
 from memmapdict.cli.classes import Names, class_names, listed

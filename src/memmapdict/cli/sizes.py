@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memmapdict.batch.values import leaves_of
+from memmapdict.batch.leaves import leaves_of
 from memmapdict.container.display import human_bytes
-from memmapdict.container.leaf import nbytes_of, stored_nbytes_of
+from memmapdict.container.leaf_bytes import nbytes_of, stored_nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.engine.storage import storage_of

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memmapdict.batch.exact_ints import check_ints
+from memmapdict.batch.leaves import holds_keys, json_keys, leaves_of, with_dtype
 from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import holds_keys, json_keys, leaves_of, value_for, with_dtype
+from memmapdict.batch.values import value_for
 from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras
 from memmapdict.container.view import View
 from memmapdict.container.widening import wider_field

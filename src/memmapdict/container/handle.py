@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 from memmapdict.container import collate, display
 from memmapdict.container.hints import BasicIndex, Batch, Dataset, Positions
-from memmapdict.container.leaf import Leaf, leaf_of, nbytes_of
+from memmapdict.container.leaf import Leaf, leaf_of
+from memmapdict.container.leaf_bytes import nbytes_of
 from memmapdict.container.rows import asked_by_transformers
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection

@@ -15,7 +15,8 @@ from memmapdict.batch.casts import cast, is_tensor, to_numpy
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.numpy_backend import in_lists, items_of
 from memmapdict.batch.ragged import Ragged
-from memmapdict.batch.values import Stored, zero
+from memmapdict.batch.stored import Stored
+from memmapdict.batch.values import zero
 from memmapdict.container.display import described
 from memmapdict.container.handout import Handout, copied, in_torch_save, map_for_user
 from memmapdict.engine.episodes import Episodes
@@ -24,7 +25,7 @@ from memmapdict.engine.index import expand, takes_dim
 from memmapdict.engine.plan import LeafPlan, Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.slices import check_exact
-from memmapdict.engine.stored_rows import ImageFiles, encoded_rows, stored_fields, stored_sizes
+from memmapdict.engine.stored_rows import encoded_rows, stored_sizes
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.field import ListField
@@ -57,39 +58,6 @@ def private_leaf_of(plan: LeafPlan, rows: Selection) -> Any:
     if location is not None and location.array.flags.aligned:
         return plan.backend.column(map_for_user(location, writable=False).array, ())
     return leaf if rows.shape else leaf._load()
-
-
-def encoded_of(plan: Plan, name: Key, rows: Selection) -> Any:
-    """What `MemmapDict.encoded` gives."""
-    if not isinstance(leaf := plan.child(name), LeafPlan):
-        raise TypeError(f"{show(name)} is a group. Ask for one of its leaves.")
-    if plan.source.assembled:
-        raise TypeError(
-            f"the rows of {show(name)} are {getattr(plan.source, 'title', '')}, and not stored images. Ask the steps "
-            "or rows that they are made of: those of episodes are flatten(0, 1)."
-        )
-    for codec in (field.codec for field in stored_fields(leaf)):
-        if not (codec and codec.for_images):
-            where = " in a member of this join" * (leaf.key in plan.source.mixed)
-            why = "its zstd frames need the store's dictionary" if codec and codec.name == "zstd" else "it has no codec"
-            raise TypeError(f"only a jpeg or png leaf has files to give, and {show(name)} is neither{where}: {why}")
-    files = ImageFiles(leaf)
-    return leaf_of(LeafPlan(files, plan.backend_name, leaf.key, name, files.schema.fields[leaf.key]), rows)
-
-
-def nbytes_of(leaf: Leaf) -> int:
-    """For a variable leaf, this takes a pass over its rows' entries."""
-    if leaf._field.varying_dims:
-        return sum(int(counts.sum()) for _, counts in leaf._counts()) * leaf._field.numpy.itemsize
-    return leaf._rows.size * leaf._plan.row_bytes
-
-
-def stored_nbytes_of(leaf: Leaf) -> int:
-    """What its rows take in their files, without entries or a dictionary. Windows and slices count as they are read."""
-    leaf = steps if (steps := leaf._as_steps()) is not None else leaf
-    if not leaf._coded:
-        return nbytes_of(leaf)
-    return sum(int(stored_sizes(leaf._plan, numbers).sum()) for numbers in leaf._numbers())
 
 
 @functools.cache
@@ -471,6 +439,8 @@ class _ReadOnlyLeaf(Leaf):
 
 #: Methods of an array that change it, or that give memory which a write would seem to reach the leaf through.
 _IN_PLACE = {"fill", "put", "partition", "resize", "flat", "data", "data_ptr", "untyped_storage"}
+
+
 #: What can be answered without reading anything.
 _DESCRIBING = {
     *("device", "dim", "element_size", "itemsize", "layout", "nbytes", "numel", "requires_grad", "size"),
@@ -533,8 +503,8 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):
-    setattr(Leaf, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
+
+
 for _name in _BINARY:
     _function = getattr(operator, f"__{_name}__")
     setattr(Leaf, f"__{_name}__", _operator(_function))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
 from memmapdict.batch.image_files import join_image_dicts
-from memmapdict.batch.values import holds_keys, leaves_of, value_for, zero
+from memmapdict.batch.leaves import holds_keys, leaves_of
+from memmapdict.batch.values import value_for, zero
 from memmapdict.container.attrs import Attrs, refuse_urls
 from memmapdict.container.batch_function import BatchFunction
 from memmapdict.container.handle import Closed

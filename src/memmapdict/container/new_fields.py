@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from memmapdict.batch.image_files import has_files, image_stand_in, is_picture, join_image_dicts, listed, naming
-from memmapdict.batch.values import Stored
+from memmapdict.batch.stored import Stored
 from memmapdict.compression.coders import coder_of
 from memmapdict.compression.image_headers import BadImage, codec_of
 from memmapdict.schema import CodecLike, Field, Key, Schema, codec_for, codecs_by_key, with_codecs

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from memmapdict.batch.casts import to_numpy
-from memmapdict.batch.values import value_for, with_dtype
+from memmapdict.batch.leaves import with_dtype
+from memmapdict.batch.values import value_for
 from memmapdict.container.new_fields import with_own_codecs
 from memmapdict.disk import changes
 from memmapdict.disk.store import Store

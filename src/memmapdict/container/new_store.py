@@ -9,8 +9,9 @@ import numpy as np
 
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.image_files import stands_for_file
+from memmapdict.batch.leaves import holds_keys, leaves_of, with_dtype
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
+from memmapdict.batch.values import value_for
 from memmapdict.compression.rows import SIZES
 from memmapdict.container.checkpoint.notes import as_array, group_notes, is_faulty_table, leaf_notes, split
 from memmapdict.container.checkpoint.restore import warn_of_lost_values

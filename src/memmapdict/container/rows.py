@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.casts import to_numpy
-from memmapdict.batch.values import leaves_of
-from memmapdict.container.leaf import Leaf, nbytes_of, private_leaf_of
+from memmapdict.batch.leaves import leaves_of
+from memmapdict.container.leaf import Leaf, private_leaf_of
+from memmapdict.container.leaf_bytes import nbytes_of
 from memmapdict.lazy import lazy
 from memmapdict.schema.field import ListField
 from memmapdict.schema.keys import as_key, is_key

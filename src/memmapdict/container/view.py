@@ -12,7 +12,8 @@ from memmapdict.batch.padding import padding_of
 from memmapdict.container.episodes import episodes_of, windows_of
 from memmapdict.container.handle import Handle
 from memmapdict.container.hints import Batch
-from memmapdict.container.leaf import Leaf, encoded_of, leaf_of
+from memmapdict.container.leaf import Leaf, leaf_of
+from memmapdict.container.leaf_bytes import encoded_of
 from memmapdict.container.members import stack_siblings
 from memmapdict.engine.flatten import flatten
 from memmapdict.engine.plan import Plan

@@ -9,7 +9,8 @@ import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_ROWS, pieces
 from memmapdict.batch.ragged import Ragged
-from memmapdict.batch.values import RaggedValue, is_scalar, steps_in_lists
+from memmapdict.batch.ragged_value import RaggedValue, steps_in_lists
+from memmapdict.batch.values import is_scalar
 from memmapdict.engine.assembly import Assembled, Assembler
 from memmapdict.engine.join import Joined, Member, join
 from memmapdict.engine.plan import LeafPlan, Plan

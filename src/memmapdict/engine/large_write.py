@@ -6,7 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
-from memmapdict.batch.values import DenseValue, RaggedValue, Value
+from memmapdict.batch.dense_value import DenseValue
+from memmapdict.batch.ragged_value import RaggedValue
+from memmapdict.batch.values import Value
 from memmapdict.engine.row_map import RowMap
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table

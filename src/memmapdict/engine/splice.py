@@ -25,7 +25,7 @@ class Spliced(Assembled):
         self._members, self.plain, self.rows = members, plain, plain.rows
 
     def assembler(self, fields: Mapping[Key, Field]) -> Assembler:
-        return _MemberAssembler(self._members, fields)
+        return _SpliceAssembler(self._members, fields)
 
     def spliced(self, members: list[Member], dim: int | None) -> Source | None:
         return Spliced(members, Joined(members, dim))
@@ -42,7 +42,7 @@ class Spliced(Assembled):
         )
 
 
-class _MemberAssembler(Assembler):
+class _SpliceAssembler(Assembler):
     def __init__(self, members: list[Member], fields: Mapping[Key, Field]) -> None:
         super().__init__(fields)
         self._members, self._runs = members, Runs([member.rows.size for member in members])

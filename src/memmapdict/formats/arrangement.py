@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from memmapdict.batch import values
+from memmapdict.batch.dense_value import DenseValue
+from memmapdict.batch.values import value_for
 from memmapdict.errors import FormatError, SchemaError, reworded, warn
 from memmapdict.formats.blobs import Scratch, parsing
 from memmapdict.formats.derived_entries import listed, permuted
@@ -275,8 +276,8 @@ def settled(key: Key, entry: Entry, batch: Shape) -> Entry:
         try:
             field, own = describe(entry.value, len(batch))
             if own == batch:
-                value = values.value_for(key, field, entry.value, batch)
-                if isinstance(value, values.DenseValue):
+                value = value_for(key, field, entry.value, batch)
+                if isinstance(value, DenseValue):
                     return held(value.take(()))
                 rows = value.whole()
                 return Varying(batch, field, lambda _: iter([rows]), rows.values.nbytes)

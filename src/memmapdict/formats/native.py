@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES
-from memmapdict.container.leaf import Leaf, nbytes_of
+from memmapdict.container.leaf import Leaf
+from memmapdict.container.leaf_bytes import nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.view import tables_of
 from memmapdict.formats.blobs import Scratch

@@ -15,7 +15,7 @@ from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.tensordict_compat import new_tensordict
 from memmapdict.batch.torch_backend import TorchBackend
 from memmapdict.batch.values import encode
-from memmapdict.container.leaf import nbytes_of
+from memmapdict.container.leaf_bytes import nbytes_of
 from memmapdict.errors import SchemaError
 from memmapdict.integrations._lazy_rows import LazyRows
 from memmapdict.integrations._pytrees import Container, Parts, literal, parts_of, record_of

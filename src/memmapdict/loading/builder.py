@@ -15,7 +15,7 @@ import numpy as np
 from memmapdict.batch.arguments import check_int
 from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.exact_ints import check_ints
-from memmapdict.batch.values import json_keys
+from memmapdict.batch.leaves import json_keys
 from memmapdict.container.draft import Draft
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_fields import ImageKeys, field_of_files, require_extras

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.casts import cast, to_numpy
-from memmapdict.batch.values import is_buffer
+from memmapdict.batch.leaves import is_buffer
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import warn_of_lost_next_obs
 from memmapdict.loading.loader import Loader

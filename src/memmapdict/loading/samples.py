@@ -14,8 +14,9 @@ from memmapdict.batch import json_rows
 from memmapdict.batch.casts import cast, is_tensor, to_numpy
 from memmapdict.batch.exact_ints import rounded_int
 from memmapdict.batch.image_files import is_image_file, is_picture, naming, read_file
+from memmapdict.batch.image_value import passes_through
 from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import passes_through, value_for
+from memmapdict.batch.values import value_for
 from memmapdict.compression import pixels
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_fields import ImageKeys, field_of_files

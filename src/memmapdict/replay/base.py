@@ -17,8 +17,8 @@ from memmapdict.batch.backends import BackendName, check_backend
 from memmapdict.batch.batch_type import BatchType
 from memmapdict.batch.buffers import Buffers
 from memmapdict.batch.devices import DeviceCopier, checked_device
+from memmapdict.batch.leaves import leaves_of
 from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import leaves_of
 from memmapdict.disk.ring import Copied, TooFewRows, read_live
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.kernels.types import Array, Shape

@@ -9,8 +9,9 @@ from typing import Any
 
 from memmapdict.batch.aliasing import apart
 from memmapdict.batch.batch_type import BatchType
+from memmapdict.batch.leaves import leaves_of
 from memmapdict.batch.ragged import Column
-from memmapdict.batch.values import encode, leaves_of
+from memmapdict.batch.values import encode
 from memmapdict.kernels.reasons import NeedsChecking
 from memmapdict.kernels.types import Shape
 from memmapdict.replay.schemas import DISCOUNT, ROW_ID, WEIGHT

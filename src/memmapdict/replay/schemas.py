@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.image_files import with_image_fields
-from memmapdict.batch.values import leaves_of
+from memmapdict.batch.leaves import leaves_of
 from memmapdict.errors import BatchDimsError, SchemaError, reworded
 from memmapdict.schema import Field, Key, Schema, as_schema, dtype_name
 from memmapdict.schema.codec import RAW

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.encoded import Encoded
+from memmapdict.batch.leaves import leaves_of
 from memmapdict.batch.ragged import Column, Ragged
-from memmapdict.batch.values import leaves_of
 from memmapdict.container.leaf import Leaf
 from memmapdict.container.view import View, tables_of
 from memmapdict.disk.compressor import Compressor

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS, pieces
+from memmapdict.batch.dense_value import DenseValue
+from memmapdict.batch.leaves import is_buffer, leaves_of
 from memmapdict.batch.ragged import Ragged
-from memmapdict.batch.values import DenseValue, is_buffer, leaves_of
 from memmapdict.container.episodes import lengths_of
-from memmapdict.container.leaf import Leaf, nbytes_of
+from memmapdict.container.leaf import Leaf
+from memmapdict.container.leaf_bytes import nbytes_of
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.disk import scan
 from memmapdict.errors import warn

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from memmapdict.batch.casts import is_tensor
-from memmapdict.batch.values import holds_keys, leaves_of, value_for, with_dtype
+from memmapdict.batch.leaves import holds_keys, leaves_of, with_dtype
+from memmapdict.batch.values import value_for
 from memmapdict.container.checkpoint import values
 from memmapdict.container.checkpoint.kinds import SEQUENCES, TENSOR, are_numbers, is_plain, kind_of, levels_of
 from memmapdict.container.checkpoint.ties import LONG_LIST
