@@ -12,7 +12,6 @@ from memmapdict.batch.blocks import BLOCK_BYTES, BLOCK_ROWS
 from memmapdict.batch.casts import to_numpy
 from memmapdict.batch.numpy_backend import items_of
 from memmapdict.batch.ragged import Ragged
-from memmapdict.disk.episode_links import episode_ids
 from memmapdict.engine.addresses import as_rows
 from memmapdict.engine.edges import edges_of_lines, edges_of_runs, edges_within, enclosed
 from memmapdict.engine.episodes import Episodes, FlatEpisodes
@@ -28,7 +27,6 @@ from memmapdict.engine.windows import Windows
 from memmapdict.engine.zipped import ZippedRows
 from memmapdict.errors import SchemaError, warn
 from memmapdict.kernels.types import INT64, Array
-from memmapdict.remote.store import RemoteStore
 from memmapdict.schema.keys import as_key, is_key, show
 from memmapdict.schema.step_keys import EPISODE
 
@@ -229,10 +227,8 @@ def _in_buffer_order(plan: Plan, steps: Selection) -> tuple[Selection, Array]:
     for at, which, positions in Runs([segment.length for segment in segments]).split(slots):
         table, _, start, _ = segments[at]
         labels[1, which] = at
-        if table.observations and isinstance(table, RemoteStore):
+        if table.observations:
             labels[0, which] = table.episode_ids(positions + start)
-        elif table.observations:
-            labels[0, which] = episode_ids(table.path, table.slots, positions + start)
     source.slots_of(key, numbers)  # raises if a step was evicted meanwhile
     if (order := np.lexsort(labels)).size and (np.diff(order) < 0).any():
         steps = Selection.of(numbers[order])

@@ -16,7 +16,7 @@ LINKS = LeafFile(("links",), f"{names.REPLAY}/links.npy", npy.descr_of("int64"),
 
 
 def episode_ids(directory: str, capacity: int, slots: Array) -> Array:
-    """For the step in each slot, the id of the first step of its episode."""
+    """`Table.episode_ids` of the buffer in a directory."""
     folder = LocalFolder(directory)
     folder.check_inside(names.REPLAY)
     with LINKS.open_in(folder) as file:

@@ -17,6 +17,7 @@ from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, links, names, npy, state, unclean_shutdown
 from memmapdict.disk.coded_table import CodedTable
 from memmapdict.disk.directory import read_directory, read_own_schema
+from memmapdict.disk.episode_links import episode_ids
 from memmapdict.disk.exit_flush import Unflushed, unflushed
 from memmapdict.disk.journal import Journal
 from memmapdict.disk.leaves import LeafFile, LeafFiles, array_on
@@ -138,6 +139,9 @@ class Store(CodedTable):
     def observations(self) -> abc.Collection[Key]:
         is_episodes = self.capacity is not None and os.path.isdir(f"{self.path}/{names.TAILS}")
         return {key for key in self.schema.fields if key[0] == "obs"} if is_episodes else ()
+
+    def episode_ids(self, slots: Array) -> Array:
+        return episode_ids(self.path, self.slots, slots)
 
     @lazy
     def gate(self) -> Gate:

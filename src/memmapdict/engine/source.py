@@ -159,6 +159,10 @@ class Table(Source):
     def holds_episodes(self) -> bool:
         return bool(self.observations)
 
+    def episode_ids(self, slots: Array) -> Array:
+        """If it `holds_episodes`: for the step in each slot, the id of the first step of its episode."""
+        raise TypeError(f"{self.path} is not an EpisodeBuffer")
+
     def segments(self, key: Key) -> Sequence[Segment]:
         return [Segment(self, None, 0, self.slots)]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
 import re
 import shutil
 import tempfile
@@ -141,7 +142,7 @@ class BucketTarget:
         return bool(files) or any(map(self._has_files, folders))
 
     def _key_of(self, name: str) -> str:
-        return f"{self._key}/{name}" if self._key else name
+        return posixpath.join(self._key, name)
 
 
 def _shard(number: int) -> str:

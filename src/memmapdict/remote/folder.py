@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import errno
+import posixpath
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -35,7 +36,7 @@ class RemoteFolder(Folder):
         self, service: Service, key: str, files: Iterable[RemoteFile] = (), counters: state.Snapshot | None = None
     ) -> None:
         self.service, self.key, self.path = service, key, service.url_of(key).rstrip("/")
-        self._prefix = f"{key}/" if key else ""
+        self._prefix = posixpath.join(key, "")
         self._files: dict[str, RemoteFile | None] = {file.key.removeprefix(self._prefix): file for file in files}
         self._counters = counters
         self._expected: list[str] = []

@@ -95,7 +95,6 @@ class RemoteStore(MappedTable):
         return known.get(key)
 
     def episode_ids(self, slots: Array) -> Array:
-        """As `disk.episode_links.episode_ids`, through the cache."""
         file, ids = self._version.files[LINKS.name], np.empty(len(slots), INT64)
         check_links(Start(file.url, file.size, self.cache.read(file, 0, npy.DATA_OFFSET)), self.slots)
         column = episode_column(self.cache.map(file), self.slots)

@@ -7,6 +7,7 @@ reads `state` and the headers, each on condition that it still has that version.
 from __future__ import annotations
 
 import contextlib
+import posixpath
 import random
 import threading
 import time
@@ -109,7 +110,7 @@ def _read_once(service: Service, key: str) -> Version | None:
 
 
 def _read_with(service: Service, key: str, listing: _Listing | None) -> Version | None:
-    url, prefix = service.url_of(key).rstrip("/"), f"{key}/" if key else ""
+    url, prefix = service.url_of(key).rstrip("/"), posixpath.join(key, "")
     try:
         schema_file, text = service.read(prefix + names.SCHEMA, MAX_FILE_BYTES + 1)
     except FileNotFoundError as error:

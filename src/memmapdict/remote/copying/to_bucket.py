@@ -52,7 +52,7 @@ class _Pieces:
 class ToBucket(Destination):
     def __init__(self, bucket: Bucket, key: str, original: Original, overwrite: bool) -> None:
         super().__init__(bucket.url_of(key).rstrip("/"), original, overwrite)
-        self._bucket, self._key, self._prefix = bucket, key, f"{key}/" if key else ""
+        self._bucket, self._key, self._prefix = bucket, key, posixpath.join(key, "")
         self._state_file, data = self._read(names.STATE)
         if not data.startswith(state.MAGIC) and (self._state_file or self._is_taken()):
             raise FileExistsError(f"{self.path} exists and is not a store, so it is left alone. Choose another path.")
