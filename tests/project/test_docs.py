@@ -38,3 +38,11 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
                 assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_api_pages_name_all_that_is_public():
+    """`mkdocs build` goes on to check that each of their members has an entry."""
+    promised = (ROOT / "tests" / "project" / "api.txt").read_text(encoding="utf-8")
+    public = set(re.findall(r"^(?:md\.|returned: |memmapdict\.integrations\.\w+\.)(\w+)", promised, re.M))
+    pages = "".join(page.read_text(encoding="utf-8") for page in PAGES if page.parent.name == "api")
+    assert sorted(re.findall(r"^::: \S+\.(\w+)$", pages, re.M)) == sorted(public)
