@@ -10,6 +10,7 @@ from tensordict import NonTensorStack, TensorDict
 import memmapdict as md
 from memmapdict.batch import image_value
 from memmapdict.batch.image_files import join_image_dicts, with_image_fields
+from memmapdict.batch.values import value_for
 from memmapdict.container.leaf import Leaf
 
 FILES = [jpeg(seed=0), png(seed=1), jpeg(seed=2, mode="L"), jpeg(28, 20, seed=3, orientation=6)]
@@ -128,15 +129,15 @@ def test_what_is_no_file(tmp_path, paths, shape):
 
 
 def test_many_files_are_read_a_block_at_a_time(tmp_path, paths, shape, monkeypatch):
-    store, sizes, pack = new(tmp_path / "store", shape, 0), [], values.images.pack
+    store, sizes, pack = new(tmp_path / "store", shape, 0), [], image_value.images.pack
     monkeypatch.setattr(image_value, "BLOCK_BYTES", 5000)
-    monkeypatch.setattr(values.images, "pack", lambda field, items: sizes.append(len(items)) or pack(field, items))
+    monkeypatch.setattr(image_value.images, "pack", lambda field, items: sizes.append(len(items)) or pack(field, items))
     assert isinstance(store._plan.check({"image": paths * 25}, (-1,), 1 << 25)[0][0], image_value.ImageValue)
     store.extend({"image": paths * 25})
     assert files_in(store) == FILES * 25
     assert max(sizes) < 10
     field = store.schema["image"]
-    blocks = list(values.value_for(("image",), field, paths[0], (30,)).stream())
+    blocks = list(value_for(("image",), field, paths[0], (30,)).stream())
     assert len(blocks) > 1
     assert [row.tobytes() for block in blocks for row in block.rows()] == FILES[:1] * 30
 
