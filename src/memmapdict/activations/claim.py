@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-
 from memmapdict.disk import names
-from memmapdict.system import lock
+from memmapdict.system import lock, removal
 
 _NAME = f"{names.OWN}record"
 
@@ -29,4 +27,4 @@ class Claim:
         while self._locks:
             with self._locks.pop() as held:
                 if held.is_at(f"{self._path}/{_NAME}"):
-                    os.unlink(f"{self._path}/{_NAME}")
+                    removal.remove(f"{self._path}/{_NAME}")

@@ -20,6 +20,7 @@ from memmapdict import system
 from memmapdict.batch.casts import has_memory
 from memmapdict.batch.devices import current_stream, on_stream
 from memmapdict.batch.torch_compat import require
+from memmapdict.system import removal
 from memmapdict.system.memory_map import MemoryMap, crowded
 from memmapdict.system.paths import PathLike, absolute
 
@@ -108,7 +109,7 @@ class _File:
             file = system.File(path, os.O_RDWR)
         finally:
             os.close(descriptor)
-            os.unlink(path)
+            removal.remove(path)
         whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
         with file, system.needing_space(folder, stop - start):
             for at in range(start, stop, _STEP_BYTES):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 from memmapdict.container.new_store import save_store
 from memmapdict.disk.store_stage import is_store
+from memmapdict.system import removal
 from memmapdict.system.paths import PathLike, absolute
 
 _STEP = re.compile(r"step_([0-9]{8,})")
@@ -53,6 +52,5 @@ def save_step(folder: PathLike, data: Any, keep: int | None = 10, *, sync: bool 
         dropped.append(f".{entry}.dropped")
         os.rename(f"{root}/{entry}", f"{root}/{dropped[-1]}")
     for entry in dropped:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(f"{root}/{entry}")
+        removal.remove(f"{root}/{entry}")
     return Path(path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from memmapdict.formats.entries import Contents, Refused
 from memmapdict.formats.new_codecs import with_own_codecs
 from memmapdict.loading.builder import build
 from memmapdict.schema import CodecLike, as_batch_size
+from memmapdict.system import removal
 from memmapdict.tables.in_memory import as_table
 
 
@@ -33,7 +33,7 @@ def save_table(
     if (table := as_table(data)) is None:  # a transform makes its rows, one at a time
         os.makedirs(parent := os.path.dirname(path), exist_ok=True)
         with (
-            tempfile.TemporaryDirectory(".partial", ".", parent) as folder,
+            removal.temporary_folder(".", ".partial", parent) as folder,
             build(f"{folder}/rows", data, progress=False, backend="numpy", codec=codec) as rows,
         ):
             return save_store(path, rows, batch_size, overwrite, sync, attrs)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import os
 import struct
 import threading
 import time
@@ -29,7 +28,7 @@ from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Field, Key, Schema
-from memmapdict.system import lock
+from memmapdict.system import lock, removal
 
 _NAME = names.BUILD
 #: The dataset's length or -1, whether the schema was inferred, the rows written, the rows flushed, and the boot.
@@ -184,7 +183,7 @@ class Draft:
     def _unmark(self) -> None:
         self.store.state.store(state.UNFINISHED, 0)
         system.sync(self.store.state.path)
-        os.unlink(f"{self.path}/{_NAME}")
+        removal.remove(f"{self.path}/{_NAME}")
 
     def _publish(self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool) -> None:
         def take(directory: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import shutil
 from collections.abc import Generator, Iterator
 
 from memmapdict.batch.arguments import check_int
@@ -20,7 +19,7 @@ from memmapdict.errors import FormatError, SchemaError, reworded, warn
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.field import with_its_codec
 from memmapdict.schema.keys import show
-from memmapdict.system import lock
+from memmapdict.system import lock, removal
 from memmapdict.workers.prefetch import in_order
 from memmapdict.workers.processes import Workers
 
@@ -165,7 +164,8 @@ def _draft_inside(directory: str) -> Iterator[Draft]:
 
     def clear_up() -> None:
         if not os.path.exists(f"{folder}/rows/{names.BUILD}"):
-            shutil.rmtree(folder, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                removal.remove(folder, directory)
 
     held = lock.hold(f"{folder}.lock")
     try:
@@ -175,5 +175,5 @@ def _draft_inside(directory: str) -> Iterator[Draft]:
             yield draft
     finally:
         clear_up()
-        os.unlink(f"{folder}.lock")
+        removal.remove(f"{folder}.lock")
         held.release()

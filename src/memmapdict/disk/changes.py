@@ -32,6 +32,7 @@ from memmapdict.schema.field import Field
 from memmapdict.schema.keys import Key, show
 from memmapdict.schema.meaning import IS_NULL, with_meanings_moved
 from memmapdict.schema.structure import rekeyed
+from memmapdict.system import removal
 from memmapdict.system.publish import copy_permissions
 
 Groups = Mapping[Key, str | None]
@@ -218,13 +219,12 @@ def _clear_up(directory: str) -> None:
     system.sync(directory)  # the schema's rename must outlast a power loss if the removals do
     for name in set(listed) - kept:
         check_inside(directory, os.path.dirname(name))
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if name.endswith(".npy"):
-                os.unlink(f"{directory}/{name}")
+        if name.endswith(".npy") and os.path.isfile(f"{directory}/{name}"):
+            removal.remove(f"{directory}/{name}", directory)
         with contextlib.suppress(OSError):
-            while name := os.path.dirname(name):
-                os.rmdir(f"{directory}/{name}")
-    os.unlink(f"{directory}/{names.PENDING}")
+            while (name := os.path.dirname(name)) and removal.remove_if_empty(f"{directory}/{name}", directory):
+                pass
+    removal.remove(f"{directory}/{names.PENDING}")
 
 
 def _link_leaf(source: Store, key: Key, store: Store, leaf: LeafFiles) -> None:

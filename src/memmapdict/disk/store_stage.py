@@ -7,7 +7,6 @@ directory, which may be a mount point or someone's cwd, is filled in place.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable
 
@@ -16,7 +15,7 @@ from memmapdict.disk import names, state
 from memmapdict.disk.leaves import files_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import read_schema
-from memmapdict.system import lock
+from memmapdict.system import lock, removal
 from memmapdict.system.publish import DRAFT, OLD, Stage, copy_permissions, hidden_folder
 
 #: The hidden folder's name when it lies inside an empty directory.
@@ -36,25 +35,27 @@ def is_store(path: str) -> bool:
 
 
 def publish_store(
-    path: str, build: Callable[[str], None], overwrite: bool, sync: bool, last_check: Callable[[], None] | None = None
+    path: str, build: Callable[[str], None], overwrite: bool, sync: bool, check: Callable[[], None] | None = None
 ) -> None:
     """Have `build` fill an empty directory, and put that at `path`. With `sync`, `build` has synced what it wrote.
 
-    `last_check` may raise to keep the store that is there. It runs under that store's lock, just before it is replaced.
+    `check` may raise to keep the store that is there. Its last call is under that store's lock, just before the swap.
     """
 
     def build_in_folder(draft: str) -> None:
         os.mkdir(draft)
         build(draft)
 
+    def check_all() -> bool:
+        if check:
+            check()
+        return check_free(path, overwrite)
+
     path = os.path.realpath(path)
-    check = functools.partial(check_free, path, overwrite)
     if os.path.isdir(path) and not is_store(path):
-        _StageInside(path, f"{path}/{_INSIDE}", check, sync).run(build_in_folder)
+        _StageInside(path, f"{path}/{_INSIDE}", check_all, sync).run(build_in_folder)
     else:
-        stage = _StageBeside(path, hidden_folder(path), check, sync)
-        stage.last_check = last_check
-        stage.run(build_in_folder)
+        _StageBeside(path, hidden_folder(path), check_all, sync).run(build_in_folder)
 
 
 def set_aside(path: str) -> bool:
@@ -79,8 +80,6 @@ def clear_up(path: str) -> None:
 
 
 class _StageBeside(Stage):
-    last_check: Callable[[], None] | None = None
-
     def swap(self) -> None:
         lock.run(f"{self.path}/{names.LOCK}", self._tell_writers_and_swap)
 
@@ -90,8 +89,7 @@ class _StageBeside(Stage):
         super().discard(folder)
 
     def _tell_writers_and_swap(self) -> None:
-        if self.last_check:
-            self.last_check()
+        self.check()
         # First, because a kill may follow. The mark only sends writers to the lock, where they find out the truth.
         with contextlib.suppress(FormatError):
             state.State(self.path, True).store(state.REPLACED, 1)
@@ -105,7 +103,7 @@ class _StageInside(Stage):
         """Move the new store's files into the empty directory, the schema last."""
         if is_store(self.path):
             raise FileExistsError(f"{self.path}: another process has just made a store here")
-        entries = [entry for entry in os.listdir(self.draft) if entry != names.SCHEMA]
+        entries = [entry for entry in removal.entries(self.draft) if entry != names.SCHEMA]
         with system.File(f"{self.folder}/moved", os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
             system.write(file, "".join(f"{entry}\n" for entry in entries).encode(), 0)
         if self.sync:
@@ -123,7 +121,7 @@ class _StageInside(Stage):
                 for entry in _moved_up(self.path):
                     with contextlib.suppress(FileNotFoundError):
                         system.rename(f"{self.path}/{entry}", f"{self.draft}/{entry}")
-            os.unlink(f"{self.folder}/moved")
+            removal.remove(f"{self.folder}/moved")
         super().clear()
 
 
@@ -135,7 +133,7 @@ def check_free(path: str, overwrite: bool) -> bool:
     """Raise unless a store may be put at `path`. Returns whether it replaces another."""
     if not is_store(path):
         ours = _IGNORED.union(_moved_up(path))
-        free = not os.path.lexists(path) or (os.path.isdir(path) and ours.issuperset(os.listdir(path)))
+        free = not os.path.lexists(path) or (os.path.isdir(path) and ours.issuperset(removal.entries(path)))
         if not is_store(path):  # or it was made while we looked
             if not free:
                 raise FileExistsError(f"{path} exists and is not a store, so it is left alone. Choose another path.")
@@ -179,7 +177,7 @@ def _moved_up(path: str) -> list[str]:
 
 def _keep_user_files(old: str, path: str) -> None:
     """Move what the user put among a replaced store's own files, such as a README, to the same place at `path`."""
-    entries = os.listdir(old)
+    entries = removal.entries(old)
     try:
         schema, _ = read_schema(f"{old}/{names.SCHEMA}")
         own = {file.name for leaf in files_of(schema).values() for file in leaf}
@@ -193,7 +191,7 @@ def _keep_user_files(old: str, path: str) -> None:
     def keep(name: str) -> None:
         source, target = f"{old}/{name}", f"{path}/{name}"
         if _is_folder(source) and (name in groups or _is_folder(target)):
-            for entry in os.listdir(source):
+            for entry in removal.entries(source):
                 if f"{name}/{entry}" not in own:
                     keep(f"{name}/{entry}")
         elif name not in groups:
@@ -221,4 +219,4 @@ def _is_folder(path: str) -> bool:
 def _holds_only_leaves(path: str) -> bool:
     if not os.path.isdir(path):
         return path.endswith(".npy")
-    return all(name.endswith(".npy") for _, _, files in os.walk(path) for name in files)
+    return all(name.endswith(".npy") or removal.is_remnant(name) for _, _, files in os.walk(path) for name in files)

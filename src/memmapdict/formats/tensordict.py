@@ -40,6 +40,7 @@ from memmapdict.formats.entry_copier import EntryCopier, as_bytes
 from memmapdict.kernels.types import INT64, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
+from memmapdict.system import removal
 
 META = "meta.json"
 _TENSORDICT = "<class 'tensordict._td.TensorDict'>"
@@ -220,7 +221,7 @@ def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
                 info.extra = struct.pack("<HH", 0x4246, padding) + bytes(padding)
                 with open(f"{folder}/{name}", "rb") as source, archive.open(info, "w", force_zip64=True) as member:
                     shutil.copyfileobj(source, member, STEP)
-                os.unlink(f"{folder}/{name}")
+                removal.remove(f"{folder}/{name}")
 
 
 def _write_directory(arranged: Arrangement, path: str, copier: EntryCopier) -> None:

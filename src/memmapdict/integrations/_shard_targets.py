@@ -10,8 +10,6 @@ import contextlib
 import os
 import posixpath
 import re
-import shutil
-import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,6 +20,7 @@ from memmapdict.disk import names
 from memmapdict.remote.access import Access
 from memmapdict.remote.bucket import Bucket
 from memmapdict.remote.errors import ChangedError
+from memmapdict.system import removal
 from memmapdict.system.paths import PathLike, absolute, is_url
 from memmapdict.system.publish import publish
 from memmapdict.workers.prefetch import side_by_side
@@ -44,7 +43,7 @@ class FolderTarget:
         self.stage = os.path.join(parent, f".{name[:40]}.{uuid.uuid4().hex}.partial")
 
     def check_free(self) -> bool:
-        if os.path.lexists(self.path) and (not os.path.isdir(self.path) or os.listdir(self.path)):
+        if os.path.lexists(self.path) and (not os.path.isdir(self.path) or removal.entries(self.path)):
             raise _taken(self.path)
         return False
 
@@ -64,7 +63,8 @@ class FolderTarget:
         publish(self.path, collect, self.check_free)
 
     def drop_stage(self) -> None:
-        shutil.rmtree(self.stage, ignore_errors=True)  # a task that was given up on may still be writing there
+        with contextlib.suppress(OSError):  # a task that was given up on may still be writing there
+            removal.remove(self.stage)
 
 
 class BucketTarget:
@@ -91,7 +91,7 @@ class BucketTarget:
 
     @contextlib.contextmanager
     def staging(self, name: str) -> Iterator[str]:
-        with tempfile.TemporaryDirectory(prefix="memmapdict-") as folder:
+        with removal.temporary_folder("memmapdict-") as folder:
             yield f"{folder}/{name}"
             copy(f"{folder}/{name}", f"{self.stage}/{name}", storage_options=self.options)
 

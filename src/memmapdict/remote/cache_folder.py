@@ -18,7 +18,6 @@ import errno
 import hashlib
 import os
 import re
-import shutil
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -32,7 +31,7 @@ from memmapdict.kernels.types import Array
 from memmapdict.remote.cache_ledger import Ledger, NoLedger
 from memmapdict.remote.page_runs import LONGEST
 from memmapdict.remote.service import RemoteFile
-from memmapdict.system import lock
+from memmapdict.system import lock, removal
 from memmapdict.system.memory_map import MemoryMap
 
 T = TypeVar("T")
@@ -152,7 +151,7 @@ class CacheFolder:
             raise OSError(errno.ENOTSUP, f"a cache cannot be on a network file system. {_ADVICE}", self.directory)
         for name in os.listdir(self.directory):
             if re.fullmatch("pages-[0-9a-f]{32}", name):
-                shutil.rmtree(f"{self.directory}/{name}")
+                removal.remove(f"{self.directory}/{name}")
         os.mkdir(self.path)
         with system.File(f"{self.path}/claims", os.O_RDWR | os.O_CREAT) as file:
             if not system.punch(file, 0, PAGE):
@@ -211,7 +210,7 @@ class CacheFolder:
                 with contextlib.suppress(FileNotFoundError), ledger.open(self._path_of(name)) as file:
                     _punch(file, runs)
                     if int.from_bytes(file.read(8), "little") < head:
-                        os.unlink(file.path)
+                        removal.remove(file.path)
             ledger.drop(head, used)
 
 

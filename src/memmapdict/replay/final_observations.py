@@ -10,7 +10,6 @@ A leaf whose rows have no bound on their size has a heap for its tails, as it ha
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -34,6 +33,7 @@ from memmapdict.lazy import lazy
 from memmapdict.replay.files import TAILS, array_file, check_rows, map_rows
 from memmapdict.replay.schemas import OBS, under
 from memmapdict.schema import Field, Key, Schema
+from memmapdict.system import removal
 
 _POOL = names.TAILS
 _OWNERS = array_file("owners", "int64")
@@ -120,10 +120,8 @@ def tail_fields(schema: Schema) -> dict[Key, Field]:
 def create_tails(directory: str, schema: Schema) -> None:
     """Make a pool of just tail 0, in place of any that a killed writer left before the buffer had a schema."""
     schema = Schema._of(as_stored(schema.fields, ring=True))
-    if os.path.lexists(f"{directory}/{_POOL}"):
-        shutil.rmtree(f"{directory}/{_POOL}")
-    if os.path.lexists(f"{directory}/{_OWNERS.name}"):
-        os.unlink(f"{directory}/{_OWNERS.name}")
+    removal.remove(f"{directory}/{_POOL}")
+    removal.remove(f"{directory}/{_OWNERS.name}")
     os.mkdir(f"{directory}/{_POOL}")
     for file, per_tail in _files(schema):
         file.create(directory, per_tail, per_tail, sparse=False)

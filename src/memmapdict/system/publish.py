@@ -9,12 +9,12 @@ import contextlib
 import errno
 import hashlib
 import os
-import shutil
 import stat
 from collections.abc import Callable
 
 from memmapdict import system
-from memmapdict.system import lock
+from memmapdict.system import lock, removal
+from memmapdict.system.mount_errors import no_locks
 
 #: Makes a file or a folder at the free path that it is given. Any scratch files go under names that start with that.
 Build = Callable[[str], object]
@@ -53,7 +53,7 @@ def replace_file(path: str, data: bytes, draft: str, like: str) -> None:
         system.rename(draft, path)
     except OSError as error:
         with contextlib.suppress(OSError):
-            os.unlink(draft)
+            removal.remove(draft)
         raise system.with_sizes(error, os.path.dirname(path), len(data)) from None
     system.sync(os.path.dirname(path))
 
@@ -88,13 +88,13 @@ class Stage:
                     raise FileExistsError(f"{self.folder} is a link, and its name is needed for a folder. Remove it.")
                 lock.run(self._lock, self._publish_if_locked, build)
             except OSError as error:
-                if not self._started and not needs_lock and error.errno in system.NO_LOCKS:
-                    self._publish(build)
-                elif self._started or error.errno != errno.ENOENT:  # or the maker before us has removed the folder
-                    raise
+                if not self._started and error.errno in system.NO_LOCKS:
+                    self._without_lock(build, error if needs_lock else None)
+                elif self._started or error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise  # those two say that the maker before us has removed the folder
             finally:
                 with contextlib.suppress(OSError):  # the next maker is already in it
-                    os.rmdir(self.folder)
+                    removal.remove_if_empty(self.folder)
 
     def commit(self) -> None:
         """Put the complete draft at the path."""
@@ -121,16 +121,24 @@ class Stage:
                     self._sync_parent()  # the swap must outlast a power loss if the removal does
                     self.discard(entry.path)
                 else:
-                    os.unlink(entry.path)
+                    removal.remove(entry.path, self.folder)
 
     def discard(self, folder: str) -> None:
         """Remove a folder that has been replaced, or a draft that was never put in place."""
-        shutil.rmtree(folder)
+        if not removal.remove(folder, self.folder):  # its name is needed, and a later maker will finish the job
+            system.rename(folder, f"{self.folder}/{DRAFT}-{os.urandom(8).hex()}")
 
     def _publish_if_locked(self, build: Build) -> None:
         held = lock.held_here(self._lock)
         if held and held.is_at(self._lock):  # or the maker before us has removed it
             self._publish(build)
+
+    def _without_lock(self, build: Build, refusal: OSError | None) -> None:
+        if refusal is None:
+            return self._publish(build)
+        if removal.entries(self.folder) == [_LOCK]:  # or a maker on a host that has locks is at work
+            removal.remove(self._lock, self.folder)
+        raise no_locks(self.path, refusal) from None
 
     def _publish(self, build: Build) -> None:
         self._started = True
@@ -143,7 +151,7 @@ class Stage:
                 self._sync_parent()
         finally:
             self.clear()
-            os.unlink(self._lock)
+            removal.remove(self._lock, self.folder)
 
     def _sync_parent(self) -> None:
         with contextlib.suppress(PermissionError):

@@ -17,6 +17,7 @@ from memmapdict.remote.copying.crew import Crew
 from memmapdict.remote.copying.destination import Destination
 from memmapdict.remote.copying.digests import Digest, Digester, fingerprint
 from memmapdict.remote.copying.original import PIECE_BYTES, RECORD, Item, LocalOriginal, Original
+from memmapdict.system import removal
 
 _ARRIVALS = "arrivals"
 #: In a sparse store, so many zeros together are left as a hole.
@@ -91,7 +92,7 @@ class ToDirectory(Destination):
             if entry.path in wanted:
                 needed -= entry.stat().st_size
             else:
-                os.unlink(entry.path)
+                removal.remove(entry.path)
         try:
             with system.needing_space(self.path, 0 if original.identity.sparse else needed):
                 crew.map(lambda item: self._fetch(item, places[item.name], crew), self.changed)
@@ -112,7 +113,7 @@ class ToDirectory(Destination):
                 system.rename(place, f"{draft}/{name}")
         finally:
             with contextlib.suppress(OSError):
-                os.rmdir(arrivals)
+                removal.remove_if_empty(arrivals)
         for folder, _, _ in os.walk(draft):
             system.sync(folder)
 
