@@ -5,10 +5,9 @@ import pytest
 from support import frozen_pickles as frozen
 
 
-@pytest.mark.parametrize("release", frozen.RELEASES, ids=lambda path: path.name)
-def test_an_sb3_buffer(release, tmp_path):
-    frozen.lay_out(release, tmp_path)
-    buffer = frozen.load(release, "sb3", tmp_path)
+def test_an_sb3_buffer(tmp_path):
+    frozen.lay_out(tmp_path)
+    buffer = frozen.load("sb3", tmp_path)
     assert (buffer.path, buffer.size()) == (tmp_path / "files" / "sb3", 3)
     obs = np.full((1, 1), 3, np.float32)
     buffer.add(obs, obs + 1, np.zeros(1, int), np.array([1.5]), np.array([False]), [{}])

@@ -11,27 +11,22 @@ from support.frozen import step, transition
 import memmapdict as md
 
 
-@pytest.fixture(scope="module", params=frozen.RELEASES, ids=lambda path: path.name)
-def release(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def shared_root(release, tmp_path_factory):
-    frozen.lay_out(release, root := tmp_path_factory.mktemp("pickles"))
+def shared_root(tmp_path_factory):
+    frozen.lay_out(root := tmp_path_factory.mktemp("pickles"))
     return root
 
 
 @pytest.fixture
-def load(release, shared_root):
+def load(shared_root):
     """For tests that change no file."""
-    return lambda name: frozen.load(release, name, shared_root)
+    return lambda name: frozen.load(name, shared_root)
 
 
 @pytest.fixture
-def load_to_write(release, tmp_path):
-    frozen.lay_out(release, tmp_path)
-    return lambda name: frozen.load(release, name, tmp_path)
+def load_to_write(tmp_path):
+    frozen.lay_out(tmp_path)
+    return lambda name: frozen.load(name, tmp_path)
 
 
 def plain(value):
@@ -48,8 +43,8 @@ def batch_of(handle, index):
     return plain(batch if isinstance(batch, dict) else batch.to_dict())
 
 
-def test_every_pickle_has_a_test(release):
-    assert {path.stem for path in release.glob("*.pickle")} == {*frozen.HANDLES, *frozen.LEAVES, *frozen.OTHERS}
+def test_every_pickle_has_a_test():
+    assert set(frozen.FROZEN) == {*frozen.HANDLES, *frozen.LEAVES, *frozen.OTHERS}
 
 
 @pytest.mark.parametrize("name", frozen.HANDLES)
@@ -101,6 +96,10 @@ def test_schemas(load):
         assert getattr(field, name) == getattr(schema.fields["g", "tokens"], name)
 
 
+def test_a_schema_keeps_its_codec(load):
+    assert load("schema-codec") == load("zstd").schema and "zstd" in load("schema-codec").to_yaml()
+
+
 def test_a_replay_buffer(load_to_write):
     with load_to_write("replay-buffer") as buffer:
         assert (type(buffer), buffer.beta) == (md.ReplayBuffer, 0.5)
@@ -125,6 +124,8 @@ def test_loaders_go_on_where_they_were(load):
 def test_loaders_keep_their_options(load):
     assert [batch["g", "tokens"].tolist() for batch in load("loader-weights")] == [[[20, 21, 22]] * 2] * 3
     assert [batch["n"].tolist() for batch in load("loader-buffers")] == frozen.N.reshape(3, 2).tolist()
+    fresh = md.Loader(load("handle").select("g"), 2, bucket=("g", "tokens"), pad=-1, padding_side="left")
+    assert list(map(plain, load("loader-bucket"))) == list(map(plain, fresh))
 
 
 def test_a_torchrl_storage_and_writer(load_to_write):

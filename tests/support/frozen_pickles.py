@@ -1,6 +1,6 @@
 """A pickle of every kind, and what each must hold when it is loaded.
 
-`python -m support.frozen_pickles FOLDER` writes them, once for each release that changes what pickles name.
+`python -m support.frozen_pickles FOLDER` writes, into a new release's folder, the kinds that no earlier one has.
 
 Pickles hold absolute paths, inodes and digests of inodes. Those values, and nothing else, are written as persistent
 ids, which loading replaces with the values for the files' present place.
@@ -22,7 +22,7 @@ import torch
 import memmapdict as md
 
 STORES = Path(__file__).parents[1] / "stores"
-RELEASES = sorted(STORES.glob("pickles-*"))
+FROZEN = {path.stem: path for path in STORES.glob("pickles-*/*.pickle")}
 
 X = np.arange(36, dtype=np.float32).reshape(6, 3, 2)
 N = np.arange(6) * 10
@@ -55,6 +55,14 @@ def used(handle):
     """One that has worked out whatever it works out on first use."""
     handle[[0]]
     return handle
+
+
+def episodes():
+    return numbers().episodes(ends=[2, 6])
+
+
+def packed():
+    return md.open("files/packed")
 
 
 def raw(path):
@@ -111,6 +119,19 @@ HANDLES = {
     "npy": (lambda: md.open("files/array.npy"), {"data": X}),
     "npy-pread": (lambda: md.open("files/array.npy", io="pread")[1:], {"data": X[1:]}),
     "pt": (lambda: md.open("files/tensors.pt"), {"x": X, "text": TEXT}),
+    "zip": (lambda: md.zip(numbers()[::-1], store().select("x")), {"n": N[::-1], "x": X}),
+    "episodes": (episodes, {"n": [N[:2], N[2:]]}),
+    "episodes-concat": (lambda: md.concat([episodes()[1:], episodes()]), {"n": [N[2:], N[:2], N[2:]]}),
+    "episodes-flat": (lambda: episodes()[::-1].flatten(0, 1), {"n": np.roll(N, -2)}),
+    "windows": (lambda: episodes().windows({"n": [0, 1]}), {"n": N[[[0, 1], [2, 3], [3, 4], [4, 5]]]}),
+    "windows-subset": (lambda: used(numbers().windows({"n": [-2, 0]}).subset([3, 0])), {"n": N[[[3, 5], [0, 2]]]}),
+    "zstd": (lambda: used(packed()), {"x": X}),
+    "zstd-flat": (lambda: packed().flatten(0, 1), {"x": X.reshape(18, 2)}),
+    "zstd-in-join": (lambda: used(md.concat([packed()[:2], store().select("x")[2:]])), {"x": X}),
+    "zstd-flat-in-join": (
+        lambda: used(md.concat([packed()[:2].flatten(0, 1), store().select("x")[2:].flatten(0, 1)])),
+        {"x": X.reshape(18, 2)},
+    ),
 }
 
 #: The same for leaves, lazy and mapped.
@@ -119,6 +140,8 @@ LEAVES = {
     "leaf-ragged": (lambda: store()["g", "tokens"], TOKENS),
     "leaf-text": (lambda: store()[1:]["text"], TEXT[1:]),
     "leaf-join": (lambda: md.concat("files/part_")["n"], N),
+    "leaf-zstd": (lambda: packed()["x"], X),
+    "leaf-episodes": (lambda: episodes()["n"], [N[:2], N[2:]]),
     "tensor": (lambda: store()["x"], X),
     "tensor-view": (lambda: store("r+")["x"][1::2, :, 1], X[1::2, :, 1]),
     "tensor-ragged-row": (lambda: store()[2]["g", "tokens"], TOKENS[2]),
@@ -173,20 +196,23 @@ OTHERS = {
     "loader-resumed": resumed,
     "loader-weights": lambda: loader(weights=[0, 0, 1, 0, 0, 0], device="cpu", pad=-1),
     "loader-buffers": lambda: md.Loader(numbers(), 2, buffers=[{"n": np.zeros(2, np.int64)} for _ in range(2)]),
+    "loader-bucket": lambda: loader(bucket=("g", "tokens"), pad=-1, padding_side="left"),
+    "schema-codec": lambda: packed().schema,
     "torchrl": torchrl,
     "sb3": sb3,
 }
 
 
-def lay_out(release, root):
-    """Put the files that a release's pickles refer to under `root`."""
+def lay_out(root):
+    """Put the files that the pickles refer to under `root`."""
     shutil.copytree(STORES / "v1", root / "v1")
-    shutil.copytree(release / "files", root / "files")
+    for files in STORES.glob("pickles-*/files"):
+        shutil.copytree(files, root / "files", dirs_exist_ok=True)
     for path in (root / "files").glob("*.*"):
         os.utime(path, ns=(10**18, 10**18))  # the digest of an opened file covers this too
 
 
-def load(release, name, root):
+def load(name, root):
     def inode(path):
         return (root / path).stat().st_ino
 
@@ -199,7 +225,7 @@ def load(release, name, root):
     class Unpickler(pickle.Unpickler):
         persistent_load = staticmethod(relocated)
 
-    with open(release / f"{name}.pickle", "rb") as file:
+    with open(FROZEN[name], "rb") as file:
         return Unpickler(file).load()
 
 
@@ -231,21 +257,32 @@ def dump(value, target, root):
     assert root.name.encode() not in target.read_bytes()
 
 
+#: What is in `files`. A pickle of Stable-Baselines3's buffer brings its own folder.
+FILES = {
+    "mixed": lambda path: md.save(path, DATA).close(),
+    "part_0": lambda path: md.save(path, {"n": N[:3]}).close(),
+    "part_1": lambda path: md.save(path, {"n": N[3:]}).close(),
+    "packed": lambda path: md.save(path, {"x": X}, codec={"x": "zstd"}).close(),
+    "array.npy": lambda path: np.save(path, X),
+    "tensors.pt": lambda path: torch.save({"x": torch.from_numpy(X), "text": TEXT}, path),
+}
+
+
 def write(release):
-    files = release / "files"
-    files.mkdir(parents=True)
-    md.save(files / "mixed", DATA).close()
-    for number, part in enumerate(N.reshape(2, 3)):
-        md.save(files / f"part_{number}", {"n": part}).close()
-    np.save(files / "array.npy", X)
-    torch.save({"x": torch.from_numpy(X), "text": TEXT}, files / "tensors.pt")
+    (files := release / "files").mkdir(parents=True)
+    for name, make in FILES.items():
+        if not any(STORES.glob(f"pickles-*/files/{name}")):
+            make(files / name)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder).resolve()
-        lay_out(release, root)
+        lay_out(root)
         os.chdir(root)
         for name, make in ({name: make for name, (make, _) in (HANDLES | LEAVES).items()} | OTHERS).items():
-            dump(make(), release / f"{name}.pickle", root)
-        shutil.copytree(root / "files" / "sb3", files / "sb3")
+            if name not in FROZEN:
+                dump(make(), release / f"{name}.pickle", root)
+        for made in (root / "files").iterdir():
+            if not any(STORES.glob(f"pickles-*/files/{made.name}")):
+                shutil.copytree(made, files / made.name)
 
 
 if __name__ == "__main__":
