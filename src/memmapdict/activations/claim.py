@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from memmapdict.disk import names
-from memmapdict.system import lock, removal
+from memmapdict.disk.store import Store
+from memmapdict.engine.source import Table
+from memmapdict.system import lock, publish, removal
 
 _NAME = f"{names.OWN}record"
 
@@ -22,6 +26,23 @@ class Claim:
                 f"{self._path} is being recorded into. Give each recorder a store of its own, and read them with "
                 "md.concat."
             ) from None
+
+    def carry_over(self, make: Callable[[Callable[[str], None]], Store], old: Iterable[Table] = ()) -> Store:
+        """Have `make` put a store at the path, and hold that too. `old` are our handles on the one that it replaces.
+
+        `make` is given a function, to call with the complete draft's directory.
+        """
+        if publish.RENAMES_OPEN_FOLDERS:
+            return make(self.take)
+
+        def let_go(directory: str) -> None:
+            self.release()
+            for table in old:
+                table.unmap()
+
+        store = make(let_go)
+        self.take(self._path)
+        return store
 
     def release(self) -> None:
         while self._locks:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ from memmapdict.activations.claim import Claim
 from memmapdict.activations.codecs import Codecs
 from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle
+from memmapdict.container.view import tables_of
 from memmapdict.container.widening import rows_as
 from memmapdict.disk import state
 from memmapdict.disk.creation import create_store
@@ -106,7 +107,8 @@ class PassWriter:
         if is_store(path):
             self._claim.take(path)
         if overwrite or not is_store(path):
-            store = create_store(path, Schema._of({}, {}, (0,)), overwrite=overwrite, finish=self._claim.take)
+            empty = Schema._of({}, {}, (0,))
+            store = self._claim.carry_over(lambda take: create_store(path, empty, overwrite=overwrite, finish=take))
             flush_at_exit(store)
             return store
         clear_up(path)  # after a run that was killed in `_rewrite`
@@ -172,12 +174,14 @@ class PassWriter:
         schema = Schema._of(fields, old.schema.groups, old.batch_size, old.schema.attrs)
         contents = {key: rows_as(old, key, fields[key]) for key in old.schema.fields}
 
-        def finish(directory: str) -> None:
-            self._check_alone()
-            self._claim.take(directory)
+        def make(take: Callable[[str], None]) -> Store:
+            def finish(directory: str) -> None:
+                self._check_alone()
+                take(directory)
 
-        store = create_store(self._path, schema, contents, overwrite=True, sync=bool(len(old)), finish=finish)
-        self._store = handle(store, "numpy")
+            return create_store(self._path, schema, contents, overwrite=True, sync=bool(len(old)), finish=finish)
+
+        self._store = handle(self._claim.carry_over(make, [*tables_of(old), *tables_of(self._store)]), "numpy")
 
 
 def _masked_in(attrs: Mapping[str, Any]) -> frozenset[Key]:

@@ -8,9 +8,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from memmapdict import system
 from memmapdict.container.new_store import save_store
 from memmapdict.disk.store_stage import is_store
-from memmapdict.system import removal
+from memmapdict.system import publish, removal
 from memmapdict.system.paths import PathLike, absolute
 
 _STEP = re.compile(r"step_([0-9]{8,})")
@@ -49,8 +50,13 @@ def save_step(folder: PathLike, data: Any, keep: int | None = 10, *, sync: bool 
     ours = [entry for _, entry in steps if is_store(f"{root}/{entry}") and not os.path.islink(f"{root}/{entry}")]
     for entry in ours[: max(len(ours) + 1 - keep, 0)] if keep else ():
         # Hidden first, so that a kill never leaves part of a step under a step's name.
-        dropped.append(f".{entry}.dropped")
-        os.rename(f"{root}/{entry}", f"{root}/{dropped[-1]}")
+        try:
+            system.rename(f"{root}/{entry}", f"{root}/.{entry}.dropped")
+        except PermissionError:
+            if publish.RENAMES_OPEN_FOLDERS:
+                raise
+        else:  # one that cannot go while it is open is left for a later call
+            dropped.append(f".{entry}.dropped")
     for entry in dropped:
         removal.remove(f"{root}/{entry}")
     return Path(path)

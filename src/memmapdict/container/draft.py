@@ -28,7 +28,7 @@ from memmapdict.engine.plan import Plan
 from memmapdict.engine.selection import Selection
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import Field, Key, Schema
-from memmapdict.system import lock, removal
+from memmapdict.system import lock, publish, removal
 
 _NAME = names.BUILD
 #: The dataset's length or -1, whether the schema was inferred, the rows written, the rows flushed, and the boot.
@@ -126,7 +126,7 @@ class Draft:
         old, plan = self.store.schema, self._reader()
         contents = {key: self._rows(plan, key, field) for key, field in fields.items() if self.done}
         self._durable = self.done
-        self._publish(Schema._of(fields, old.groups, old.batch_size, old.attrs), contents, True)
+        self._publish(Schema._of(fields, old.groups, old.batch_size, old.attrs), contents, True, plan)
 
     def bar(self, total: int | None, shown: bool | None) -> Any:
         class Bar(importlib.import_module("tqdm").tqdm):  # type: ignore[misc]
@@ -185,11 +185,18 @@ class Draft:
         system.sync(self.store.state.path)
         removal.remove(f"{self.path}/{_NAME}")
 
-    def _publish(self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool) -> None:
+    def _publish(
+        self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool, reader: Plan | None = None
+    ) -> None:
         def take(directory: str) -> None:
             self._files.append(lock.hold(f"{directory}/{_NAME}"))  # before the store appears, so no one else gets it
             self._record()
             system.sync(f"{directory}/{_NAME}")
+            if not publish.RENAMES_OPEN_FOLDERS:
+                self.close()
+                for store in (getattr(self, "store", None), reader and reader.source):
+                    if isinstance(store, Store):
+                        store.unmap()
 
         length = self.done if self.length is None else self.length
         schema = schema._with((length, *(schema.batch_size or ())[1:]), schema.attrs)
@@ -198,12 +205,24 @@ class Draft:
         )
         while len(self._files) > 1:
             self._files.pop(0).release()
+        if not self._files:
+            self._claim_again()
+
+    def _claim_again(self) -> None:
+        """Where the lock could not be kept while the store was renamed, another builder may have been quicker."""
+        with contextlib.suppress(BlockingIOError, FileNotFoundError):
+            self._files.append(lock.hold(f"{self.path}/{_NAME}", wait=False, create=False))
+            if self._files[-1].read(_RECORD.size) == self._packed():
+                return self.store.check_current()
+        raise FileExistsError(f"{self.path}: another process has taken over this build")
 
     def _record(self) -> None:
-        length = -1 if self.length is None else self.length
-        record = _RECORD.pack(length, self.inferred, self.done, self._durable, system.boot_id())
         self._files[-1].seek(0)
-        self._files[-1].write(record)
+        self._files[-1].write(self._packed())
+
+    def _packed(self) -> bytes:
+        length = -1 if self.length is None else self.length
+        return _RECORD.pack(length, self.inferred, self.done, self._durable, system.boot_id())
 
     def _is_unfinished(self) -> bool:
         try:

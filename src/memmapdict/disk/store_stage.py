@@ -15,7 +15,7 @@ from memmapdict.disk import names, state
 from memmapdict.disk.leaves import files_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import read_schema
-from memmapdict.system import lock, removal
+from memmapdict.system import lock, publish, removal
 from memmapdict.system.publish import DRAFT, OLD, Stage, copy_permissions, hidden_folder
 
 #: The hidden folder's name when it lies inside an empty directory.
@@ -82,6 +82,8 @@ def clear_up(path: str) -> None:
 class _StageBeside(Stage):
     def swap(self) -> None:
         lock.run(f"{self.path}/{names.LOCK}", self._tell_writers_and_swap)
+        if not publish.RENAMES_OPEN_FOLDERS:
+            super().swap()
 
     def discard(self, folder: str) -> None:
         if os.path.isdir(self.path):
@@ -93,7 +95,8 @@ class _StageBeside(Stage):
         # First, because a kill may follow. The mark only sends writers to the lock, where they find out the truth.
         with contextlib.suppress(FormatError):
             state.State(self.path, True).store(state.REPLACED, 1)
-        super().swap()
+        if publish.RENAMES_OPEN_FOLDERS:
+            super().swap()
 
 
 class _StageInside(Stage):

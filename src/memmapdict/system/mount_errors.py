@@ -19,7 +19,7 @@ def replaced(path: str) -> FormatError:
 def no_locks(path: str, error: OSError) -> OSError:
     """The error for a lock on `path` that was refused with one of `NO_LOCKS`. It keeps the number."""
     problem = (
-        f"this mount has no file locks ({os.strerror(error.errno or errno.ENOLCK)}), and writers need them. Mount it "
-        "with locks (Lustre: -o flock), or write on a local disk and copy the finished store there"
+        f"this mount has no file locks ({os.strerror(error.errno or errno.ENOLCK)}), and this needs them. Mount it "
+        "with locks (Lustre: -o flock), or work on a local disk and copy the finished store there"
     )
     return OSError(error.errno, problem, path)

@@ -20,6 +20,9 @@ from memmapdict.system.mount_errors import no_locks
 Build = Callable[[str], object]
 #: The names in a hidden folder: what is being built, what has made way for it, and the lock file.
 DRAFT, OLD, _LOCK = "store", "old", "lock"
+#: Windows renames no folder while a file in it is open or mapped. There a maker first lets go of all that it holds
+#: in its draft and in what that replaces. It can afford to: anyone who gets in meanwhile makes the rename fail.
+RENAMES_OPEN_FOLDERS = os.name != "nt"
 
 
 def publish(path: str, build: Build, check: Callable[[], bool]) -> None:

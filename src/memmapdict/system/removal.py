@@ -7,6 +7,7 @@ is moved out, to a folder that stays. There it goes by itself once it is closed.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import errno
 import os
@@ -20,6 +21,8 @@ from memmapdict import system
 
 _OURS = ".removed-"
 _REMNANT = re.compile(rf"(\.nfs|\.fuse_hidden|{re.escape(_OURS)})[0-9a-f]{{8,}}")
+#: The folders in which this process has set mapped files aside.
+_to_sweep: set[str] = set()
 
 
 def remove(path: str, top: str | None = None) -> bool:
@@ -28,6 +31,8 @@ def remove(path: str, top: str | None = None) -> bool:
     Remnants are put beside `top`, a folder above `path`, or else beside `path`. False if a folder has had to stay,
     as it must for a remnant that NFS made earlier: the system lets no one move that.
     """
+    if _to_sweep:
+        _sweep()
     try:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -129,13 +134,27 @@ def _unlink(path: str, top: str) -> None:
 
 
 def _set_aside(path: str, folder: str) -> bool:
-    """Windows does let a mapped file be renamed. Those that were set aside before it, and are free by now, go."""
+    """Windows does let a mapped file be renamed, and be marked to go when it is closed."""
     try:
-        os.replace(path, f"{folder}/{_OURS}{os.urandom(8).hex()}")
+        os.replace(path, aside := f"{folder}/{_OURS}{os.urandom(8).hex()}")
     except OSError:
         return False
-    for name in os.listdir(folder):
-        if name.startswith(_OURS) and is_remnant(name):
-            with contextlib.suppress(OSError):
-                os.unlink(f"{folder}/{name}")
+    with contextlib.suppress(OSError):
+        os.close(os.open(aside, os.O_RDONLY | getattr(os, "O_TEMPORARY", 0)))
+    _to_sweep.add(folder)
     return True
+
+
+def _sweep() -> None:
+    """In case that mark has no effect: remove what any process has set aside where this one has, if it is free."""
+    for folder in list(_to_sweep):
+        _to_sweep.discard(folder)
+        with contextlib.suppress(OSError):
+            for name in [name for name in os.listdir(folder) if name.startswith(_OURS) and is_remnant(name)]:
+                try:
+                    os.unlink(f"{folder}/{name}")
+                except OSError:
+                    _to_sweep.add(folder)
+
+
+atexit.register(_sweep)
