@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import exit_flush, flush, holes, links, names, npy, state, unclean_shutdown
+from memmapdict.disk.buffer_arrays import episode_ids
 from memmapdict.disk.coded_table import CodedTable
 from memmapdict.disk.directory import read_directory, read_own_schema
-from memmapdict.disk.episode_links import episode_ids
 from memmapdict.disk.exit_flush import Unflushed, unflushed
 from memmapdict.disk.journal import Journal
 from memmapdict.disk.leaves import LeafFile, LeafFiles, array_on

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from memmapdict.formats import notes
 from memmapdict.formats.blobs import Blob, Scratch
 from memmapdict.formats.derived_entries import jagged, repeated
 from memmapdict.formats.entries import (
@@ -19,6 +18,7 @@ from memmapdict.formats.entries import (
     strided,
     torch_dtype,
 )
+from memmapdict.formats.json_files import parse_json
 from memmapdict.kernels.types import INT64
 from memmapdict.schema import Key
 
@@ -29,7 +29,7 @@ _VALUES, _OFFSETS, _LENGTHS = (f"<NJT_{part}>" for part in ("VALUES", "OFFSETS",
 def read(contents: Contents) -> None:
     file = contents.files[0]
     length = int.from_bytes(Blob(file, file.size - 8, 8).read(), "little")
-    meta = notes.parse_json(Blob(file, file.size - 8 - length, length).read())
+    meta = parse_json(Blob(file, file.size - 8 - length, length).read())
     contents.batch_size = as_shape(meta["cls_metadata"].get("batch_size", []))
     _add_level(contents, Blob(file, 0, file.size - 8 - length), (), meta)
 

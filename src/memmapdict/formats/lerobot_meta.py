@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from memmapdict.errors import FormatError
-from memmapdict.formats import lookalikes, notes
-from memmapdict.formats.blobs import Blob, FileVersion, parsing
+from memmapdict.formats import lookalikes
+from memmapdict.formats.blobs import FileVersion, parsing
 from memmapdict.formats.entries import Contents
+from memmapdict.formats.json_files import parse_json, read_json
 from memmapdict.formats.lerobot_columns import parquet
 from memmapdict.schema.keys import natural
 
@@ -115,13 +116,11 @@ class Meta:
         return sorted(episodes, key=lambda episode: episode["episode_index"])
 
     def _json(self, name: str) -> dict[str, Any]:
-        file = self.file(name)
-        with parsing(file.path):
-            return notes.parse_json(Blob.whole(file).read())
+        return read_json(self.file(name))
 
     def _lines(self, name: str) -> Iterator[dict[str, Any]]:
         with open(self.file(name).path, "rb") as lines:
-            yield from map(notes.parse_json, filter(bytes.strip, lines))
+            yield from map(parse_json, filter(bytes.strip, lines))
 
     def _table(self, name: str) -> list[dict[str, Any]]:
         with parquet(self.file(name).path) as file:

@@ -14,11 +14,12 @@ import numpy as np
 from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.disk.links import check_inside, is_blob
 from memmapdict.errors import FormatError
-from memmapdict.formats import minari_spaces, notes
+from memmapdict.formats import minari_spaces
 from memmapdict.formats.arrangement import listing
-from memmapdict.formats.blobs import Blob, FileVersion, Scratch, parsing
+from memmapdict.formats.blobs import FileVersion, Scratch, parsing
 from memmapdict.formats.derived_entries import of_items
 from memmapdict.formats.entries import Box, Contents, Dense
+from memmapdict.formats.json_files import read_json
 from memmapdict.kernels.types import Array, Shape
 from memmapdict.schema import Field
 from memmapdict.schema.keys import natural, printable
@@ -63,9 +64,7 @@ class Folder:
         return self.contents.files[-1]
 
     def json(self, name: str) -> dict[str, Any]:
-        file = self.file(name)
-        with parsing(file.path):
-            return notes.parse_json(Blob.whole(file).read())
+        return read_json(self.file(name))
 
     def total(self, what: str) -> int:
         if type(count := self.metadata.get(f"total_{what}")) is not int or count < 0:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,17 +63,3 @@ def apply_note(contents: Contents, note: Any, separator: str | None = None) -> N
         if isinstance(entry, Dense | Varying)
     ):
         contents.batch_size = batch
-
-
-def parse_json(data: bytes) -> dict[str, Any]:
-    """A JSON object. A name that is given twice is damage, since one of its values would be lost."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("its JSON gives a name twice")
-        return found
-
-    with contextlib.suppress(RecursionError):
-        if isinstance(found := json.loads(data, object_pairs_hook=unique), dict):
-            return found
-    raise ValueError("its JSON is not an object")

@@ -13,6 +13,7 @@ from memmapdict.formats.arrangement import Arrangement
 from memmapdict.formats.blobs import Blob
 from memmapdict.formats.entries import Contents, Dense, as_shape, located, odd_dtype, strided
 from memmapdict.formats.entry_copier import EntryCopier
+from memmapdict.formats.json_files import parse_json
 from memmapdict.schema import Key
 from memmapdict.schema.dtypes import numpy_dtype
 
@@ -38,7 +39,7 @@ def read(contents: Contents) -> None:
     length = int.from_bytes(Blob(file, 0, 8).read(), "little")
     if length > _MOST_HEADER_BYTES:
         raise FormatError(f"{file.path}: the header claims {length:,} bytes, and the limit is {_MOST_HEADER_BYTES:,}")
-    header = notes.parse_json(Blob(file, 8, length).read())
+    header = parse_json(Blob(file, 8, length).read())
     contents.attrs.update(header.pop(_METADATA, None) or {})
     spans = []
     for name, found in header.items():

@@ -13,8 +13,8 @@ from urllib.parse import unquote_to_bytes
 from memmapdict import system
 from memmapdict.disk.discovery import _warn_of_missing, is_native
 from memmapdict.errors import FormatError, warn
-from memmapdict.formats.blobs import Blob, FileVersion, parsing
-from memmapdict.formats.notes import parse_json
+from memmapdict.formats.blobs import FileVersion
+from memmapdict.formats.json_files import read_json
 from memmapdict.schema.keys import natural
 
 PARQUET_SUFFIXES, ARROW_SUFFIXES = (".parquet", ".pq", ".parq"), (".arrow", ".feather", ".arrows", ".ipc")
@@ -64,8 +64,7 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _json(path: str) -> dict[str, Any]:
-    with parsing(path):
-        return parse_json(Blob.whole(FileVersion.of(path)).read())
+    return read_json(FileVersion.of(path))
 
 
 def is_saved_dataset(folder: str) -> bool:

@@ -37,6 +37,7 @@ from memmapdict.formats.entries import (
     torch_dtype,
 )
 from memmapdict.formats.entry_copier import EntryCopier, as_bytes
+from memmapdict.formats.json_files import parse_json
 from memmapdict.kernels.types import INT64, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
@@ -80,7 +81,7 @@ class Files:
 
     def json(self, name: str) -> dict[str, Any]:
         try:
-            return notes.parse_json(self.archive.read(name) if self.archive else self.blob(name).read())
+            return parse_json(self.archive.read(name) if self.archive else self.blob(name).read())
         except ValueError as error:
             raise FormatError(f"{self.path}/{name} is damaged or cut off: {error}") from None
 

@@ -6,9 +6,10 @@ import os
 from collections.abc import Sequence
 
 from memmapdict.errors import FormatError
-from memmapdict.formats import folder, notes, places, pt, safetensors
+from memmapdict.formats import folder, places, pt, safetensors
 from memmapdict.formats.blobs import Blob, parsing
 from memmapdict.formats.entries import Contents
+from memmapdict.formats.json_files import parse_json
 
 
 def read(contents: Contents) -> None:
@@ -20,7 +21,7 @@ def read(contents: Contents) -> None:
         contents.files.append(places.version_of(paths[0]))
     index = contents.files[0]
     with parsing(index.path):
-        found = notes.parse_json(Blob.whole(index).read())
+        found = parse_json(Blob.whole(index).read())
         owners = found["weight_map"]
     shards = {name: _shard(contents, path) for name, path in _paths(index.path, sorted(set(owners.values()))).items()}
     held = {(name, ".".join(key)) for name, shard in shards.items() for key in shard.entries}

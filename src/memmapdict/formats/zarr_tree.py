@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from memmapdict.formats import notes
-from memmapdict.formats.blobs import Archive, Blob, FileVersion
+from memmapdict.formats.blobs import Archive, FileVersion
 from memmapdict.formats.entries import Contents
+from memmapdict.formats.json_files import parse_json, read_json
 from memmapdict.schema import Key
 from memmapdict.schema.keys import natural
 
@@ -59,6 +59,6 @@ class Tree:
     def json(self, key: Key, name: str) -> dict[str, Any] | None:
         member = self.place((*key, name))
         if self._archive:
-            return notes.parse_json(self._archive.read(member)) if member in self._archive.members else None
+            return parse_json(self._archive.read(member)) if member in self._archive.members else None
         path = f"{self._path}/{member}"
-        return notes.parse_json(Blob.whole(FileVersion.of(path)).read()) if os.path.isfile(path) else None
+        return read_json(FileVersion.of(path)) if os.path.isfile(path) else None

@@ -11,8 +11,8 @@ import numpy as np
 from memmapdict import system
 from memmapdict.compression.zstd import Dictionary
 from memmapdict.disk import npy, state
+from memmapdict.disk.buffer_arrays import LINKS, array_in, check_links
 from memmapdict.disk.compressor import read_dictionary
-from memmapdict.disk.episode_links import LINKS, check_links, episode_column
 from memmapdict.disk.leaves import array_on
 from memmapdict.disk.mapped_table import MappedTable
 from memmapdict.disk.store import Store
@@ -20,6 +20,7 @@ from memmapdict.engine.cached import rows_wanted
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import Table
 from memmapdict.errors import FormatError, warn
+from memmapdict.kernels.links import EPISODE
 from memmapdict.kernels.types import INT64, Array
 from memmapdict.lazy import lazy
 from memmapdict.remote.cache import Cache
@@ -27,6 +28,7 @@ from memmapdict.remote.folder import RemoteFolder
 from memmapdict.remote.version import Start, Version, parsed, read_version, rows_in
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
+from memmapdict.system.mount_errors import replaced
 from memmapdict.system.paths import read_only
 
 #: Held for the moment in which a handle goes from one version to the next.
@@ -97,7 +99,7 @@ class RemoteStore(MappedTable):
     def episode_ids(self, slots: Array) -> Array:
         file, ids = self._version.files[LINKS.name], np.empty(len(slots), INT64)
         check_links(Start(file.url, file.size, self.cache.read(file, 0, npy.DATA_OFFSET)), self.slots)
-        column = episode_column(self.cache.map(file), self.slots)
+        column = array_in(self.cache.map(file), LINKS, self.slots)[:, EPISODE]
         self.cache.copy([rows_wanted(column, slots, ids, np.arange(len(slots)))])
         return ids
 
@@ -111,7 +113,7 @@ class RemoteStore(MappedTable):
         """Another table, on the store as it is now."""
         version = read_version(self._version.service, self._version.key)
         if version is None:
-            raise self._replaced()
+            raise replaced(self.path)
         return RemoteStore(version, self.cache)
 
     def refreshed(self) -> RemoteStore:
@@ -123,7 +125,7 @@ class RemoteStore(MappedTable):
     def moved_to(self, version: Version) -> RemoteStore:
         """This table, showing a version that was read after its own."""
         if version.counters.id.hex() != self.identity.id or rows_in(version.counters, self.capacity)[1] < self.stop:
-            raise self._replaced()
+            raise replaced(self.path)
         if version.files != self._version.files:
             self.invalidate_plans()
             self._show(version)
@@ -153,9 +155,6 @@ class RemoteStore(MappedTable):
             self._version, self.schema, self.identity, self.files, self.slots, self._arrays, Table.version = news
             self.rows, self.first, self.stop = rows, first, stop
         del old
-
-    def _replaced(self) -> FormatError:
-        return FormatError(f"{self.path} was replaced or removed after it was opened. Open it again.")
 
     def _map(self, key: Key, values: bool) -> Array:
         with _changing:

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from memmapdict.disk import names, npy, state
+from memmapdict.disk.buffer_arrays import LINKS
 from memmapdict.disk.compressor import MOST_DICTIONARY_BYTES
 from memmapdict.disk.directory import as_own, behind_error, check_agreement, check_names, may_hold_leaves
-from memmapdict.disk.episode_links import LINKS
 from memmapdict.disk.leaves import LeafFile, LeafFiles, files_of, with_ties
 from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded

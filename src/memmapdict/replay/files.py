@@ -12,11 +12,11 @@ import numpy as np
 from memmapdict import system
 from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk import names, npy
+from memmapdict.disk.buffer_arrays import LINKS, array_file
 from memmapdict.disk.folder import Folder, LocalFolder, Readable
 from memmapdict.disk.leaves import LeafFile
 from memmapdict.errors import FormatError
 from memmapdict.kernels import sumtree
-from memmapdict.kernels.links import LINK_WORDS
 from memmapdict.kernels.types import Array
 from memmapdict.replay import codecs
 from memmapdict.system.memory_map import map_bytes
@@ -100,10 +100,6 @@ class Settings(NamedTuple):
         return cls(alpha, envs, limit, chosen)
 
 
-def array_file(name: str, dtype: str, *shape: int) -> LeafFile:
-    return LeafFile((name,), f"{FOLDER}/{name}.npy", npy.descr_of(dtype), shape, True, 8 * math.prod(shape))
-
-
 def fixed_arrays(settings: Settings, capacity: int) -> dict[str, tuple[LeafFile, int]]:
     """The arrays whose size never changes, each with its number of rows."""
     found = [(array_file("counters", "int64"), 8)]
@@ -112,7 +108,7 @@ def fixed_arrays(settings: Settings, capacity: int) -> dict[str, tuple[LeafFile,
         found += [(array_file("priorities", "float64"), leaves)]
         found += [(array_file("tree", "float64"), sumtree.node_count(leaves))]
     if settings.envs is not None:
-        found += [(array_file("links", "int64", LINK_WORDS), capacity), (array_file("envs", "int64", 3), settings.envs)]
+        found += [(LINKS, capacity), (array_file("envs", "int64", 3), settings.envs)]
     return {file.key[0]: (file, rows) for file, rows in found}
 
 
@@ -140,12 +136,6 @@ def check_array(folder: Folder, file: LeafFile, rows: int) -> None:
     with file.open_in(folder) as opened:
         if (stated := check_rows(file, opened, rows)) != rows:
             raise FormatError(f"{opened.path} has {stated:,} rows, not {rows:,}. Is it another buffer's?")
-
-
-def read_array(folder: Folder, file: LeafFile, rows: int) -> Array:
-    """One that has been checked, read-only."""
-    size = file.size(rows)
-    return folder.map(file.name, size)[npy.DATA_OFFSET : size].view(np.dtype(file.descr)).reshape(rows, *file.shape)
 
 
 def map_rows(directory: str, file: LeafFile, rows: int, writable: bool) -> Array:

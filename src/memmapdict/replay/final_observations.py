@@ -19,6 +19,7 @@ from memmapdict import kernels, system
 from memmapdict.batch.encoded import Encoded
 from memmapdict.batch.ragged import Ragged
 from memmapdict.disk import names
+from memmapdict.disk.buffer_arrays import OWNERS
 from memmapdict.disk.creation import as_stored
 from memmapdict.disk.flush import sync_own_folders
 from memmapdict.disk.folder import Folder
@@ -30,13 +31,12 @@ from memmapdict.engine.source import Table
 from memmapdict.engine.storage import HEAP_START, Spans, values_per_slot
 from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
-from memmapdict.replay.files import TAILS, array_file, check_rows, map_rows
+from memmapdict.replay.files import TAILS, check_rows, map_rows
 from memmapdict.replay.schemas import OBS, under
 from memmapdict.schema import Field, Key, Schema
 from memmapdict.system import removal
 
 _POOL = names.TAILS
-_OWNERS = array_file("owners", "int64")
 
 
 class FinalObservations(Table):
@@ -47,7 +47,7 @@ class FinalObservations(Table):
         self.schema, self.path = Schema._of(tail_fields(store.schema)), f"{store.path}/{_POOL}"
         self.slots = count = max(kernels.load(counters, TAILS), 1)
         self.writable = store.read_write
-        self.owners = map_rows(store.path, _OWNERS, count, self.writable).view(np.int64)
+        self.owners = map_rows(store.path, OWNERS, count, self.writable).view(np.int64)
         self._arrays: dict[Key, Array] = {}
         self._values: dict[Key, Array] = {}
         self._store, self._heap_files = store, _heap_files(self.schema)
@@ -121,7 +121,7 @@ def create_tails(directory: str, schema: Schema) -> None:
     """Make a pool of just tail 0, in place of any that a killed writer left before the buffer had a schema."""
     schema = Schema._of(as_stored(schema.fields, ring=True))
     removal.remove(f"{directory}/{_POOL}")
-    removal.remove(f"{directory}/{_OWNERS.name}")
+    removal.remove(f"{directory}/{OWNERS.name}")
     os.mkdir(f"{directory}/{_POOL}")
     for file, per_tail in _files(schema):
         file.create(directory, per_tail, per_tail, sparse=False)
@@ -144,7 +144,7 @@ def check_tails(folder: Folder, schema: Schema, counters: Array) -> None:
 
 def _files(schema: Schema) -> Iterator[tuple[LeafFile, int]]:
     """Each file that grows with the pool, with its rows for each tail."""
-    yield _OWNERS, 1
+    yield OWNERS, 1
     for key, field in tail_fields(schema).items():
         leaf = LeafFiles.of(key, field, (0,))
         yield _in_pool(leaf.rows), 1

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from memmapdict import kernels
+from memmapdict.disk.buffer_arrays import read_array
 from memmapdict.disk.folder import Folder
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import INT64
-from memmapdict.replay.files import Settings, check_array, fixed_arrays, read_array
+from memmapdict.replay.files import Settings, check_array, fixed_arrays
 from memmapdict.replay.final_observations import check_tails
 from memmapdict.schema import Schema
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
-from memmapdict.disk import names, npy
+from memmapdict.disk import names
+from memmapdict.disk.buffer_arrays import LINKS, OWNERS, read_array
 from memmapdict.disk.folder import Folder
 from memmapdict.disk.leaves import LeafFile, LeafFiles
-from memmapdict.kernels.links import LINK_WORDS, tails_in_use
-from memmapdict.kernels.types import INT64, Array
+from memmapdict.kernels.links import tails_in_use
+from memmapdict.kernels.types import Array
 
 
 def tails_of(folder: Folder, leaf: LeafFiles) -> LeafFiles | None:
@@ -25,15 +25,13 @@ def tails_of(folder: Folder, leaf: LeafFiles) -> LeafFiles | None:
 def in_use(folder: Folder, tails: Array) -> Array:
     """Those of these tails that are the `next_obs` of a live step."""
     counters = folder.counters()
-    links, owners = _mapped(folder, "links", counters.reserved, LINK_WORDS), _mapped(folder, "owners", 1)
+    links, owners = _mapped(folder, LINKS, counters.reserved), _mapped(folder, OWNERS, 1)
     tails, first = tails[tails < len(owners)], max(counters.claimed - counters.reserved, 0)
     return tails[tails_in_use(links[: counters.reserved], owners, tails, first, counters.committed)]
 
 
-def _mapped(folder: Folder, name: str, least: int, *shape: int) -> Array:
+def _mapped(folder: Folder, file: LeafFile, least: int) -> Array:
     """All the rows that one of the buffer's arrays has room for."""
-    file = LeafFile((name,), f"{names.REPLAY}/{name}.npy", npy.descr_of("int64"), shape, True, 8 * math.prod(shape))
     with file.open_in(folder) as opened:
         file.check_size(opened, least)
-        size = file.size(file.whole_rows(opened.size))
-    return folder.map(file.name, size)[npy.DATA_OFFSET : size].view(INT64).reshape(-1, *shape)
+    return read_array(folder, file, file.whole_rows(opened.size))
