@@ -14,7 +14,8 @@ import memmapdict
 PACKAGE = Path(memmapdict.__file__).parent
 LAYERS = [
     {"errors", "lazy"},
-    {"system", "schema"},
+    {"system"},
+    {"schema"},
     {"kernels"},
     {"compression"},
     {"batch"},

@@ -22,7 +22,7 @@ from memmapdict.remote.discovery import find_members
 from memmapdict.remote.service import Service
 from memmapdict.remote.version import Version, read_version
 from memmapdict.schema.keys import printable
-from memmapdict.system.paths import PathLike, absolute, is_url
+from memmapdict.system.paths import PathLike, absolute, is_url, with_slashes
 from memmapdict.workers.prefetch import side_by_side
 
 #: A service and a key; or None, and an absolute path.
@@ -134,10 +134,9 @@ def _sources(source: PathLike, access: Access) -> dict[str, Version | str]:
         if store_stage.is_store(key):
             return {"": key}
         is_one = is_native(key) or os.path.isfile(key)
-        found = {
-            path: path for path in ([key] if is_one else braces.expanded(source) or members_of(Pattern.of(source)))
-        }
-        for path in found:
+        paths = [key] if is_one else braces.expanded(source) or members_of(Pattern.of(source))
+        found = {with_slashes(path): path for path in paths}
+        for path in paths:
             if not store_stage.is_store(path):
                 raise _not_ours((None, path))
     parent = posixpath.commonpath([posixpath.dirname(each) for each in found])
@@ -154,7 +153,7 @@ def _not_ours(place: _Place) -> ValueError:
 
 def _check_apart(source: _Place, destination: _Place) -> None:
     ends = [
-        f"{service.origin}/{key}".rstrip("/") + "/" if service else f"{os.path.realpath(key)}/"
+        f"{service.origin}/{key}".rstrip("/") + "/" if service else f"{with_slashes(os.path.realpath(key))}/"
         for service, key in (source, destination)
     ]
     if ends[0].startswith(ends[1]) or ends[1].startswith(ends[0]):

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import click
 
 from memmapdict.errors import FormatError
+from memmapdict.system.children import BROKEN_PIPE_STATUS
 from memmapdict.system.paths import without_secrets
 
 #: The library's advice, as it is given on a command line.
@@ -146,7 +147,7 @@ class Commands(click.Group):
             raise
         except BrokenPipeError:
             _drop_unwritten()
-            ctx.exit(128 + signal.SIGPIPE)
+            ctx.exit(BROKEN_PIPE_STATUS)
         except KeyboardInterrupt:
             ctx.exit(128 + signal.SIGINT)
         except EOFError as error:  # click would take it for Ctrl-D

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from memmapdict.disk import names
 from memmapdict.errors import warn
 from memmapdict.schema.keys import natural
-from memmapdict.system.paths import PathLike, absolute
+from memmapdict.system.paths import PathLike, absolute, with_slashes
 
 
 def is_native(path: str) -> bool:
@@ -38,7 +38,7 @@ class Pattern(NamedTuple):
         whole = last in ("", ".", "..") or (not folder and os.path.expanduser(last) != last)
         if not whole:  # a link that has just this name must not lead the prefix elsewhere
             path = os.path.join(absolute(folder or "."), last)
-        if special := re.search(r"[^/]*[*?[]", typed):
+        if special := re.search(r"[^/]*[*?[]", with_slashes(typed)):
             return cls(path, whole, typed[special.start() :], absolute(typed[: special.start()] or "."))
         return cls(path, whole, "", "")
 

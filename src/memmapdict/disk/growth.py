@@ -105,7 +105,7 @@ def _write_or_undo(store: Store, first: int, write: Callable[[int], None]) -> No
         for values, before in counts.items():
             with values.open(store.path, os.O_RDWR) as file:
                 system.write(file, values.header(before), 0)
-                os.ftruncate(file.fd, min(values.size(before), file.stat.st_size))
+                file.trim(min(values.size(before), file.stat.st_size))
         raise
 
 
@@ -135,6 +135,6 @@ def _resize(store: Store, old: int, new: int, row_bytes: int) -> None:
         except OSError:
             for file, size in sizes.items():  # nobody has mapped the part that is new
                 with file.open(store.path, os.O_RDWR) as opened:
-                    os.ftruncate(opened.fd, size)
+                    opened.trim(size)
             raise
     store.state.store(RESERVED, new)

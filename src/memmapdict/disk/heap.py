@@ -117,7 +117,7 @@ class Heap:
                     try:
                         system.allocate(file, size, self._file.size(count))
                     except OSError:
-                        os.ftruncate(file.fd, size)
+                        file.trim(size)
                         raise
             if stated != count:
                 system.write(file, self._file.header(count), 0)

@@ -13,7 +13,7 @@ from memmapdict.system.memory_map import MemoryMap
 
 
 def missing_bytes(file: system.File) -> int:
-    return max(file.stat.st_size - file.stat.st_blocks * 512, 0)
+    return max(file.stat.st_size - file.used_bytes(), 0)
 
 
 def fill(file: system.File) -> None:

@@ -184,7 +184,7 @@ class LeafFiles:
             try:
                 system.write(file, rows.values.view(np.uint8), npy.DATA_OFFSET + count * values.row_bytes)
             except OSError as error:
-                os.ftruncate(file.fd, file.stat.st_size)
+                file.trim(file.stat.st_size)
                 raise system.with_sizes(error, file.path, rows.values.nbytes) from None
             system.write(file, values.header(count + len(rows.values)), 0)
         counts = rows.counts()
@@ -254,4 +254,4 @@ def grow(file: system.File, start: int, stop: int, sparse: bool) -> None:
     if not sparse:
         system.allocate(file, start, stop)
     elif stop > file.stat.st_size:
-        os.ftruncate(file.fd, stop)
+        file.lengthen(stop)

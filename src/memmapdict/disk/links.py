@@ -13,6 +13,7 @@ from memmapdict import system
 from memmapdict.disk import names
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
+from memmapdict.system.paths import is_within
 
 
 class LocalFile(system.File):
@@ -75,4 +76,4 @@ def is_blob(directory: str, name: str, description: str = names.SCHEMA) -> bool:
 def outside(directory: str, name: str) -> str | None:
     """Where a name leads, if that is out of the directory."""
     root, target = os.path.realpath(directory), os.path.realpath(f"{directory}/{name}")
-    return None if os.path.commonpath([root, target]) == root else target
+    return None if is_within(target, root) else target

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -19,6 +18,7 @@ from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
 from memmapdict.schema import Field, Schema
 from memmapdict.schema.keys import Key
+from memmapdict.system.files import status
 
 T = TypeVar("T")
 
@@ -151,7 +151,7 @@ class Table(Source):
     def file_id(self) -> object:
         """Equal for tables on the same files, by whatever path they were opened."""
         try:
-            found = os.stat(self.path)
+            found = status(self.path)
         except OSError:
             return self.path
         return found.st_dev, found.st_ino

@@ -20,6 +20,7 @@ from memmapdict.schema import Key
 from memmapdict.schema.keys import KeyLike, natural
 from memmapdict.schema.meaning import attr_name
 from memmapdict.schema.step_keys import EPISODE
+from memmapdict.system.paths import relative
 
 Episodes = bool | KeyLike | list[KeyLike] | None
 _NUMBERED = r"(?:demo|episode|ep|traj|trajectory|rollout)[-_]?(?=[0-9]+(?:/|\.|$))"
@@ -75,7 +76,7 @@ class Search:
         self._said_jpeg = False
 
     def episodes_in(self, source: Contents) -> Iterator[Episode]:
-        name = os.path.relpath(source.path, self._root) if self._root else os.path.basename(source.path)
+        name = relative(source.path, self._root) if self._root else os.path.basename(source.path)
         if self._prefix is None:
             _check_is_one_episode(source)
             self._attrs[name] = source.attrs

@@ -33,6 +33,7 @@ from memmapdict.kernels.types import INT64, Array
 from memmapdict.schema import Key
 from memmapdict.schema.keys import KeyLike, as_key, show
 from memmapdict.schema.step_keys import EPISODE
+from memmapdict.system.paths import relative
 
 #: Groups that describe the data and have no rows, in Diffusion Policy's files and in D4RL's.
 _DESCRIPTIONS = ("meta", "metadata")
@@ -90,7 +91,7 @@ def steps_by_file(source: Contents, keys: Keys) -> Contents:
     """The chosen keys of a table as steps, with each of its files as one episode."""
     chosen, groups = chosen_entries(source, keys, besides=EPISODE)
     folder = os.path.commonpath([os.path.dirname(file.path) for file in source.files])
-    files = [(os.path.relpath(file.path, folder), n) for file, n in zip(source.files, source.lengths, strict=True)]
+    files = [(relative(file.path, folder), n) for file, n in zip(source.files, source.lengths, strict=True)]
     if not any(source.lengths):
         raise FormatError(f"{source.path} has no episode with a step in it")
     if empty := [name for name, length in files if not length]:

@@ -12,6 +12,7 @@ from memmapdict.formats.blobs import Blob, FileVersion
 from memmapdict.formats.entries import Contents, Refused
 from memmapdict.schema import Key
 from memmapdict.schema.keys import natural
+from memmapdict.system.paths import with_slashes
 
 #: How many folders are looked into for a first array, so that opening the wrong directory fails at once.
 _MOST_SEARCHED = 200
@@ -65,7 +66,7 @@ def store_around(contents: Contents) -> str | None:
     parent = places.parent(path := places.real(contents.path))
     while parent != places.parent(parent) and not _has(parent, names.SCHEMA):
         parent = places.parent(parent)
-    if path.removeprefix(parent).lstrip("/").startswith(names.REPAIR):
+    if with_slashes(path.removeprefix(parent)).lstrip("/").startswith(names.REPAIR):
         return None
     return parent if _has(parent, names.STATE) else None
 

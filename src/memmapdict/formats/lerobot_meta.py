@@ -17,6 +17,7 @@ from memmapdict.formats.entries import Contents
 from memmapdict.formats.json_files import parse_json, read_json
 from memmapdict.formats.lerobot_columns import parquet
 from memmapdict.schema.keys import natural
+from memmapdict.system.paths import leaves_folder, with_slashes
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 #: Text, and names such as {episode_index:06d}. `str.format` alone would also follow attributes.
@@ -69,7 +70,7 @@ class Meta:
             if not _TEMPLATE.fullmatch(template := str(self.info[setting])):
                 raise ValueError(f"{setting} is not a template of a path")
             name = template.format(video_key=camera, **numbers)
-        if os.path.isabs(name) or ".." in name.split("/"):
+        if leaves_folder(name):
             raise FormatError(f"{self.place} names {name!r:.200}, which is outside the dataset's folder")
         return self.file(name)
 
@@ -96,7 +97,8 @@ class Meta:
             raise FormatError(f"{self.root} has no episode with a step in it")
         with parsing(place):
             if self.is_v3:
-                names = sorted(glob.glob("meta/episodes/*/*.parquet", root_dir=self.root), key=natural)
+                found = glob.glob("meta/episodes/*/*.parquet", root_dir=self.root)
+                names = sorted(map(with_slashes, found), key=natural)
                 episodes = [row for name in names for row in self._table(name)]
             else:
                 episodes = list(self._lines("meta/episodes.jsonl"))

@@ -12,6 +12,7 @@ from memmapdict.formats.episodes import Episode, add_episodes
 from memmapdict.formats.minari_folder import HDF5_FILE, METADATA, SCALARS, SPACES, Folder
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
+from memmapdict.system.paths import relative
 
 _OURS = {"observations": "obs", "actions": "action", **{theirs: ours for ours, theirs in SCALARS.items()}}
 
@@ -39,7 +40,7 @@ def read(contents: Contents) -> None:
 def is_only_dataset(path: str) -> bool:
     """Whether replacing this directory would lose nothing but a Minari dataset."""
     own = re.compile(rf"data/({METADATA}|{HDF5_FILE}|\d+/({METADATA}|part-\d+\.(arrow|parquet)))")
-    files = (os.path.relpath(f"{folder}/{name}", path) for folder, _, names in os.walk(path) for name in names)
+    files = (relative(f"{folder}/{name}", path) for folder, _, names in os.walk(path) for name in names)
     if not os.path.isfile(f"{path}/data/{METADATA}") or os.listdir(path) != ["data"] or os.path.islink(f"{path}/data"):
         return False
     with open(f"{path}/data/{METADATA}", "rb") as file:

@@ -89,7 +89,9 @@ class Folder:
 def dataset_around(path: str) -> str | None:
     """The folder of the dataset whose HDF5 file this is."""
     folder, name = os.path.split(path)
-    return folder.removesuffix("/data") if name == HDF5_FILE and os.path.isfile(f"{folder}/{METADATA}") else None
+    if name != HDF5_FILE or not os.path.isfile(f"{folder}/{METADATA}"):
+        return None
+    return os.path.dirname(folder) if os.path.basename(folder) == "data" else folder
 
 
 def image_shape(space: minari_spaces.Space | None) -> Shape | None:

@@ -10,6 +10,7 @@ from typing import Any, TypeGuard
 from memmapdict.errors import warn
 from memmapdict.formats.arrangement import listing
 from memmapdict.formats.episodes import ATTRS
+from memmapdict.system.paths import relative
 
 #: The oldest Minari that can be told to take images as they are.
 _VERSION = "0.5.4"
@@ -68,8 +69,8 @@ def _is_table(value: Any) -> TypeGuard[dict[str, list[Any]]]:
 def _dataset_id(target: str) -> str:
     """Minari wants the path from its own folder of datasets on, and a version at the end."""
     root = os.path.realpath(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets"))
-    listed = target.startswith(f"{root}/")
-    name = os.path.relpath(target, root) if listed else os.path.basename(target)
+    listed = target.startswith(root + os.sep)
+    name = relative(target, root) if listed else os.path.basename(target)
     valid = re.sub(r"[^-\w/]", "_", name) + ("" if re.search(r".-v\d+$", name) else "-v0")
     if listed and valid != name:
         harm = f"minari.list_local_datasets() will fail for all of {root}"

@@ -23,6 +23,7 @@ from memmapdict.formats.entries import Contents
 from memmapdict.formats.places import Url
 from memmapdict.formats.table_folder import ARROW_SUFFIXES, PARQUET_SUFFIXES
 from memmapdict.schema.keys import KeyLike, natural
+from memmapdict.system.paths import relative
 
 
 class Format(NamedTuple):
@@ -253,8 +254,9 @@ def _of_table_folder(path: str) -> Format | None:
     with contextlib.suppress(OSError), os.scandir(path) as entries:
         if any(map(_is_other_data, entries)) or not (first := table_folder.first_file(path)):
             return None
-        if (top := f"{path}/{os.path.relpath(first, path).partition('/')[0]}") != first:
-            return kind if (kind := _of_directory(top)) in TABLES else None
+        top, slash, _ = relative(first, path).partition("/")
+        if slash:
+            return kind if (kind := _of_directory(f"{path}/{top}")) in TABLES else None
         return ARROW if by_suffix(first) is ARROW else PARQUET
     return None
 

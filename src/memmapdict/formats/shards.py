@@ -19,7 +19,7 @@ from memmapdict.formats.places import Url
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show
 from memmapdict.schema.meaning import classes_of
-from memmapdict.system.paths import PathLike
+from memmapdict.system.paths import PathLike, with_slashes
 
 
 class _Unread(Source):
@@ -51,7 +51,7 @@ def paths_of(source: object) -> list[str]:
         raise
     # A missing `train` must not become `train_old`: what follows a prefix is a shard's number.
     start = path if isinstance(path, Url) else Pattern.of(source).path
-    prefix = not _is_glob(source) and not found[0].startswith(f"{path.rstrip('/')}/")
+    prefix = not _is_glob(source) and not with_slashes(found[0]).startswith(f"{with_slashes(path).rstrip('/')}/")
     if prefix and not all(re.match(r"[-_.]?[0-9]", one.removeprefix(start)) for one in found):
         raise FileNotFoundError(
             errno.ENOENT, "no such store or file (for names that start so, end it with *)", str(path)

@@ -13,6 +13,7 @@ from memmapdict.formats.entries import Contents, Dense, as_shape
 from memmapdict.formats.tensordict import Files, add_level
 from memmapdict.kernels.types import Shape
 from memmapdict.schema import Key
+from memmapdict.system.paths import with_slashes
 
 _STORAGE = "storage_metadata.json"
 
@@ -53,7 +54,7 @@ def _pytree_leaf(files: Files, folder: str, name: str) -> tuple[Key, str]:
     """A dot in the name may part two levels, or belong to a key. The files tell which."""
     if name == "_-single-tensor-_":
         return (), f"{folder}{name}.memmap"
-    if "/" in name:
+    if "/" in with_slashes(name):
         raise ValueError(f"the leaf {name!r} has a slash in its name")
     levels: list[str] = []
     first, *rest = name.split(".")

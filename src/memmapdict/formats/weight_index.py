@@ -10,6 +10,7 @@ from memmapdict.formats import folder, places, pt, safetensors
 from memmapdict.formats.blobs import Blob, parsing
 from memmapdict.formats.entries import Contents
 from memmapdict.formats.json_files import parse_json
+from memmapdict.system.paths import leaves_folder
 
 
 def read(contents: Contents) -> None:
@@ -39,7 +40,7 @@ def read(contents: Contents) -> None:
 def _paths(index: str, names: Sequence[str]) -> dict[str, str]:
     """A shard lies beside the index, and may be a link to anywhere, as in Hugging Face's cache."""
     for name in names:
-        if os.path.isabs(name) or ".." in name.split("/"):
+        if leaves_folder(name):
             raise FormatError(f"{index} names {name!r:.200}, which is outside its folder")
         if isinstance(index, places.Url) and not name.endswith(".safetensors"):
             raise FormatError(f"{index} names {name!r:.200}, which is no safetensors file", advice=places.DOWNLOAD)

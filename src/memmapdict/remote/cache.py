@@ -23,6 +23,7 @@ from memmapdict.remote.cache_settings import LEAST_BYTES, checked_size, default_
 from memmapdict.remote.download import Download, Run
 from memmapdict.remote.file_spans import FileSpans, bytes_in, file_of, pieces, seemingly_missing, spans_of, start_of
 from memmapdict.remote.service import RemoteFile
+from memmapdict.system import limits
 from memmapdict.system.memory_map import span_of
 from memmapdict.system.paths import PathLike, absolute
 
@@ -63,6 +64,7 @@ class Cache:
 
     @lazy
     def _folder(self) -> CacheFolder:
+        limits.require("free mapped pages", "Reading rows from a URL", "Fetch the store with md.copy(url, path).")
         return CacheFolder(self.directory)
 
     def map(self, remote: RemoteFile) -> Array:

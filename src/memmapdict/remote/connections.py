@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import select
 import threading
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 from memmapdict import system
 from memmapdict.remote.options import usual_ca_bundle
+from memmapdict.system import sockets
 
 MOST_IN_FLIGHT = 256
 #: The longest that `Connections.wait` takes, in milliseconds.
@@ -65,11 +65,11 @@ class Connections:
         self._multi.setopt(pycurl.M_MAXCONNECTS, width)
         self._multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, width)
         self._multi.setopt(pycurl.M_SOCKETFUNCTION, self._watch)
-        self._poll = select.poll()
+        self._poll = sockets.new_poll()
         self._events = {
-            pycurl.POLL_IN: select.POLLIN,
-            pycurl.POLL_OUT: select.POLLOUT,
-            pycurl.POLL_INOUT: select.POLLIN | select.POLLOUT,
+            pycurl.POLL_IN: sockets.READABLE,
+            pycurl.POLL_OUT: sockets.WRITABLE,
+            pycurl.POLL_INOUT: sockets.READABLE | sockets.WRITABLE,
         }
         self._idle: list[_Line] = []
         self._busy: dict[Any, _Line] = {}
@@ -153,8 +153,7 @@ class Connections:
         return line
 
     def _note(self, socket: int, purpose: int) -> int:
-        os.set_inheritable(socket, False)
-        self._sockets[socket] = os.fstat(socket).st_ino
+        self._sockets[socket] = sockets.keep_socket(socket)
         return 0
 
     def _watch(self, what: int, socket: int, multi: object, data: object) -> None:

@@ -17,6 +17,7 @@ from memmapdict.kernels.types import Shape
 from memmapdict.replay.schemas import DISCOUNT, ROW_ID, WEIGHT
 from memmapdict.schema import Key, Schema
 from memmapdict.schema.keys import show
+from memmapdict.system.files import status
 
 
 class NewRows(BatchType):
@@ -49,4 +50,4 @@ class NewRows(BatchType):
             raise
 
     def _inodes(self) -> list[int]:
-        return [file.stat().st_ino for file in Path(self._path).rglob("*.npy")]
+        return [status(str(file)).st_ino for file in Path(self._path).rglob("*.npy")]

@@ -31,6 +31,7 @@ from memmapdict.replay.files import FOLDER
 from memmapdict.replay.ring import Ring
 from memmapdict.replay.schemas import TRUNCATED
 from memmapdict.schema import Key
+from memmapdict.system.paths import is_within
 
 _MOST_PASSES = 6
 _FEW_BYTES = 1 << 22
@@ -38,7 +39,7 @@ _FEW_BYTES = 1 << 22
 
 def snapshot(ring: Ring, target: str, overwrite: bool, under_lock: Callable[..., Any] | None = None) -> None:
     """`under_lock` takes the place of the ring's own."""
-    if os.path.commonpath([os.path.realpath(target), source := os.path.realpath(ring.path)]) == source:
+    if is_within(os.path.realpath(target), os.path.realpath(ring.path)):
         raise ValueError(f"a snapshot of {ring.path} cannot lie at or in that path")
     arguments = ring, target, overwrite, under_lock or ring.under_lock
     try:

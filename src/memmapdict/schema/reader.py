@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import stat
@@ -21,6 +22,8 @@ from memmapdict.schema.sizes import as_batch_size
 from memmapdict.schema.spec import parse_fields
 from memmapdict.schema.structure import STRUCTURE
 from memmapdict.schema.writer import END, VERSION, fields_section, version_of
+from memmapdict.system.files import open_file
+from memmapdict.system.mount_errors import replaced
 
 _OPTIONS = ("format", "batch_size", "attrs", "fields", "store", "$schema")
 _FORMAT = re.compile(r"memmapdict/([1-9][0-9]{0,8})")
@@ -32,6 +35,7 @@ _OWN = re.compile(rb'format: \S+\nstore: \{id: "([0-9a-f]{32})"[a-z0-9:, ]*\}\nb
 #: Emptied when full, which is safe among threads.
 _seen: dict[bytes, tuple[bytes | None, Parts]] = {}
 _CACHE_ENTRIES = 64
+_TRIES = 8
 _CACHE_BYTES = 16 << 20
 
 
@@ -44,12 +48,22 @@ class Parts(NamedTuple):
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     """The contents of a schema file. A pipe or a device is refused, not waited for."""
+    for _ in range(_TRIES):
+        try:
+            return _read_once(path)
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # every flush on another host replaces the file
+                raise
+    raise replaced(os.fspath(path))
+
+
+def _read_once(path: str | os.PathLike[str]) -> bytes:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         found = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
         raise SchemaError(f"expected a YAML file, found {found}", place=printable(os.fspath(path)))
     _check_size(status.st_size, os.fspath(path))
-    descriptor = os.open(path, os.O_RDONLY)  # Python's `open` makes four more system calls, for each shard.
+    descriptor = open_file(os.fspath(path), os.O_RDONLY, True)  # Python's `open` makes four more system calls
     try:
         data = os.read(descriptor, status.st_size + 1)
         # Another size means a short read, or a file that has just been replaced.

@@ -9,22 +9,38 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from memmapdict.errors import FormatError
+from memmapdict.system.mount_errors import replaced
 from memmapdict.system.platforms import current
 from memmapdict.system.platforms.common import UNSUPPORTED
 
 Stamp = tuple[int, bytes]
 
+open_file = current.open_file
+rename = current.rename
+remove_when_closed = current.remove_when_closed
+set_owner = current.set_owner
+status = current.status
+touch = current.touch
 sync = current.sync
 nameless_file = current.nameless_file
 
 
 class File:
-    """An open regular file, for a `with` block. A FIFO or a device in its place is refused without waiting."""
+    """An open regular file, for a `with` block. A FIFO or a device in its place is refused without waiting.
+
+    If another host removes it meanwhile, the block ends with the `FormatError` that says so.
+    """
 
     def __init__(self, path: str, flags: int = os.O_RDONLY, *, follow_link: bool = True) -> None:
         self.path = path
-        self.fd = current.open_file(path, flags, follow_link)
-        self.stat = os.fstat(self.fd)
+        self.fd = -1
+        try:
+            self.fd = current.open_file(path, flags, follow_link)
+            self.stat = os.fstat(self.fd)
+        except OSError as error:
+            if self.fd >= 0:
+                os.close(self.fd)
+            raise replaced(path) if error.errno == errno.ESTALE else error from None
         #: What tells it from every other file that exists now.
         self.id = self.stat.st_dev, self.stat.st_ino
         if not stat.S_ISREG(self.stat.st_mode):
@@ -34,12 +50,31 @@ class File:
     def __enter__(self) -> File:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        os.close(self.fd)
+    def __exit__(self, kind: object = None, error: Any = None, traceback: object = None) -> None:
+        try:
+            os.close(self.fd)
+        except OSError as late:  # NFS reports here what went wrong with a write
+            if late.errno != errno.ESTALE:
+                raise
+            kind, error = OSError, late
+        if kind is OSError and error.errno == errno.ESTALE:
+            raise replaced(error.filename or self.path) from None
 
     def read(self, size: int, offset: int = 0) -> bytes:
         """Up to `size` bytes."""
         return current.read(self.fd, size, offset)
+
+    def used_bytes(self) -> int:
+        """The disk space that it takes, which is less than its size if it has holes."""
+        return current.used_bytes(self.fd, self.stat)
+
+    def lengthen(self, size: int) -> None:
+        """Add zeros that take no disk space."""
+        current.lengthen(self.fd, size)
+
+    def trim(self, size: int) -> None:
+        """Give back the space beyond `size`, which nothing refers to. It stays on Windows while the file is mapped."""
+        current.trim(self.fd, size)
 
     def stamp(self) -> Stamp:
         """What tells it from a later file too, which may get its inode number, where the system has that."""
@@ -97,10 +132,6 @@ def announce(file: File, spans: Iterable[Sequence[int]]) -> None:
 def uncache(file: File, start: int, size: int) -> None:
     """Let the page cache drop what nobody has mapped of a span. Unwritten pages are sent to the disk, not lost."""
     current.uncache(file.fd, start, size)
-
-
-def rename(source: str, target: str) -> None:
-    os.replace(source, target)
 
 
 def private_folder(stem: str) -> str:

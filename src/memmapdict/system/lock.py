@@ -7,6 +7,7 @@ between uses, and lets the kernel free the lock of a process that is killed. A f
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import os
 import threading
@@ -15,6 +16,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from memmapdict import system
+from memmapdict.system import removal
+from memmapdict.system.mount_errors import GONE, no_locks
 from memmapdict.system.platforms import current
 
 T = TypeVar("T")
@@ -29,8 +32,10 @@ class FileLock(io.FileIO):
     def is_at(self, path: str) -> bool:
         """Whether this is open, and still the file at `path`. Whoever held the lock before us may have removed it."""
         try:
-            return not self.closed and os.path.samestat(os.fstat(self.fileno()), os.stat(path))
-        except FileNotFoundError:
+            return not self.closed and os.path.samestat(os.fstat(self.fileno()), current.status(path))
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
             return False
 
 
@@ -88,7 +93,10 @@ def run(path: str, work: Callable[..., T], *arguments: Any, shared: bool = False
     with FileLock(path, "r" if shared else "r+", opener=_open if shared else _open_or_create) as file:
         try:
             _running[key] = file
-            current.lock_file(file.fileno(), shared)
+            try:
+                current.lock_file(file.fileno(), shared)
+            except OSError as error:
+                raise _refused(file, path, error) from None
             return work(*arguments)
         finally:
             if not file.closed:
@@ -109,16 +117,24 @@ def held_here(path: str) -> FileLock | None:
     return None
 
 
-def hold(path: str, *, wait: bool = True, create: bool = True) -> HeldLock:
+def hold(path: str, *, wait: bool = True, create: bool = True, shared: bool = False) -> HeldLock:
     """Lock the file that is at `path` once the lock is free. Its holder may remove it, or replace it.
 
     Without `wait` this raises `BlockingIOError` if the lock is held, by this process too. Without `create` it raises
-    `FileNotFoundError` if there is no such file.
+    `FileNotFoundError` if there is no such file. A `shared` lock keeps out only those that are not.
     """
     while True:
         with contextlib.ExitStack() as failure:
+            is_new = create and not os.path.lexists(path)
             file = failure.enter_context(HeldLock(path, create))
-            current.lock_file(file.fileno(), wait=wait)
+            try:
+                current.lock_file(file.fileno(), shared, wait)
+            except OSError as error:
+                refusal = _refused(file, path, error)
+                if is_new and error.errno in system.NO_LOCKS:
+                    removal.remove(path)
+                if error.errno != errno.ESTALE:  # its holder, on another host, has removed it
+                    raise refusal from None
             if file.is_at(path):
                 failure.pop_all()
                 return file
@@ -132,9 +148,18 @@ def is_held(path: str) -> bool:
             current.unlock_file(file.fd)
     except BlockingIOError:
         return True
-    except FileNotFoundError:
-        pass
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, *system.NO_LOCKS):
+            raise
     return False
+
+
+def _refused(file: FileLock, path: str, error: OSError) -> OSError:
+    """Close a file that could not be locked, with no attempt to unlock it, and give the error that says why."""
+    io.FileIO.close(file)
+    if error.errno == errno.ESTALE:
+        return FileNotFoundError(errno.ENOENT, "another host has removed it", path)
+    return no_locks(path, error) if error.errno in system.NO_LOCKS else error
 
 
 def _open(path: str, flags: int) -> int:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from memmapdict import system
 from memmapdict.errors import FormatError
+from memmapdict.system.mount_errors import replaced
 
 Array = NDArray[Any]
 
@@ -62,7 +63,7 @@ class MemoryMap:
             if file.id == self.file_id:
                 return file
             os.close(file.fd)
-        raise FormatError(f"{self.path} was replaced or removed after it was opened. Open it again.")
+        raise replaced(self.path)
 
     def is_in_place(self) -> bool:
         with contextlib.suppress(FormatError), self.reopen():

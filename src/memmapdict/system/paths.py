@@ -6,6 +6,8 @@ import os
 import re
 from typing import TypeGuard
 
+from memmapdict.system.platforms import current
+
 PathLike = str | os.PathLike[str]
 #: Each with its usual spelling.
 BUCKET_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az"}
@@ -61,4 +63,26 @@ def absolute(path: PathLike) -> str:
     # What `..` means depends on the links before it. Those after it stay, as a name in a download cache must.
     if found := re.fullmatch(r"((?:.*/)?\.\.)(?:/+(.*))?", text, re.DOTALL):
         text = os.path.join(os.path.realpath(found[1]), found[2] or "")
-    return os.path.abspath(text)
+    return current.plain_path(os.path.abspath(text))
+
+
+def with_slashes(path: str) -> str:
+    """As names in a store, an archive or a bucket are spelt on every system."""
+    return path.replace(os.sep, "/")
+
+
+def relative(path: str, folder: str) -> str:
+    """The way from a folder to a path, with slashes."""
+    return with_slashes(os.path.relpath(path, folder))
+
+
+def leaves_folder(name: str) -> bool:
+    """Whether a name that a file gives for another could lead out of their folder."""
+    spelt = with_slashes(name)
+    return spelt.startswith("/") or bool(os.path.splitdrive(name)[0]) or ".." in spelt.split("/")
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Whether a real path is that of a folder, or lies under it. They may be on different drives."""
+    path, folder = os.path.normcase(path), os.path.normcase(folder)
+    return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)

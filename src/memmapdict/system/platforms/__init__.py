@@ -5,7 +5,9 @@ They deal in descriptors, addresses and paths, and import nothing from the rest 
 
 import sys
 
-if sys.platform == "darwin":
+if sys.platform == "win32":
+    from memmapdict.system.platforms import windows as current
+elif sys.platform == "darwin":
     from memmapdict.system.platforms import macos as current
 else:
     from memmapdict.system.platforms import linux as current

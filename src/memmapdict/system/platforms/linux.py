@@ -9,6 +9,7 @@ import mmap
 import os
 import resource
 import struct
+import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 
@@ -16,6 +17,9 @@ from memmapdict.system.platforms.common import UNSUPPORTED
 from memmapdict.system.platforms.posix import *  # noqa: F403
 from memmapdict.system.platforms.posix import ADVISED_BYTES, last_error, libc, statfs
 from memmapdict.system.platforms.procfs import *  # noqa: F403
+
+if sys.platform == "win32":
+    raise ImportError("this module is not for Windows")
 
 #: The numbers of NFS, SMB (three), AFS, Ceph, Lustre, GPFS, BeeGFS and Weka.
 _SHARED = {0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x5346414F, 0xC36400, 0xBD00BD0, 0x47504653, 0x19830326, 0x18031977}

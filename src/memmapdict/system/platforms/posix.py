@@ -10,9 +10,20 @@ import fcntl
 import mmap
 import os
 import resource
+import select
 import sys
 from collections.abc import Callable
+from multiprocessing import reduction
+from typing import Any
 
+from memmapdict.system.platforms.common import Ability
+
+if sys.platform == "win32":
+    raise ImportError("this module is not for Windows")
+
+#: Each with the reason, for an error.
+LACKS: dict[Ability, str] = {}
+READABLE, WRITABLE = select.POLLIN, select.POLLOUT
 ADVISED_BYTES = 1 << 17  # the kernel cuts one request down to the read-ahead size, which is seldom less
 _MAP_NORESERVE = 0x40 if sys.platform == "darwin" else 0x4000
 
@@ -38,7 +49,57 @@ def read_some(fd: int, target: memoryview, offset: int) -> int:
 
 read = os.pread
 write_some = os.pwrite
+#: `os.stat`, with the same numbers for a file as `os.fstat` gives.
+status = os.stat
+touch = os.utime
 user_id = os.geteuid
+new_poll = select.poll
+
+
+def lengthen(fd: int, size: int) -> None:
+    os.ftruncate(fd, size)
+
+
+trim = lengthen
+
+
+def used_bytes(fd: int, found: os.stat_result) -> int:
+    return found.st_blocks * 512
+
+
+def rename(source: str, target: str) -> None:
+    """It takes the place of a file, or of an empty folder."""
+    os.replace(source, target)
+
+
+def remove_when_closed(path: str) -> None:
+    """For a file that `os.unlink` refuses because it is mapped, which it never does here."""
+
+
+def set_owner(path: str, user: int, group: int) -> None:
+    """Root alone may give a file away, so for others only the group changes."""
+    os.chown(path, user if os.geteuid() == 0 else -1, group)
+
+
+def plain_path(path: str) -> str:
+    """A spelling of an absolute path to which names can be added with a slash."""
+    return path
+
+
+def lend_file(fd: int) -> Any:
+    """While a process is being started: what `borrow_file` turns into a descriptor there."""
+    return reduction.DupFd(fd)
+
+
+def borrow_file(lent: Any) -> int:
+    os.set_inheritable(fd := lent.detach(), False)
+    return fd
+
+
+def keep_socket(socket: int) -> int:
+    """Keep a socket from the programs that we start. The result is its inode, by which a forked child knows it."""
+    os.set_inheritable(socket, False)
+    return os.fstat(socket).st_ino
 
 
 def lock_file(fd: int, shared: bool = False, wait: bool = True) -> None:

@@ -7,11 +7,15 @@ import functools
 import math
 import os
 import resource
+import sys
 from pathlib import Path
 
 import numpy as np
 
 from memmapdict.system.platforms.common import PAGE, MappedFile
+
+if sys.platform == "win32":
+    raise ImportError("this module is not for Windows")
 
 #: The top three bits of a page's entry in the page map are: present, swapped, and of a file or shared.
 _PRESENT_AND_PRIVATE = 0b100
