@@ -118,6 +118,16 @@ def one_process(store, rows):
     check_training("token classification", *dataset("tags", input_ids=TOKENS, labels=tags), **tagging)
 
 
+def manual(block):
+    md.save("reviews", {"input_ids": TOKENS * 70, "label": [0, 1] * 455, "text": ["fine"] * 910}, sync=False)
+    sizes = {"n_positions": 8, "n_embd": 8, "n_layer": 1, "n_head": 1, "vocab_size": 12}
+    model = GPT2ForSequenceClassification(hf.GPT2Config(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=1))
+    before = model.score.weight.clone()
+    arguments = hf.TrainingArguments("unused", use_cpu=True, max_steps=2, save_strategy="no", report_to=[])
+    exec(block, {"md": md, "tokenizer": TOKENIZER, "model": model, "arguments": arguments})
+    check("the manual's example", torch.equal(model.score.weight, before), False)
+
+
 def rank(number, port, store, rows):
     place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
@@ -135,13 +145,14 @@ if __name__ == "__main__":
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "Creating a tensor from a list")  # the seq2seq collator's own
-    reviews = dataset("reviews", input_ids=TOKENS, label=[at % 2 for at in range(13)])
+    reviews = dataset("labelled", input_ids=TOKENS, label=[at % 2 for at in range(13)])
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=rank, args=(at, sys.argv[1], *reviews), daemon=True) for at in range(2)]
     for process in ranks:
         process.start()
     collators()
     one_process(*reviews)
+    manual(sys.argv[2])
     for process in ranks:
         process.join(120)
     sys.exit(any(process.exitcode != 0 for process in ranks))

@@ -1,7 +1,9 @@
+import doctest
 import re
 
 import pytest
-from support.pages import HEAVY_PAGE, PAGES, ROOT, blocks, page_runner, run_page
+from support.cli import output
+from support.pages import BUCKET_PAGE, HEAVY_PAGE, PAGES, ROOT, blocks, commands, page_runner, run_page
 
 
 @pytest.fixture(scope="module")
@@ -17,12 +19,17 @@ def test_the_readme_runs_in_a_new_interpreter(tmp_path):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES[1:] if blocks(page, "python") and page != HEAVY_PAGE],
+    [page for page in PAGES[1:] if blocks(page, "python") and page not in (HEAVY_PAGE, BUCKET_PAGE)],
     ids=lambda page: page.relative_to(ROOT / "docs").as_posix(),
 )
-def test_python_blocks_run(page, tmp_path, run_with_torch_loaded):
+def test_a_page_runs(page, tmp_path, run_with_torch_loaded, monkeypatch):
+    """First its Python, then its commands. Where it shows a command's output, that is what comes, but for `...`."""
     done = run_with_torch_loaded(page, tmp_path)
     assert done.returncode == 0, done.stderr
+    monkeypatch.chdir(tmp_path / "empty")
+    for arguments, shown in commands(page):
+        printed = output(*arguments)
+        assert not shown or doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
 def test_links_lead_somewhere():

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,18 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 #: Its blocks need Ray and Stable-Baselines3, so it runs with the heavy tests.
 HEAVY_PAGE = ROOT / "docs" / "reference" / "integrations.md"
+#: Its blocks need an S3 server, so it runs with the tests of buckets.
+BUCKET_PAGE = ROOT / "docs" / "reference" / "remote.md"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+def commands(page):
+    """The arguments of each `$ memmapdict` line of a page's console blocks, and the output that is shown under it."""
+    found = re.findall(r"^\$ memmapdict (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks(page, "console")), re.M)
+    return [(shlex.split(line, comments=True), shown) for line, shown in found]
 
 
 def prepare(page, folder):
