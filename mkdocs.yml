@@ -15,7 +15,7 @@ extra_css: [site/style.css]
 
 nav:
   - Home: index.md
-  - Start: start.md
+  - start.md
   - Guides:
       - guides/replay.md
       - guides/offline-rl.md
@@ -57,7 +57,7 @@ nav:
           - reference/replay.md
           - reference/episodes.md
           - reference/demonstrations.md
-  - Internals:
+  - In depth:
       - guarantees.md
       - platforms.md
       - format.md
