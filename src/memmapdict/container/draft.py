@@ -155,7 +155,10 @@ class Draft:
         if time.monotonic() > self._flushed_at + _FLUSH_SECONDS:
             self.store.flush()
             self._durable, self._flushed_at = done, time.monotonic()
-        self._record()
+            self._record()
+            system.sync(f"{self.path}/{_NAME}")
+        else:
+            self._record()
 
     def finish(self) -> None:
         """The rows reach the disk before the store can be opened."""

@@ -27,11 +27,17 @@ _IGNORED = {_INSIDE, "lost+found", ".DS_Store"}
 def is_store(path: str) -> bool:
     """Whether we made this directory, whatever has happened to it since."""
     with contextlib.suppress(OSError, FormatError), system.File(f"{path}/{names.STATE}") as file:
-        if file.read(len(state.MAGIC)) == state.MAGIC:
+        if file.read(len(state.MAGIC)) == state.MAGIC or _lost_its_bytes(path, file):
             return not os.path.exists(f"{path}/{_INSIDE}/{DRAFT}/{names.SCHEMA}")
     with contextlib.suppress(OSError, SchemaError):
         return read_schema(f"{path}/{names.SCHEMA}")[1] is not None
     return False
+
+
+def _lost_its_bytes(path: str, state_file: system.File) -> bool:
+    """A power loss before the first flush can leave the names of a store's files, and nothing in them."""
+    is_blank = state_file.read(state.SIZE + 1) in (b"", bytes(state.SIZE))
+    return is_blank and all(os.path.isfile(f"{path}/{name}") for name in (names.LOCK, names.SCHEMA))
 
 
 def publish_store(
@@ -202,6 +208,7 @@ def _keep_user_files(old: str, path: str) -> None:
             while os.path.lexists(target):  # the new store has a leaf of that name
                 target += ".kept"
             system.rename(source, target)
+            system.sync(os.path.dirname(target))
 
     for entry in set(entries) - own:
         keep(entry)
@@ -213,6 +220,7 @@ def _make_like(old: str, path: str, group: str) -> None:
         _make_like(old, path, os.path.dirname(group))
         os.mkdir(f"{path}/{group}")
         copy_permissions(f"{old}/{group}", f"{path}/{group}")
+        system.sync(os.path.dirname(f"{path}/{group}"))
 
 
 def _is_folder(path: str) -> bool:
