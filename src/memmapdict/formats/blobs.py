@@ -20,6 +20,7 @@ from memmapdict import system
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import printable
+from memmapdict.system.files import status
 from memmapdict.system.memory_map import map_bytes
 
 #: How much is inflated at a time.
@@ -75,7 +76,7 @@ class FileVersion(NamedTuple):
     def check_in_place(self) -> None:
         """Raise if the file was written to. One that was replaced or removed leaves its mappings as they were."""
         try:
-            now = os.stat(self.path)
+            now = status(self.path)
         except OSError:
             return
         if now.st_ino == self.inode:

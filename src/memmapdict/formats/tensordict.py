@@ -42,6 +42,7 @@ from memmapdict.kernels.types import INT64, Shape
 from memmapdict.schema import Key
 from memmapdict.schema.keys import show
 from memmapdict.system import removal
+from memmapdict.system.paths import leaves_folder
 
 META = "meta.json"
 _TENSORDICT = "<class 'tensordict._td.TensorDict'>"
@@ -140,7 +141,8 @@ def add_level(contents: Contents, files: Files, folder: str, key: Key, batch: Sh
     for name, child in children.items():
         ending = f"/{META}" if "type" in child else ".memmap"
         stem = folder + escaped(name)
-        if not files.has(stem + ending) and "/" not in name and name.strip(".") and files.has(folder + name + ending):
+        is_plain = "/" not in name and name.strip(".") and not leaves_folder(name)
+        if not files.has(stem + ending) and is_plain and files.has(folder + name + ending):
             stem = folder + name  # before 0.14, not every name was escaped
         if "type" in child:
             add_level(contents, files, f"{stem}/", (*key, name), batch)

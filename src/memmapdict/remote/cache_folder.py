@@ -115,7 +115,7 @@ class CacheFolder:
                 if re.fullmatch("[0-9a-f]{32}", entry.name):
                     with system.File(entry.path) as file:
                         url = _HEADER.unpack(file.read(_HEADER.size))[2].rstrip(b"\0").decode(errors="replace")
-                        found[url] = found.get(url, 0) + file.stat.st_blocks * 512
+                        found[url] = found.get(url, 0) + file.used_bytes()
         return dict(sorted(found.items()))
 
     def clear(self) -> None:
@@ -169,7 +169,7 @@ class CacheFolder:
             with ledger.open(path, os.O_CREAT) as file:
                 url = (remote.store or remote.url).encode(errors="replace")
                 system.write(file, _HEADER.pack(last, _data_offset(remote), url), 0)
-                os.ftruncate(file.fd, size)
+                file.lengthen(size)
         return ledger.open(path)
 
     def _write(self, ledger: Ledger, remote: RemoteFile, runs: list[tuple[int, bytes]]) -> None:

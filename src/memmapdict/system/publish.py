@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from memmapdict import system
 from memmapdict.system import lock, removal
+from memmapdict.system.files import set_owner
 from memmapdict.system.mount_errors import no_locks
 
 #: Makes a file or a folder at the free path that it is given. Any scratch files go under names that start with that.
@@ -162,7 +163,8 @@ class Stage:
 
     def _make_folders(self, path: str) -> None:
         if not os.path.isdir(path):
-            self._make_folders(os.path.dirname(path))
+            if os.path.dirname(path) != path:  # or it is a drive that is not there
+                self._make_folders(os.path.dirname(path))
             os.makedirs(path, exist_ok=True)
             if self.sync:
                 system.sync(os.path.dirname(path))
@@ -190,11 +192,11 @@ def copy_permissions(old: str, new: str) -> None:
 
 
 def _set_permissions(path: str, model: os.stat_result, mode: int) -> None:
-    """A mode means the same only with the same owner and group. Root alone may give a file away."""
+    """A mode means the same only with the same owner and group."""
     found = os.stat(path)
     if (found.st_uid, found.st_gid) != (model.st_uid, model.st_gid):
         with contextlib.suppress(OSError):  # a group that we are not in, or a file system without owners
-            os.chown(path, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
+            set_owner(path, model.st_uid, model.st_gid)
     if stat.S_IMODE(found.st_mode) != mode:
         with contextlib.suppress(PermissionError):  # a file system without modes
             os.chmod(path, mode)

@@ -18,6 +18,7 @@ import zlib
 from collections.abc import Iterator
 
 from memmapdict import system
+from memmapdict.system.files import remove_when_closed
 
 _OURS = ".removed-"
 _REMNANT = re.compile(rf"(\.nfs|\.fuse_hidden|{re.escape(_OURS)})[0-9a-f]{{8,}}")
@@ -140,7 +141,7 @@ def _set_aside(path: str, folder: str) -> bool:
     except OSError:
         return False
     with contextlib.suppress(OSError):
-        os.close(os.open(aside, os.O_RDONLY | getattr(os, "O_TEMPORARY", 0)))
+        remove_when_closed(aside)
     _to_sweep.add(folder)
     return True
 
