@@ -503,8 +503,8 @@ def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
-
-
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):
+    setattr(Leaf, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 for _name in _BINARY:
     _function = getattr(operator, f"__{_name}__")
     setattr(Leaf, f"__{_name}__", _operator(_function))
