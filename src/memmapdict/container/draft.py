@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import struct
 import threading
 import time
@@ -21,7 +22,9 @@ from memmapdict.compression.rows import CHECKSUM
 from memmapdict.container.view import View
 from memmapdict.container.widening import rows_as
 from memmapdict.disk import growth, names, state
+from memmapdict.disk.contents import lost
 from memmapdict.disk.creation import create_store
+from memmapdict.disk.integrity import bad_slots
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store
 from memmapdict.engine.plan import Plan
@@ -89,7 +92,7 @@ class Draft:
             self.length = None if length < 0 else length
             self.done = done if boot == system.boot_id() else self._durable
             if self._durable <= self.done <= self.store.stop and self.length in (None, self.store.stop):
-                self.store.locked(self.store.mark, state.OVERWRITTEN)
+                self.store.locked(self._take_over)
                 self.advance(self.done)
                 return
         raise FormatError(
@@ -174,6 +177,17 @@ class Draft:
     def close(self) -> None:
         while self._files:
             self._files.pop().release()
+
+    def _take_over(self) -> None:
+        """After a power loss, a row that is to be written again may have an entry and no values. It is emptied."""
+        store = self.store
+        if state.read(self.path).unclean_shutdown:
+            per_row = math.prod(store.inner or ())
+            for key, leaf in store.files.items():
+                field, slots = store.schema.fields[key], range(self.done * per_row, store.stop * per_row)
+                for bad in bad_slots.collect(field, leaf, lost(self.path, field, leaf, slots)):
+                    bad_slots.mend(self.path, bad, ring=False)
+        store.mark(state.OVERWRITTEN)
 
     def _reader(self) -> Plan:
         """One that sees the rows that workers have added."""
