@@ -4,15 +4,12 @@
  * comes between. */
 #include "steps.h"
 #include "sumtree.h"
+#include "system.h"
 #include "table.h"
 
 #include "mortal.h"
 
-#include <fcntl.h>
 #include <math.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { MOST_GUARDS = 8, MOST_HEAPS = 16, MOST_UNLOCKED_UPDATES = 1 << 14 };
 enum { BUSY, HIGHEST };
@@ -28,7 +25,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *arguments; /* keeps alive all that is borrowed from them */
     const char *lock_path, *state_path;
-    unsigned long long inode;
+    Inode inode;
     Py_buffer state, counters;
     Word *committed, *claimed;
     Guard guards[MOST_GUARDS];
@@ -44,22 +41,15 @@ static void publish(Word *word, uint64_t value) {
     atomic_thread_fence(memory_order_seq_cst);
 }
 
-static void unlock(int fd) {
-    flock(fd, LOCK_UN);
-    close(fd);
-}
-
-/* The lock file, locked; or -1 if it is taken, or Python has something to do first. */
-static int lock_at_once(const Appender *self) {
-    int fd = open(self->lock_path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0) return -1;
-    if (flock(fd, LOCK_EX | LOCK_NB) < 0) return close(fd), -1;
-    struct stat found;
-    bool ready = !stat(self->state_path, &found) && found.st_ino == self->inode;
+/* The lock file, locked; or NO_LOCK if it is taken, or Python has something to do first. */
+static FileLock lock_at_once(const Appender *self) {
+    FileLock lock = try_file_lock(self->lock_path);
+    if (lock == NO_LOCK) return NO_LOCK;
+    bool ready = has_inode(self->state_path, self->inode);
     for (const Guard *guard = self->guards; guard < self->guards + self->guard_count; guard++)
         ready &= atomic_load(guard->word) - guard->least <= guard->most - guard->least;
     if (self->tree.levels) ready &= !atomic_load((Word *)self->counters.buf + BUSY);
-    return ready ? fd : (unlock(fd), -1);
+    return ready ? lock : (release_file_lock(lock), NO_LOCK);
 }
 
 static void set_busy(const Appender *self, bool busy) {
@@ -174,8 +164,8 @@ static bool place_packed(const Packed *packed) {
 
 static PyObject *append_columns(const Appender *self, const AddressTable *table, const Columns *columns, size_t count,
                                 const double *priorities, const Steps *steps, const Packed *packed) {
-    int fd = lock_at_once(self);
-    if (fd < 0) return stop_for(known.needs_lock);
+    FileLock lock = lock_at_once(self);
+    if (lock == NO_LOCK) return stop_for(known.needs_lock);
     uint64_t start = first_free_id(self), first = self->capacity ? start % self->capacity : start;
     bool room = self->capacity ? count <= self->capacity && table->starts[1] == self->capacity * self->per_row
                                : product_or_most(start + count, self->per_row) <= table->starts[1];
@@ -188,7 +178,7 @@ static PyObject *append_columns(const Appender *self, const AddressTable *table,
         commit(self, start, count, priorities);
         if (steps) settle_steps(steps->linker);
     }
-    unlock(fd);
+    release_file_lock(lock);
     return ready ? PyLong_FromUnsignedLongLong(start) : stop_for(known.needs_lock);
 }
 
@@ -273,18 +263,19 @@ static PyObject *appender_prioritize(PyObject *object, PyObject *args) {
     const Appender *self = (Appender *)object;
     PyObject *id_array, *value_array, *result = NULL;
     Py_buffer ids, values;
-    int locked, fd;
+    int locked;
+    FileLock lock;
     if (!PyArg_ParseTuple(args, "OOp:prioritize", &id_array, &value_array, &locked)) return NULL;
     if (!self->tree.levels) return PyErr_Format(PyExc_ValueError, "these rows have no priorities");
     if (borrow_integers(id_array, &ids, "ids") < 0) return NULL;
     if (borrow_priorities(value_array, integer_count(&ids), &values) == 0) {
         if (locked) {
             result = prioritize_rows(self, &ids, values.buf);
-        } else if (integer_count(&ids) > MOST_UNLOCKED_UPDATES || (fd = lock_at_once(self)) < 0) {
+        } else if (integer_count(&ids) > MOST_UNLOCKED_UPDATES || (lock = lock_at_once(self)) == NO_LOCK) {
             stop_for(known.needs_lock);
         } else {
             result = prioritize_rows(self, &ids, values.buf);
-            unlock(fd);
+            release_file_lock(lock);
         }
         PyBuffer_Release(&values);
     }
@@ -301,11 +292,20 @@ static Word *word_at(const Py_buffer *view, Py_ssize_t at) {
     return (size_t)at < integer_count(view) && (uintptr_t)view->buf % sizeof(Word) == 0 ? (Word *)view->buf + at : NULL;
 }
 
+static int to_inode(PyObject *number, void *address) {
+    PyObject *bits = PyLong_FromLong(64), *high = bits ? PyNumber_Rshift(number, bits) : NULL;
+    if (high) *(Inode *)address = (Inode){PyLong_AsUnsignedLongLongMask(number), PyLong_AsUnsignedLongLongMask(high)};
+    Py_XDECREF(bits);
+    Py_XDECREF(high);
+    return !PyErr_Occurred();
+}
+
 static int set_up(Appender *self, PyObject *args) {
     PyObject *state, *guards, *tree, *values, *nodes, *counters;
     Py_ssize_t committed, claimed, capacity, per_row;
-    if (!PyArg_ParseTuple(args, "yyKOnnO!nnO!:Appender", &self->lock_path, &self->state_path, &self->inode, &state,
-                          &committed, &claimed, &PyTuple_Type, &guards, &capacity, &per_row, &PyTuple_Type, &tree) ||
+    if (!PyArg_ParseTuple(args, "yyO&OnnO!nnO!:Appender", &self->lock_path, &self->state_path, to_inode, &self->inode,
+                          &state, &committed, &claimed, &PyTuple_Type, &guards, &capacity, &per_row, &PyTuple_Type,
+                          &tree) ||
         borrow_bytes(state, &self->state, true) < 0)
         return -1;
     self->committed = word_at(&self->state, committed), self->claimed = word_at(&self->state, claimed);

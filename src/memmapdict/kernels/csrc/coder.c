@@ -1,8 +1,8 @@
 #include "coder.h"
 
+#include "system.h"
 #include "workers.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -23,7 +23,7 @@ struct Tools {
 };
 
 /* Nobody forks in the middle of a call, so a child can go on with the tools of the thread that it was made from. */
-static pthread_key_t tools_key;
+static ThreadSlot tools_slot;
 
 static void free_tools(void *ended) {
     Tools *tools = ended;
@@ -33,8 +33,8 @@ static void free_tools(void *ended) {
 }
 
 static Tools *take_tools(void) {
-    Tools *tools = pthread_getspecific(tools_key);
-    if (tools || !(tools = calloc(1, sizeof *tools)) || !pthread_setspecific(tools_key, tools)) return tools;
+    Tools *tools = slot_value(tools_slot);
+    if (tools || !(tools = calloc(1, sizeof *tools)) || set_slot(tools_slot, tools)) return tools;
     free(tools);
     return NULL;
 }
@@ -159,7 +159,7 @@ static PyType_Spec spec = {
 };
 
 int add_coder(PyObject *module) {
-    if (!pthread_key_create(&tools_key, free_tools)) return add_type(module, "RowCoder", &spec);
+    if (create_slot(&tools_slot, free_tools)) return add_type(module, "RowCoder", &spec);
     PyErr_NoMemory();
     return -1;
 }
