@@ -108,6 +108,12 @@ def test_release_drops_the_idle_blocks_alone():
     assert block()() is kept()
 
 
+def test_without_the_gil_no_block_is_used_again(monkeypatch):
+    assert pool.empty((SIZE,), BYTE).base is not None
+    monkeypatch.setattr(pool, "has_gil", lambda: False)
+    assert pool.empty((SIZE,), BYTE).base is None
+
+
 def test_threads_never_share_a_block():
     def work(mark):
         for _ in range(300):

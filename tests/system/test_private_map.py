@@ -1,9 +1,11 @@
 """A read-only leaf lies on a mapping of its own, which may have served another before."""
 
+import errno
 import multiprocessing
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch
 
 import memmapdict as md
 from memmapdict import system
+from memmapdict.system import private_map
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 DATA = np.arange(6 * 700).reshape(6, 700)  # rows share pages
@@ -54,6 +57,20 @@ def test_a_mapping_that_was_written_to_follows_the_file_again(store):
     alias(store)[...] = -1
     md.open(store.path, "r+")["x"] = 7
     assert (alias(store) == 7).all()
+
+
+@pytest.mark.parametrize("has_gil", [True, False])
+def test_a_mapping_is_used_again_only_under_the_gil(store, monkeypatch, has_gil):
+    monkeypatch.setattr(private_map, "has_gil", lambda: has_gil)
+    first, second = (alias(store).ctypes.data for _ in range(2))
+    assert (first == second) == has_gil
+
+
+def test_a_copy_of_its_own_is_a_plain_one_where_no_private_mapping_fits(store, monkeypatch):
+    view = md.open(store.path, backend="numpy")["x"][::2]
+    monkeypatch.setattr(system, "map_file", mock.Mock(side_effect=OSError(errno.ENOMEM, "no room")))
+    copy = private_map.own_copy(view)
+    assert copy.flags.writeable and np.array_equal(copy, DATA[::2])
 
 
 def test_threads_never_share_a_mapping(store):

@@ -3,6 +3,7 @@
 Every array handed out has its block as `base`, and so has every view of it, while tensors and DLPack capsules hold
 one of those. A block is therefore idle exactly when its reference count says that only the pool knows it. A taker
 holds a reference before it counts them, so two threads can never both find one block idle, and a hit takes no lock.
+That needs the GIL, and without it nothing is reused.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.kernels.types import Array
+from memmapdict.system.interpreter import has_gil
 
 # From this size on, malloc gives freed memory back to the kernel, and filling a new array takes ten times as long as
 # filling a pooled one. Below it, malloc is the quicker pool.
@@ -104,7 +106,7 @@ system.after_fork(_pool.reset)  # inherited blocks are copy-on-write, so dearer 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`, but a large array gets aligned memory that an earlier one no longer needs."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if not POOLED_BYTES <= nbytes <= _MOST_BYTES // 2 or dtype.hasobject:
+    if not POOLED_BYTES <= nbytes <= _MOST_BYTES // 2 or dtype.hasobject or not has_gil():
         return np.empty(shape, dtype)
     step = 1 << (int(nbytes).bit_length() - 3)  # four sizes to each doubling; pages never touched cost nothing
     size = -(-nbytes // step) * step

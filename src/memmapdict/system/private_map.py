@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import os
 import threading
 import time
 import weakref
@@ -14,6 +13,8 @@ import numpy as np
 
 from memmapdict import system
 from memmapdict.errors import FormatError
+from memmapdict.system.files import status
+from memmapdict.system.interpreter import has_gil
 from memmapdict.system.memory_map import Array, MemoryMap, address_of, crowded, span_of
 
 #: The largest view that is served as a copy when its file is gone, or no mapping can be made.
@@ -49,7 +50,7 @@ class PrivateViews:
         if shared is None:
             return view.copy()
         memory = _idle_one(shared.spares, _IDLE)
-        if memory is not None and self._empty(shared, memory):
+        if memory is not None and has_gil() and self._empty(shared, memory):
             return np.ndarray(view.shape, view.dtype, memory, self._first, view.strides)
         try:
             file = shared.reopen()
@@ -88,7 +89,7 @@ class PrivateViews:
     def _empty(self, shared: MemoryMap, memory: Array) -> bool:
         """Discard the private pages under the view, if the file is still in its place and has them all."""
         try:
-            found = os.stat(shared.path)
+            found = status(shared.path)
         except OSError:
             return False
         if (found.st_dev, found.st_ino) != shared.file_id or found.st_size < shared.offset + self._stop:
@@ -108,7 +109,10 @@ def own_copy(view: Array) -> Array:
     first = shared.offset + address_of(view) - shared.address
     start = first - first % system.PAGE
     with shared.reopen() as file:
-        memory = np.asarray(MemoryMap(file, start, first - start + span_of(view), writable=True, private=True))
+        try:
+            memory = np.asarray(MemoryMap(file, start, first - start + span_of(view), writable=True, private=True))
+        except OSError:  # it is charged in full where memory is not overcommitted, and a strided view spans more
+            return view.copy()
     return np.ndarray(view.shape, view.dtype, memory, first - start, view.strides)
 
 
@@ -134,7 +138,7 @@ class _Common:
 
 
 def _private(file: system.File, offset: int, size: int) -> Array | None:
-    """None if a limit on memory leaves no room for it."""
+    """None if a limit on memory leaves no room for it, or if it would not follow the file, as on macOS."""
     if size <= system.private_memory_left() * _SHARE_OF_ROOM:
         with contextlib.suppress(OSError):
             return np.asarray(MemoryMap(file, offset, size, writable=True, private=True))
