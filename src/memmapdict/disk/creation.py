@@ -74,9 +74,10 @@ def create_store(
             if finish:
                 finish(directory)
         if sync:
-            for name in [*(file.name for leaf in files.values() for file in leaf), *small]:
-                system.sync(f"{directory}/{name}")
-            sync_folders(directory, files)
+            with system.syncs_as_one():
+                for name in [*(file.name for leaf in files.values() for file in leaf), *small]:
+                    system.sync(f"{directory}/{name}")
+                sync_folders(directory, files)
 
     try:
         publish_store(path, build, overwrite, sync)

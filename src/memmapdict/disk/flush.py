@@ -40,13 +40,15 @@ def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capac
         counters.store(DIRTY, FLUSHING)  # in-place writers take no lock: this makes them mark the store again
     if counters.words[DIRTY] == FLUSHING:
         _touch(directory, [names.STATE, *(file.name for file in leaf_files), *LocalFolder(directory).companions()])
-    for file in leaf_files:
-        file.sync(directory)
-    sync_own_folders(directory)
+    with system.syncs_as_one():
+        for file in leaf_files:
+            file.sync(directory)
+        sync_own_folders(directory)
     if counters.words[UNSYNCED]:
-        system.sync(f"{directory}/{names.SCHEMA}")
-        sync_folders(directory, files)
-        _sync_parents(os.path.realpath(directory))
+        with system.syncs_as_one():
+            system.sync(f"{directory}/{names.SCHEMA}")
+            sync_folders(directory, files)
+            _sync_parents(os.path.realpath(directory))
         counters.store(UNSYNCED, 0)
     counters.store(SYNCING, 1)
     counters.store(DURABLE, committed)
@@ -77,8 +79,9 @@ def publish_length(directory: str, files: Mapping[Key, LeafFiles], slots: int, l
         with leaf.rows.open(directory, os.O_RDWR) as file:
             if leaf.rows.rows_in_header(file) != slots:
                 system.write(file, leaf.rows.header(slots), 0)
-    for leaf in files.values():
-        leaf.rows.sync(directory)
+    with system.syncs_as_one():
+        for leaf in files.values():
+            leaf.rows.sync(directory)
     schema, identity = read_own_schema(directory)
     if schema.batch_size and schema.batch_size[0] != length:
         batch_size = (length, *schema.batch_size[1:])

@@ -154,6 +154,7 @@ class CacheFolder:
                 removal.remove(f"{self.directory}/{name}")
         os.mkdir(self.path)
         with system.File(f"{self.path}/claims", os.O_RDWR | os.O_CREAT) as file:
+            file.lengthen(PAGE)  # macOS is not asked to punch beyond the end
             if not system.punch(file, 0, PAGE):
                 problem = f"a cache needs a file system with sparse files. {_ADVICE}"
                 raise OSError(errno.ENOTSUP, problem, self.directory)

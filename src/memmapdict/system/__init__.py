@@ -24,6 +24,7 @@ from memmapdict.system.files import (
     read_into,
     rename,
     sync,
+    syncs_as_one,
     uncache,
     write,
 )

@@ -22,6 +22,7 @@ set_owner = current.set_owner
 status = current.status
 touch = current.touch
 sync = current.sync
+syncs_as_one = current.syncs_as_one
 nameless_file = current.nameless_file
 
 

@@ -34,9 +34,10 @@ def publish(path: str, build: Build, check: Callable[[], bool]) -> None:
 
     def build_and_sync(draft: str) -> None:
         build(draft)
-        for folder, _, files in os.walk(draft):
-            for name in (*files, ""):
-                system.sync(f"{folder}/{name}")
+        with system.syncs_as_one():
+            for folder, _, files in os.walk(draft):
+                for name in (*files, ""):
+                    system.sync(f"{folder}/{name}")
         if not os.path.isdir(draft):
             system.sync(draft)
 

@@ -69,11 +69,26 @@ def test_a_sync_covers_mapped_pages_and_ends_at_the_drive(file, calls):
 
 def test_syncs_as_one_empty_the_drive_once_and_last_and_keep_no_descriptor(file, calls):
     before = os.listdir("/proc/self/fd")
-    with current.syncs_as_one():
+    with system.syncs_as_one():
         system.sync(file.path)
         system.sync(os.path.dirname(file.path))
     assert [call for call, _ in calls] == ["fsync", "fsync", "drive"]
     assert os.listdir("/proc/self/fd") == before
+
+
+def test_the_drive_is_emptied_as_often_for_many_leaves_as_for_one_and_before_the_state_vouches(tmp_path, calls):
+    counts = []
+    for leaves in (1, 12):
+        calls.clear()
+        data = {f"x{number}": ROWS for number in range(leaves)}
+        with md.save(tmp_path / str(leaves), data, backend="numpy") as store:
+            store.extend(data)
+            start = len(calls)
+        counts.append(sum(call == "drive" for call, _ in calls))
+        vouched = calls.index(("msync", f"{store.path}/state"), start)
+        assert calls[vouched - 1][0] == "drive"
+        assert {("msync", f"{store.path}/{key}.npy") for key in data} <= set(calls[start:vouched])
+    assert counts[0] == counts[1]
 
 
 def test_holes_get_space_and_what_was_stored_in_them_stays(file):

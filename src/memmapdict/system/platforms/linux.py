@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -97,6 +98,10 @@ def sync(path: str) -> None:
             raise
     finally:
         os.close(fd)
+
+
+#: A block whose syncs need be done only when it ends, in any order. That saves time on macOS.
+syncs_as_one = contextlib.nullcontext
 
 
 def nameless_file() -> int:

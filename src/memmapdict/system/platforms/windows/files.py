@@ -213,6 +213,9 @@ def uncache(fd: int, start: int, size: int) -> None:
     pass
 
 
+syncs_as_one = contextlib.nullcontext
+
+
 def sync(path: str) -> None:
     """It takes the right to write. What lacks that holds no write of ours, and not every system syncs a folder."""
     try:
