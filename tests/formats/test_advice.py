@@ -4,6 +4,7 @@ import ast
 import gzip
 import json
 import os
+import pathlib
 import pickle
 import re
 import shlex
@@ -16,6 +17,7 @@ import h5py
 import numpy as np
 import pandas
 import PIL.Image
+import pyarrow.json
 import pytest
 import scipy.io
 import scipy.sparse
@@ -64,10 +66,19 @@ def folder(**files):
     return write
 
 
+def photos(path):
+    for name in ("cat", "dog"):
+        os.makedirs(f"{path}/{name}")
+        PIL.Image.fromarray(X.astype("u1")).save(f"{path}/{name}/1.PNG")
+    Path(path, "README").write_text("Two photos")
+
+
 @pytest.mark.parametrize(
     ("path", "write", "named", "expected"),
     [
         ("a.csv", lambda path: FRAME.to_csv(path, index=False), "CSV", COLUMNS),
+        ("a.jsonl", lambda path: FRAME.to_json(path, orient="records", lines=True), "JSON", COLUMNS),
+        ("photos", photos, "folder of images", {"data": np.stack([X, X]).astype("u1")}),
         ("a.png", PIL.Image.fromarray(X.astype("u1")).save, "image", {"data": X.astype("u1")[None]}),
         ("sub", ROWS._get_sub_tensordict(slice(1, 3)).memmap, "_SubTensorDict", {"x": X[1:3]}),
     ],
@@ -80,7 +91,7 @@ def test_a_format_with_no_reader_is_named_with_a_route_that_works(path, write, n
     with pytest.raises(md.FormatError, match=named) as caught:
         md.open(path)
     assert not re.search(f"{DAMAGE}|raw bytes", str(caught.value))
-    modules = {"pandas": pandas, "scipy": scipy, "PIL": PIL, "tensordict": tensordict}
+    modules = {module.__name__: module for module in (pandas, pathlib, pyarrow, scipy, PIL, tensordict)}
     assert_holds(follow(caught.value, path, **modules), expected)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 from memmapdict.errors import FormatError
@@ -14,6 +16,8 @@ from memmapdict.system.paths import is_url
 
 #: How much of a file is looked at.
 START_BYTES = 4096
+#: How many of the files under a folder are looked at, by name.
+_SOME_FILES = 100
 _UNPACK = "Unpack it, and open what it holds."
 
 
@@ -51,6 +55,11 @@ _FILES = (
     (rb"\x0e\x03\x13\x01", "an HDF4 file", "Load its arrays yourself, and give them to md.save()."),
     (rb"SQLite format 3\0", "an SQLite database", "Query it yourself, and give its columns to md.save()."),
     (
+        rb'\{"[^"]+":',
+        "not a store, but JSON text",
+        "If it has a record on each line: md.save(store_path, pyarrow.json.read_json(path))",
+    ),
+    (
         rb"(?=.*[\n,])([\t\r\n -~]|[\xc2-\xf4]([\x80-\xbf]+|\Z))+\Z|\xff\xfe([ -~]\0){4}",  # UTF-8, or UTF-16
         "not a store, but text",
         "If it is CSV with a header line: md.save(store_path, pandas.read_csv(path, dtype_backend='numpy_nullable'))",
@@ -80,7 +89,16 @@ def _of_directory(path: str) -> tuple[str, str] | None:
     if is_laid_out_as_minari(path):
         what = "laid out as a Minari dataset, but has no metadata.json that counts its episodes"
         return what, "Was its writing or its copy interrupted? If an old Minari wrote it, download it again."
+    if (suffix := _commonest_suffix(path)).lower() in (".jpg", ".jpeg", ".png"):
+        files = f"sorted(pathlib.Path(path).rglob('*{suffix}'))"
+        return "not a store, but a folder of images", _built(f"{files}, codec='jpeg'")
     return None
+
+
+def _commonest_suffix(folder: str) -> str:
+    names = (name for _, _, files in itertools.islice(os.walk(folder), _SOME_FILES) for name in files)
+    counts = Counter(os.path.splitext(name)[1] for name in itertools.islice(names, _SOME_FILES))
+    return max(counts, key=counts.__getitem__, default="")
 
 
 def is_laid_out_as_minari(path: str) -> bool:
