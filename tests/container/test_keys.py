@@ -195,6 +195,8 @@ def test_repr_shows_the_tree_and_keeps_text_as_text(tmp_path):
         "    '\\x1b[2J'  float32[4, 256]  4.0 KiB",
         "    a&b        str[4]            varies",
     ]
+    assert "4.0 KiB besides variable leaves" in repr(store)
+    assert "batch_size=[4], size varies," in repr(store.select(("<script>", "a&b")))
     page = store._repr_html_()
     assert "&lt;script&gt;" in page and "a&amp;b" in page
     assert "<script>" not in page and "<i>" not in page and "\x1b" not in page

@@ -69,8 +69,9 @@ def _title(plan: Plan, rows: Selection) -> str:
     source = plan.source
     tables = {table.path: table.writable for table in source.tables()}
     where = repr(source.path) if source.path else f"{len(tables):,} store{'s' * (len(tables) != 1)}"
-    more = " besides variable leaves" if any(field.varying_dims for field in plan.fields.values()) else ""
-    size = human_bytes(plan.row_bytes * rows.size) + more
+    size = human_bytes(plan.row_bytes * rows.size)
+    if any(field.varying_dims for field in plan.fields.values()):
+        size = f"{size} besides variable leaves" if plan.row_bytes else "size varies"
     mode = "writable" if all(tables.values()) and not source.read_only else "read-only"
     return f"MemmapDict({where}, batch_size={list(rows.shape)}, {size}, {mode})"
 
