@@ -61,7 +61,7 @@ def test_numbers_and_scalars(kernels, dtype):
     scalars = [np.ones((), Field(other).numpy)[()] for other in DTYPES]
     for row in [(), (1,), (2,), (0,)]:
         for shape in [(), (1,), (3,)]:
-            for value in [*NUMBERS, *scalars, np.str_("1"), np.timedelta64(1), None, "1", b"\1", [1]]:
+            for value in [*NUMBERS, *scalars, np.str_("1"), np.timedelta64(1, "s"), None, "1", b"\1", [1]]:
                 takes(kernels, Field(dtype, row), value, shape)
 
 

@@ -344,9 +344,7 @@ def test_workers_use_one_thread(store):
 @pytest.mark.parametrize("killed", [True, False])
 def test_workers_end_with_their_parent(store, killed):
     code = """
-        import multiprocessing
-        slow = lambda batch: time.sleep(3600) if batch["id"][0] else batch
-        loop = iter(md.Loader(md.open(sys.argv[1], backend="numpy"), 10, workers=2, transform=slow))
+        loop = iter(md.Loader(md.open(sys.argv[1], backend="numpy"), 10, workers=2, transform=stuck_after_the_first))
         next(loop)
         print(*(child.pid for child in multiprocessing.active_children()), flush=True)
         if sys.argv[2] == "True":

@@ -1,5 +1,6 @@
 """Datasets and transforms that worker processes can import, and a way to run a script in a new process."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -73,7 +74,7 @@ class Samples:
         if isinstance(fault, BaseException):
             raise fault
         if isinstance(fault, str):
-            os.kill(os.getpid() if fault == "die" else os.getppid(), signal.SIGKILL)
+            os.kill(os.getpid() if fault == "die" else multiprocessing.parent_process().pid, signal.SIGKILL)
             time.sleep(60)
         return {key: value for key, value in {**sample(index), **fault}.items() if value is not ...}
 
@@ -90,6 +91,10 @@ def noisy(batch, rng):
 
 def globally_noisy(batch):
     return {**batch, "own": np.random.random(len(batch["id"])) + random.random()}
+
+
+def stuck_after_the_first(batch):
+    return time.sleep(3600) if batch["id"][0] else batch
 
 
 def start(code, *arguments):
