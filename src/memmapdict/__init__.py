@@ -28,7 +28,7 @@ if _typing.TYPE_CHECKING:
     from memmapdict.replay import EpisodeBuffer, ReplayBuffer
     from memmapdict.summary.stats import stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 #: Features are imported on first use, to keep `import memmapdict` light.
 _MODULES = {
