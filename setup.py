@@ -1,4 +1,4 @@
-"""Builds the C extension.
+"""Builds the C extension, with gcc or clang. MSVC cannot, so `.ci/dist` builds the wheel for Windows with zig.
 
 Where it cannot be built, the install succeeds and the NumPy kernels serve, unless `MEMMAPDICT_NATIVE=1` is set.
 """
@@ -17,10 +17,8 @@ SOURCES = "src/memmapdict/kernels/csrc"
 STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
-def flags(compiler: str, platform: str) -> tuple[list[str], list[str]]:
-    """The flags for compiling and for linking. The platform is the target's, which need not be this machine's."""
-    if compiler == "msvc":
-        return ["/std:c11", "/experimental:c11atomics", "/O2", "/W3"], []
+def flags(platform: str) -> tuple[list[str], list[str]]:
+    """For compiling and for linking. The platform is the target's, which need not be this machine's."""
     compiling, linking = ["-std=c11", "-O3", "-Wall", "-Wextra"], []
     if not platform.startswith(("win", "mingw")):
         compiling += ["-pthread", "-fvisibility=hidden", "-D_GNU_SOURCE=1", "-D_DARWIN_C_SOURCE=1"]
@@ -39,7 +37,7 @@ class BuildExtension(build_ext):
         return os.path.join(*name.split(".")) + suffix if suffix else super().get_ext_filename(name)
 
     def build_extension(self, extension: Extension) -> None:
-        extension.extra_compile_args, extension.extra_link_args = flags(self.compiler.compiler_type, self.plat_name)
+        extension.extra_compile_args, extension.extra_link_args = flags(self.plat_name)
         # If this build fails, an earlier one must not be installed in its place.
         Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
         super().build_extension(extension)
