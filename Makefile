@@ -1,7 +1,8 @@
 # Every target sets up what it needs. Only Python 3.11 or later, make and a C compiler must be there already,
-# and micromamba for `test-buckets` and `bench`.
+# and micromamba for the programs that come from conda-forge. `test-platforms` needs root on Debian.
 PYTHON ?= python3
 BIN = .venv/bin
+INSTALL = -m pip install -q --no-compile
 PYTEST = $(BIN)/python -m pytest -q -n 2
 NATIVE_SOURCES = setup.py pyproject.toml $(wildcard src/memmapdict/kernels/csrc/*)
 # LeRobot 0.3.3 writes its format v2.1, and 0.4.4 writes v3.0.
@@ -10,14 +11,15 @@ PEERS = $(patsubst %,.venv-bench/peers/%.done,lerobot-0.3.3 lerobot-0.4.4 robomi
 EVERY_LINE = kill_at_any_line or killed_at_any_line
 EVERY_LINE_FILES = $(shell grep -rlE --include='test_*.py' --exclude-dir=heavy '$(subst $() or ,|,$(EVERY_LINE))' tests)
 WEED = .seaweedfs/bin/weed
+PLATFORMS = $(patsubst .ci/platforms/%,platform-%,$(wildcard .ci/platforms/*))
 KILLS ?= 1000
 SECONDS ?= 60
 # The tests start many processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
 HEAVY_PARTS = heavy-folder heavy-numpy heavy-peers heavy-every-line
-.PHONY: demo test test-heavy test-buckets test-gpu lint sanitize kills fuzz bench dist compatibility clean
-.PHONY: peers $(HEAVY_PARTS)
+.PHONY: demo test test-heavy test-buckets test-platforms test-gpu lint sanitize kills fuzz bench docs dist lock clean
+.PHONY: peers $(HEAVY_PARTS) $(PLATFORMS)
 
 demo: .venv/demo.done .venv/package.done
 	$(BIN)/python examples/demo.py
@@ -28,7 +30,7 @@ test: .venv/test.done .venv/package.done
 # Its parts wait a good deal, for the disk and for other processes, so `make -j2` is quicker. The longest is first.
 test-heavy: $(HEAVY_PARTS)
 
-heavy-folder: .venv/heavy.done .venv/package.done
+heavy-folder: .venv/heavy.done .venv/dist.done .venv/package.done
 	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy --ignore tests/heavy/buckets
 
 heavy-numpy: .venv/test.done .venv/package.done
@@ -44,6 +46,12 @@ heavy-every-line: .venv/test.done .venv/package.done
 test-buckets: .venv/heavy.done .venv/package.done $(WEED)
 	MEMMAPDICT_NATIVE=1 .ci/buckets $(BIN)/python -n 2 tests/heavy/buckets
 
+# QUICK=1 leaves out the slow tests of each part. One part is `make platform-nfs`, say.
+test-platforms: $(PLATFORMS)
+
+$(PLATFORMS): platform-%: .venv/test.done .venv/dist.done .venv/package.done
+	.ci/platforms/$* $(BIN)/python $(if $(QUICK),-m "not slow")
+
 # In an environment that has torch with CUDA already, as in `make test-gpu PYTHON=/opt/env/bin/python`.
 test-gpu:
 	.ci/gpu $(PYTHON) $(ROW)
@@ -52,6 +60,8 @@ lint: .venv/heavy.done .venv/package.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	.ci/conda .platforms/actionlint actionlint=1.7.12 shellcheck=0.11.0
+	PATH="$(CURDIR)/.platforms/actionlint/bin:$$PATH" actionlint
 
 sanitize: .venv/test.done .venv/package.done
 	.ci/sanitize $(BIN)/python
@@ -66,36 +76,40 @@ fuzz: .venv/test.done .venv/fuzz.done .venv/package.done
 bench: peers $(WEED)
 	.venv-bench/bin/python -m benchmarks $(ROW)
 
-dist: .venv/test.done
-	$(BIN)/python -m build
+docs: .venv/docs.done
+	$(BIN)/mkdocs build --strict
 
-compatibility: .venv/test.done
-	$(BIN)/python -m pip install -q uv
-	.ci/compatibility
+# TARGETS may name any of linux-64, linux-aarch64, osx-64, osx-arm64 and win-64. The default is the first two.
+dist: .venv/dist.done
+	.ci/dist $(BIN)/python dist $(TARGETS)
+
+# After a change to the requirements. UPGRADE=--upgrade also takes newer versions.
+lock: .venv/lock.done
+	.ci/lock $(BIN)/uv $(UPGRADE)
 
 clean:
-	rm -rf .venv .venv-bench .venv-gpu .seaweedfs build dist src/*.egg-info src/memmapdict/kernels/*.so
+	rm -rf .venv .venv-bench .venv-gpu .seaweedfs .platforms build dist site src/*.egg-info src/memmapdict/kernels/*.so
 
 .venv/pyvenv.cfg .venv-bench/pyvenv.cfg:
 	$(PYTHON) -m venv $(@D)
 
-.venv/%.done: requirements/%.txt .venv/pyvenv.cfg
-	$(BIN)/python -m pip install -q --no-compile -r $<
+.venv/%.done: requirements/%.txt requirements/dev.lock .venv/pyvenv.cfg
+	$(BIN)/python $(INSTALL) -c requirements/dev.lock -r $<
 	touch $@
 
 .venv/test.done: .venv/demo.done
 .venv/heavy.done: .venv/test.done
 
 .venv/package.done: $(NATIVE_SOURCES) .venv/demo.done
-	$(BIN)/python -m pip install -q --no-build-isolation -e .
+	$(BIN)/python $(INSTALL) -c requirements/dev.lock --no-build-isolation -e .
 	touch $@
 
-.venv-bench/requirements.done: requirements/bench.txt requirements/peers.txt .venv-bench/pyvenv.cfg
-	.venv-bench/bin/python -m pip install -q --no-compile -r $<
+.venv-bench/requirements.done: requirements/bench.txt requirements/peers.txt requirements/bench.lock .venv-bench/pyvenv.cfg
+	.venv-bench/bin/python $(INSTALL) -c requirements/bench.lock -r $<
 	touch $@
 
 .venv-bench/bench.done: $(NATIVE_SOURCES) .venv-bench/requirements.done
-	.venv-bench/bin/python -m pip install -q --no-build-isolation -e .
+	.venv-bench/bin/python $(INSTALL) -c requirements/bench.lock --no-build-isolation -e .
 	touch $@
 
 peers: $(PEERS)
@@ -113,7 +127,4 @@ endif
 
 # SeaweedFS is the S3 server of the tests and the benchmarks.
 $(WEED):
-	@command -v micromamba >/dev/null || { echo "micromamba is needed, to install SeaweedFS from conda-forge." >&2; exit 1; }
-	rm -rf .seaweedfs
-	micromamba create -q -y -p "$(CURDIR)/.seaweedfs" --override-channels -c conda-forge seaweedfs=4.18 \
-		|| { rm -rf .seaweedfs; exit 1; }
+	.ci/conda .seaweedfs seaweedfs=4.18
