@@ -12,7 +12,7 @@ from memmapdict.batch.arguments import check_float, check_int
 from memmapdict.disk import changes
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.store import flush_at_exit
+from memmapdict.disk.flush import sync_own_folders
 from memmapdict.disk.store_stage import is_store
 from memmapdict.errors import SchemaError
 from memmapdict.replay import codecs, schemas
@@ -118,9 +118,11 @@ def _create(path: str, capacity: int, schema: Schema | None, settings: Settings)
             create_files(directory, settings, capacity)
         if schema is not None and settings.envs is not None:
             create_tails(directory, schema)
+        sync_own_folders(directory)
 
     try:
-        flush_at_exit(create_store(path, schema or Schema._of({}, {}, (0,)), capacity=capacity, finish=finish))
+        # Synced, so that the same call attaches to it after a power loss.
+        create_store(path, schema or Schema._of({}, {}, (0,)), sync=True, capacity=capacity, finish=finish)
     except FileExistsError:
         if not is_store(path):
             raise
