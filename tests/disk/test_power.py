@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from support import compressed_stores
 from support.disk import (
+    FIELDS,
     another_boot,
     appending_in_python,
     load,
@@ -27,6 +28,7 @@ from support.disk import (
 
 import memmapdict as md
 from memmapdict import system
+from memmapdict.container import draft
 from memmapdict.disk import state
 from memmapdict.kernels import appender
 
@@ -311,6 +313,37 @@ def test_accepted_rows_keep_their_values_when_more_are_added(live):
         del store["extra"]
         store.extend(rows([20, 21]))
         assert numbers_in(load(live)) == [*range(7), 20, 21]
+
+
+def test_going_back_to_the_last_flush_ends_the_warning_though_no_later_row_is_left(live):
+    make(live, 3).append(row(3))
+    state.State(str(live), True).store(state.COMMITTED, 3)
+    with another_boot():
+        assert md.repair(live) == []
+        assert md.repair(live, drop_unflushed=True)[0].startswith("Went back to the last flush.")
+        assert numbers_in(load(live)) == [0, 1, 2]
+
+
+def test_a_build_resumes_though_unflushed_rows_have_lost_their_values(live):
+    samples = [row(number) for number in range(6)]
+    with mock.patch.object(draft, "_FLUSH_SECONDS", 0), pytest.raises(md.SchemaError):
+        md.build(live, [*samples[:2], *[{}] * 4], schema=FIELDS, backend="numpy")
+    flushed = (live / "text@values.npy").read_bytes()
+    with pytest.raises(md.SchemaError):
+        md.build(live, [*samples[:5], {}], schema=FIELDS, backend="numpy")
+    (live / "text@values.npy").write_bytes(flushed)
+    with another_boot():
+        assert numbers_in(md.build(live, samples, schema=FIELDS, backend="numpy")) == list(range(6))
+
+
+@pytest.mark.parametrize("keeps_sizes", [False, True])
+def test_a_store_whose_files_never_got_their_bytes_can_be_replaced(live, keeps_sizes):
+    md.save(live, rows(range(3)), backend="numpy").close()
+    for file in filter(os.path.isfile, list(live.rglob("*"))):
+        file.write_bytes(bytes(file.stat().st_size * keeps_sizes))
+    with pytest.raises(md.FormatError):
+        load(live)
+    assert numbers_in(md.save(live, rows([7, 8]), overwrite=True, backend="numpy")) == [7, 8]
 
 
 def test_an_overwritten_row_that_lost_its_values_cannot_be_accepted(live):

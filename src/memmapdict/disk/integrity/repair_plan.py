@@ -274,7 +274,10 @@ class RepairPlan:
 
     def _cut(self, whole: list[tuple[int, LeafFile]], drop_unflushed: bool) -> None:
         if drop_unflushed and self.counters and self.schema.batch_size and self.counters.dirty != state.CLEAN:
-            self._cut_to(self.counters.durable, "were added after the last flush")
+            counters = self.counters
+            if counters.unclean_shutdown and counters.dirty == state.APPENDED and self.length == counters.durable:
+                self.notes.append("Went back to the last flush. No row that was added after it had reached the disk.")
+            self._cut_to(counters.durable, "were added after the last flush")
         if whole:
             rows, file = min(whole, key=lambda each: each[0])
             self._cut_to(rows, f"{file.name} (leaf {show(file.key)}) did not have")
