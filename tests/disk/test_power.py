@@ -19,6 +19,7 @@ from support.disk import (
     load,
     make,
     numbers_in,
+    patch_file,
     picture,
     row,
     rows,
@@ -344,6 +345,19 @@ def test_a_store_whose_files_never_got_their_bytes_can_be_replaced(live, keeps_s
     with pytest.raises(md.FormatError):
         load(live)
     assert numbers_in(md.save(live, rows([7, 8]), overwrite=True, backend="numpy")) == [7, 8]
+
+
+def test_a_last_observation_that_lost_its_bytes_and_its_owner_is_emptied(live):
+    buffer = md.EpisodeBuffer(live, 8, codec={"obs": "png"}, backend="numpy")
+    image = np.ones((2, 2), np.uint8)
+    for ends in False, True:
+        buffer.add({"obs": image, "next_obs": image, "reward": 0.0, "terminated": ends, "truncated": False})
+    for name in "owners.npy", "tails/obs@values.npy":
+        file = live / "@replay" / name
+        patch_file(file, 4096, bytes(file.stat().st_size - 4096))
+    with another_boot(), warned() as caught:
+        md.EpisodeBuffer(live, backend="numpy").flush()
+    assert "now zeros or empty: some last observations of 'obs'" in str(caught[-1].message)
 
 
 def test_an_overwritten_row_that_lost_its_values_cannot_be_accepted(live):

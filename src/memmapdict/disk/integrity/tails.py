@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from memmapdict.disk import names
 from memmapdict.disk.buffer_arrays import LINKS, OWNERS, read_array
 from memmapdict.disk.folder import Folder
 from memmapdict.disk.leaves import LeafFile, LeafFiles
-from memmapdict.kernels.links import tails_in_use
+from memmapdict.kernels.links import TAIL, successors, tails_in_use
 from memmapdict.kernels.types import Array
 
 
@@ -27,7 +29,12 @@ def in_use(folder: Folder, tails: Array) -> Array:
     counters = folder.counters()
     links, owners = _mapped(folder, LINKS, counters.reserved), _mapped(folder, OWNERS, 1)
     tails, first = tails[tails < len(owners)], max(counters.claimed - counters.reserved, 0)
-    return tails[tails_in_use(links[: counters.reserved], owners, tails, first, counters.committed)]
+    links = links[: counters.reserved]
+    if counters.unclean_shutdown:  # a step's link may have reached the disk, and the owner of its tail not
+        ids = np.arange(first, counters.committed)
+        last = ids[~successors(links, ids, counters.committed)[1]]
+        return tails[np.isin(tails, links[last % len(links), TAIL])]
+    return tails[tails_in_use(links, owners, tails, first, counters.committed)]
 
 
 def _mapped(folder: Folder, file: LeafFile, least: int) -> Array:
