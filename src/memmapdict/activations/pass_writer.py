@@ -16,7 +16,7 @@ from memmapdict.container.memmapdict import MemmapDict
 from memmapdict.container.new_store import handle
 from memmapdict.container.view import tables_of
 from memmapdict.container.widening import rows_as
-from memmapdict.disk import state
+from memmapdict.disk import hosts, state
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.store import Store, flush_at_exit
 from memmapdict.disk.store_stage import clear_up, is_store
@@ -105,6 +105,7 @@ class PassWriter:
     def _open(self, overwrite: bool) -> Store:
         path = self._path
         if is_store(path):
+            hosts.check_turn_is_free(path)
             self._claim.take(path)
         if overwrite or not is_store(path):
             empty = Schema._of({}, {}, (0,))

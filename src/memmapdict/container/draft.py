@@ -21,7 +21,7 @@ from memmapdict.batch.ragged import Column, Ragged
 from memmapdict.compression.rows import CHECKSUM
 from memmapdict.container.view import View
 from memmapdict.container.widening import rows_as
-from memmapdict.disk import growth, names, state
+from memmapdict.disk import growth, hosts, names, state
 from memmapdict.disk.contents import lost
 from memmapdict.disk.creation import create_store
 from memmapdict.disk.integrity import bad_slots
@@ -81,6 +81,7 @@ class Draft:
 
     def resume(self) -> None:
         """Open the store that was claimed."""
+        hosts.check_turn_is_free(self.path)  # where locks stay on one host, claiming has not waited for it
         with warnings.catch_warnings():
             warnings.simplefilter(
                 "ignore", RuntimeWarning

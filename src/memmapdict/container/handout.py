@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 
+from memmapdict.disk.hosts import OtherHostError
 from memmapdict.engine.plan import LeafPlan
 from memmapdict.engine.selection import Selection
 from memmapdict.engine.source import LeafLocation, Table
@@ -33,7 +34,7 @@ def map_for_user(location: LeafLocation, writable: bool = True) -> Handout:
             if location.table.observations:
                 location.table.warn_of_next_obs([location.key])
             return Handout(location, location.array, True)
-        except (FormatError, SchemaError):
+        except (FormatError, SchemaError, OtherHostError):
             pass
     if location.private is None:
         location.private = PrivateViews(location.array)

@@ -12,7 +12,7 @@ from memmapdict.batch.blocks import BLOCK_BYTES
 from memmapdict.container.batch_function import BatchFunction, Job, Result
 from memmapdict.container.draft import Draft, Written, write_rows
 from memmapdict.container.view import tables_of
-from memmapdict.disk import changes, names
+from memmapdict.disk import changes, hosts, names
 from memmapdict.disk.store import Store
 from memmapdict.disk.store_stage import is_store, taken
 from memmapdict.errors import FormatError, SchemaError, reworded, warn
@@ -68,6 +68,7 @@ class Mapper:
 
     def into(self, store: Store, prefix: Key) -> None:
         """Add the results to the store, under `prefix`."""
+        hosts.check_turn_is_free(store.path)
         if not store.writable:  # this raises, and says why, before a file is made
             store.locked(changes.check_changeable, store)
         with _draft_inside(store.path) as draft, contextlib.closing(self):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from memmapdict import system
-from memmapdict.disk import contents, names, state
+from memmapdict.disk import contents, hosts, names, state
 from memmapdict.disk.holes import missing_bytes
 from memmapdict.disk.leaves import KEEP_WHOLE, LeafFiles, files_of, folders_of, with_ties
 from memmapdict.disk.links import check_inside
@@ -18,6 +18,8 @@ from memmapdict.schema import Schema, StoreIdentity, parse_schema
 from memmapdict.schema.keys import Key, show
 from memmapdict.schema.limits import MAX_BYTES
 from memmapdict.schema.reader import has_end, read_bytes
+from memmapdict.system import mounts
+from memmapdict.system.paths import relative
 
 #: What to advise instead for a ring, which has no end to cut back to.
 _RING_ADVICE = {
@@ -37,6 +39,8 @@ class Directory(NamedTuple):
     stamps: Mapping[str, system.Stamp]
     #: Whether some file has less disk space than length.
     holes: bool
+    #: None on a local disk. While another host is writing, `counters` has the rows that it has flushed.
+    sight: hosts.Sight | None
 
 
 def read_with_identity(directory: str) -> tuple[Schema, StoreIdentity | None]:
@@ -67,18 +71,13 @@ def check_names(place: str, schema: Schema, found: Iterable[str]) -> None:
             )
 
 
-def may_hold_leaves(folder: str) -> bool:
-    """By the name of a folder in a store."""
-    return not folder.startswith(".") and names.OWN not in folder
-
-
 def _names_in(directory: str) -> Iterator[str]:
     for folder, inner, found in os.walk(directory):
-        inner[:] = filter(may_hold_leaves, inner)
+        inner[:] = filter(names.may_hold_leaves, inner)
         if folder != directory and names.SCHEMA in found:  # another store
             inner.clear()
         else:
-            yield from sorted(os.path.relpath(f"{folder}/{name}", directory) for name in found)
+            yield from sorted(relative(f"{folder}/{name}", directory) for name in found)
 
 
 def read_own_schema(directory: str) -> tuple[Schema, StoreIdentity]:
@@ -94,14 +93,14 @@ def as_own(directory: str, schema: Schema, identity: StoreIdentity | None) -> tu
 
 def read_directory(directory: str, known: tuple[Schema, StoreIdentity] | None = None) -> Directory:
     """Takes no lock, so a writer may change the store in mid-look: only a fault that is seen twice running counts."""
-    seen = None
+    seen, is_shared = None, mounts.is_shared(directory)
     while True:
-        identity = None
+        identity, sight = None, hosts.look(directory) if is_shared else None
         try:
             schema, identity = known or read_own_schema(directory)
-            return _read_once(directory, schema, identity)
+            return _read_once(directory, schema, identity, sight)
         except FormatError as error:
-            now = (str(error), _version(directory))
+            now = (str(error), _version(directory), sight and sight.version)
             if now == seen:
                 if identity and identity.capacity is not None and error.advice in _RING_ADVICE:
                     raise reworded(error, advice=_RING_ADVICE[error.advice]) from None
@@ -117,9 +116,13 @@ def _version(directory: str) -> tuple[int, int] | None:
     return found.st_ino, found.st_mtime_ns
 
 
-def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Directory:
-    counters = state.read(directory)
+def _read_once(directory: str, schema: Schema, identity: StoreIdentity, sight: hosts.Sight | None) -> Directory:
+    counters = (sight and sight.counters) or state.read(directory)
     check_agreement(directory, schema, identity, counters)
+    # What was not flushed may have reached the disk, or the server, in any order.
+    in_order = not counters.unclean_shutdown
+    if sight and sight.writer:
+        counters, in_order = _flushed_part(counters, identity.capacity is not None), False
     files = with_ties(files_of(schema), identity.tied) if identity.tied else files_of(schema)
     for folder in folders_of(files.values()):
         if os.path.islink(f"{directory}/{folder}"):
@@ -133,7 +136,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
             leaf.rows.check_size(file, counters.durable if unclean else counters.reserved)
             if (rows := leaf.rows.rows_in_header(file)) > stated:
                 stated, ahead = rows, file.path
-            if rows < counters.published and identity.capacity is None and not counters.unclean_shutdown:
+            if rows < counters.published and identity.capacity is None and in_order:
                 raise behind_error(file.path, key, rows, counters)
             reserved = min(reserved, leaf.rows.whole_rows(file.stat.st_size))
             stamps[leaf.rows.name], holes = file.stamp(), holes or missing_bytes(file) > 0
@@ -143,7 +146,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
                 if owned := identity.capacity is not None and not leaf.coded:
                     count = values_in_ring(schema.fields[key], identity.capacity or 0)
                 file.stat = os.fstat(file.fd)  # after the header: the values are written before it
-                leaf.values.check_size(file, 0 if counters.unclean_shutdown and not owned else count)
+                leaf.values.check_size(file, count if in_order or owned else 0)
                 stamps[leaf.values.name], holes = file.stamp(), holes or missing_bytes(file) > 0
         if leaf.dictionary:
             with leaf.dictionary.open(directory) as file:
@@ -151,7 +154,7 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
     now = state.read(directory)
     if (now.id, now.generation) != (counters.id, identity.generation) and read_own_schema(directory)[1] != identity:
         raise FormatError(f"{directory} was changed while it was being opened")
-    if stated > now.committed and not counters.unclean_shutdown:
+    if stated > now.committed and in_order:
         raise FormatError(
             f"{ahead} has {stated:,} rows, but {directory}/{names.STATE} has {counters.committed:,}. "
             "Were they copied at different times?"
@@ -163,7 +166,15 @@ def _read_once(directory: str, schema: Schema, identity: StoreIdentity) -> Direc
             if (slot := contents.first_outside(directory, schema.fields[key], leaf, slots)) is not None:
                 committed = slot // per_row
         counters = counters._replace(reserved=reserved, committed=committed)
-    return Directory(schema, identity, counters, files, stamps, holes)
+    return Directory(schema, identity, counters, files, stamps, holes, sight)
+
+
+def _flushed_part(counters: state.Snapshot, ring: bool) -> state.Snapshot:
+    """The counters without the rows that were appended since the last flush, or since the store was made."""
+    if ring:
+        return counters._replace(dirty=state.CLEAN)
+    rows = max(counters.durable, counters.published)
+    return counters._replace(committed=rows, reserved=rows, durable=rows, dirty=state.CLEAN)
 
 
 def behind_error(path: str, key: Key, rows: int, counters: state.Snapshot) -> FormatError:

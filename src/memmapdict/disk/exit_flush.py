@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from memmapdict import system
+from memmapdict.disk.hosts import Turn
 from memmapdict.errors import FormatError
 
 
@@ -32,11 +33,15 @@ _finalized: set[int] = set()
 
 
 def register(name: str, store: Unflushed) -> None:
-    # A forked multiprocessing child runs these finalizers and skips atexit.
+    arm()
+    unflushed[name] = store
+
+
+def arm() -> None:
+    """A forked multiprocessing child runs these finalizers and skips atexit."""
     if os.getpid() not in _finalized and (util := sys.modules.get("multiprocessing.util")):
         util.Finalize(None, _flush_all, exitpriority=0)
         _finalized.add(os.getpid())
-    unflushed[name] = store
 
 
 def _flush_all() -> None:
@@ -51,6 +56,7 @@ def _flush_all() -> None:
             if os.path.isdir(path) and isinstance(error, OSError):  # damage is reported by whoever opens it next
                 print(f"memmapdict: could not flush {path!r} at exit: {error}", file=sys.stderr)
     unflushed.clear()
+    Turn.close_all()
 
 
 def _has_inode(path: str, inode: int) -> bool:

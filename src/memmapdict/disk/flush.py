@@ -20,12 +20,15 @@ from memmapdict.disk.state import (
     OVERWRITTEN,
     PUBLISHED,
     SYNCING,
+    TOKEN,
     UNSYNCED,
     State,
+    new_token,
 )
 from memmapdict.schema import Schema, StoreIdentity, dump_schema
 from memmapdict.schema.keys import Key
 from memmapdict.system import publish
+from memmapdict.system.files import touch
 
 
 def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capacity: int | None) -> None:
@@ -50,6 +53,8 @@ def flush(directory: str, counters: State, files: Mapping[Key, LeafFiles], capac
             sync_folders(directory, files)
             _sync_parents(os.path.realpath(directory))
         counters.store(UNSYNCED, 0)
+    if counters.words[TOKEN]:
+        counters.store(TOKEN, new_token())
     counters.store(SYNCING, 1)
     counters.store(DURABLE, committed)
     counters.store(DIRTY, CLEAN)
@@ -64,7 +69,7 @@ def _touch(directory: str, files: list[str]) -> None:
     """Writing to a mapped page that is dirty already leaves the file's time alone, and `rsync` goes by that."""
     for name in files:
         with contextlib.suppress(FileNotFoundError):  # syncing it says so better
-            os.utime(f"{directory}/{name}")
+            touch(f"{directory}/{name}")
 
 
 def is_flushed(counters: State) -> bool:

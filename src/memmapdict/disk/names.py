@@ -14,6 +14,8 @@ OWN = "@"
 PENDING = f"{OWN}pending"
 #: Says how far `md.build` has got, until it finishes.
 BUILD = f"{OWN}build"
+#: Names the host whose turn it is to write, on a file system that hosts share.
+WRITER = f"{OWN}writer"
 #: Holds the draft of the leaves that `map` is adding.
 MAP = f"{OWN}map"
 #: A buffer's own files; and among them, the leaves of the last observations of its episodes.
@@ -27,6 +29,11 @@ _LONGEST = 120
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789_-.")
 _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)")
 _RISKY_DOT = re.compile(r"^\.|\.(?=(npy|yaml)?$)")
+
+
+def may_hold_leaves(folder: str) -> bool:
+    """By the name of a folder in a store."""
+    return not folder.startswith(".") and OWN not in folder
 
 
 def encode(name: str) -> str:

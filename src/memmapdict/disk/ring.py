@@ -26,7 +26,7 @@ class TooFewRows(ValueError):
 
 
 class _Updated(Exception):
-    """An update was under way at some moment of a copy."""
+    """An update was under way at some moment of a copy, or another host has had a turn."""
 
 
 class Readable(Protocol):
@@ -90,13 +90,14 @@ def read_live(
 def _copy(
     ring: Readable, copy: Callable[..., Copied[T]], torn: Array | None, locked: bool = False
 ) -> tuple[T, Array | None]:
+    version = ring.store.shared and not locked and ring.store.version_elsewhere()
     if (updates := ring.words[UPDATES]) != ring.store.updates_seen:
         if updates >= UNDER_WAY and not locked:
             raise _Updated
         ring.store.catch_up()
     result, least, ids = copy(*live_ids(ring), torn)
     intact = max(kernels.load(ring.counters, CLAIMED) - ring.capacity, 0)
-    if ring.words[UPDATES] != updates and not locked:
+    if (ring.words[UPDATES] != updates and not locked) or (version and version != ring.store.version_elsewhere()):
         raise _Updated
     if least >= intact or not len(again := np.flatnonzero(np.less(ids, intact))):
         return result, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import struct
 from typing import NamedTuple
@@ -19,7 +20,7 @@ VERSION = 1
 #: A number past this is damage, and no version.
 _LAST_VERSION = 255
 SIZE = 256
-_LAYOUT = struct.Struct("<8sQ16s11Q16s8xQ104x")
+_LAYOUT = struct.Struct("<8sQ16s11Q16s8x2Q96x")
 (GENERATION, COMMITTED, CLAIMED, RESERVED, DURABLE, PUBLISHED, DIRTY, SEALED, REPLACED, UNSYNCED, UNFINISHED, BOOT) = (
     range(4, 16)
 )
@@ -27,6 +28,8 @@ _LAYOUT = struct.Struct("<8sQ16s11Q16s8xQ104x")
 SYNCING = 17
 #: How many updates a ring has had, plus UNDER_WAY from when the latest is in the journal until its rows have it.
 UPDATES, UNDER_WAY = 18, 1 << 62
+#: 0, until a host takes a turn at writing. From then on it is drawn anew whenever other hosts have more to read.
+TOKEN = 19
 #: Values of DIRTY: what was written since the last flush. FLUSHING is OVERWRITTEN with a flush under way.
 CLEAN, APPENDED, FLUSHING, OVERWRITTEN = range(4)
 REBUILD = "md.repair rebuilds it."
@@ -49,6 +52,7 @@ class Snapshot(NamedTuple):
     unfinished: int = 0
     boot: bytes = bytes(16)
     updates: int = 0
+    token: int = 0
     #: Not a word: the inode of the file that the words were read from.
     inode: int = 0
 
@@ -107,6 +111,18 @@ def read(directory: str) -> Snapshot:
         while data != (data := file.read(SIZE + 1)):
             pass
         return parse(data, file.path)._replace(inode=file.stat.st_ino)
+
+
+def new_token() -> int:
+    return int.from_bytes(os.urandom(7)) + 1
+
+
+def renew_token(directory: str) -> None:
+    """In a host's turn, and on the server. A state file that is damaged is left as it is."""
+    with contextlib.suppress(FormatError), open_state(directory, os.O_RDWR) as file:
+        parse(file.read(SIZE + 1), file.path)
+        system.write(file, new_token().to_bytes(8, "little"), TOKEN * 8)
+        system.sync(file.path)
 
 
 def is_newer(directory: str) -> bool:

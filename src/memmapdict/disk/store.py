@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import math
 import os
@@ -14,10 +15,10 @@ from typing import Any, TypeVar
 
 from memmapdict import kernels, system
 from memmapdict.batch.ragged import Ragged
-from memmapdict.disk import exit_flush, flush, holes, links, names, npy, state, unclean_shutdown
+from memmapdict.disk import exit_flush, flush, holes, hosts, links, names, npy, state, unclean_shutdown
 from memmapdict.disk.buffer_arrays import episode_ids
 from memmapdict.disk.coded_table import CodedTable
-from memmapdict.disk.directory import read_directory, read_own_schema
+from memmapdict.disk.directory import Directory, read_directory, read_own_schema
 from memmapdict.disk.exit_flush import Unflushed, unflushed
 from memmapdict.disk.journal import Journal
 from memmapdict.disk.leaves import LeafFile, LeafFiles, array_on
@@ -47,8 +48,10 @@ from memmapdict.kernels.types import Array
 from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key, show
-from memmapdict.system import lock
+from memmapdict.system import lock, mounts
+from memmapdict.system.files import status
 from memmapdict.system.memory_map import address_of, map_bytes, map_changed
+from memmapdict.system.mount_errors import GONE
 
 T = TypeVar("T")
 #: A journal that has grown past this gives its disk space back.
@@ -70,7 +73,12 @@ class Store(CodedTable):
 
     #: The leaves, nodes and counters of the sum tree that new rows get a priority in, if there is one.
     priority_tree: tuple[Array, ...] = ()
+    #: Has that tree rebuilt before it is used again.
+    distrust_tree: Callable[[], None] | None = None
     _appender: Appender | None = None
+    #: Where hosts share the store: this handle's share in its host's turn, and whether that outlasts the lock.
+    _turn: hosts.Turn | None = None
+    _keeps_turn = False
     #: The value of UPDATES at which `catch_up` last made this handle's rows whole.
     updates_seen = 0
     #: In a handle that cannot write: the update that a killed writer left unfinished. It is laid over the mappings.
@@ -96,7 +104,9 @@ class Store(CodedTable):
         self.inner = found.schema.batch_size[1:] if found.schema.batch_size else None
         self._per_row = math.prod(self.inner or ())
         counters = found.counters
-        self._unclean = counters if counters.unclean_shutdown else None
+        #: Whether other hosts may have this directory too.
+        self.shared = found.sight is not None
+        self._unclean: state.Snapshot | None = None
         self.reserved = counters.reserved
         self.set_rows(max(counters.claimed - self.capacity, 0) if self.capacity else 0, counters.committed)
         if counters.unfinished and not unfinished:
@@ -105,8 +115,7 @@ class Store(CodedTable):
             raise links.cached_error(path)
         if read_write and not os.access(f"{path}/{names.STATE}", os.W_OK):
             raise PermissionError(f'{path} cannot be written. Open it with mode="r".')
-        if self._unclean:
-            warn(unclean_shutdown.message(path, counters, self.capacity is not None))
+        self._take_in_doubts(found)
         if counters.updates >= UNDER_WAY:
             self._catch_up_unless_locked()
 
@@ -186,6 +195,7 @@ class Store(CodedTable):
             self.schema, self.identity, self.files, self._stamps, self._arrays, self._appender, Table.version = news
             self._compressors = {}
         self.invalidate_plans()
+        self.note_new_files()
         del arrays
 
     def set_attrs(self, schema: Schema) -> None:
@@ -199,6 +209,12 @@ class Store(CodedTable):
             array = self._mapped(key, False, anew=True)
         return array
 
+    def refresh_values(self, key: Key) -> Array:
+        if self.shared and not self._has_turn() and (values := self.files[key].values):
+            with contextlib.suppress(FileNotFoundError):  # mapping it says why
+                mounts.renew(f"{self.path}/{values.name}")
+        return super().refresh_values(key)
+
     def remap(self) -> None:
         """Map anew what was mapped, after a change of size or keys."""
         mapped, self._arrays = list(self._arrays), {}
@@ -210,6 +226,8 @@ class Store(CodedTable):
     def slots_of(self, key: Key, numbers: Array) -> Array:
         if self.capacity is None:
             return numbers
+        if self.shared:
+            self.version_elsewhere()
         if numbers.size and numbers.min() < self.state.load(state.CLAIMED) - self.capacity:
             raise IndexError(
                 f"{self.path}: these rows of the ring were overwritten after it was opened. "
@@ -218,21 +236,27 @@ class Store(CodedTable):
         return numbers % self.capacity
 
     def refreshed(self) -> Store:
-        counters, known = self.state, self.schema
+        counters, known, is_guest = self.state, self.schema, self.shared and not self._has_turn()
+        if is_guest:
+            mounts.renew_names(self.path)
         self._check_same(counters)
         schema, identity = read_own_schema(self.path)
         if identity.id != self.identity.id:
             raise self._replaced()
-        if identity.generation != self.identity.generation or self._unclean:
+        if identity.generation != self.identity.generation or self._unclean or is_guest:
             found = read_directory(self.path, (schema, identity))
             stop, mapped = found.counters.committed, bool(self._arrays)
             with _resizing:
                 if found.identity.id != self.identity.id or self.stop > counters.load(COMMITTED):
                     raise self._replaced()  # meanwhile; or by a repair, while this handle had no mappings
                 if is_newest := self.schema is known:
-                    self._unclean = found.counters if found.counters.unclean_shutdown else None
-                    self.reserved = found.counters.reserved if self._unclean else counters.load(RESERVED)
+                    if found.counters.unclean_shutdown:
+                        self.reserved = found.counters.reserved
+                    else:
+                        self.reserved = counters.load(RESERVED)
                     self.set_keys(found.schema, found.identity, found.files, found.stamps)
+            if is_newest:
+                self._take_in_doubts(found)
             if mapped and is_newest:
                 self.map_all()
         else:
@@ -259,18 +283,54 @@ class Store(CodedTable):
                 raise self._tied()
             raise PermissionError(f'{self.path} is open read-only. Open it with mode="r+" to write.')
         counters = self._state or self.state
+        under_lock = self._in_turn if self.shared else self._under_lock
         try:
-            return lock.run(self.lock_path, self._under_lock, counters, work, arguments)
-        except FileNotFoundError:
-            self._check_same(counters)
+            return lock.run(self.lock_path, under_lock, counters, work, arguments)
+        except OSError as error:
+            if error.errno in GONE:
+                self._check_same(counters)
+            if error.errno == errno.ESTALE:
+                raise self._replaced() from None
             raise
+
+    def keep_turn(self) -> None:
+        """Under the lock: keep other hosts from writing until this handle is closed, and not only for now."""
+        if self._turn and not self._keeps_turn:
+            self._turn.outlast(*self._arrays.copy().values())
+            self._keeps_turn = True
+            exit_flush.arm()
+
+    def note_new_files(self) -> None:
+        if self._turn and self._turn.lasts:
+            self._turn.open_files()
+
+    def version_elsewhere(self) -> bytes:
+        """Of a ring that hosts share: catch up, and return what changes when another host writes. Raises if one is."""
+        if self._has_turn():
+            return b""
+        sight = hosts.look(self.path)
+        if not self._is_current():  # nobody can write to it any more
+            return b""
+        if sight.writer:
+            raise hosts.OtherHostError(
+                f"{self.path} is being written by {sight.writer}, so its rows cannot be read here. Close the buffer "
+                "there first, or read a snapshot() of it."
+            )
+        if sight.counters is None and self.read_write and self.state.words[DIRTY]:
+            with contextlib.suppress(SchemaError, hosts.OtherHostError):
+                self.locked(self.keep_turn)  # a learner beside its actors, who then need not ask the server
+        elif sight.counters and sight.counters.unclean_shutdown and not self._unclean:
+            self._take_in_doubts(read_directory(self.path))
+        return sight.version
 
     def mark(self, level: int) -> None:
         """Refuse a write to a sealed store, and mark any other dirty. The lock must be held."""
         counters = self._state or self.state
         words = counters.words
-        if words[DIRTY] < level or words[SEALED] or words[SYNCING] or not self._prepared or self._name not in unflushed:
+        is_ready = self._prepared and self._name in unflushed and (self._keeps_turn or not self.shared)
+        if words[DIRTY] < level or words[SEALED] or words[SYNCING] or not is_ready:
             self.check_unsealed()
+            self.keep_turn()
             self._prepare()
             counters.mark(level)
             flush_at_exit(self)
@@ -290,6 +350,8 @@ class Store(CodedTable):
 
     def check_current(self) -> None:
         """Raise if the path no longer leads to the store that was opened."""
+        if self.shared and self.capacity and not self._has_turn():
+            hosts.look(self.path)  # whoever asks is about to read the counters
         self._check_same(self.state)
 
     def before_write(self) -> None:
@@ -302,6 +364,7 @@ class Store(CodedTable):
             or words[GENERATION] != self.identity.generation
             or not self._prepared
             or self._name not in unflushed
+            or (self.shared and not self._has_turn())
         ):
             self.locked(self.mark, OVERWRITTEN)
 
@@ -372,6 +435,8 @@ class Store(CodedTable):
         """The appender, for calls that take the lock themselves. After a flush, a write must be `locked` first."""
         if self._appender is None or self.sparse or self._name not in unflushed:
             raise NeedsLock
+        if self.shared and not self._has_turn():
+            raise NeedsLock
         return self._appender
 
     def append_at_once(
@@ -394,17 +459,24 @@ class Store(CodedTable):
     def close(self) -> None:
         """A handle that has missed a change of keys still flushes, and so does one whose directory was renamed."""
         if self.read_write and self._is_current():
+            had_turn = self._has_turn()
             while self._prepared or not flush.is_flushed(self.state):
                 try:
                     self.flush()
                     break
                 except SchemaError:
                     self.refreshed()
+                except hosts.OtherHostError:
+                    if had_turn:
+                        raise
+                    break  # what is not flushed is that host's
         elif self._prepared and not (self._state and self._state.words[REPLACED]):  # that has refused all writes
+            self._end_turn()
             unflushed.pop(self._name, None)
             if not ((path := self.whereabouts()) and _flush_by_path(self.identity.id, path)):
                 warn(f"{self.path} was removed while it was open for writing, and what was written went with it")
             self._prepared = False
+        self._end_turn()
         self.unmap()
 
     def whereabouts(self) -> str | None:
@@ -424,10 +496,58 @@ class Store(CodedTable):
     def _flush(self) -> None:
         if self.state.words[SEALED]:
             return
+        if self._turn and not self._turn.is_in_place():
+            self._end_turn()
+            raise hosts.OtherHostError(
+                f"{self.path}/{names.WRITER} was removed while this host was writing, so another may have written "
+                "too, and the rows of either may be lost. Check the store, and open it again."
+            )
         self.accept_unclean_shutdown()
         self.push_pages()
         flush.flush(self.path, self.state, self.files, self.capacity)
         unflushed.pop(self._name, None)
+
+    def _has_turn(self) -> bool:
+        return self._turn is not None and self._turn.lasts
+
+    def _in_turn(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        """Once the turn is this host's, what the last one wrote is as if another process here had."""
+        if self._has_turn():
+            return self._under_lock(counters, work, arguments)
+        for folder in (os.path.dirname(self.path), self.path):
+            mounts.renew_names(folder)
+        self._check_same(counters)
+        try:
+            self._keeps_turn, self._turn = False, hosts.Turn(self.path)
+            if self._unclean or state.read(self.path).unclean_shutdown:
+                found = read_directory(self.path)
+                if self.stop > found.counters.committed:
+                    raise self._replaced()
+                self.reserved = min(self.reserved, found.counters.reserved)
+                self._take_in_doubts(found)
+                if self._unclean and self.distrust_tree:
+                    self.distrust_tree()
+            return self._under_lock(counters, work, arguments)
+        finally:
+            if not self._keeps_turn:
+                self._end_turn()
+
+    def _end_turn(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn:
+            turn.close()
+
+    def _take_in_doubts(self, found: Directory) -> None:
+        """Warn of rows that may be wrong."""
+        was_known, counters, sight = self._unclean is not None, found.counters, found.sight
+        self._unclean = counters if counters.unclean_shutdown else None
+        if self._unclean and not was_known:
+            warn(unclean_shutdown.message(self.path, counters, self.capacity is not None))
+        if sight and sight.writer and sight.counters and sight.counters.dirty > APPENDED and self.capacity is None:
+            warn(
+                f"{self.path} has writes by {sight.writer} that are not flushed, so any row may be old, or part old "
+                "and part new. Call flush() there, and then refresh() here."
+            )
 
     def _under_lock(self, counters: State, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self._check_same(counters)
@@ -467,7 +587,8 @@ class Store(CodedTable):
     def _catch_up_unless_locked(self) -> None:
         """Whoever has the lock finishes the update, so opening waits for nobody."""
         if self.state.load(UPDATES) < UNDER_WAY or not lock.is_held(self.lock_path):
-            self.catch_up()
+            with contextlib.suppress(hosts.OtherHostError):
+                self.catch_up()
 
     def _prepare(self) -> None:
         """Before this handle's first write: make the files safe to write through a mapping."""
@@ -483,10 +604,11 @@ class Store(CodedTable):
     def _check_same(self, counters: State) -> None:
         """The mapping pins the state file's inode, so no other file can have its number."""
         try:
-            if os.stat(counters.path).st_ino == counters.inode:
+            if status(counters.path).st_ino == counters.inode:
                 return
-        except (FileNotFoundError, NotADirectoryError):
-            pass
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
         raise self._replaced()
 
     def _is_current(self) -> bool:
@@ -534,7 +656,10 @@ class Store(CodedTable):
                 # The file is open, so if the store at the path is still ours, the file is or was a leaf of it.
                 counters = self.state
                 self._check_same(counters)
-                is_same, keys_changed = opened.stamp() == stamps[file.name], counters.words[GENERATION] != generation
+                is_same = opened.stamp() == stamps[file.name]
+                if self.shared and not is_same:
+                    hosts.look(self.path)
+                keys_changed = counters.words[GENERATION] != generation
                 if keys_changed and not is_same:
                     raise self._leaf_gone(key)
                 if keys_changed or not is_same:  # some file systems number a file anew when they have forgotten it
@@ -550,11 +675,15 @@ class Store(CodedTable):
             if self._map_state(False).words[GENERATION] != generation and not self._has(file, stamps[file.name]):
                 raise self._leaf_gone(key) from None
             raise
+        if self._turn:
+            self._turn.outlast(memory)
         return array_on(memory, field, values, rows if values else rows * self._per_row)
 
 
 def _reopen(path: str, read_write: bool, store_id: str, first: int, stop: int) -> Store:
     store = Store(path, read_write)
+    if store.identity.id == store_id and store.stop < stop and store.shared and (writer := hosts.look(path).writer):
+        raise hosts.OtherHostError(f"{path} has rows that {writer} has not flushed. Call flush() before pickling.")
     if store.identity.id != store_id or store.stop < stop:
         raise store._replaced()
     store.set_rows(first, stop)
@@ -569,7 +698,8 @@ def flush_at_exit(store: Store) -> None:
         return alive.whereabouts() if alive and not alive._is_current() else None
 
     flush_there = functools.partial(_flush_by_path, store.identity.id)
-    exit_flush.register(store._name, Unflushed(store.path, os.stat(store.path).st_ino, whereabouts, flush_there))
+    inode = os.stat(store.path).st_ino
+    exit_flush.register(store._name, Unflushed(store.path, inode, whereabouts, flush_there))
 
 
 def _flush_by_path(store_id: str, path: str) -> bool:

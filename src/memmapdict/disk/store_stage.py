@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 
 from memmapdict import system
-from memmapdict.disk import names, state
+from memmapdict.disk import hosts, names, state
 from memmapdict.disk.leaves import files_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import read_schema
@@ -98,11 +98,12 @@ class _StageBeside(Stage):
 
     def _tell_writers_and_swap(self) -> None:
         self.check()
-        # First, because a kill may follow. The mark only sends writers to the lock, where they find out the truth.
-        with contextlib.suppress(FormatError):
-            state.State(self.path, True).store(state.REPLACED, 1)
-        if publish.RENAMES_OPEN_FOLDERS:
-            super().swap()
+        with hosts.turn(self.path):
+            # First, because a kill may follow. The mark only sends writers to the lock, where they find out the truth.
+            with contextlib.suppress(FormatError):
+                state.State(self.path, True).store(state.REPLACED, 1)
+            if publish.RENAMES_OPEN_FOLDERS:
+                super().swap()
 
 
 class _StageInside(Stage):
@@ -149,6 +150,7 @@ def check_free(path: str, overwrite: bool) -> bool:
             return False
     if not overwrite:
         raise taken(path)
+    hosts.check_turn_is_free(path)
     if _counters(path).sealed:
         raise PermissionError(f"{path} is sealed, so it is not replaced. {_UNSEAL}")
     return True

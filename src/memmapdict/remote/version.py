@@ -19,7 +19,7 @@ from typing import NamedTuple
 from memmapdict.disk import names, npy, state
 from memmapdict.disk.buffer_arrays import LINKS
 from memmapdict.disk.compressor import MOST_DICTIONARY_BYTES
-from memmapdict.disk.directory import as_own, behind_error, check_agreement, check_names, may_hold_leaves
+from memmapdict.disk.directory import as_own, behind_error, check_agreement, check_names
 from memmapdict.disk.leaves import LeafFile, LeafFiles, files_of, with_ties
 from memmapdict.engine.storage import values_in_ring
 from memmapdict.errors import FormatError, SchemaError, reworded
@@ -218,7 +218,7 @@ def _check_whole(url: str, schema: Schema, listed: list[str] | None) -> None:
         )
     others = tuple(name.removesuffix(names.SCHEMA) for name in listed if name.endswith(f"/{names.SCHEMA}"))
     ours = (name for name in listed if not name.startswith(others))
-    check_names(url, schema, (name for name in ours if all(map(may_hold_leaves, name.split("/")[:-1]))))
+    check_names(url, schema, (name for name in ours if all(map(names.may_hold_leaves, name.split("/")[:-1]))))
 
 
 def _check_files(

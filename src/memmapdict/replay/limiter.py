@@ -88,6 +88,8 @@ class Limiter:
 
     def _count(self, samples: int) -> None:
         if self._ring.store.writable:  # a seal's checksums cover the count
+            if self._ring.store.shared:
+                self._ring.store.keep_turn()
             kernels.store(self._counters, SAMPLED, kernels.load(self._counters, SAMPLED) + samples)
 
     def _wait(

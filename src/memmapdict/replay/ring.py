@@ -52,8 +52,9 @@ class Ring:
         self.priorities = None if alpha is None else Priorities(self.arrays, alpha, self.capacity)
         if tree := self.priorities:
             store.priority_tree = tree.leaves, tree.nodes, tree.counters
+            store.distrust_tree = tree.begin  # after a power loss, any page of the tree may be an old one
             if store.read_write and store._unclean:
-                tree.begin()  # after a power loss, any page of the tree may be an old one
+                store.locked(tuple) if store.shared else tree.begin()
         self.plan = Plan(store, "numpy")
         self._finals: FinalObservations | None = None
         self._next_check = 0.0
@@ -73,6 +74,7 @@ class Ring:
         found = self._finals
         if found is None or found.words[TAILS] > found.slots:
             found = self._finals = FinalObservations(self.store, self.arrays["counters"])
+            self.store.note_new_files()
         return found
 
     live = live_ids

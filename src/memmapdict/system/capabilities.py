@@ -38,7 +38,7 @@ class FileSystem:
 
     def _nearest(self) -> str:
         path = os.path.abspath(self.path)
-        while not os.path.exists(path):
+        while not os.path.exists(path) and path != os.path.dirname(path):
             path = os.path.dirname(path)
         return path
 

@@ -8,7 +8,7 @@ from collections.abc import Container
 from dataclasses import replace
 
 from memmapdict import system
-from memmapdict.disk import checksums, links, names, npy, state
+from memmapdict.disk import checksums, hosts, links, names, npy, state
 from memmapdict.disk.flush import replace_file, replace_schema, sync_folders
 from memmapdict.disk.integrity import bad_slots, originals, seal
 from memmapdict.disk.integrity.repair_plan import Rebuild, RepairPlan
@@ -16,7 +16,7 @@ from memmapdict.disk.leaves import files_of, grow
 from memmapdict.disk.store import Store
 from memmapdict.errors import FormatError
 from memmapdict.schema import Key, Schema
-from memmapdict.system import lock
+from memmapdict.system import lock, mounts, removal
 
 
 def repair_store(path: str, drop_unflushed: bool, dry_run: bool, rebuild: Rebuild) -> list[str]:
@@ -24,7 +24,10 @@ def repair_store(path: str, drop_unflushed: bool, dry_run: bool, rebuild: Rebuil
     lock_path = f"{path}/{names.LOCK}"
     cached = links.is_cached(path)
     if not dry_run and not cached and os.access(path, os.W_OK):
-        return lock.run(lock_path, _repair, path, drop_unflushed, rebuild)
+        return lock.run(lock_path, _repair_in_turn, path, drop_unflushed, rebuild)
+    if mounts.is_shared(path):
+        hosts.check_turn_is_free(path)
+        hosts.look(path)
     # A copy may lack the lock file, which any writer makes.
     locked = os.path.lexists(lock_path) and not cached
     plan = (
@@ -40,6 +43,11 @@ def repair_store(path: str, drop_unflushed: bool, dry_run: bool, rebuild: Rebuil
 
 def _notes(plan: RepairPlan, folder: str) -> list[str]:
     return [*plan.notes[:-1], *(f"{note} The originals are kept in {folder}/." for note in plan.notes[-1:])]
+
+
+def _repair_in_turn(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
+    with hosts.turn(path):
+        return _repair(path, drop_unflushed, rebuild)
 
 
 def _repair(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
@@ -59,6 +67,7 @@ def _repair(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
         old.store(state.REPLACED, 1)
         old.store(state.SEALED, 0)  # the schema is about to differ from its checksum
         old.sync()
+        del old  # Windows replaces no file that is mapped
     _write_headers(plan)
     for name, data in plan.rebuilt.items():
         replace_file(path, name, data)
@@ -70,8 +79,7 @@ def _repair(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
     # A new file, so that every handle on the old one is stale.
     replace_file(path, names.STATE, _counters(plan)._replace(generation=generation).pack())
     for name in [checksums.NAME, *(file.name for key in plan.dropped for file in files_of(plan.schema)[key])]:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.unlink(f"{path}/{name}")
+        removal.remove(f"{path}/{name}", path)
     if plan.sealed:
         seal.seal(Store(path, True))
     return notes

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-
 from memmapdict.disk import checksums, scan
 from memmapdict.disk.flush import replace_file
 from memmapdict.disk.folder import LocalFolder
 from memmapdict.disk.leaves import LeafFile
 from memmapdict.disk.state import CLAIMED, COMMITTED, SEALED
 from memmapdict.disk.store import Store
+from memmapdict.system import removal
 
 
 def seal(store: Store) -> None:
@@ -50,5 +48,4 @@ def _seal(store: Store) -> None:
 def _unseal(store: Store) -> None:
     store.state.store(SEALED, 0)
     store.state.sync()
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(f"{store.path}/{checksums.NAME}")
+    removal.remove(f"{store.path}/{checksums.NAME}")
