@@ -4,6 +4,7 @@
 #include <string.h>
 
 #ifdef __x86_64__
+#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -22,6 +23,17 @@ enum {
 };
 
 #ifdef __x86_64__
+static bool has_avx, is_later_core;
+
+/* Not by __builtin_cpu_supports: that links zig's whole runtime into a wheel, and its memcpy in place of libc's. */
+__attribute__((constructor, target("xsave"))) static void ask_processor(void) {
+    enum { SAVES_AVX_REGISTERS = 6 };
+    unsigned a, b, c, d;
+    has_avx = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_AVX) && (c & bit_OSXSAVE) &&
+              (_xgetbv(0) & SAVES_AVX_REGISTERS) == SAVES_AVX_REGISTERS;
+    is_later_core = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c & bit_AVX512VBMI);
+}
+
 __attribute__((target("avx"))) static void stream_lines(char *to, const char *from, size_t size) {
     for (size_t at = 0; at < size; at += LINE) {
         __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
@@ -32,7 +44,7 @@ __attribute__((target("avx"))) static void stream_lines(char *to, const char *fr
 }
 
 void copy_bytes(char *to, const char *from, size_t size, bool stream) {
-    if (!stream || size < SHORTEST_STREAM || !__builtin_cpu_supports("avx")) {
+    if (!stream || size < SHORTEST_STREAM || !has_avx) {
         memcpy(to, from, size);
         return;
     }
@@ -46,7 +58,7 @@ void finish_streaming(void) { _mm_sfence(); }
 
 /* How many small rows to ask for ahead. Later cores can wait for more lines: 64 was 10% quicker than 32 on a recent
  * EPYC, and 4% slower on a Zen 3. */
-INLINE size_t rows_ahead(void) { return __builtin_cpu_supports("avx512vbmi") ? 64 : 32; }
+INLINE size_t rows_ahead(void) { return is_later_core ? 64 : 32; }
 #else
 /* Arm cores notice a run of whole-line writes and stream it by themselves. */
 void copy_bytes(char *to, const char *from, size_t size, bool stream) {
