@@ -28,9 +28,11 @@ pyarrow pytest pytest-xdist safetensors scipy webdataset zarr"""
 #: These need the pinned TorchRL, or files as the pinned tensordict writes them.
 IGNORED = ["tests/integrations", "tests/formats/test_tensordict.py", "tests/project/test_doc*"]
 LEFT_OUT = ["torchrl", "kill_at_any_line", "killed_at_any_line"]
+#: torch 2.9 and 2.10 cannot slice, index or cat jagged tensors.
+LEFT_OUT += ["tokens-slice", "tokens-index", "tokens-cat"]
 LEFT_OUT_OF_OLDEST = [
-    # The oldest torch cannot slice, index or cat jagged tensors, or write the test's sparse terabyte.
-    *("tokens-slice", "tokens-index", "tokens-cat", "of_a_terabyte"),
+    # The oldest torch cannot write the test's sparse terabyte.
+    "of_a_terabyte",
     # Its tensors reach the kernels as arrays, which takes more calls.
     *("few_functions", "dtype_and_no_other", "stored_as_0_or_1", "a_batch_and_an_out", "memory_is_the_rows"),
     "tensors_of_signed_ints",
