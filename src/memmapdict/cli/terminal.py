@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import click
 
 from memmapdict.errors import FormatError
-from memmapdict.system.children import BROKEN_PIPE_STATUS
+from memmapdict.system.children import BROKEN_PIPE_STATUS, is_broken_pipe
 from memmapdict.system.paths import without_secrets
 
 #: The library's advice, as it is given on a command line.
@@ -145,7 +145,9 @@ class Commands(click.Group):
                     re.sub(r"(?<==)[^\s)]+|(?<=://)[^\s)]+", "...", error.message), error.ctx
                 ) from None
             raise
-        except BrokenPipeError:
+        except OSError as error:
+            if not is_broken_pipe(error):
+                raise
             _drop_unwritten()
             ctx.exit(BROKEN_PIPE_STATUS)
         except KeyboardInterrupt:

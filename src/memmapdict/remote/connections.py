@@ -95,7 +95,8 @@ class Connections:
         if ca_bundle != line.ca_bundle:
             if ca_bundle:
                 curl.setopt(pycurl.CAINFO, os.fsencode(ca_bundle))
-                curl.unsetopt(pycurl.CAPATH)  # with one, libcurl parses the file anew for each connection
+                with contextlib.suppress(pycurl.error):  # Windows' own TLS has no such setting
+                    curl.unsetopt(pycurl.CAPATH)  # with one, libcurl parses the file anew for each connection
             else:
                 curl.unsetopt(pycurl.CAINFO)
             line.ca_bundle = ca_bundle

@@ -143,7 +143,7 @@ def map_rows(directory: str, file: LeafFile, rows: int, writable: bool) -> Array
     with file.open(directory, os.O_RDWR if writable else os.O_RDONLY) as opened:
         check_rows(file, opened, rows)
         size = file.size(rows)
-        if writable and opened.stat.st_blocks * 512 < size:  # as after `cp --sparse`
+        if writable and opened.used_bytes() < size:  # as after `cp --sparse`
             system.allocate(opened, 0, size)
         return map_bytes(opened, size, writable)[npy.DATA_OFFSET :][: rows * file.row_bytes]
 

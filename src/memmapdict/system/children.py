@@ -1,4 +1,4 @@
-"""Child processes: giving one an open file, and saying how one ended."""
+"""Between processes: giving a child an open file, saying how it ended, and a pipe that has lost its reader."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from memmapdict.system.platforms import current
 _KILL = 9
 #: What a shell reports for a program that SIGPIPE has ended.
 BROKEN_PIPE_STATUS = 128 + 13
+is_broken_pipe = current.is_broken_pipe
 
 
 class InheritedFile:

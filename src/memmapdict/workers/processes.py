@@ -76,6 +76,7 @@ class Workers:
 class _Worker:
     def __init__(self, work: Callable[[Any], Any]) -> None:
         context: Any = multiprocessing.get_context(start_method())
+        self._has_answered = False
         with contextlib.ExitStack() as undo:
             self._file = system.nameless_file()
             undo.callback(os.close, self._file)
@@ -104,6 +105,7 @@ class _Worker:
             message = self._pipe.recv_bytes()
         except (EOFError, OSError):
             raise self._death() from None
+        self._has_answered = True
         result, error = transport.unpack(message, self._file)
         if error is not None:
             raise error
@@ -117,7 +119,10 @@ class _Worker:
 
     def _death(self) -> RuntimeError:
         self.process.join(1)
-        return RuntimeError(f"worker process {self.process.pid} {how_it_ended(self.process.exitcode)}")
+        code, advice = self.process.exitcode, ""
+        if code == 1 and not self._has_answered and start_method() != "fork":
+            advice = ' It imports your script again: is the code that starts it under `if __name__ == "__main__":`?'
+        return RuntimeError(f"worker process {self.process.pid} {how_it_ended(code)}{advice}")
 
 
 def _serve(work: Callable[[Any], Any], pipe: connection.Connection, file: InheritedFile) -> None:

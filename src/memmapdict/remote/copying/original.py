@@ -22,6 +22,7 @@ from memmapdict.remote.folder import RemoteFolder
 from memmapdict.remote.version import Version, parsed
 from memmapdict.schema import Schema, dump_schema
 from memmapdict.schema.reader import read_bytes
+from memmapdict.system.files import status
 
 PIECE_BYTES = 1 << 22
 #: In a directory that a copy wrote: each file's tag at the source, and its digest when it arrived.
@@ -223,7 +224,7 @@ class LocalOriginal(Original):
         stamps: dict[str, tuple[int, int, int] | None] = dict.fromkeys(files)
         for name in stamps:
             with contextlib.suppress(FileNotFoundError):
-                found = os.stat(f"{self._folder.path}/{name}")
+                found = status(f"{self._folder.path}/{name}")
                 stamps[name] = found.st_ino, found.st_size, found.st_mtime_ns
         return stamps
 

@@ -96,6 +96,11 @@ def borrow_file(lent: Any) -> int:
     return fd
 
 
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether it says that nobody reads the standard output any more."""
+    return isinstance(error, BrokenPipeError)
+
+
 def keep_socket(socket: int) -> int:
     """Keep a socket from the programs that we start. The result is its inode, by which a forked child knows it."""
     os.set_inheritable(socket, False)

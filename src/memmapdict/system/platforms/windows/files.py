@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import gc
 import msvcrt
 import os
 import shutil
@@ -238,7 +239,9 @@ def rename(source: str, target: str) -> None:
     was_empty = os.path.isdir(source) and os.path.isdir(target) and not os.path.islink(target)
     if was_empty:
         os.rmdir(target)
-    for _ in _tries():
+    for turn, _ in enumerate(_tries()):
+        if turn == 1:
+            gc.collect()  # what holds it may be a store of ours that nothing refers to
         if kernel32.MoveFileExW(source, target, _REPLACE | _WRITE_THROUGH):
             return
         code, error = ctypes.get_last_error(), api.last_error(source)

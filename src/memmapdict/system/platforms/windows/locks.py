@@ -43,7 +43,8 @@ def lock_file(fd: int, shared: bool = False, wait: bool = True) -> None:
 
 def unlock_file(fd: int) -> None:
     """Closing the file does so too, but not at once. At exit, when this module may be gone, that must do."""
-    if _locks and _locks.pop(fd, None):
+    if _locks and fd in _locks:
+        del _locks[fd]
         kernel32.UnlockFileEx(msvcrt.get_osfhandle(fd), 0, 1, 0, _WHOLE_FILE)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import math
 import msvcrt
 import os
+import stat
 import sys
 from collections.abc import Callable
 from multiprocessing import context
@@ -41,6 +43,12 @@ def lend_file(fd: int) -> int:
 
 def borrow_file(lent: int) -> int:
     return msvcrt.open_osfhandle(lent, os.O_NOINHERIT)
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """The C runtime gives EINVAL for it."""
+    may_be = error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (may_be and stat.S_ISFIFO(os.fstat(1).st_mode))
 
 
 def usable_cpus() -> int:
