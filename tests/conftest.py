@@ -25,7 +25,7 @@ def pytest_collection():
 @pytest.fixture(autouse=True)
 def fork_by_default():
     """Importing torchrl sets the start method to spawn for the whole process. Tests that want spawn ask for it."""
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method("fork" if hasattr(os, "fork") else "spawn", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

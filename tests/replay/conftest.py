@@ -27,4 +27,4 @@ def path(tmp_path):
     """Where to make a buffer. It is removed afterwards, so that there is nothing to flush at exit."""
     with without_syncs():
         yield tmp_path / "buffer"
-    shutil.rmtree(tmp_path)
+    shutil.rmtree(tmp_path, ignore_errors=sys.platform == "win32")

@@ -1,7 +1,6 @@
 """Stores whose rows can be checked by their number, and ways to stop the processes that write them."""
 
 import contextlib
-import fcntl
 import os
 import random
 import shutil
@@ -21,6 +20,7 @@ from memmapdict.disk import state
 from memmapdict.disk.store import Store
 from memmapdict.engine.plan import Plan
 from memmapdict.kernels import appender
+from memmapdict.system.platforms import current
 
 FIELDS = {"id": "int64", "obs": {"wide": "int32[300]", "odd": "bool"}, "boxes": "float32[null, 2]", "text": "str"}
 STOPPED = 77
@@ -102,6 +102,8 @@ def flip(path, offset, bit=0):
 
 
 def lock_is_free(path):
+    import fcntl  # the rest of this file serves on Windows too
+
     with open(f"{path}/lock", "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -171,7 +173,7 @@ def stepping(step):
 
         return wrapped
 
-    def pwrite(fd, data, offset, real=os.pwrite):
+    def pwrite(fd, data, offset, real=current.write_some):
         step()
         return real(fd, data[: max(len(data) * 2 // 3, 1 << 17)], offset)
 
@@ -185,7 +187,7 @@ def stepping(step):
     with appending_in_python(), contextlib.ExitStack() as stack:
         for owner, name in [*calls, (appender, "store")]:
             stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
-        stack.enter_context(mock.patch.object(os, "pwrite", pwrite))
+        stack.enter_context(mock.patch.object(current, "write_some", pwrite))
         stack.enter_context(mock.patch.object(os, "open", opening))
         yield
 
