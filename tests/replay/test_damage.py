@@ -40,6 +40,8 @@ def test_each_file_that_a_buffer_needs_is_checked(path, harm):
         flip(path / "action.npy", 0)
         with pytest.raises(md.FormatError, match=file.name):
             md.verify(path)
+        with pytest.raises(md.FormatError, match=file.name):
+            load(path, "r+").seal()
         flip(path / "action.npy", 0)
         file.write_bytes(whole)
     md.repair(path)

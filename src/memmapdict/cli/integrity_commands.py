@@ -12,9 +12,6 @@ from memmapdict.cli import arguments, terminal, url_options
 from memmapdict.cli.arguments import PATH
 from memmapdict.container.view import tables_of
 from memmapdict.disk.discovery import is_native
-from memmapdict.disk.folder import LocalFolder
-from memmapdict.disk.store import Store
-from memmapdict.replay.integrity import buffer_findings
 from memmapdict.schema.codec import RAW
 from memmapdict.system.paths import is_url, read_only
 
@@ -82,16 +79,7 @@ def check(sources: tuple[str, ...]) -> None:
 @sources_argument
 def seal(sources: tuple[str, ...]) -> None:
     """Record checksums, and refuse writes from now on."""
-    _change(sources, _seal_if_whole, "sealed")
-
-
-def _seal_if_whole(store: md.MemmapDict) -> None:
-    """Opening has checked the leaves' files, but not those of a buffer."""
-    for table in tables_of(store):
-        if isinstance(table, Store) and table.capacity is not None:
-            for finding in buffer_findings(LocalFolder(table.path), table.schema, table.capacity):
-                raise md.FormatError(finding)
-    store.seal()
+    _change(sources, md.MemmapDict.seal, "sealed")
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Checking the files that make a ring a buffer, for `verify` and `repair`. Nothing here changes them."""
+"""Checking the files that make a ring a buffer, for `verify`, `seal` and `repair`. Nothing here changes them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from memmapdict import kernels
 from memmapdict.disk.buffer_arrays import read_array
 from memmapdict.disk.folder import Folder
+from memmapdict.disk.integrity import seal
 from memmapdict.errors import FormatError
 from memmapdict.kernels.types import INT64
 from memmapdict.replay.files import Settings, check_array, fixed_arrays
@@ -43,3 +44,6 @@ def rebuilt_files(folder: Folder, schema: Schema, capacity: int) -> dict[str, by
             kernels.tree_set(np.zeros(len(values)), nodes, np.arange(len(values), dtype=INT64), values)
             return {file.name: file.header(rows) + nodes.tobytes()}
     return {}
+
+
+seal.RING_CHECKS.append(buffer_findings)

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+
 from memmapdict.disk import checksums, scan
 from memmapdict.disk.flush import replace_file
-from memmapdict.disk.folder import LocalFolder
+from memmapdict.disk.folder import Folder, LocalFolder
 from memmapdict.disk.leaves import LeafFile
 from memmapdict.disk.state import CLAIMED, COMMITTED, SEALED
 from memmapdict.disk.store import Store
+from memmapdict.errors import FormatError
+from memmapdict.schema import Schema
 from memmapdict.system import removal
+
+#: Each gives what is wrong with the files that a feature keeps beside a ring. The feature lies above, and adds its own.
+RING_CHECKS: list[Callable[[Folder, Schema, int], Iterable[str]]] = []
 
 
 def seal(store: Store) -> None:
@@ -21,7 +28,10 @@ def unseal(store: Store) -> None:
 
 
 def _seal(store: Store) -> None:
-    counters = store.state
+    counters, folder = store.state, LocalFolder(store.path)
+    if store.capacity is not None:  # opening has checked only the leaves' files
+        for finding in (finding for check in RING_CHECKS for finding in check(folder, store.schema, store.capacity)):
+            raise FormatError(finding)
     if counters.words[SEALED]:
         counters.sync()
         return
@@ -33,7 +43,6 @@ def _seal(store: Store) -> None:
         for file in filter(None, (leaf.values, leaf.dictionary)):
             with file.open(store.path) as opened:
                 rows[file] = file.rows_in_header(opened)
-    folder = LocalFolder(store.path)
     companions = folder.companions()
     total = sum(count * file.row_bytes for file, count in rows.items()) + sum(companions.values())
     with scan.progress("sealing", total) as advance:
