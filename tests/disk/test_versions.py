@@ -13,7 +13,7 @@ from support.disk import finish, load, start, without_syncs
 from support.tracer import at_line
 
 import memmapdict as md
-from memmapdict.disk import store as store_module
+from memmapdict.disk import mapped_store
 from memmapdict.system import lock
 
 OLD, NEW = ["aa", "bb"], ["0123456789", "xyz"]
@@ -188,7 +188,7 @@ def test_a_call_sees_one_version_of_the_keys(name):
             return REFUSED
 
     def happen():
-        if not lock._running and not store_module._resizing._is_owned():  # or the other thread would have to wait
+        if not lock._running and not mapped_store._resizing._is_owned():  # or the other thread would have to wait
             happened.append(attempt(change) is not REFUSED)
 
     compared = 0
@@ -208,7 +208,7 @@ def test_a_call_sees_one_version_of_the_keys(name):
 
 def test_a_refresh_does_not_undo_what_another_thread_has_changed(path):
     def change():
-        if not store_module._resizing._is_owned():
+        if not mapped_store._resizing._is_owned():
             store.refresh()[f"k{line}"] = store.attrs["line"] = line
             assert f"k{line}" in store
             changed.append(line)

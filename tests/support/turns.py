@@ -13,7 +13,7 @@ from unittest import mock
 from support.disk import finish, start
 from support.tracer import PACKAGE, PURE, in_a_finalizer
 
-from memmapdict.disk import store
+from memmapdict.disk import mapped_store
 
 
 class Turns:
@@ -91,7 +91,7 @@ class Turns:
                 return None
             if event == "line" and (file, frame.f_lineno) not in seen and not in_a_finalizer(frame):
                 seen.add((file, frame.f_lineno))
-                if self.rng.random() < self.odds and not store._resizing._is_owned():
+                if self.rng.random() < self.odds and not mapped_store._resizing._is_owned():
                     self.switch()
             return trace
 
