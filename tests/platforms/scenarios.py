@@ -126,7 +126,7 @@ def overwrite_again_and_again(folder, hold):
 
 @scenario
 def overwrite_that_fails_half_way(folder, hold):
-    np.savez(folder / "bad.npz", x=X, y=np.full(6 << 12, 7).reshape(6, -1))
+    np.savez(folder / "bad.npz", x=X, y=np.full(6 << 12, 7, np.int64).reshape(6, -1))
     data = (folder / "bad.npz").read_bytes()
     (folder / "bad.npz").write_bytes(data[:99_999] + b"?" + data[100_000:])
     save(folder / "store", NEW)

@@ -120,17 +120,17 @@ class Draft:
 
     def check_ints(self, fields: Mapping[Key, Field]) -> None:
         """Raise if these wider fields would round an int in the complete rows."""
-        old, plan = self.store.schema.fields, self._reader()
+        old, plan = self.store.schema.fields, Plan(self._reader(), "numpy")
         for key, field in fields.items():
             for rows in self._rows(plan, key, old[key]) if self.done and old[key].dtype != field.dtype else ():
                 check_ints(key, field, rows.values if isinstance(rows, Ragged) else rows)
 
     def widen(self, fields: Mapping[Key, Field]) -> None:
         """Replace the store, all or nothing, by one of these fields that has the same complete rows."""
-        old, plan = self.store.schema, self._reader()
+        old, plan = self.store.schema, Plan(reader := self._reader(), "numpy")
         contents = {key: self._rows(plan, key, field) for key, field in fields.items() if self.done}
         self._durable = self.done
-        self._publish(Schema._of(fields, old.groups, old.batch_size, old.attrs), contents, True, plan)
+        self._publish(Schema._of(fields, old.groups, old.batch_size, old.attrs), contents, True, reader)
 
     def bar(self, total: int | None, shown: bool | None) -> Any:
         class Bar(importlib.import_module("tqdm").tqdm):  # type: ignore[misc]
@@ -176,6 +176,9 @@ class Draft:
         )
 
     def close(self) -> None:
+        """The mappings go too. A traceback would keep them, and on Windows they stop the store from being replaced."""
+        if hasattr(self, "store"):
+            self.store.unmap()
         while self._files:
             self._files.pop().release()
 
@@ -190,9 +193,9 @@ class Draft:
                     bad_slots.mend(self.path, bad, ring=False)
         store.mark(state.OVERWRITTEN)
 
-    def _reader(self) -> Plan:
+    def _reader(self) -> Store:
         """One that sees the rows that workers have added."""
-        return Plan(Store(self.path, False, unfinished=True), "numpy")
+        return Store(self.path, False, unfinished=True)
 
     def _rows(self, plan: Plan, key: Key, field: Field) -> Iterable[Column]:
         """The complete rows of a leaf, as those of this field."""
@@ -204,7 +207,7 @@ class Draft:
         removal.remove(f"{self.path}/{_NAME}")
 
     def _publish(
-        self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool, reader: Plan | None = None
+        self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool, reader: Store | None = None
     ) -> None:
         def take(directory: str) -> None:
             self._files.append(lock.hold(f"{directory}/{_NAME}"))  # before the store appears, so no one else gets it
@@ -212,9 +215,8 @@ class Draft:
             system.sync(f"{directory}/{_NAME}")
             if not publish.RENAMES_OPEN_FOLDERS:
                 self.close()
-                for store in (getattr(self, "store", None), reader and reader.source):
-                    if isinstance(store, Store):
-                        store.unmap()
+                if reader:
+                    reader.unmap()
 
         length = self.done if self.length is None else self.length
         schema = schema._with((length, *(schema.batch_size or ())[1:]), schema.attrs)

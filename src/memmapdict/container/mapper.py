@@ -87,7 +87,6 @@ class Mapper:
             self._fill(draft)
             store.refreshed()  # others may have added keys meanwhile
             store.locked(changes.take_leaves, store, draft.store, prefix, _IF_TAKEN)
-            draft.store.unmap()  # its files are about to be removed
 
     def close(self) -> None:
         if self._workers:

@@ -1,8 +1,8 @@
 """Removing files and folders that someone may still have open or mapped.
 
 On a local disk such a file just loses its name. NFS and FUSE give it a hidden one in the same folder until it is
-closed, and Windows refuses to delete a mapped file. Such a *remnant* would keep its folder from being removed, so it
-is moved out, to a folder that stays. There it goes by itself once it is closed.
+closed, and on Windows this module does so. Such a *remnant* would keep its folder from being removed, so it is moved
+out, to a folder that stays. There it goes by itself once it is closed.
 """
 
 from __future__ import annotations
@@ -22,8 +22,11 @@ from memmapdict.system.files import remove_when_closed
 
 _OURS = ".removed-"
 _REMNANT = re.compile(rf"(\.nfs|\.fuse_hidden|{re.escape(_OURS)})[0-9a-f]{{8,}}")
-#: The folders in which this process has set mapped files aside.
-_to_sweep: set[str] = set()
+#: Windows may refuse to delete a file that is in use, or keep its name taken. It does let the file be renamed.
+SETS_ASIDE = os.name == "nt"
+#: The folders in which this process has set files aside, and those of them where some could not be removed yet.
+_used: set[str] = set()
+_waiting: set[str] = set()
 
 
 def remove(path: str, top: str | None = None) -> bool:
@@ -32,8 +35,8 @@ def remove(path: str, top: str | None = None) -> bool:
     Remnants are put beside `top`, a folder above `path`, or else beside `path`. False if a folder has had to stay,
     as it must for a remnant that NFS made earlier: the system lets no one move that.
     """
-    if _to_sweep:
-        _sweep()
+    if _waiting:
+        _sweep(_waiting)
     try:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -124,38 +127,41 @@ def _keep_private(path: str, top: str) -> bool:
 
 
 def _unlink(path: str, top: str) -> None:
+    if SETS_ASIDE and (_set_aside(path, os.path.dirname(top)) or _set_aside(path, os.path.dirname(path))):
+        return
     try:
         os.unlink(path)
-    except PermissionError as error:
-        if not _set_aside(path, os.path.dirname(top)) and not _set_aside(path, os.path.dirname(path)):
-            raise error from None
     except OSError as error:
         if error.errno != errno.EBUSY or not is_remnant(os.path.basename(path)):
             raise
 
 
 def _set_aside(path: str, folder: str) -> bool:
-    """Windows does let a mapped file be renamed, and be marked to go when it is closed."""
+    """Give a file a name that nobody needs, and then remove it, or mark it to go when it is closed."""
     try:
         os.replace(path, aside := f"{folder}/{_OURS}{os.urandom(8).hex()}")
     except OSError:
         return False
-    with contextlib.suppress(OSError):
-        remove_when_closed(aside)
-    _to_sweep.add(folder)
+    _used.add(folder)
+    try:
+        os.unlink(aside)
+    except OSError:
+        _waiting.add(folder)
+        with contextlib.suppress(OSError):
+            remove_when_closed(aside)
     return True
 
 
-def _sweep() -> None:
-    """In case that mark has no effect: remove what any process has set aside where this one has, if it is free."""
-    for folder in list(_to_sweep):
-        _to_sweep.discard(folder)
+def _sweep(folders: set[str]) -> None:
+    """Remove what is set aside there and free by now: that mark may have had no effect, or a process been killed."""
+    for folder in list(folders):
+        _waiting.discard(folder)
         with contextlib.suppress(OSError):
             for name in [name for name in os.listdir(folder) if name.startswith(_OURS) and is_remnant(name)]:
                 try:
                     os.unlink(f"{folder}/{name}")
                 except OSError:
-                    _to_sweep.add(folder)
+                    _waiting.add(folder)
 
 
-atexit.register(_sweep)
+atexit.register(_sweep, _used)
