@@ -42,7 +42,9 @@ def test_links_lead_somewhere():
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name} links to {link}"
-            if anchor:
+            if anchor.startswith("memmapdict."):  # an entry of the API, which `mkdocs build` checks in full
+                assert f"::: memmapdict.{anchor.split('.')[1]}" in target.read_text(encoding="utf-8"), link
+            elif anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
                 assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
