@@ -1,7 +1,6 @@
 """The frozen pickle that needs Stable-Baselines3. The others are loaded by tests/project/test_frozen_pickles.py."""
 
 import numpy as np
-import pytest
 from support import frozen_pickles as frozen
 
 
