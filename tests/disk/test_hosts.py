@@ -231,11 +231,26 @@ def test_a_mount_that_is_gone_has_no_writers(cluster):
     assert a(ALL_ROWS) == list(range(13))
 
 
-@pytest.mark.parametrize("record", [b"", b"[]", b'{"name": 1}', b"\xff"])
-def test_a_damaged_record_is_a_dead_writers(cluster, record):
+def test_a_damaged_record_is_a_dead_writers(cluster):
     a = cluster.on("a")
-    a(f"{MAKE}; Path(path, '@writer').write_bytes({record!r}); write(path).extend(rows(10, 11))")
-    assert a(ALL_ROWS) == list(range(11))
+    a(MAKE)
+    for row, record in enumerate([b"", b"[]", b'{"name": 1}', b"\xff"], 10):
+        a(f"Path(path, '@writer').write_bytes({record!r})")
+        a(f"with write(path) as store: store.extend(rows({row}, {row + 1}))")
+    assert a(ALL_ROWS) == list(range(14))
+
+
+@without_locks
+def test_without_locks_a_host_goes_on_after_a_kill_that_left_its_record_empty(cluster):
+    a = cluster.on("a")
+    a(f"{MAKE}; system.write = lambda *_: os._exit(0)")
+    with pytest.raises(EOFError):
+        a("write(path).extend(rows(10, 11))")
+    assert (cluster.store / "@writer").read_bytes() == b""
+    with pytest.raises(PermissionError, match="is being written by another host"):
+        cluster.on("b")("write(path).extend(rows(10, 11))")
+    cluster.on("a")("with write(path) as store: store.extend(rows(10, 11))")
+    assert not list(cluster.store.glob("@*"))
 
 
 def test_a_writer_whose_turn_was_taken_away_is_told(cluster):

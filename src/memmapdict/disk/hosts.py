@@ -52,7 +52,7 @@ class Host(NamedTuple):
                 record = json.loads(file.read(_MOST_RECORD_BYTES))
             return cls(*(type(default)(record[name]) for name, default in cls._field_defaults.items()))
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError, PermissionError):
-            return cls()
+            return cls(machine=mounts.machine_id() if os.path.exists(_notice(directory)) else "")
         except OSError as error:
             if error.errno not in GONE:
                 raise
@@ -207,6 +207,15 @@ class Turn:
         """The cache catches up first too, since this host's readers trust it from when `@writer` is there."""
         directory, record = self._directory, json.dumps(Host.here(self._directory)._asdict()).encode() + b"\n"
         _catch_up(directory)
+        with system.File(_notice(directory), os.O_WRONLY | os.O_CREAT, follow_link=False):
+            pass
+        try:
+            self._make_record(record)
+        finally:
+            removal.remove(_notice(directory))
+
+    def _make_record(self, record: bytes) -> None:
+        directory = self._directory
         with system.File(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, follow_link=False) as file:
             try:
                 system.write(file, record, 0)
@@ -227,10 +236,16 @@ class Turn:
                 with contextlib.suppress(FormatError):
                     counters = state.read(directory)
                     host_cache.note(_name(directory, counters), _version(counters, None))
+                removal.remove(_notice(directory))
                 removal.remove(self._path)
 
     def _paths(self) -> list[str]:
         return [f"{self._directory}/{names.STATE}", *host_cache.files_written_in_place(self._directory)]
+
+
+def _notice(directory: str) -> str:
+    """An empty file that is there while this machine makes `@writer`. After a kill, it says whose an empty one is."""
+    return f"{directory}/{names.WRITER}.{mounts.machine_id()}"
 
 
 def _close(files: list[system.File]) -> None:
