@@ -11,7 +11,6 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.kernels import both, byte_table, frozen, ints
@@ -178,6 +177,8 @@ def test_arrays_of_any_dtype_and_rank(kernels, dtype):
 @pytest.mark.parametrize("dtype", ["bool", "uint16", "int64", "float16", "bfloat16", "float8_e5m2", "complex128"])
 @pytest.mark.parametrize("row", [(), (0,), (2, 3), (70_000,)])
 def test_new_leaves_have_the_dtype_and_the_shape(kernels, dtype, row):
+    import torch
+
     data = np.random.default_rng(0).integers(0, 2, (4, *row)).astype(dtype)
     table = kernels.AddressTable(kernels.BatchFormat((row_type(data.dtype, row),), 0), [4], 0)
     table.attach(0, [data.view(np.uint8).reshape(4, data.nbytes // 4)], [])
@@ -191,6 +192,8 @@ def test_new_leaves_have_the_dtype_and_the_shape(kernels, dtype, row):
 
 
 def test_a_tensor_is_filled_only_if_its_memory_is_the_rows():
+    import torch
+
     table, leaf = small_table(_native)
     out = torch.zeros(3, 4, dtype=torch.uint8)
     table.gather(ints(4, 1), [out[1:]])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import checkpoints, frozen
+from support import frozen
 from support.compressed_stores import using_dictionary
 from support.frozen import ATTRS, DATA, POWERS, ZSTD, images, line, packed, record, seen, step, transition
 
@@ -104,7 +104,7 @@ def buffers(tmp_path):
 
 
 def test_a_buffer_keeps_its_limit_and_its_count(buffers):
-    with md.ReplayBuffer(buffers / "limited", timeout=0) as buffer:
+    with md.ReplayBuffer(buffers / "limited", timeout=0, backend="numpy") as buffer:
         assert (buffer.samples_per_insert, buffer.add(transition(4))) == (2, 4)
         with pytest.raises(TimeoutError, match="slack=1"):
             buffer.add(transition(5))
@@ -172,6 +172,8 @@ def test_compressed_episodes(compressed, codec):
 
 
 def test_a_sealed_checkpoint_with_tied_leaves(compressed):
+    from support import checkpoints
+
     state = md.load(compressed("checkpoint"))
     assert checkpoints.exactly(state) == checkpoints.exactly(frozen.checkpoint())
     assert state["model"]["head.weight"] is state["model"]["embed.weight"]
