@@ -10,11 +10,16 @@ import standin
 
 import memmapdict as md
 from memmapdict import system
-from memmapdict.system import lock, memory_map
+from memmapdict.system import lock, memory_map, mounts
 from memmapdict.system.platforms import current
 from memmapdict.system.private_map import PrivateViews, own_copy
 
 ROWS = np.arange(40 * 700).reshape(40, 700)
+
+
+@pytest.fixture(autouse=True)
+def no_list_of_mounts(monkeypatch):
+    monkeypatch.setattr(mounts, "sys", mock.Mock(platform="darwin"), raising=False)
 
 
 @pytest.fixture

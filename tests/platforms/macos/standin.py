@@ -141,7 +141,8 @@ class Library:
     def __init__(self):
         for name in ("munmap", "madvise", "pread"):
             setattr(self, name, real[name])
-        self.mmap, self.msync, self.OSAtomicAdd32, self.statfs = map_file, msync, add, statfs
+        self.mmap, self.msync, self.OSAtomicAdd32 = map_file, msync, add
+        setattr(self, "statfs$INODE64", statfs)
         self.proc_pidinfo, self.proc_pid_rusage, self.sysctlbyname = proc_pidinfo, proc_pid_rusage, sysctlbyname
         self.renamex_np = lambda source, target, flags: real.renameat2(-100, source, -100, target, flags)
         self.malloc_zone_pressure_relief = lambda zone, goal: 0
