@@ -27,7 +27,7 @@ def write_video(path, numbers, size=(16, 32), fps=FPS, at=None):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("mpeg4", fps, {"g": "12", "bf": "2", "qmax": "2"})
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         for place, number in zip(at or range(len(numbers)), numbers, strict=True):
             greys = np.array([[number // 1000, number // 100], [number // 10, number]]) % 10 * 25
             pixels = greys.astype(np.uint8).repeat(size[0] // 2, 0).repeat(size[1] // 2, 1)

@@ -30,7 +30,7 @@ def frames_at(path: str, times: Iterable[float], fps: float) -> Generator[Array,
             if not container.streams.video:
                 raise FormatError(f"{path} has no video in it")
             stream, colours = container.streams.video[0], av.video.reformatter.VideoReformatter()
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             rate = max(fps, float(stream.average_rate or 0))
             frames, number, frame = _decoded(path, container, stream), -1, None
             for time in times:
