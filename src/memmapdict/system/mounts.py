@@ -70,7 +70,7 @@ def renew(path: str) -> None:
 
 def _mounts() -> dict[int, tuple[str, str]]:
     """The kind and the options of each mount, by its `st_dev`. Only Linux says."""
-    found = {}
+    found: dict[int, tuple[str, str]] = {}
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines():
