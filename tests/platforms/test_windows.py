@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from platforms import scenarios
-from platforms.windows import children, rules
+from platforms.windows import children, rules, suite
 from support import cli, frozen
 from support.disk import FIELDS, contents, load, make, numbers_in, plain, row, rows
 
@@ -221,7 +221,10 @@ def slow(value):
 
 @pytest.mark.parametrize(
     "scenario",
-    [*(slow(one) if "workers" in one.__name__ else one for one in scenarios.ALL), *map(slow, scenarios.WITH_TORCH)],
+    [
+        *(slow(one) if one.__name__.endswith(("workers", "snapshots")) else one for one in scenarios.ALL),
+        *map(slow, scenarios.WITH_TORCH),
+    ],
 )
 def test_making_replacing_and_removing(tmp_path, scenario):
     scenarios.run(scenario, tmp_path, readers=False)
@@ -247,6 +250,14 @@ def test_an_open_store_is_not_replaced_and_goes_on(tmp_path):
         store.append(row(3))
         assert numbers_in(store) == [0, 1, 2, 3]
     assert save(path, {"x": np.arange(3)}, overwrite=True)["x"].tolist() == [0, 1, 2]
+
+
+def test_a_checkpoint_is_saved_over_while_what_was_loaded_lives(tmp_path):
+    save(tmp_path / "ckpt", {"moment": np.ones(5000), "step": 1}).close()
+    state = md.load(tmp_path / "ckpt", backend="numpy")
+    state["moment"] += 1
+    save(tmp_path / "ckpt", state, overwrite=True).close()
+    assert md.load(tmp_path / "ckpt", backend="numpy")["moment"].tolist() == [2] * 5000
 
 
 def test_a_flush_waits_for_a_program_that_is_reading_the_schema(tmp_path):
@@ -314,8 +325,21 @@ def test_the_command(tmp_path, monkeypatch):
     assert "5,000" in cli.output("info", r"out\store").replace("5000", "5,000")
     cli.output("check", r"out\store")
     assert "out" in cli.error("convert", "data.npz", r"out\store") and contents("out") == before
+
+
+@pytest.mark.slow
+def test_the_command_is_quiet_when_its_pipe_closes(tmp_path):
+    save(tmp_path / "store", {"x": np.arange(5000)}).close()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    with subprocess.Popen([*cli.COMMAND, "show", r"out\store", "-r", ":"], **pipes) as command:
+    with subprocess.Popen([*cli.COMMAND, "show", tmp_path / "store", "-r", ":"], **pipes) as command:
         assert command.stdout.read(1)
         command.stdout.close()
         assert (command.stderr.read(), command.wait()) == (b"", 141)
+
+
+@pytest.mark.slow
+def test_part_of_the_main_suite():
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "platforms.windows.suite"]
+    files = [TESTS / name for name in suite.FILES]
+    done = subprocess.run([*command, *files], capture_output=True, text=True, errors="replace", input="")
+    assert done.returncode == 0, done.stdout + done.stderr
