@@ -10,6 +10,7 @@ import string
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -260,11 +261,12 @@ def test_a_checkpoint_is_saved_over_while_what_was_loaded_lives(tmp_path):
     assert md.load(tmp_path / "ckpt", backend="numpy")["moment"].tolist() == [2] * 5000
 
 
-def test_a_flush_waits_for_a_program_that_is_reading_the_schema(tmp_path):
+def test_a_flush_waits_for_a_program_that_is_reading_the_schema(tmp_path, monkeypatch):
     with make(tmp_path / "store", 2) as store, open(tmp_path / "store/schema.yaml") as reading:
         store.append(row(2))
-        threading.Timer(0.2, reading.close).start()
+        monkeypatch.setattr(time, "sleep", lambda seconds: reading.close())
         store.flush()
+        assert reading.closed
     assert "batch_size: [3]" in (tmp_path / "store/schema.yaml").read_text()
 
 
