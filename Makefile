@@ -77,7 +77,7 @@ bench: peers $(WEED)
 	.venv-bench/bin/python -m benchmarks $(ROW)
 
 docs: .venv/docs.done
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # TARGETS may name any of linux-64, linux-aarch64, osx-64, osx-arm64 and win-64. The default is the first two.
 dist: .venv/dist.done
