@@ -89,15 +89,17 @@ def run(path: str, work: Callable[..., T], *arguments: Any, shared: bool = False
     if _running and (outer := held_here(path)):
         current.lock_file(outer.fileno())  # a signal handler may have come in while this thread was still waiting
         return work(*arguments)
-    key = (path, threading.get_ident())
+    key, is_taken = (path, threading.get_ident()), False
     with FileLock(path, "r" if shared else "r+", opener=_open if shared else _open_or_create) as file:
         try:
             _running[key] = file
-            try:
-                current.lock_file(file.fileno(), shared)
-            except OSError as error:
-                raise _refused(file, path, error) from None
+            current.lock_file(file.fileno(), shared)
+            is_taken = True
             return work(*arguments)
+        except OSError as error:
+            if is_taken:
+                raise
+            raise _refused(file, path, error) from None
         finally:
             if not file.closed:
                 current.unlock_file(file.fileno())  # a child forked meanwhile may not have closed its copy yet
