@@ -3,7 +3,13 @@
 import pytest
 from platforms.windows import rules
 
-FILES = ["project/test_frozen_stores.py", "container/test_keys.py", "container/test_read_only.py"]
+FILES = [
+    "project/test_frozen_stores.py",
+    "container/test_keys.py",
+    "container/test_read_only.py",
+    "kernels/test_system_calls.py",
+    "kernels/test_layout.py",
+]
 LEFT_OUT = {
     "test_a_torchrl_storage": "TorchRL is not installed",
     "test_a_view_costs_the_same_at_any_size": "wine cannot map a terabyte",
