@@ -9,6 +9,7 @@ import signal
 import threading
 
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from PIL import Image
@@ -193,7 +194,7 @@ def test_after_an_error_the_build_resumes_at_that_sample(path, tmp_path, way):
         with pytest.raises(md.FormatError, match="not complete"):
             attempt(path)
     check_built(build(path, Samples(100, log=tmp_path / "log"), way), 100)
-    assert sorted(logged(tmp_path / "log")[0]) == ([*range(100)] if way == "iterable" else [0, *range(70, 100)])
+    assert sorted(logged(tmp_path / "log")[0]) == ([*range(100)] if way == "iterable" else [0, *range(69, 100)])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -281,7 +282,7 @@ def test_a_resume_notices_another_dataset_and_loses_nothing(path, tmp_path, data
     with pytest.raises(md.SchemaError, match=f"70 rows from an unfinished build.*{message}"):
         build(path, dataset, **options)
     check_built(build(path, Samples(100, log=tmp_path / "log")), 100)
-    assert len(logged(tmp_path / "log")[0]) == 31
+    assert len(logged(tmp_path / "log")[0]) == 32
 
 
 def test_a_resume_notices_a_shorter_or_changed_iterable(path):
@@ -291,6 +292,19 @@ def test_a_resume_notices_a_shorter_or_changed_iterable(path):
         build(path, Samples(60), "iterable")
     with pytest.warns(RuntimeWarning, match="'id' of sample 0 has changed"):
         build(path, Samples(100, {0: {"id": 5}}), "iterable")
+
+
+@pytest.mark.parametrize("how", ["list", "workers", "iterable", "table"])
+def test_a_resume_notices_samples_that_have_shifted(path, how):
+    def build(numbers):
+        samples = [{"n": number} for number in numbers]
+        dataset = {"iterable": iter, "table": pyarrow.Table.from_pylist}.get(how, list)(samples)
+        return md.build(path, dataset, 2 * (how == "workers"), schema={"n": "uint8"}, backend="numpy")
+
+    with pytest.raises(md.SchemaError, match="300"):
+        build([1, 2, 3, 4, 300, 5])
+    with pytest.warns(RuntimeWarning, match="'n' of sample 3 has changed"):
+        assert build([1, 9, 2, 3, 4, 5])["n"].tolist() == [1, 2, 3, 4, 4, 5]
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 5)])

@@ -148,7 +148,8 @@ class Draft:
                 if error is not None:
                     if stop:
                         kept = f"{stop:,} {self.unit}s before it are" if stop > 1 else f"{self.unit} before it is"
-                        error.add_note(f"The {kept} kept in {self.path}. {self.again} to resume.")
+                        advice = f"{self.again} to resume, or pass overwrite=True to start anew."
+                        error.add_note(f"The {kept} kept in {self.path}. {advice}")
                     raise error
                 if misfit is not None:
                     return misfit

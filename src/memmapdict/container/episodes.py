@@ -88,9 +88,11 @@ def windows_of(plan: Plan, rows: Selection, offsets: Any, stride: Any, edge: Any
     asked = Offsets(offsets, edge, timeline.plan.fields, timeline.plan.groups)
     windows = Windows(timeline, asked, check_int("stride", stride))
     if not windows.count and timeline.lengths.any():
+        is_length = isinstance(offsets, int)
+        spans, fix = ("one", "a smaller length") if is_length else ("with its anchor one", "nearer offsets")
         raise ValueError(
-            f"no window fits: with its anchor one spans {asked.before + asked.after + 1:,} steps, and {longest} "
-            f'{timeline.lengths.max():,}. Give nearer offsets, or pad with edge="repeat" or edge=0.'
+            f"no window fits: {spans} spans {asked.before + asked.after + 1:,} steps, and {longest} "
+            f'{timeline.lengths.max():,}. Give {fix}, or pad with edge="repeat" or edge=0.'
         )
     return windows
 

@@ -243,19 +243,28 @@ def _check_same(draft: Draft, feed: Iterated, given: Schema | None, codec: Codec
     first = next(feed.head(), None)
     if first is None:
         raise draft.mismatch("this one is empty")
-    try:
-        row = samples.encode(fields, first)
-    except SchemaError as error:
-        raise draft.mismatch(f"sample 0 does not fit them ({error})") from None
+    changed = _change_in(draft, 0, first)
     for key, value in first.items():
         own = samples.field_of(key, value) if draft.inferred and isinstance(value, np.ndarray) and value.size else None
         if own and own.dtype != fields[key].dtype:
             raise draft.mismatch(f"{show(key)} was {fields[key].dtype}, and is {own.dtype} now")
-    if changed := draft.changed_key(row, 0, 1):
+    if not changed and draft.done > 1 and (last := feed.last_written(draft)) is not None:
+        changed = _change_in(draft, draft.done - 1, last)  # a file that was added or removed has shifted it
+    if changed:
         warn(
-            f"{draft.path}: resuming after {draft.done:,} rows, though {show(changed)} of sample 0 has changed since "
-            "they were written. If the dataset or its order is another one, pass overwrite=True."
+            f"{draft.path}: resuming after {draft.done:,} rows, though {changed} has changed since they were written. "
+            "If the dataset or its order is another one, pass overwrite=True."
         )
+
+
+def _change_in(draft: Draft, index: int, sample: Sample) -> str | None:
+    """What of a sample is not as in its finished row."""
+    try:
+        row = samples.encode(draft.store.schema.fields, sample)
+    except SchemaError as error:
+        raise draft.mismatch(f"sample {index:,} does not fit them ({error})") from None
+    key = draft.changed_key(row, index, index + 1)
+    return f"{show(key)} of sample {index:,}" if key else None
 
 
 def _check_codecs(draft: Draft, given: Schema | None, codec: CodecLike) -> None:

@@ -39,9 +39,16 @@ class Iterated:
             self._held.append(sample)
             yield sample
 
+    def last_written(self, draft: Draft) -> Sample | None:
+        """The sample of the draft's last finished row. `head` is of no use afterwards."""
+        self._skip_to(draft.done - 1)
+        return next(self.head(), None)
+
     def fill(self, draft: Draft) -> Generator[Written, None, None]:
         """Write until the samples end. The caller stops at the first result that has a reason."""
-        self._skip_to(draft)
+        self._skip_to(draft.done)
+        if self._first < draft.done:
+            raise draft.mismatch(f"this one ends after {self._first:,} samples")
         while True:
             written = sample_writer.write(draft.store, self._first, self._rest(), draft.inferred, once=True)
             empty, self._first = written.stop == self._first, written.stop
@@ -60,14 +67,12 @@ class Iterated:
         while (sample := next(self._samples, None)) is not None:  # `yield from` would close it with this generator
             yield sample
 
-    def _skip_to(self, draft: Draft) -> None:
-        while self._held and self._first < draft.done:
+    def _skip_to(self, index: int) -> None:
+        while self._held and self._first < index:
             self._held.popleft()
             self._first += 1
-        if self._first < draft.done:
-            self._skip(draft.done - self._first)
-        if self._first < draft.done:
-            raise draft.mismatch(f"this one ends after {self._first:,} samples")
+        if self._first < index:
+            self._skip(index - self._first)
 
     def _skip(self, count: int) -> None:
         self._first += sum(1 for _ in itertools.islice(self._raw, count))
@@ -92,10 +97,13 @@ class Indexed(Iterated):
             yield from super().head()
             return
         for index in range(self.length):
-            if index == len(self._held):  # sample 0 alone, which is all that a resume looks at; then one a worker
+            if index == len(self._held):  # sample 0 alone, as a resume needs no more of them; then one a worker
                 indices = range(index, min(index + self._count, self.length) if index else 1)
                 self._held.extend(self._fetch(indices))
             yield self._held[index]
+
+    def last_written(self, draft: Draft) -> Sample | None:
+        return self._fetch(range(draft.done - 1, draft.done))[0] if self._count else super().last_written(draft)
 
     def fill(self, draft: Draft) -> Generator[Written, None, None]:
         yield from super().fill(draft)  # with workers, only what `head` has taken

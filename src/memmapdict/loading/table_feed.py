@@ -64,6 +64,9 @@ class Tabular(Iterated):
     def head(self) -> Iterator[Sample]:
         return self._samples_between(0, self.length)
 
+    def last_written(self, draft: Draft) -> Sample | None:
+        return next(self._samples_between(draft.done - 1, draft.done))
+
     def fill(self, draft: Draft) -> Generator[Written, None, None]:
         store, keys = draft.store, list(draft.store.schema.fields)
         step = rows_at_once(self.length, sum(leaf.nbytes for leaf in self._leaves.values()))

@@ -42,11 +42,12 @@ class NewRows(BatchType):
     def leaves_of(self, batch: Any, every: bool) -> dict[Key, Any]:
         try:
             return super().leaves_of(batch, every)
-        except KeyError:
+        except KeyError as error:
             given = leaves_of(batch, self.json_keys)[0]
             if sampled := [key for key in (ROW_ID, WEIGHT, DISCOUNT) if key in given and key not in self.fields]:
                 deleted = ", ".join(f"batch[{show(key)}]" for key in sampled)
                 raise self.missing(sampled[0], f"Sampling adds it, so drop it first: del {deleted}") from None
+            error.add_note("A buffer keeps the keys that it was made with. For more, make one whose schema has them.")
             raise
 
     def _inodes(self) -> list[int]:
