@@ -296,6 +296,18 @@ def test_a_buffer_is_read_elsewhere_only_while_it_is_flushed(cluster):
         b("store[np.arange(4)]")
 
 
+def test_a_read_that_ends_under_the_lock_still_sees_another_hosts_turn(cluster):
+    a, b = cluster.on("a"), cluster.on("b")
+    a(f"rb = {BUFFER}; rb.extend(rows(0, 16)); rb.flush()")
+    b("from memmapdict.disk.ring import read_live; os.access = lambda *_: False")  # as for another user
+    b(f"rb = {BUFFER}")
+    last_try = "read_live(rb._ring, lambda first, stop, torn: (stop, first, ()), tries=0)"
+    assert b(last_try) == 16
+    a("rb.extend(rows(16, 20))")
+    with pytest.raises(PermissionError, match="is being written by the host 'a'"):
+        b(last_try)
+
+
 def test_the_record_is_no_part_of_a_copy_or_a_seal(cluster):
     a = writing(cluster)
     a("store.seal(); md.copy(path, path + '-copy'); md.verify(path)")

@@ -90,7 +90,7 @@ def read_live(
 def _copy(
     ring: Readable, copy: Callable[..., Copied[T]], torn: Array | None, locked: bool = False
 ) -> tuple[T, Array | None]:
-    version = ring.store.shared and not locked and ring.store.version_elsewhere()
+    version = ring.store.shared and ring.store.version_elsewhere()  # no lock holds back the pages of another host
     if (updates := ring.words[UPDATES]) != ring.store.updates_seen:
         if updates >= UNDER_WAY and not locked:
             raise _Updated
