@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.hosts import Cluster
 
 import memmapdict as md
+from memmapdict.disk import hosts
 from memmapdict.system import mounts
 
 REFUSED = "is being written by the host 'a'.*md.concat"
@@ -314,6 +317,31 @@ def test_the_record_is_no_part_of_a_copy_or_a_seal(cluster):
     assert (cluster.store / "@writer").exists()
     assert not (cluster.store.parent / "store-copy/@writer").exists()
     a("store.close(); md.verify(path); md.verify(path + '-copy')")
+
+
+def test_threads_can_take_turns_at_their_own_stores_at_once(tmp_path):
+    for name in "ab":
+        md.create(tmp_path / name, {"x": "int64"}, backend="numpy").close()
+    first, *others = [hosts.Turn(str(tmp_path / "a")) for _ in range(3)]
+    lines = 0
+
+    def at_every_line(frame, event, argument):
+        nonlocal lines
+        if frame.f_code.co_filename == hosts.__file__:
+            if event == "line" and (lines := lines + 1) < 20:
+                others.append(pool.submit(hosts.Turn, str(tmp_path / "b")).result())
+            return at_every_line
+
+    with ThreadPoolExecutor(1) as pool:
+        before = sys.gettrace()
+        sys.settrace(at_every_line)
+        try:
+            first.open_files()
+        finally:
+            sys.settrace(before)
+            for turn in (first, *others):
+                turn.close()
+    assert lines and not list(tmp_path.glob("*/@writer"))
 
 
 def test_a_local_disk_has_no_turns(tmp_path):

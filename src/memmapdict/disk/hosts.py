@@ -128,7 +128,7 @@ class Turn:
     it frees the lock. Pages that were only mapped would follow half a minute later, over the next host's rows.
     """
 
-    _all: ClassVar[weakref.WeakSet[Turn]] = weakref.WeakSet()
+    _by_id: ClassVar[weakref.WeakValueDictionary[int, Turn]] = weakref.WeakValueDictionary()
     _by_mapping: ClassVar[weakref.WeakKeyDictionary[MemoryMap, Turn]] = weakref.WeakKeyDictionary()
     _share: lock.HeldLock | None = None
 
@@ -136,7 +136,7 @@ class Turn:
         """Raises `OtherHostError`, having written nothing. The store's lock must be held."""
         self._directory, self._path = directory, f"{directory}/{names.WRITER}"
         self._files: list[system.File] = []
-        self._all.add(self)
+        self._by_id[id(self)] = self
         while not self._share:
             host = Host.writing(directory)
             with contextlib.suppress(FileNotFoundError, FileExistsError):  # the turn has just ended, or begun
@@ -162,7 +162,7 @@ class Turn:
 
     def open_files(self) -> None:
         """Call this again when there are new ones. All turns together take a quarter of the process's descriptors."""
-        room = system.most_open_files() // 4 - sum(len(turn._files) for turn in self._all if turn is not self)
+        room = system.most_open_files() // 4 - sum(len(turn._files) for turn in self._all() if turn is not self)
         files = []
         for path in self._paths()[: max(room, 0)]:
             with contextlib.suppress(OSError, FormatError):
@@ -200,8 +200,13 @@ class Turn:
 
     @classmethod
     def close_all(cls) -> None:
-        for turn in list(cls._all):
+        for turn in cls._all():
             turn.__del__()
+
+    @classmethod
+    def _all(cls) -> list[Turn]:
+        """`valuerefs` copies them in one step, during which no other thread can add one."""
+        return [turn for reference in cls._by_id.valuerefs() if (turn := reference())]
 
     def _begin(self) -> None:
         """The cache catches up first too, since this host's readers trust it from when `@writer` is there."""
