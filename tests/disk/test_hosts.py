@@ -1,10 +1,12 @@
 """Hosts take turns at writing. Here they are told that a local folder is shared; tests/platforms/nfs has a real one."""
 
 import contextlib
+import errno
 import json
 import os
 import re
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -342,6 +344,24 @@ def test_threads_can_take_turns_at_their_own_stores_at_once(tmp_path):
             for turn in (first, *others):
                 turn.close()
     assert lines and not list(tmp_path.glob("*/@writer"))
+
+
+def test_a_turn_ends_beside_an_array_that_is_another_users(tmp_path, monkeypatch):
+    monkeypatch.setattr(mounts, "is_shared", lambda path: True)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    store, real_open = md.create(tmp_path / "store", {"x": "int64"}, backend="numpy"), os.open
+    (tmp_path / "store/notes").mkdir()
+    (tmp_path / "store/notes/private.npy").touch()
+
+    def refusing(path, *rest, **options):
+        if str(path).endswith("private.npy"):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+        return real_open(path, *rest, **options)
+
+    monkeypatch.setattr(os, "open", refusing)
+    store.append({"x": 1})
+    store.close()
+    assert not (tmp_path / "store/@writer").exists()
 
 
 def test_a_local_disk_has_no_turns(tmp_path):

@@ -183,7 +183,7 @@ class Turn:
         is_ours = self.is_in_place()
         try:
             for path in self._paths() if is_ours else ():
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(FileNotFoundError, PermissionError):  # what we cannot read, we did not write
                     system.sync(path)
         finally:
             _close(self._files)
