@@ -255,4 +255,5 @@ def test_a_build_keeps_the_rows_before_one_that_does_not_fit_and_resumes():
     with pytest.raises(md.SchemaError, match="another dataset"):
         md.build("store", TABLE[:3], schema=schema)
     mended = TABLE.set_column(0, "n", pa.array([1, 9, 3, 4]))
-    assert md.build("store", mended, schema=schema)["n"].tolist() == [1, 2, 3, 4]
+    with pytest.warns(RuntimeWarning, match="'n' of sample 1 has changed"):
+        assert md.build("store", mended, schema=schema)["n"].tolist() == [1, 2, 3, 4]
