@@ -65,6 +65,8 @@ def cluster(request, make_cluster):
 
 
 with_and_without_locks = pytest.mark.parametrize("cluster", [True, False], ids=["locks", "lockless"], indirect=True)
+#: For tests that open a store beside another host's appends. Without locks that warns, which has a test of its own.
+beside_appends = pytest.mark.filterwarnings("ignore:.*and they are left out")
 without_locks = pytest.mark.parametrize("cluster", [False], ids=["lockless"], indirect=True)
 
 
@@ -204,10 +206,14 @@ def test_a_killed_writer_loses_its_turn_and_no_row(cluster):
 
 
 @without_locks
+@beside_appends
 def test_without_locks_only_a_person_knows_that_another_host_has_ended(cluster):
     writing(cluster).kill()
     b = cluster.on("b")
-    with pytest.raises(PermissionError, match=f"If it has ended, delete {re.escape(b.path)}/@writer"):
+    advice = f"If it has ended, delete {re.escape(b.path)}/@writer"
+    with pytest.warns(RuntimeWarning, match=f"they are left out.*{advice}"):
+        assert b("len(read(path))") == 10
+    with pytest.raises(PermissionError, match=advice):
         b("write(path).extend(rows(12, 13))")
     b("os.unlink(path + '/@writer')")
     with pytest.warns(RuntimeWarning, match="may be wrong"):
@@ -267,6 +273,7 @@ def test_a_writer_whose_turn_was_taken_away_is_told(cluster):
 
 @with_and_without_locks
 @pytest.mark.parametrize("opening", ["read(path)", "write(path)", "read(path, io='pread')"])
+@beside_appends
 def test_a_reader_elsewhere_sees_the_rows_that_are_flushed(cluster, opening):
     a, b = writing(cluster), cluster.on("b")
     seen = "numbers_in(store[np.arange(len(store))])"

@@ -82,12 +82,17 @@ class Host(NamedTuple):
             f"{directory} is being written by {self}, and hosts cannot write one store at the same time. Close it "
             "there first; or give each host a store of its own, and read them with md.concat."
         )
+        return OtherHostError(problem + self.advice_if_unsure(directory))
+
+    def advice_if_unsure(self, directory: str) -> str:
+        """The end of a message, if this process could not tell that the host's writers have ended."""
         if not (self.locks and Host.here(directory).locks):
-            problem += (
-                " The locks of this file system do not show whether that writer still runs. If it has ended, delete "
-                f"{directory}/{names.WRITER}."
-            )
-        return OtherHostError(problem)
+            why = "The locks of this file system do not show"
+        elif not os.access(f"{directory}/{names.WRITER}", os.W_OK):
+            why = "Only a user who may write there can tell"
+        else:
+            return ""
+        return f" {why} whether that writer still runs. If it has ended, delete {directory}/{names.WRITER}."
 
 
 class Sight(NamedTuple):

@@ -215,11 +215,16 @@ class MappedStore(CodedTable):
         self._unclean = counters if counters.unclean_shutdown else None
         if self._unclean and not was_known:
             warn(unclean_shutdown.message(self.path, counters, self.capacity is not None))
-        if sight and sight.writer and sight.counters and sight.counters.dirty > APPENDED and self.capacity is None:
+        if not (sight and sight.writer and sight.counters) or self.capacity is not None:
+            return
+        advice = sight.writer.advice_if_unsure(self.path)
+        if sight.counters.dirty > APPENDED:
             warn(
                 f"{self.path} has writes by {sight.writer} that are not flushed, so any row may be old, or part old "
-                "and part new. Call flush() there, and then refresh() here."
+                f"and part new. Call flush() there, and then refresh() here.{advice}"
             )
+        elif advice and sight.counters.committed > counters.committed:  # no flush may ever come
+            warn(f"{self.path} has rows by {sight.writer} that are not flushed, and they are left out.{advice}")
 
     def _check_same(self, counters: State) -> None:
         """The mapping pins the state file's inode, so no other file can have its number."""

@@ -49,7 +49,7 @@ class SharedStore(MappedStore):
         if sight.writer:
             raise hosts.OtherHostError(
                 f"{self.path} is being written by {sight.writer}, so its rows cannot be read here. Close the buffer "
-                "there first, or read a snapshot() of it."
+                f"there first, or read a snapshot() of it.{sight.writer.advice_if_unsure(self.path)}"
             )
         if sight.counters is None and self.read_write and self.state.words[DIRTY]:
             with contextlib.suppress(SchemaError, hosts.OtherHostError):

@@ -158,4 +158,4 @@ def _span(leaf: Any) -> tuple[str, int, int]:
 
 def _in_shared_mapping(leaf: Any) -> bool:
     """As an array on `multiprocessing.shared_memory` or on `mmap.mmap(-1, size)` is."""
-    return system.is_shared(*_span(leaf)[1:])
+    return system.is_shared_memory(*_span(leaf)[1:])

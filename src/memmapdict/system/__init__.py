@@ -46,7 +46,7 @@ from memmapdict.system.process import (
     cpu_quota,
     file_at,
     is_private,
-    is_shared,
+    is_shared_memory,
     memory_bytes,
     most_mappings,
     most_open_files,

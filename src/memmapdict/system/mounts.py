@@ -6,14 +6,11 @@ import contextlib
 import hashlib
 import os
 import platform
-import sys
 from pathlib import Path
 
 from memmapdict import system
 from memmapdict.system.platforms import current
 
-#: The numbers of FUSE and 9P. Only what serves such a mount knows who else has it.
-_SERVED = (0x65735546, 0x01021997)
 #: The kinds of mount whose `flock` reaches other hosts; and the options that keep it from doing so.
 _SHARING_LOCKS = {"nfs", "nfs4", "cifs", "smb3", "ceph", "lustre"}
 _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "nobrl", "localflock", "noflock"}
@@ -22,19 +19,19 @@ _LOCAL_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "nobrl", "localf
 def is_shared(directory: str) -> bool:
     """Whether another host may have this directory too."""
     with contextlib.suppress(OSError):  # whoever opens it next says why
-        return not current.is_local(directory) or (sys.platform == "linux" and current.statfs(directory)[0] in _SERVED)
+        return current.may_be_shared(directory)
     return False
 
 
 def shares_locks(device: int) -> bool:
     """Whether a lock on the mount with this `st_dev` is known to keep out other hosts."""
-    kind, options = _mounts().get(device, ("", ""))
+    kind, options = current.mount_table().get(device, ("", ""))
     return kind in _SHARING_LOCKS and _LOCAL_LOCKS.isdisjoint(options.split(","))
 
 
 def is_gone(device: int) -> bool:
     """Whether it is known that no mount has this `st_dev` now."""
-    return bool(mounts := _mounts()) and device not in mounts
+    return bool(mounts := current.mount_table()) and device not in mounts
 
 
 def host_name() -> str:
@@ -66,15 +63,3 @@ def renew(path: str) -> None:
             current.lock_file(file.fd, shared=True, wait=False)
             current.unlock_file(file.fd)
         system.uncache(file, 0, 0)
-
-
-def _mounts() -> dict[int, tuple[str, str]]:
-    """The kind and the options of each mount, by its `st_dev`. Only Linux says."""
-    found: dict[int, tuple[str, str]] = {}
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines():
-                mount, _, source = line.partition(" - ")
-                major, minor = mount.split()[2].split(":")
-                found[os.makedev(int(major), int(minor))] = source.split()[0], source.split()[-1]
-    return found

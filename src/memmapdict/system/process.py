@@ -16,7 +16,7 @@ trim_memory = current.trim_memory
 most_mappings = current.most_mappings
 most_open_files = current.most_open_files
 file_at = current.file_at
-is_shared = current.is_shared
+is_shared_memory = current.is_shared_memory
 is_private = current.is_private
 
 

@@ -10,16 +10,11 @@ import standin
 
 import memmapdict as md
 from memmapdict import system
-from memmapdict.system import lock, memory_map, mounts
+from memmapdict.system import lock, memory_map
 from memmapdict.system.platforms import current
 from memmapdict.system.private_map import PrivateViews, own_copy
 
 ROWS = np.arange(40 * 700).reshape(40, 700)
-
-
-@pytest.fixture(autouse=True)
-def no_list_of_mounts(monkeypatch):
-    monkeypatch.setattr(mounts, "sys", mock.Mock(platform="darwin"), raising=False)
 
 
 @pytest.fixture
@@ -181,8 +176,8 @@ def test_the_file_at_an_address_is_known_after_it_is_removed(file):
 def test_memory_is_shared_only_if_all_of_its_regions_are(flags):
     memory = np.frombuffer(mmap.mmap(-1, 3 * standin.REGION, flags), np.uint8)
     start = memory_map.address_of(memory)
-    assert system.is_shared(start + 1, start + memory.size) == (flags == mmap.MAP_SHARED)
-    assert not system.is_shared(start, start + (1 << 44))
+    assert system.is_shared_memory(start + 1, start + memory.size) == (flags == mmap.MAP_SHARED)
+    assert not system.is_shared_memory(start, start + (1 << 44))
 
 
 def test_range_locks_keep_out_another_open_file(file):

@@ -24,6 +24,8 @@ if sys.platform == "win32":
 
 #: The numbers of NFS, SMB (three), AFS, Ceph, Lustre, GPFS, BeeGFS and Weka.
 _SHARED = {0x6969, 0x517B, 0xFF534D42, 0xFE534D42, 0x5346414F, 0xC36400, 0xBD00BD0, 0x47504653, 0x19830326, 0x18031977}
+#: Those of FUSE and 9P. Only what serves such a mount knows who else has it.
+_SERVED = {0x65735546, 0x01021997}
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
 _AT_FDCWD, _AT_HANDLE_FID, _AT_EMPTY_PATH = -100, 0x200, 0x1000
 _RENAME_EXCHANGE = 2
@@ -37,6 +39,11 @@ libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_
 def is_local(path: str) -> bool:
     """False if the file system is of a kind that machines share."""
     return statfs(path)[0] not in _SHARED
+
+
+def may_be_shared(path: str) -> bool:
+    """False only if no other host can have the file system too."""
+    return (kind := statfs(path)[0]) in _SHARED or kind in _SERVED
 
 
 def exchange(path: str, other: str) -> bool:

@@ -64,6 +64,14 @@ def _volume(path: str) -> api.Volume:
     return found
 
 
+def may_be_shared(path: str) -> bool:
+    return not is_local(path)
+
+
+def mount_table() -> dict[int, tuple[str, str]]:
+    return {}
+
+
 def is_local(path: str) -> bool:
     return bool(_volume(path).f_flags & api.MNT_LOCAL)
 
@@ -293,7 +301,7 @@ def file_at(address: int) -> MappedFile | None:
     return MappedFile("", region.vst_ino)
 
 
-def is_shared(start: int, stop: int) -> bool:
+def is_shared_memory(start: int, stop: int) -> bool:
     """A large mapping may be listed as several regions."""
     while region := _region_from(start, api.PROC_PIDREGIONPATHINFO):
         if region.pri_address > start or region.pri_inheritance != api.VM_INHERIT_SHARE:

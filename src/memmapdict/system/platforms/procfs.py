@@ -26,6 +26,16 @@ def boot_name() -> bytes:
     return _proc("/proc/sys/kernel/random/boot_id")
 
 
+def mount_table() -> dict[int, tuple[str, str]]:
+    """The kind and the options of each mount, by its `st_dev`. It is empty where the system does not say."""
+    found = {}
+    for line in os.fsdecode(_proc("/proc/self/mountinfo")).splitlines():
+        mount, _, source = line.partition(" - ")
+        major, minor = mount.split()[2].split(":")
+        found[os.makedev(int(major), int(minor))] = source.split()[0], source.split()[-1]
+    return found
+
+
 def cpu_quota(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
     """The CPUs' worth of time that this process's control groups allow: infinite where there is no limit."""
     try:
@@ -77,7 +87,7 @@ def file_at(address: int) -> MappedFile | None:
         return MappedFile("", int(inode))
 
 
-def is_shared(start: int, stop: int) -> bool:
+def is_shared_memory(start: int, stop: int) -> bool:
     """Whether these addresses are known to lie in one mapping that forked children share."""
     found = _mapping_of(start, stop)
     return bool(found) and found[1].endswith(b"s")

@@ -286,6 +286,14 @@ def free_bytes(path: str, with_reserve: bool) -> int:
     return shutil.disk_usage(path).free
 
 
+def may_be_shared(path: str) -> bool:
+    return not is_local(path)
+
+
+def mount_table() -> dict[int, tuple[str, str]]:
+    return {}
+
+
 def is_local(path: str) -> bool:
     root = ctypes.create_unicode_buffer(api.LONGEST_PATH)
     if not kernel32.GetVolumePathNameW(path, root, len(root)):

@@ -87,7 +87,7 @@ def file_at(address: int) -> MappedFile | None:
         return None
 
 
-def is_shared(start: int, stop: int) -> bool:
+def is_shared_memory(start: int, stop: int) -> bool:
     """There are no forked children."""
     return False
 
