@@ -45,11 +45,11 @@ def flatten(source: Source, fields: Mapping[Key, Field], rows: Selection, dims: 
     lead = fields[keys[0]].shape[:dims]
     for key, field in fields.items():
         if len(field.shape) < dims or field.shape[:dims] != lead:
-            rows = "has one value in each row" if not field.shape else f"has rows of {field}"
+            held = "has one value in each row" if not field.shape else f"has rows of {field}"
             other = "" if key == keys[0] else f", and {show(keys[0])} has rows of {fields[keys[0]]}"
             raise SchemaError(
                 f"flattening needs {dims} leading row dim{'s' * (dims > 1)} that all leaves share, but {show(key)} "
-                f"{rows}{other}. Choose the leaves with select()."
+                f"{held}{other}. Choose the leaves with select()."
             )
         if None in field.shape[1:]:
             raise SchemaError(f"{show(key)} is {field}: only a first dim that varies can be flattened")
