@@ -12,6 +12,15 @@ EVERY_LINE = kill_at_any_line or killed_at_any_line
 EVERY_LINE_FILES = $(shell grep -rlE --include='test_*.py' --exclude-dir=heavy '$(subst $() or ,|,$(EVERY_LINE))' tests)
 WEED = .seaweedfs/bin/weed
 PLATFORMS = $(patsubst .ci/platforms/%,platform-%,$(wildcard .ci/platforms/*))
+# QUICK=1 keeps `test-heavy`, `sanitize` and `test-platforms` within the time that CI has.
+NOT_SLOW = $(if $(QUICK),-m "not slow")
+# What gives the extension most to do.
+QUICKLY_SANITIZED = tests/kernels tests/compression tests/replay tests/remote/test_cached_reads.py \
+	$(patsubst %,tests/disk/test_%.py,compressed_damage damage fuzz heap) \
+	$(patsubst %,tests/container/test_%.py,against_numpy batches codecs odd_memory padding writes) \
+	--deselect "tests/container/test_against_numpy.py::test_against_numpy[numpy-tiny limits]"
+# What starts interpreters or makes many files, and differs little between the kernels.
+SLOW_ON_NUMPY = test_map or test_proportion or spawn or open_at_exit or never_loads_torch or 500_shards
 KILLS ?= 1000
 SECONDS ?= 60
 # The tests start many processes, each of which would compile the package again.
@@ -31,10 +40,10 @@ test: .venv/test.done .venv/package.done
 test-heavy: $(HEAVY_PARTS)
 
 heavy-folder: .venv/heavy.done .venv/dist.done .venv/package.done
-	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy --ignore tests/heavy/buckets
+	MEMMAPDICT_NATIVE=1 $(PYTEST) --dist loadfile tests/heavy --ignore tests/heavy/buckets $(NOT_SLOW)
 
 heavy-numpy: .venv/test.done .venv/package.done
-	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay
+	MEMMAPDICT_NATIVE=0 $(PYTEST) tests/container tests/replay $(if $(QUICK),-k "not ($(SLOW_ON_NUMPY))")
 
 # TorchRL's prioritized samplers load only with the benchmarks' version of torch, and the peers are installed beside it.
 heavy-peers: peers
@@ -46,11 +55,11 @@ heavy-every-line: .venv/test.done .venv/package.done
 test-buckets: .venv/heavy.done .venv/package.done $(WEED)
 	MEMMAPDICT_NATIVE=1 .ci/buckets $(BIN)/python -n 2 tests/heavy/buckets
 
-# QUICK=1 leaves out the slow tests of each part. One part is `make platform-nfs`, say.
+# One part is `make platform-nfs`, say.
 test-platforms: $(PLATFORMS)
 
 $(PLATFORMS): platform-%: .venv/test.done .venv/dist.done .venv/package.done
-	.ci/platforms/$* $(BIN)/python $(if $(QUICK),-m "not slow")
+	.ci/platforms/$* $(BIN)/python $(NOT_SLOW)
 
 # In an environment that has torch with CUDA already, as in `make test-gpu PYTHON=/opt/env/bin/python`.
 test-gpu:
@@ -64,7 +73,7 @@ lint: .venv/heavy.done .venv/package.done
 	PATH="$(CURDIR)/.platforms/actionlint/bin:$$PATH" actionlint
 
 sanitize: .venv/test.done .venv/package.done
-	.ci/sanitize $(BIN)/python
+	.ci/sanitize $(BIN)/python $(if $(QUICK),$(QUICKLY_SANITIZED))
 
 kills: .venv/test.done .venv/package.done
 	KILLS=$(KILLS) $(BIN)/python -m pytest -q tests/heavy/test_kills.py tests/heavy/test_replay_kills.py
@@ -99,6 +108,13 @@ clean:
 
 .venv/test.done: .venv/demo.done
 .venv/heavy.done: .venv/test.done
+# Two installs into one environment take turns.
+ifneq ($(filter lint,$(MAKECMDGOALS)),)
+.venv/package.done: | .venv/test.done
+.venv/heavy.done: | .venv/package.done
+.venv/docs.done: | .venv/heavy.done
+.venv/dist.done: | .venv/docs.done
+endif
 
 .venv/package.done: $(NATIVE_SOURCES) .venv/demo.done
 	$(BIN)/python $(INSTALL) -c requirements/dev.lock --no-build-isolation -e .

@@ -254,6 +254,7 @@ def test_the_sparse_autoencoder_learns_and_a_second_run_records_nothing(tmp_path
     assert explained[0] < explained[-1] > 80
 
 
+@pytest.mark.slow
 def test_a_killed_fine_tuning_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     """In a process of its own, since it forks. An epoch has three batches or four, so the run spans several."""
     tokenizer().save_pretrained(tmp_path / "model")

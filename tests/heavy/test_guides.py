@@ -25,6 +25,7 @@ def run_with_torch_loaded():
 
 
 @pytest.mark.parametrize("page", [GUIDES.parent / "start.md", *sorted(GUIDES.glob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_a_second_run_works(page, tmp_path, run_with_torch_loaded):
     in_one_folder = tmp_path / page.name
     in_one_folder.write_text(

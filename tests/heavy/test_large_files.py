@@ -43,7 +43,9 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "fortran.npy")) for name in SOURCES]
+)
 def test_four_gigabytes_convert_in_bounded_memory(name, folder):
     SOURCES[name](folder / name)
     code = f"{WATCH_MEMORY}\nimport memmapdict as md\nmd.convert({name!r}, 'store')\nprint(most[0] + peak())"

@@ -18,7 +18,7 @@ def example(name, *arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_a_worker_that_is_not_forked_fills_shared_tensors(tmp_path, method):
     code = """
         import multiprocessing

@@ -41,6 +41,7 @@ def test_20000_shards_of_4_leaves(directory):
         assert [leaf.tolist() for leaf in joined[rows].values()] == [rows.tolist()] * 4
 
 
+@pytest.mark.slow
 def test_a_store_of_100000_leaves(directory):
     keys = [(f"g{number // 1000}", f"k{number}") for number in range(100_000)]
     data = {key: np.array([number, -number]) for number, key in enumerate(keys)}

@@ -57,7 +57,8 @@ def test_without_a_compiler_a_wheel_says_so_or_is_refused(dist, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "has_compiler", "native"), [("wheel", False, True), ("git", True, True), ("sdist", False, False)]
+    ("source", "has_compiler", "native"),
+    [("wheel", False, True), pytest.param("git", True, True, marks=pytest.mark.slow), ("sdist", False, False)],
 )
 def test_the_readme_example_and_the_command_run(dist, tmp_path, source, has_compiler, native):
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)

@@ -45,7 +45,7 @@ def test_stores_go_from_arm64_to_this_machine_and_back(tmp_path):
 
 def test_frozen_stores_and_some_of_each_kernel():
     files = "project/test_frozen_stores", "kernels/test_kernels", "kernels/test_appender", "kernels/test_steps"
-    copies = "native and (every_small_row_size or larger_than_the_caches or out_of_range)"
+    copies = "native and (every_small_row_size or out_of_range)"
     assert_pass(files, f"frozen_stores or ({copies}) or same_bytes[prioritized-1] or same_bytes[0]")
 
 
