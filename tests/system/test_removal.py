@@ -106,3 +106,20 @@ def test_a_remnant_that_cannot_be_moved_stops_no_save_and_goes_with_a_later_one(
         assert is_new(tmp_path / "store") and len(list(tmp_path.glob(".store.partial/**/.nfs*"))) == 1
     save(tmp_path / "store", NEW, overwrite=True)
     scenarios.assert_only(tmp_path, ["store"])
+
+
+def repair_without_y(path):
+    (path / "y.npy").unlink()
+    md.repair(path)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda path: md.open(path, "r+").unseal(), repair_without_y], ids=["unseal", "repair"]
+)
+def test_a_folder_under_the_name_of_a_file_of_ours_is_kept(call, tmp_path):
+    save(path := tmp_path / "store", {"x": scenarios.X, "y": scenarios.X})
+    (path / "@checksums").mkdir()
+    (path / "@checksums" / "notes.txt").write_text("mine")
+    call(path)
+    assert (path / "@checksums" / "notes.txt").read_text() == "mine"
+    assert scenarios.values(path)["x"] == scenarios.X.tolist()

@@ -48,4 +48,4 @@ class Claim:
         while self._locks:
             with self._locks.pop() as held:
                 if held.is_at(f"{self._path}/{_NAME}"):
-                    removal.remove(f"{self._path}/{_NAME}")
+                    removal.remove_file(f"{self._path}/{_NAME}")

@@ -109,7 +109,7 @@ class _File:
             file = system.File(path, os.O_RDWR)
         finally:
             os.close(descriptor)
-            removal.remove(path)
+            removal.remove_file(path)
         whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
         with file, system.needing_space(folder, stop - start):
             for at in range(start, stop, _STEP_BYTES):

@@ -205,7 +205,7 @@ class Draft:
     def _unmark(self) -> None:
         self.store.state.store(state.UNFINISHED, 0)
         system.sync(self.store.state.path)
-        removal.remove(f"{self.path}/{_NAME}")
+        removal.remove_file(f"{self.path}/{_NAME}")
 
     def _publish(
         self, schema: Schema, contents: Mapping[Key, Iterable[Column]], overwrite: bool, reader: Store | None = None

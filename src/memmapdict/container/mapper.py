@@ -176,5 +176,5 @@ def _draft_inside(directory: str) -> Iterator[Draft]:
             yield draft
     finally:
         clear_up()
-        removal.remove(f"{folder}.lock")
+        removal.remove_file(f"{folder}.lock")
         held.release()

@@ -219,12 +219,12 @@ def _clear_up(directory: str) -> None:
     system.sync(directory)  # the schema's rename must outlast a power loss if the removals do
     for name in set(listed) - kept:
         check_inside(directory, os.path.dirname(name))
-        if name.endswith(".npy") and os.path.isfile(f"{directory}/{name}"):
-            removal.remove(f"{directory}/{name}", directory)
+        if name.endswith(".npy"):
+            removal.remove_file(f"{directory}/{name}", directory)
         with contextlib.suppress(OSError):
             while (name := os.path.dirname(name)) and removal.remove_if_empty(f"{directory}/{name}", directory):
                 pass
-    removal.remove(f"{directory}/{names.PENDING}")
+    removal.remove_file(f"{directory}/{names.PENDING}")
 
 
 def _link_leaf(source: Store, key: Key, store: Store, leaf: LeafFiles) -> None:

@@ -152,7 +152,7 @@ class Turn:
                 elif host.may_be_writing(directory):
                     raise host.refusal(directory)
                 else:
-                    removal.remove(self._path)
+                    removal.remove_file(self._path)
             os.stat(directory)  # there is nothing to wait for if it is gone
         self.open_files()
 
@@ -222,7 +222,7 @@ class Turn:
         try:
             self._make_record(record)
         finally:
-            removal.remove(_notice(directory))
+            removal.remove_file(_notice(directory))
 
     def _make_record(self, record: bytes) -> None:
         directory = self._directory
@@ -235,7 +235,7 @@ class Turn:
                 state.renew_token(directory)
                 self._share = lock.hold(self._path, create=False, shared=True)
             except BaseException:
-                removal.remove(self._path)
+                removal.remove_file(self._path)
                 raise
 
     def _end_if_last(self) -> None:
@@ -246,8 +246,8 @@ class Turn:
                 with contextlib.suppress(FormatError):
                     counters = state.read(directory)
                     host_cache.note(_name(directory, counters), _version(counters, None))
-                removal.remove(_notice(directory))
-                removal.remove(self._path)
+                removal.remove_file(_notice(directory))
+                removal.remove_file(self._path)
 
     def _paths(self) -> list[str]:
         return [f"{self._directory}/{names.STATE}", *host_cache.files_written_in_place(self._directory)]

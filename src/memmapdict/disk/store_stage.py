@@ -131,7 +131,7 @@ class _StageInside(Stage):
                 for entry in _moved_up(self.path):
                     with contextlib.suppress(FileNotFoundError):
                         system.rename(f"{self.path}/{entry}", f"{self.draft}/{entry}")
-            removal.remove(f"{self.folder}/moved")
+            removal.remove_file(f"{self.folder}/moved")
         super().clear()
 
 

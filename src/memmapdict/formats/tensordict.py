@@ -224,7 +224,7 @@ def write(arranged: Arrangement, path: str, copier: EntryCopier) -> None:
                 info.extra = struct.pack("<HH", 0x4246, padding) + bytes(padding)
                 with open(f"{folder}/{name}", "rb") as source, archive.open(info, "w", force_zip64=True) as member:
                     shutil.copyfileobj(source, member, STEP)
-                removal.remove(f"{folder}/{name}")
+                removal.remove_file(f"{folder}/{name}")
 
 
 def _write_directory(arranged: Arrangement, path: str, copier: EntryCopier) -> None:

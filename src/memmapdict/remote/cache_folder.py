@@ -211,7 +211,7 @@ class CacheFolder:
                 with contextlib.suppress(FileNotFoundError), ledger.open(self._path_of(name)) as file:
                     _punch(file, runs)
                     if int.from_bytes(file.read(8), "little") < head:
-                        removal.remove(file.path)
+                        removal.remove_file(file.path)
             ledger.drop(head, used)
 
 

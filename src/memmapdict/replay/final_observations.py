@@ -121,7 +121,7 @@ def create_tails(directory: str, schema: Schema) -> None:
     """Make a pool of just tail 0, in place of any that a killed writer left before the buffer had a schema."""
     schema = Schema._of(as_stored(schema.fields, ring=True))
     removal.remove(f"{directory}/{_POOL}")
-    removal.remove(f"{directory}/{OWNERS.name}")
+    removal.remove_file(f"{directory}/{OWNERS.name}")
     os.mkdir(f"{directory}/{_POOL}")
     for file, per_tail in _files(schema):
         file.create(directory, per_tail, per_tail, sparse=False)

@@ -134,7 +134,7 @@ def hold(path: str, *, wait: bool = True, create: bool = True, shared: bool = Fa
             except OSError as error:
                 refusal = _refused(file, path, error)
                 if is_new and error.errno in system.NO_LOCKS:
-                    removal.remove(path)
+                    removal.remove_file(path)
                 if error.errno != errno.ESTALE:  # its holder, on another host, has removed it
                     raise refusal from None
             if file.is_at(path):

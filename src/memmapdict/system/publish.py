@@ -58,7 +58,7 @@ def replace_file(path: str, data: bytes, draft: str, like: str) -> None:
         system.rename(draft, path)
     except OSError as error:
         with contextlib.suppress(OSError):
-            removal.remove(draft)
+            removal.remove_file(draft)
         raise system.with_sizes(error, os.path.dirname(path), len(data)) from None
     system.sync(os.path.dirname(path))
 
@@ -126,7 +126,7 @@ class Stage:
                     self._sync_parent()  # the swap must outlast a power loss if the removal does
                     self.discard(entry.path)
                 else:
-                    removal.remove(entry.path, self.folder)
+                    removal.remove_file(entry.path, self.folder)
 
     def discard(self, folder: str) -> None:
         """Remove a folder that has been replaced, or a draft that was never put in place."""
@@ -142,7 +142,7 @@ class Stage:
         if refusal is None:
             return self._publish(build)
         if removal.entries(self.folder) == [_LOCK]:  # or a maker on a host that has locks is at work
-            removal.remove(self._lock, self.folder)
+            removal.remove_file(self._lock, self.folder)
         raise no_locks(self.path, refusal) from None
 
     def _publish(self, build: Build) -> None:
@@ -156,7 +156,7 @@ class Stage:
                 self._sync_parent()
         finally:
             self.clear()
-            removal.remove(self._lock, self.folder)
+            removal.remove_file(self._lock, self.folder)
 
     def _sync_parent(self) -> None:
         with contextlib.suppress(PermissionError):

@@ -46,6 +46,12 @@ def remove(path: str, top: str | None = None) -> bool:
     return _remove(path, top or path, moves_first)
 
 
+def remove_file(path: str, top: str | None = None) -> None:
+    """As `remove`, for a name that we gave to a file. A folder that has the name is someone else's, and stays."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        remove(path, top)
+
+
 def remove_if_empty(folder: str, top: str | None = None) -> bool:
     """Remove a folder that holds nothing but remnants, which are put beside `top`. Returns whether it is gone."""
     with contextlib.suppress(FileNotFoundError):

@@ -79,7 +79,7 @@ def _repair(path: str, drop_unflushed: bool, rebuild: Rebuild) -> list[str]:
     # A new file, so that every handle on the old one is stale.
     replace_file(path, names.STATE, _counters(plan)._replace(generation=generation).pack())
     for name in [checksums.NAME, *(file.name for key in plan.dropped for file in files_of(plan.schema)[key])]:
-        removal.remove(f"{path}/{name}", path)
+        removal.remove_file(f"{path}/{name}", path)
     if plan.sealed:
         seal.seal(Store(path, True))
     return notes

@@ -57,4 +57,4 @@ def _seal(store: Store) -> None:
 def _unseal(store: Store) -> None:
     store.state.store(SEALED, 0)
     store.state.sync()
-    removal.remove(f"{store.path}/{checksums.NAME}")
+    removal.remove_file(f"{store.path}/{checksums.NAME}")
