@@ -40,7 +40,8 @@ MODULES = {
 PLATFORM = re.compile(
     r"(fcntl|resource|pwd|grp|termios|msvcrt)(\..*)?|ctypes\.(CDLL|cdll|util)|sys\.platform|mmap\.(MADV|MAP|PROT)_\w+"
     r"|os\.(p(read|write)v?|fork|register_at_fork|posix_\w+|POSIX_\w+|sched_\w+|sysconf|f?statvfs|fdatasync|memfd_create"
-    r"|copy_file_range|sendfile|uname|gete?[ug]id|f?chown|SEEK_(DATA|HOLE)|O_(NOFOLLOW|NONBLOCK|DIRECT|DIRECTORY|TMPFILE|PATH))"
+    r"|name|ftruncate|copy_file_range|sendfile|uname|gete?[ug]id|f?chown|SEEK_(DATA|HOLE)"
+    r"|O_(NOFOLLOW|NONBLOCK|DIRECT|DIRECTORY|TMPFILE|PATH))"
 )
 
 

@@ -11,7 +11,7 @@ from support.disk import without_syncs
 
 import memmapdict as md
 from memmapdict import system
-from memmapdict.system import lock, publish, removal
+from memmapdict.system import lock, private_map, publish, removal
 
 
 def mapped():
@@ -36,7 +36,8 @@ def _as_on_windows(monkeypatch, tmp_path):
             raise PermissionError(errno.EACCES, "it is mapped", path)
         real(path, **options)
 
-    monkeypatch.setattr(publish, "RENAMES_OPEN_FOLDERS", False)
+    monkeypatch.setattr(publish, "_RENAMES_OPEN_FOLDERS", False)
+    monkeypatch.setattr(private_map, "_MAPPINGS_PIN_FILES", True)
     monkeypatch.setattr(removal, "SETS_ASIDE", True)
     monkeypatch.setattr(removal, "_used", set())
     monkeypatch.setattr(removal, "_waiting", set())

@@ -27,22 +27,18 @@ class Claim:
                 "md.concat."
             ) from None
 
-    def carry_over(self, make: Callable[[Callable[[str], None]], Store], old: Iterable[Table] = ()) -> Store:
+    def carry_over(self, make: Callable[[publish.Build], Store], old: Iterable[Table] = ()) -> Store:
         """Have `make` put a store at the path, and hold that too. `old` are our handles on the one that it replaces.
 
         `make` is given a function, to call with the complete draft's directory.
         """
-        if publish.RENAMES_OPEN_FOLDERS:
-            return make(self.take)
 
-        def let_go(directory: str) -> None:
+        def let_go() -> None:
             self.release()
             for table in old:
                 table.unmap()
 
-        store = make(let_go)
-        self.take(self._path)
-        return store
+        return publish.holding(make, self.take, let_go, lambda: self.take(self._path))
 
     def release(self) -> None:
         while self._locks:

@@ -175,7 +175,7 @@ class PassWriter:
         schema = Schema._of(fields, old.schema.groups, old.batch_size, old.schema.attrs)
         contents = {key: rows_as(old, key, fields[key]) for key in old.schema.fields}
 
-        def make(take: Callable[[str], None]) -> Store:
+        def make(take: Callable[[str], object]) -> Store:
             def finish(directory: str) -> None:
                 self._check_alone()
                 take(directory)

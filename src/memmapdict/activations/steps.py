@@ -8,7 +8,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from memmapdict import system
 from memmapdict.container.new_store import save_store
 from memmapdict.disk.store_stage import is_store
 from memmapdict.system import publish, removal
@@ -49,13 +48,8 @@ def save_step(folder: PathLike, data: Any, keep: int | None = 10, *, sync: bool 
     dropped = list(filter(_DROPPED.fullmatch, entries))  # what a killed call left
     ours = [entry for _, entry in steps if is_store(f"{root}/{entry}") and not os.path.islink(f"{root}/{entry}")]
     for entry in ours[: max(len(ours) + 1 - keep, 0)] if keep else ():
-        # Hidden first, so that a kill never leaves part of a step under a step's name.
-        try:
-            system.rename(f"{root}/{entry}", f"{root}/.{entry}.dropped")
-        except PermissionError:
-            if publish.RENAMES_OPEN_FOLDERS:
-                raise
-        else:  # one that cannot go while it is open is left for a later call
+        # Hidden first, so that a kill never leaves part of a step under a step's name. A later call tries again.
+        if publish.rename_unless_in_use(f"{root}/{entry}", f"{root}/.{entry}.dropped"):
             dropped.append(f".{entry}.dropped")
     for entry in dropped:
         removal.remove(f"{root}/{entry}")

@@ -214,20 +214,22 @@ class Draft:
             self._files.append(lock.hold(f"{directory}/{_NAME}"))  # before the store appears, so no one else gets it
             self._record()
             system.sync(f"{directory}/{_NAME}")
-            if not publish.RENAMES_OPEN_FOLDERS:
-                self.close()
-                if reader:
-                    reader.unmap()
+
+        def let_go() -> None:
+            self.close()
+            if reader:
+                reader.unmap()
+
+        def make(finish: publish.Build) -> None:
+            self.store = create_store(
+                self.path, schema, contents, overwrite=overwrite, sync=True, unfinished=True, finish=finish
+            )
 
         length = self.done if self.length is None else self.length
         schema = schema._with((length, *(schema.batch_size or ())[1:]), schema.attrs)
-        self.store = create_store(
-            self.path, schema, contents, overwrite=overwrite, sync=True, unfinished=True, finish=take
-        )
+        publish.holding(make, take, let_go, self._claim_again)
         while len(self._files) > 1:
             self._files.pop(0).release()
-        if not self._files:
-            self._claim_again()
 
     def _claim_again(self) -> None:
         """Where the lock could not be kept while the store was renamed, another builder may have been quicker."""

@@ -30,7 +30,7 @@ def create_store(
     sparse: bool = False,
     capacity: int | None = None,
     unfinished: bool = False,
-    finish: Callable[[str], None] | None = None,
+    finish: Callable[[str], object] | None = None,
     tied: Mapping[Key, Key] | None = None,
     structure: str | None = None,
 ) -> Store:

@@ -58,7 +58,7 @@ class Journal:
 
     def empty(self) -> None:
         """Give its disk space back."""
-        os.ftruncate(self._file.fd, 0)
+        self._file.trim(0)
 
     @lazy
     def _file(self) -> system.File:

@@ -35,7 +35,7 @@ from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key, show
 from memmapdict.system.files import status
 from memmapdict.system.memory_map import address_of, map_bytes, map_changed
-from memmapdict.system.mount_errors import GONE
+from memmapdict.system.mount_errors import GONE, replaced
 
 #: Held for the moment in which a handle's sizes or keys change, so that a thread that refreshes cannot set them back.
 _resizing = threading.RLock()
@@ -181,13 +181,13 @@ class MappedStore(CodedTable):
         self._check_same(counters)
         schema, identity = read_own_schema(self.path)
         if identity.id != self.identity.id:
-            raise self._replaced()
+            raise replaced(self.path)
         if identity.generation != self.identity.generation or self._unclean or anew:
             found = read_directory(self.path, (schema, identity))
             stop, mapped = found.counters.committed, bool(self._arrays)
             with _resizing:
                 if found.identity.id != self.identity.id or self.stop > counters.load(COMMITTED):
-                    raise self._replaced()  # meanwhile; or by a repair, while this handle had no mappings
+                    raise replaced(self.path)  # meanwhile; or by a repair, while this handle had no mappings
                 if is_newest := self.schema is known:
                     as_found = found.counters.unclean_shutdown or (found.sight and found.sight.writer)
                     self.reserved = found.counters.reserved if as_found else counters.load(RESERVED)
@@ -234,7 +234,7 @@ class MappedStore(CodedTable):
         except OSError as error:
             if error.errno not in GONE:
                 raise
-        raise self._replaced()
+        raise replaced(self.path)
 
     def _is_current(self) -> bool:
         try:
@@ -242,9 +242,6 @@ class MappedStore(CodedTable):
         except FormatError:
             return False
         return True
-
-    def _replaced(self) -> FormatError:
-        return FormatError(f"{self.path} was replaced, moved or removed after it was opened. Open it again.")
 
     def _leaf_gone(self, key: Key) -> FormatError:
         problem = f"leaf {show(key)} was removed, renamed or replaced after this handle was opened"
@@ -257,10 +254,10 @@ class MappedStore(CodedTable):
 
     def _map_state(self, writable: bool) -> State:
         if not os.path.exists(f"{self.path}/{names.STATE}"):
-            raise self._replaced()
+            raise replaced(self.path)
         found = State(self.path, writable)
         if found.id.hex() != self.identity.id:
-            raise self._replaced()
+            raise replaced(self.path)
         return found
 
     def _map(self, key: Key, values: bool) -> Array:

@@ -15,6 +15,7 @@ from memmapdict.errors import SchemaError
 from memmapdict.kernels.types import Array
 from memmapdict.schema.keys import Key
 from memmapdict.system import mounts
+from memmapdict.system.mount_errors import replaced
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class SharedStore(MappedStore):
             if self._unclean or state.read(self.path).unclean_shutdown:
                 found = read_directory(self.path)
                 if self.stop > found.counters.committed:
-                    raise self._replaced()
+                    raise replaced(self.path)
                 self.reserved = min(self.reserved, found.counters.reserved)
                 self._take_in_doubts(found)
                 if self._unclean and self.distrust_tree:

@@ -42,7 +42,7 @@ from memmapdict.lazy import lazy
 from memmapdict.schema import Schema, StoreIdentity
 from memmapdict.schema.keys import Key
 from memmapdict.system import lock, mounts
-from memmapdict.system.mount_errors import GONE
+from memmapdict.system.mount_errors import GONE, replaced
 
 T = TypeVar("T")
 #: A journal that has grown past this gives its disk space back.
@@ -127,7 +127,7 @@ class Store(SharedStore):
             if error.errno in GONE:
                 self._check_same(counters)
             if error.errno == errno.ESTALE:
-                raise self._replaced() from None
+                raise replaced(self.path) from None
             raise
 
     def mark(self, level: int) -> None:
@@ -350,7 +350,7 @@ def _reopen(path: str, read_write: bool, store_id: str, first: int, stop: int) -
     if store.identity.id == store_id and store.stop < stop and store.shared and (writer := hosts.look(path).writer):
         raise hosts.OtherHostError(f"{path} has rows that {writer} has not flushed. Call flush() before pickling.")
     if store.identity.id != store_id or store.stop < stop:
-        raise store._replaced()
+        raise replaced(store.path)
     store.set_rows(first, stop)
     return store
 

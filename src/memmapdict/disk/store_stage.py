@@ -15,7 +15,7 @@ from memmapdict.disk import hosts, names, state
 from memmapdict.disk.leaves import files_of
 from memmapdict.errors import FormatError, SchemaError
 from memmapdict.schema import read_schema
-from memmapdict.system import lock, publish, removal
+from memmapdict.system import lock, removal
 from memmapdict.system.publish import DRAFT, OLD, Stage, copy_permissions, hidden_folder
 
 #: The hidden folder's name when it lies inside an empty directory.
@@ -86,24 +86,21 @@ def clear_up(path: str) -> None:
 
 
 class _StageBeside(Stage):
-    def swap(self) -> None:
-        lock.run(f"{self.path}/{names.LOCK}", self._tell_writers_and_swap)
-        if not publish.RENAMES_OPEN_FOLDERS:
-            super().swap()
+    def keep_others_out(self, swap: Callable[[], None]) -> None:
+        lock.run(f"{self.path}/{names.LOCK}", self._tell_writers_and_swap, swap)
 
     def discard(self, folder: str) -> None:
         if os.path.isdir(self.path):
             _keep_user_files(folder, self.path)
         super().discard(folder)
 
-    def _tell_writers_and_swap(self) -> None:
+    def _tell_writers_and_swap(self, swap: Callable[[], None]) -> None:
         self.check()
         with hosts.turn(self.path):
             # First, because a kill may follow. The mark only sends writers to the lock, where they find out the truth.
             with contextlib.suppress(FormatError):
                 state.State(self.path, True).store(state.REPLACED, 1)
-            if publish.RENAMES_OPEN_FOLDERS:
-                super().swap()
+            swap()
 
 
 class _StageInside(Stage):

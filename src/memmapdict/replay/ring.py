@@ -54,7 +54,10 @@ class Ring:
             store.priority_tree = tree.leaves, tree.nodes, tree.counters
             store.distrust_tree = tree.begin  # after a power loss, any page of the tree may be an old one
             if store.read_write and store._unclean:
-                store.locked(tuple) if store.shared else tree.begin()
+                if store.shared:
+                    store.locked(lambda: None)  # taking the turn distrusts the tree, if it is still in doubt by then
+                else:
+                    tree.begin()
         self.plan = Plan(store, "numpy")
         self._finals: FinalObservations | None = None
         self._next_check = 0.0

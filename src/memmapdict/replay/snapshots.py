@@ -82,7 +82,7 @@ class _HeapCopy:
                 zeros = np.zeros((min(BLOCK_ROWS, ids.stop - first), *width), np.int64)
                 self._write_entries(first % self._ring.capacity, zeros)
         with self._values.open(self._directory, os.O_RDWR) as file:
-            os.ftruncate(file.fd, self._values.size(self._size))
+            file.trim(self._values.size(self._size))
             system.write(file, self._values.header(self._size), 0)
         if dictionary := self._files.dictionary:
             shutil.copyfile(f"{store.path}/{dictionary.name}", f"{self._directory}/{dictionary.name}")

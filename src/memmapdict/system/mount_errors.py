@@ -12,8 +12,8 @@ GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 def replaced(path: str) -> FormatError:
-    """The error for a file that has gone since it was opened."""
-    return FormatError(f"{path} was replaced or removed after it was opened. Open it again.")
+    """The error for a file or a store that has gone since it was opened."""
+    return FormatError(f"{path} was replaced, moved or removed after it was opened. Open it again.")
 
 
 def no_locks(path: str, error: OSError) -> OSError:

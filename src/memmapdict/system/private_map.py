@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import os
 import threading
 import time
 import weakref
@@ -17,6 +18,8 @@ from memmapdict.system.files import status
 from memmapdict.system.interpreter import has_gil
 from memmapdict.system.memory_map import Array, MemoryMap, address_of, crowded, span_of
 
+#: Windows replaces no file that is mapped, so there a copy that is to outlast its file is read.
+_MAPPINGS_PIN_FILES = os.name == "nt"
 #: The largest view that is served as a copy when its file is gone, or no mapping can be made.
 _MOST_COPIED = 1 << 28
 #: A loop still holds one view while it takes the next.
@@ -104,7 +107,7 @@ class PrivateViews:
 def own_copy(view: Array) -> Array:
     """What a copy would be, on a private mapping of its own if there can be one. It outlasts the file's name."""
     shared = MemoryMap.of_array(view)
-    if shared is None or crowded() or min(view.strides, default=0) < 0:
+    if shared is None or _MAPPINGS_PIN_FILES or crowded() or min(view.strides, default=0) < 0:
         return view.copy()
     first = shared.offset + address_of(view) - shared.address
     start = first - first % system.PAGE

@@ -11,11 +11,14 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable
+from typing import TypeVar
 
 from memmapdict import system
 from memmapdict.system import lock, removal
 from memmapdict.system.files import set_owner
 from memmapdict.system.mount_errors import no_locks
+
+T = TypeVar("T")
 
 #: Makes a file or a folder at the free path that it is given. Any scratch files go under names that start with that.
 Build = Callable[[str], object]
@@ -23,7 +26,7 @@ Build = Callable[[str], object]
 DRAFT, OLD, _LOCK = "store", "old", "lock"
 #: Windows renames no folder while a file in it is open or mapped. There a maker first lets go of all that it holds
 #: in its draft and in what that replaces. It can afford to: anyone who gets in meanwhile makes the rename fail.
-RENAMES_OPEN_FOLDERS = os.name != "nt"
+_RENAMES_OPEN_FOLDERS = os.name != "nt"
 
 
 def publish(path: str, build: Build, check: Callable[[], bool]) -> None:
@@ -61,6 +64,35 @@ def replace_file(path: str, data: bytes, draft: str, like: str) -> None:
             removal.remove_file(draft)
         raise system.with_sizes(error, os.path.dirname(path), len(data)) from None
     system.sync(os.path.dirname(path))
+
+
+def holding(make: Callable[[Build], T], take: Build, let_go: Callable[[], None], take_again: Callable[[], None]) -> T:
+    """Have `make` publish a folder with a lock in it held. It is given a function to call with the complete draft.
+
+    `take` locks the draft. Where the lock cannot be kept across the rename, `let_go` closes all that is open in the
+    draft and in what it replaces, and `take_again` locks the folder at its path.
+    """
+    if _RENAMES_OPEN_FOLDERS:
+        return make(take)
+
+    def take_and_let_go(draft: str) -> None:
+        take(draft)
+        let_go()
+
+    made = make(take_and_let_go)
+    take_again()
+    return made
+
+
+def rename_unless_in_use(folder: str, target: str) -> bool:
+    """False if the folder has had to stay, because a file in it is open."""
+    try:
+        system.rename(folder, target)
+    except PermissionError:
+        if _RENAMES_OPEN_FOLDERS:
+            raise
+        return False
+    return True
 
 
 def hidden_folder(path: str) -> str:
@@ -105,16 +137,17 @@ class Stage:
         """Put the complete draft at the path."""
         replaces = self.check()
         copy_permissions(self.path, self.draft)
-        if replaces and os.path.isdir(self.path):
-            self.swap()
+        if not (replaces and os.path.isdir(self.path)):
+            system.rename(self.draft, self.path)
+        elif _RENAMES_OPEN_FOLDERS:
+            self.keep_others_out(self._swap)
         else:
-            system.rename(self.draft, self.path)
+            self.keep_others_out(lambda: None)
+            self._swap()
 
-    def swap(self) -> None:
-        """Put the draft in the place of a folder that is not empty, which ends up in the hidden folder."""
-        if not system.filesystem(self.path).exchange(self.draft):
-            system.rename(self.path, self.old)
-            system.rename(self.draft, self.path)
+    def keep_others_out(self, swap: Callable[[], None]) -> None:
+        """Call `swap` with whatever locks the folder that is being replaced has."""
+        swap()
 
     def clear(self) -> None:
         """Finish or undo whatever the hidden folder shows was under way, and empty it."""
@@ -132,6 +165,12 @@ class Stage:
         """Remove a folder that has been replaced, or a draft that was never put in place."""
         if not removal.remove(folder, self.folder):  # its name is needed, and a later maker will finish the job
             system.rename(folder, f"{self.folder}/{DRAFT}-{os.urandom(8).hex()}")
+
+    def _swap(self) -> None:
+        """Put the draft in the place of a folder that is not empty, which ends up in the hidden folder."""
+        if not system.filesystem(self.path).exchange(self.draft):
+            system.rename(self.path, self.old)
+            system.rename(self.draft, self.path)
 
     def _publish_if_locked(self, build: Build) -> None:
         held = lock.held_here(self._lock)

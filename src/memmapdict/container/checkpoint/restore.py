@@ -24,7 +24,6 @@ from memmapdict.schema.keys import nest, show
 from memmapdict.schema.structure import Notes, damaged, has_key, parse_notes
 from memmapdict.system.paths import is_url
 from memmapdict.system.private_map import own_copy
-from memmapdict.system.publish import RENAMES_OPEN_FOLDERS
 from memmapdict.workers.prefetch import side_by_side
 
 
@@ -80,8 +79,7 @@ def _data_of(leaf: Leaf) -> Any:
     """An array that may be written to, or the rows of a variable leaf."""
     window = None if leaf._field.text else leaf._window()
     if window is not None and window.flags.aligned:
-        # Where a mapping would keep the checkpoint from being saved over, it is read.
-        return own_copy(window) if window.nbytes > system.PAGE and RENAMES_OPEN_FOLDERS else window.copy()
+        return own_copy(window) if window.nbytes > system.PAGE else window.copy()
     return leaf.tolist() if leaf._field.varying_dims else np.asarray(leaf)
 
 

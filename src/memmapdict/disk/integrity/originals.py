@@ -129,7 +129,7 @@ class _Keeper:
             for chunk in chunks:
                 system.write(file, chunk.rstrip(b"\0"), at)
                 at += len(chunk)
-            os.ftruncate(file.fd, at)
+            file.lengthen(at)
 
     def _place(self, name: str) -> str:
         os.makedirs(os.path.dirname(path := f"{self.folder}/{name}"), exist_ok=True)

@@ -123,7 +123,7 @@ class ToDirectory(Destination):
             for piece in crew.counted(file.read(PIECE_BYTES, at) for at in range(0, file.stat.st_size, PIECE_BYTES)):
                 digester.update(piece)
             if not self._fetch_rest(item, file, digester, crew):
-                os.ftruncate(file.fd, 0)
+                file.trim(0)
                 self._fetch_rest(item, file, digester := Digester(), crew)
         system.sync(place)
         self._digests[item.name] = digester.digest()
@@ -150,7 +150,7 @@ def _write(file: system.File, piece: bytes, offset: int, sparse: bool) -> None:
     for at in range(0, len(piece), _HOLE_BYTES):
         if (block := piece[at : at + _HOLE_BYTES]) != zeros:
             system.write(file, block, offset + at)
-    os.ftruncate(file.fd, offset + len(piece))
+    file.lengthen(offset + len(piece))
 
 
 def _link(old: str, new: str) -> None:
