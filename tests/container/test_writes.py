@@ -293,8 +293,10 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_memory_is_bounded(tmp_path, monkeypatch, name):
-    store = md.save(tmp_path / "s", {"x": np.ones((4096, 256), "float32"), "t": ["x" * 1000] * 4096}, sync=False)
+    data = {"x": np.ones((4096, 256), "float32"), "t": ["x" * 1000] * 4096}
+    first, store = (md.save(tmp_path / place, data, sync=False) for place in ("first", "s"))
     c.lower(monkeypatch, BLOCK_BYTES=1 << 16, BLOCK_ROWS=1 << 12, POOLED_BYTES=1 << 30)
+    OPERATIONS[name](first, tmp_path / "first copy")  # so that what it imports is not counted
     tracemalloc.start()
     try:
         OPERATIONS[name](store, tmp_path / "copy")

@@ -9,7 +9,8 @@ from PIL import Image, ImageOps
 def picture(height=20, width=28, mode="RGB", seed=0):
     """Smooth, so that JPEG keeps it well, and unlike any turn of itself."""
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 12 + 2, width // 12 + 2, 3), np.uint8)
-    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC).convert(mode)
+    image = Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+    return (image.convert("I") if mode == "I;16" else image).convert(mode)  # Pillow 10 needs the step between
 
 
 def file_of(image, kind="JPEG", orientation=None, **options):

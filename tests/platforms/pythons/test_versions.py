@@ -38,6 +38,10 @@ LEFT_OUT_OF_OLDEST = [
     "tensors_of_signed_ints",
     # NumPy 2 made them.
     "frozen_pickles",
+    # The Minari that these compare with needs NumPy 2.
+    "minari",
+    # pyarrow before 26 cannot read a null list of fixed size from Parquet.
+    *("over_a_null_is_exported", "samples_that_lack_a_member"),
 ]
 
 
