@@ -43,7 +43,7 @@ _LEAVES: dict[str, tuple[dict[str, Any], Callable[[int], Any], int]] = {
     "floats": ({"dtype": "float32", "shape": [130], "codec": "zstd"}, lambda n: np.arange(130) % 7 + n / 4, 4),
     "grids": ({"dtype": "int16", "shape": [None, None], "codec": "zstd"}, lambda n: np.eye(9, 3 + n % 5) * n, 4),
     "text": ({"dtype": "str", "codec": "zstd"}, lambda n: f"é{n} " * 20, 4),
-    "trained": ({"dtype": "uint8", "shape": [300], "codec": "zstd"}, lambda n: np.append(_NOISE[1:], n % 256), 40),
+    "trained": ({"dtype": "uint8", "shape": [300], "codec": "zstd"}, lambda n: np.append(_NOISE[1:], [n % 256]), 40),
     "raw": ({"dtype": "int16", "shape": [None, 2]}, lambda n: np.full((1 + n % 7, 2), n + 1), 4),
     "photo": ({"dtype": "uint8", "shape": [None, None, 3], "codec": "jpeg"}, lambda n: _picture(n, 3), 4),
     "tile": ({"dtype": "uint8", "shape": [9, 10], "codec": "jpeg"}, lambda n: _picture(n, 1)[..., 0], 4),

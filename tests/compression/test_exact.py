@@ -321,7 +321,6 @@ def test_threads_share_a_new_dictionary(kind, dictionaries):
         assert all(pool.map(work, range(4)))
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 def test_a_forked_child_goes_on(kind, dictionaries):
     assert round_trips(FRAME, FRAMES, no_sizes(300), dictionaries[0])
     assert in_child(lambda: round_trips(FRAME, FRAMES, no_sizes(300), dictionaries[0]))

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 import memmapdict as md
 from memmapdict.engine.row_map import RowMap
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(multi-threaded|worker processes in total)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*worker processes in total")
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -8,7 +8,6 @@ from support.devices import BATCH, ROUTES, ROWS, first, loader, replay, rows, st
 
 import memmapdict as md
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 GPU = torch.device("cuda", 0)
 
 

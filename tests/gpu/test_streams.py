@@ -7,7 +7,6 @@ from support.devices import AHEAD, BATCH, ROWS, first, rows, store
 import memmapdict as md
 from memmapdict.activations.capture import Pass
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 WIDTH = 1 << 15
 
 

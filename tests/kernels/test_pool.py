@@ -128,7 +128,6 @@ def test_threads_never_share_a_block():
         assert all(threads.map(work, range(4)))
 
 
-@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 def test_a_forked_child_starts_afresh_even_if_the_lock_was_held(monkeypatch):
     monkeypatch.undo()
     inherited = block()

@@ -18,8 +18,6 @@ from support.kernels import both, byte_table, in_child
 from memmapdict import system
 from memmapdict.kernels import _native, threads
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
-
 
 @pytest.fixture(autouse=True)
 def four_threads(monkeypatch):

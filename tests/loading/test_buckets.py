@@ -10,7 +10,6 @@ from memmapdict.engine.storage import Spans
 from memmapdict.loading import buckets
 from memmapdict.loading.shuffle import permute_runs
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 LENGTHS = np.random.default_rng(0).integers(1, 501, 1024)
 SIZES = pytest.mark.parametrize(
     "size",

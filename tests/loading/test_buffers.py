@@ -10,8 +10,6 @@ from tensordict import TensorDict
 
 import memmapdict as md
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
-
 
 @pytest.fixture
 def store(tmp_path):

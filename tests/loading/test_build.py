@@ -21,7 +21,6 @@ from memmapdict import system
 from memmapdict.container import draft
 from memmapdict.loading import sample_writer
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 WAYS = pytest.mark.parametrize("way", [0, 2, "iterable"])
 
 

@@ -11,8 +11,6 @@ from support.loading import Samples, check_built
 import memmapdict as md
 from memmapdict.disk.compressor import Compressor
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
-
 
 def codecs(store):
     return {key[-1]: str(field.codec) for key, field in store.schema.fields.items() if field.codec}

@@ -11,7 +11,6 @@ from support.fake_cuda import FakeCuda
 import memmapdict as md
 from memmapdict.batch import devices
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 SECOND = torch.device("cuda", 1)
 
 

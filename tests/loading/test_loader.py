@@ -18,7 +18,6 @@ from tensordict import TensorDict
 import memmapdict as md
 from memmapdict.engine.plan import Plan
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 WAYS = pytest.mark.parametrize(
     "way",
     [{"prefetch": 0}, {}, {"transform": lambda batch: batch}, {"workers": 2}],

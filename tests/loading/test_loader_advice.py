@@ -7,7 +7,6 @@ from torch.utils.data import ConcatDataset
 
 import memmapdict as md
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 ALL = list(range(6))
 
 

@@ -15,7 +15,6 @@ import memmapdict as md
 from memmapdict import system
 from memmapdict.system import private_map
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 DATA = np.arange(6 * 700).reshape(6, 700)  # rows share pages
 
 

@@ -317,7 +317,8 @@ def _of_file(path: str) -> Format | None:
         if any(file.read(8, at) == _HDF5_MAGIC for at in (0, *(1 << step for step in range(9, size.bit_length())))):
             return HDF5
         length = int.from_bytes(end[1:], "little")
-        if end[:1] == b"}" and length <= size - 8 and file.read(6, size - 8 - length) == b'{"cls"':
+        is_json_end = end[:1] in (b"}", b" ")  # tensordict pads it since 0.16
+        if is_json_end and length <= size - 8 and file.read(6, size - 8 - length) == b'{"cls"':
             return CONSOLIDATED
     return SAFETENSORS if _SAFETENSORS_START.match(start) else None
 

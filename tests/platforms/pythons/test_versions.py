@@ -25,8 +25,8 @@ EXTRAS = ["jpeg", "matlab", "remote", "zstd"]
 FOR_THE_SUITE = """av datasets gymnasium hdf5plugin huggingface_hub hypothesis imagecodecs jsonschema minari pandas
 pyarrow pytest pytest-xdist safetensors scipy webdataset zarr"""
 
-#: These need the pinned TorchRL, or files as the pinned tensordict writes them.
-IGNORED = ["tests/integrations", "tests/formats/test_tensordict.py", "tests/project/test_doc*"]
+#: These need the pinned TorchRL.
+IGNORED = ["tests/integrations", "tests/formats/test_torchrl_dumps.py", "tests/project/test_doc*"]
 LEFT_OUT = ["torchrl", "kill_at_any_line", "killed_at_any_line"]
 #: torch 2.9 and 2.10 cannot slice, index or cat jagged tensors.
 LEFT_OUT += ["tokens-slice", "tokens-index", "tokens-cat"]
