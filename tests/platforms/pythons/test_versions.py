@@ -30,9 +30,9 @@ IGNORED = ["tests/integrations", "tests/formats/test_torchrl_dumps.py", "tests/p
 LEFT_OUT = ["torchrl", "kill_at_any_line", "killed_at_any_line"]
 #: torch 2.9 and 2.10 cannot slice, index or cat jagged tensors.
 LEFT_OUT += ["tokens-slice", "tokens-index", "tokens-cat"]
+#: Nor can they write the test's sparse terabyte.
+LEFT_OUT += ["of_a_terabyte"]
 LEFT_OUT_OF_OLDEST = [
-    # The oldest torch cannot write the test's sparse terabyte.
-    "of_a_terabyte",
     # Its tensors reach the kernels as arrays, which takes more calls.
     *("few_functions", "dtype_and_no_other", "stored_as_0_or_1", "a_batch_and_an_out", "memory_is_the_rows"),
     "tensors_of_signed_ints",
