@@ -235,7 +235,7 @@ def test_refresh_takes_in_rows_keys_and_attrs(url, path):
     with pytest.raises(KeyError, match="removed"):
         leaf.tolist()
     md.save(path, rows(0, 9), overwrite=True).close()
-    with pytest.raises(md.FormatError, match="replaced or removed"):
+    with pytest.raises(md.FormatError, match="replaced, moved or removed"):
         reader.refresh()
 
 
