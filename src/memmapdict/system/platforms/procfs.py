@@ -8,6 +8,7 @@ import math
 import os
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +24,14 @@ _PRESENT_AND_PRIVATE = 0b100
 
 def boot_name() -> bytes:
     """It changes when the machine restarts."""
-    return _proc("/proc/sys/kernel/random/boot_id")
+    return _first_line("/proc/sys/kernel/random/boot_id")
 
 
 def mount_table() -> dict[int, tuple[str, str]]:
     """The kind and the options of each mount, by its `st_dev`. It is empty where the system does not say."""
     found = {}
-    for line in os.fsdecode(_proc("/proc/self/mountinfo")).splitlines():
-        mount, _, source = line.partition(" - ")
+    for line in _lines("/proc/self/mountinfo"):
+        mount, _, source = os.fsdecode(line).partition(" - ")
         major, minor = mount.split()[2].split(":")
         found[os.makedev(int(major), int(minor))] = source.split()[0], source.split()[-1]
     return found
@@ -65,14 +66,14 @@ def private_memory_left() -> float:
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
     if limit == resource.RLIM_INFINITY:
         return math.inf
-    pages = _proc("/proc/self/statm").split()
+    pages = _first_line("/proc/self/statm").split()
     return limit - (int(pages[5]) * resource.getpagesize() if pages else 0)
 
 
 @functools.cache
 def most_mappings() -> int:
     """How many mappings this process may have."""
-    return int(_proc("/proc/sys/vm/max_map_count") or 65530)
+    return int(_first_line("/proc/sys/vm/max_map_count") or 65530)
 
 
 def file_at(address: int) -> MappedFile | None:
@@ -109,7 +110,7 @@ def is_private(start: int, size: int) -> bool:
 
 def _mapping_of(start: int, stop: int) -> list[bytes]:
     """The span, permissions, offset, device, inode and any name of the mapping that holds these addresses."""
-    for line in _proc("/proc/self/maps").splitlines():
+    for line in _lines("/proc/self/maps"):
         columns = line.split(None, 5)
         low, high = columns[0].split(b"-")
         if int(low, 16) <= start and stop <= int(high, 16):
@@ -117,9 +118,12 @@ def _mapping_of(start: int, stop: int) -> list[bytes]:
     return []
 
 
-def _proc(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read().strip()
-    except OSError:
-        return b""
+def _lines(path: str) -> Iterator[bytes]:
+    """One at a time, as a list of mappings can take megabytes. There are none if the file cannot be read."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        for line in file:
+            yield line.removesuffix(b"\n")
+
+
+def _first_line(path: str) -> bytes:
+    return next(_lines(path), b"")
