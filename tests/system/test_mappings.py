@@ -23,6 +23,6 @@ def test_the_list_of_mappings_is_not_held_whole():
     tracemalloc.start()
     try:
         assert system.file_at(last).path == ""
-        assert tracemalloc.get_traced_memory()[1] < 1 << 16
+        assert tracemalloc.get_traced_memory()[1] < 1 << 18  # Python 3.14 buffers 128 KiB of a file
     finally:
         tracemalloc.stop()
